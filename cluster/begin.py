@@ -51,7 +51,6 @@ def begin(
     building = [
         build_learner(experiment, fleet),
         *(build_actor(experiment, fleet, actor, counters.born[actor.index]) for actor in fleet.actors),
-        *(build_evaluator(experiment, fleet, evaluator) for evaluator in fleet.having("evaluator")),
     ]
     in_flight: State = (
         saved.schedule.state(storage) if saved else {"lagged_weights": [], "priorities": [], "evaluating": []}
@@ -75,6 +74,8 @@ def begin(
             state["adder"] = None  # Its half-built items refer to frames that are gone.
     acting = [fleet.order(actor, "begin", state) for actor, state in zip(fleet.actors, states, strict=True)]
     platform, *doubts = fleet.read_all([learning, *acting], START_TIMEOUT + run.round_timeout)
+    for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
+        evaluator.preludes.append(build_evaluator(experiment, fleet, evaluator))
 
     reasons = [str(change) for change in changed.values() if not change.keeps_exact]
     reasons += [str(change) for change in changes(saved.platform, platform).values()] if saved else []

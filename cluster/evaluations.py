@@ -65,11 +65,11 @@ class Evaluations:
     def _result(self, order: Order) -> Evaluated:
         fleet = self._fleet
         try:
-            result: Evaluated = (
-                fleet.read_ended(*fleet.ended([order], wait=True))
-                if self._run.is_async
-                else fleet.read(order)
-            )
+            if self._run.is_async:
+                result: Evaluated = fleet.read_ended(*fleet.ended([order], wait=True))
+            else:
+                fleet.read_preludes(order.member)
+                result = fleet.read(order)
         except WorkerLost as lost:
             if order.member not in fleet.members:
                 return Evaluated({})
