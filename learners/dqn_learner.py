@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,11 +12,14 @@ from torch.nn import functional
 
 from covey.actors.policies import Policy, QPolicy, Tensors, to_tensors
 from covey.actors.rollout import Rollout
-from covey.actors.state import Columns, State, concatenate
+from covey.actors.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Learned, Progress
 from covey.learners.dqn import DQN
 from covey.learners.replay.spec import Sample, importance_weights
+from covey.learners.transfer import pieces
 from covey.learners.update import Updater, in_passes, rows_at_once
+
+Column = TypeVar("Column", Array, Tensor)
 
 
 @torch.inference_mode()
@@ -40,7 +43,7 @@ def _side_by_side(shares: Sequence[Columns]) -> Columns:
     return shares[0] if len(shares) == 1 else concatenate(shares, axis=1)
 
 
-def _rows(columns: Tensors, span: slice) -> Tensors:
+def _rows(columns: dict[str, Column], span: slice) -> dict[str, Column]:
     return {name: column[span] for name, column in columns.items()}
 
 
@@ -63,37 +66,45 @@ class DQNLearner:
             return Learned()
         exponent = progress.anneal(settings.importance_exponent, 1.0) if settings.prioritized else 0.0
         items = _side_by_side([sample.items for sample in data])
-        inputs, next_inputs, batches = self._updater.upload(
-            _side_by_side([sample.inputs for sample in data]),
-            _side_by_side([sample.next_inputs for sample in data]),
-            {
-                "action": items["action"][..., None],
-                "reward": items["reward"] / np.float32(self._online.reward_scale()),
-                "discount": items["discount"],
-                "weight": importance_weights(data, exponent) / np.float32(items["action"].shape[1]),
-            },
-        )
+        batches = {
+            "action": items["action"][..., None],
+            "reward": items["reward"] / np.float32(self._online.reward_scale()),
+            "discount": items["discount"],
+            "weight": importance_weights(data, exponent) / np.float32(items["action"].shape[1]),
+        }
         if settings.normalize_observations:  # The target lags in its weights alone.
             self._target.encoders.load_state_dict(self._online.encoders.state_dict())
 
-        values: list[Tensor] = []
-        targets: list[Tensor] = []
-        updates = len(items["action"])
+        outputs: list[Tensors] = []
+        for piece in pieces(*(sample.inputs for sample in data)):
+            outputs += self._update(
+                *self._updater.upload(
+                    _side_by_side([_rows(sample.inputs, piece) for sample in data]),
+                    _side_by_side([_rows(sample.next_inputs, piece) for sample in data]),
+                    _rows(batches, piece),
+                )
+            )
+        if not settings.prioritized:
+            return Learned()
+        targets, values = (
+            torch.stack([of[name] for of in outputs]) for name in ("target", "losses/q_values")
+        )
+        return Learned({"replay/importance_exponent": exponent}, (targets - values).abs())
+
+    def _update(self, inputs: Tensors, next_inputs: Tensors, batches: Tensors) -> list[Tensors]:
+        """One update for each row of these [updates, batch] tensors. Returns the outputs of each."""
+        settings, updates = self._settings, len(batches["action"])
         most = max(1, rows_at_once(self._online.spaces) // settings.batch_size)
-        while (first := len(values)) < updates:
+        outputs: list[Tensors] = []
+        while (first := len(outputs)) < updates:
             # While the target network stands still, one pass serves many minibatches.
             span = slice(first, min(updates, first + most, first + self._updates_until_target_moves()))
             after = _rows(next_inputs, span)
             batch = self._with_targets(_rows(batches, span), after)
             for arguments in zip(*map(_each, (_rows(inputs, span), batch, after)), strict=True):
-                outputs = self._updater.step(self._loss, *arguments[: 2 + settings.double])
-                values.append(outputs["losses/q_values"])
-                targets.append(outputs["target"])
+                outputs.append(self._updater.step(self._loss, *arguments[: 2 + settings.double]))
             self._follow_updates()
-        if not settings.prioritized:
-            return Learned()
-        errors = (torch.stack(targets) - torch.stack(values)).abs()
-        return Learned({"replay/importance_exponent": exponent}, errors)
+        return outputs
 
     @torch.no_grad()
     def _with_targets(self, batch: Tensors, next_inputs: Tensors) -> Tensors:

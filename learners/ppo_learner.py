@@ -15,6 +15,7 @@ from covey.learners.algorithm import Learned, Progress
 from covey.learners.losses import clipped_surrogate, clipped_value_loss
 from covey.learners.ppo import PPO
 from covey.learners.returns import sum_backwards
+from covey.learners.transfer import pieces
 from covey.learners.update import Updater, in_passes
 
 
@@ -29,7 +30,7 @@ class PPOLearner:
             return Learned()
         clip = settings.clip * progress.anneal(1.0, settings.anneal_clip_to)
         shuffles = [self._shuffle(segment.valid.ravel()) for _ in range(settings.epochs)]
-        inputs, bootstrap, rows, plan = self._updater.upload(
+        inputs, values, (bootstrap, rows, plan) = self._upload_and_value(
             _flat(segment.inputs),
             segment.bootstrap,
             _flat({"action": segment.action, "log_prob": segment.extras["log_prob"]}),
@@ -44,7 +45,7 @@ class PPOLearner:
                 "weights": np.array([weights for _, weights in shuffles]),
             },
         )
-        estimates, explained = self._estimate(inputs, bootstrap, plan)
+        estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan)
         rows |= estimates
         for indices, weights in zip(plan["indices"], plan["weights"], strict=True):
             divergences = []
@@ -57,13 +58,24 @@ class PPOLearner:
         return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
 
     @torch.no_grad()
-    def _estimate(self, inputs: Tensors, bootstrap: Tensors, plan: Tensors) -> tuple[Tensors, Tensor]:
-        """Each row's value, return and advantage by GAE, and the share of variance that values explain.
+    def _upload_and_value(self, inputs: Columns, *more: Columns) -> tuple[Tensors, Tensor, list[Tensors]]:
+        """The inputs on the device, their values, and `more`, which travels with the last piece of them.
 
         Values come from the learner's weights, which with lag are newer than the actors' were.
         """
+        spans, parts, values = pieces(inputs), [], []
+        for span in spans:
+            part, *others = self._updater.upload(
+                {name: column[span] for name, column in inputs.items()}, *(more if span is spans[-1] else ())
+            )
+            parts.append(part)
+            values.append(in_passes(self._policy.value, part, self._policy.spaces))
+        return {name: torch.cat([part[name] for part in parts]) for name in inputs}, torch.cat(values), others
+
+    @torch.no_grad()
+    def _estimate(self, values: Tensor, bootstrap: Tensors, plan: Tensors) -> tuple[Tensors, Tensor]:
+        """Each row's value, return and advantage by GAE, and the share of variance that values explain."""
         settings, policy, valid = self._settings, self._policy, plan["valid_rows"]
-        values = in_passes(policy.value, inputs, policy.spaces).view(plan["reward"].shape)
         next_values = values.roll(-1, 0)
         if len(plan["truncated_rows"]):
             after_cuts = in_passes(policy.value, bootstrap, policy.spaces)

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 import covey
 from covey.actors.networks import Tanh
 from covey.extend import Progress, Sample, Spaces, Updater
+from covey.learners import transfer
 from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.update import MAX_SKIPS_IN_A_ROW
 from tests.helpers import WAREHOUSE, rollouts
@@ -218,3 +219,49 @@ def test_the_quick_tanh_is_torchs_in_value_and_slope(rows):
     torch.testing.assert_close(ours, theirs, atol=3e-7, rtol=0)
     slopes = (torch.autograd.grad(result.sum(), values)[0] for result in (ours, theirs))
     torch.testing.assert_close(*slopes, atol=1e-6, rtol=0)
+
+
+def round_of(settings):
+    (rollout,), spaces = rollouts(WAREHOUSE, [8])
+    data = settings.adder(spaces, np.arange(2)).add(
+        replace(rollout, extras={"log_prob": -(rollout.reward**2)})
+    )
+    if settings.replay():
+        shard = Shard(ShardSpec(100, 2, seed=0, priority_exponent=0.6))
+        shard.add(0, data)
+        data = shard.sample(3, 4)
+    return [data, data], spaces
+
+
+def learn_once(settings, device, monkeypatch):
+    """The weights and priorities after one round, and what took place in which order."""
+    data, spaces = round_of(settings)
+    torch.manual_seed(0)
+    updater, events = Updater(settings.policy(spaces).to(device), settings), []
+    for owner, name in ((updater, "upload"), (updater, "step"), (updater.policy, "value")):
+        inner = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *args, name=name, inner=inner: events.append(name) or inner(*args)
+        )
+    learned = settings.learner(updater, np.random.default_rng(0)).learn(data, Progress(0, 0, 1))
+    return updater.policy.get_weights(), learned.priorities, events
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("settings", "work", "count"),
+    [
+        (covey.DQN(prioritized=True, batch_size=8, target_every=2), "step", 3),
+        (covey.PPO(epochs=2), "value", 32),
+    ],
+)
+def test_a_large_round_is_uploaded_between_its_work_and_teaches_the_same(
+    settings, work, count, device, monkeypatch
+):
+    weights, priorities, events = learn_once(settings, device, monkeypatch)
+    assert events.count("upload") == 1
+    monkeypatch.setattr(transfer, "PIECE_BYTES", 1)
+    weights_by_pieces, priorities_by_pieces, events = learn_once(settings, device, monkeypatch)
+    assert events[: 2 * count] == ["upload", work] * count
+    torch.testing.assert_close(weights_by_pieces, weights, atol=1e-4, rtol=0)
+    torch.testing.assert_close(priorities_by_pieces, priorities, atol=1e-4, rtol=0)
