@@ -15,7 +15,7 @@ from covey.actors.envs.source import EnvLike, EnvSource
 from covey.actors.errors import ConfigError
 from covey.actors.metrics import Metric
 from covey.actors.seeding import Globals
-from covey.cluster.config_file import read_config
+from covey.cluster.config_file import overlaid, read_config
 from covey.cluster.run import Run, running
 from covey.cluster.run_directory import find_policy, open_run, read_status
 from covey.learners.algorithm import Algorithm
@@ -59,17 +59,7 @@ def start(
         retention: Chooses the checkpoints to keep, in place of `keep_last` and `keep_best`.
         settings: Any setting of the run or of the algorithm.
     """
-    given = read_config(config) if config is not None else {}
-    if isinstance(algorithm, Algorithm):
-        given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
-        algorithm = type(algorithm)
-    if isinstance(given.get("env_args"), dict) and isinstance(settings.get("env_args"), dict):
-        settings["env_args"] = given["env_args"] | settings["env_args"]
-    given |= {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
-    given |= {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in settings.items()
-    }
+    given = given_settings(algorithm, env, config, settings)
     if from_step is not None and not resume:
         raise ConfigError("from_step has no effect without resume. Leave it out.")
     if not all(isinstance(metric, Metric) for metric in metrics):
@@ -78,6 +68,21 @@ def start(
         None if from_step is None else parse_count(from_step, "The step to resume from is a checkpoint's")
     )
     return running(given, resume, from_step, observers, metrics, interrupter, retention)
+
+
+def given_settings(
+    algorithm: AlgorithmLike | None, env: EnvLike | None, config: Location | None, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Keywords win over an algorithm's own values, and both over the config file."""
+    given = read_config(config) if config is not None else {}
+    if isinstance(algorithm, Algorithm):
+        given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
+        algorithm = type(algorithm)
+    given |= {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
+    return {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in overlaid(given, settings).items()
+    }
 
 
 def train(algorithm: AlgorithmLike | None = None, env: EnvLike | None = None, **settings: Any) -> Result:

@@ -14,12 +14,11 @@ from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvLike, EnvSource
 from covey.actors.errors import ConfigError
 from covey.actors.seeding import Globals
-from covey.api import AlgorithmLike, Location, load_policy
-from covey.cluster.config_file import read_config
+from covey.api import AlgorithmLike, Location, given_settings, load_policy
 from covey.cluster.fit_plan import plan_fit
 from covey.cluster.observers.hub import ObserverLike, as_observer
 from covey.cluster.storage import open_storage
-from covey.learners.algorithm import Algorithm, Fraction
+from covey.learners.algorithm import Fraction
 from covey.learners.offline.reading import Data
 from covey.learners.offline.schema import FORMAT, Recording
 from covey.learners.offline.writing import write_transitions
@@ -116,23 +115,8 @@ def fit(
         interrupter: A handle by which another thread can stop the fit.
         settings: Any setting of the algorithm or the fit, and those of a run that can apply.
     """
-    given = read_config(config) if config is not None else {}
-    if isinstance(algorithm, Algorithm):
-        given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
-        algorithm = type(algorithm)
-    if isinstance(given.get("env_args"), dict) and isinstance(settings.get("env_args"), dict):
-        settings["env_args"] = given["env_args"] | settings["env_args"]
-    named = {
-        "algorithm": algorithm,
-        "env": env,
-        "observation_space": observation_space,
-        "action_space": action_space,
-    }
-    given |= {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in (named | settings).items()
-        if value is not None
-    }
+    settings |= {"observation_space": observation_space, "action_space": action_space}
+    given = given_settings(algorithm, env, config, {k: v for k, v in settings.items() if v is not None})
     watchers = [as_observer(observer) for observer in observers]
     from covey.cluster.fitting import run_fit
     from covey.cluster.new_run import require_empty

@@ -13,7 +13,7 @@ from covey.actors.errors import ConfigError, suggest
 from covey.cli import COMMANDS, training
 from covey.cli.flags import Parser
 from covey.cluster.config import RunConfig
-from covey.cluster.config_file import read_config
+from covey.cluster.config_file import overlaid, read_config
 from covey.cluster.experiment import plan
 from covey.cluster.job import VANISHING
 from covey.cluster.placement import demands
@@ -141,7 +141,7 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
         given = training.read_flags(
             training.train_parser(), arguments, settings.get("algorithm"), is_new=True
         )
-        settings = _merged(in_file, given)
+        settings = overlaid(in_file, given)
         experiment = plan({key: settings[key] for key in settings.keys() - {"config", "resume"}})
         demands(experiment.run, cluster_has_gpu=False)
         require_fits(experiment, on_this_machine=False)
@@ -157,13 +157,6 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
 def _each_checked(given: dict[str, Any]) -> dict[str, Any]:
     RunConfig.checked_alone({key: given[key] for key in given.keys() & RunConfig.model_fields.keys()})
     return given
-
-
-def _merged(in_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {**in_file, **{"env" if key == "env_flag" else key: value for key, value in given.items()}}
-    if isinstance(in_file.get("env_args"), dict):
-        settings["env_args"] = in_file["env_args"] | given.get("env_args", {})
-    return settings
 
 
 def _localized(

@@ -73,14 +73,15 @@ def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new:
         "run settings", RunConfig, defaults if is_new else None, skip=() if is_new else ("dir",)
     )
     elsewhere = {
-        flag_of(
-            name
-        ): f"{flag_of(name)} is a setting of {other.__name__}, not of {kind.__name__}. Leave it out."
+        flag: f"{flag} is a setting of {other.__name__}, not of {kind.__name__}. Leave it out."
         for other in BUILT_IN.values()
-        for name in other.model_fields
+        for flag in map(flag_of, other.model_fields)
         if kind
     }
-    return parser.read(arguments, elsewhere)
+    given = parser.read(arguments, elsewhere)
+    if "env_flag" in given:
+        given["env"] = given.pop("env_flag")
+    return given
 
 
 def run_train(arguments: Sequence[str]) -> int:
@@ -93,10 +94,7 @@ def run_train(arguments: Sequence[str]) -> int:
         settings = handed_down(settings)
     if "algorithm" not in settings and "config" in first:
         api.train(config=first["config"])  # For its message, which knows of misspelt keys.
-    given = read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True)
-    if "env_flag" in given:
-        given["env"] = given.pop("env_flag")
-    api.train(**given)
+    api.train(**read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True))
     return 0
 
 
