@@ -125,6 +125,28 @@ def load_policy(
     return TrainedPolicy(file, os.fspath(path), network, algorithm, seed)
 
 
+def as_trained(
+    policy: TrainedPolicy | Location,
+    checkpoint: str | int = "last",
+    network: Any = None,
+    algorithm: Any = None,
+) -> TrainedPolicy:
+    if isinstance(policy, str | os.PathLike):
+        return load_policy(policy, checkpoint, network=network, algorithm=algorithm)
+    from covey.learners.trained import TrainedPolicy
+
+    if not isinstance(policy, TrainedPolicy):
+        raise ConfigError(
+            f"Give a run, a policy file or a policy such as result.policy, not a {type(policy).__name__}."
+        )
+    if checkpoint != "last" or network is not None or algorithm is not None:
+        raise ConfigError(
+            "checkpoint, network and algorithm have no effect on a policy that is already loaded. Leave them "
+            "out, or give the run's directory."
+        )
+    return policy
+
+
 def evaluate(
     policy: TrainedPolicy | Location,
     env: EnvLike | None = None,
@@ -142,26 +164,35 @@ def evaluate(
         env: By default the one that the policy was trained on, with its `env_args`.
         video: A GIF file to write the first episode to.
     """
-    counts = {"episodes": episodes, "max_steps": max_steps}
-    episodes, max_steps = (
-        parse_count(count, f"{name} is a whole number of at least 1", 1) for name, count in counts.items()
-    )
-    seed = parse_count(seed, "seed is a whole number of at least 0")
+    episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     if video is not None and (Path(video).suffix.lower() != ".gif" or not Path(video).parent.is_dir()):
         raise ConfigError(f"video must be a .gif file in a folder that exists, not {video}.")
-    trained = load_policy(policy) if isinstance(policy, str | os.PathLike) else policy
+    trained = as_trained(policy)
     from covey.actors.evaluation import film, play
 
-    module, described = trained._module, trained._file.description
-    is_same = env is None or references.name_in(references.refer(env)) == references.name_in(described.env)
-    inherited = described.env_args if is_same else {}
-    source = EnvSource.find(described.env if env is None else env, {**inherited, **(env_args or {})})
-    spaces = probe(source, action_mask=described.action_mask, frame_stack=module.spaces.frame_stack).spaces
-    module.spaces.require_same(spaces, ("observation_space", "action_space"))
-    recipe = EnvRecipe(source, spaces, use_mask=described.action_mask)
+    module, recipe = trained._module, recipe_for(trained, env, env_args)
     with Globals(seed % 2**32).active():
         result = play(module, recipe, episodes, seed, max_steps, metrics)
     if video is not None:
         with Globals(seed % 2**32).active():
             Path(video).write_bytes(film(module, recipe, seed, max_steps))
     return result
+
+
+def playing_counts(episodes: Any, max_steps: Any, seed: Any) -> tuple[int, int, int]:
+    return (
+        parse_count(episodes, "episodes is a whole number of at least 1", 1),
+        parse_count(max_steps, "max_steps is a whole number of at least 1", 1),
+        parse_count(seed, "seed is a whole number of at least 0"),
+    )
+
+
+def recipe_for(trained: TrainedPolicy, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> EnvRecipe:
+    """An env that the policy fits. Only the one that it was trained on inherits its `env_args`."""
+    own, described = trained._module.spaces, trained._file.description
+    is_same = env is None or references.name_in(references.refer(env)) == references.name_in(described.env)
+    inherited = described.env_args if is_same else {}
+    source = EnvSource.find(described.env if env is None else env, {**inherited, **(env_args or {})})
+    spaces = probe(source, action_mask=described.action_mask, frame_stack=own.frame_stack).spaces
+    own.require_same(spaces, ("observation_space", "action_space"))
+    return EnvRecipe(source, spaces, use_mask=described.action_mask)

@@ -11,7 +11,7 @@ from covey.actors import references
 from covey.actors.errors import ConfigError
 from covey.actors.inference.extras import require_extra
 from covey.actors.seeding import Globals, derive_generator
-from covey.api import Location, load_policy
+from covey.api import Location, as_trained
 from covey.cluster.checkpoints.manifest import BEST, POLICY
 from covey.cluster.run_directory import STATUS
 from covey.cluster.storage import Storage, open_storage, path_of
@@ -44,7 +44,7 @@ def export(
         require_extra("Export to ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
     elif stochastic:
         raise ConfigError("stochastic has no effect on a .safetensors file, which can sample. Leave it out.")
-    trained = _trained(policy, checkpoint, network, algorithm)
+    trained = as_trained(policy, checkpoint, network, algorithm)
     data = _as_onnx(trained, stochastic) if is_onnx else _as_safetensors(trained, network, algorithm)
     try:
         storage.write(name, data)
@@ -56,7 +56,7 @@ def to_rllib(policy: TrainedPolicy | Location) -> PolicyModule:
     """The policy as an RLlib `RLModule` that acts. Its `configure` puts it into an `AlgorithmConfig`."""
     # Ray holds RLlib's code whatever the extras, so it is RLlib's own needs that tell.
     require_extra("to_rllib", "rllib", "tree", "lz4", "ormsgpack", "scipy", "pandas")
-    trained = _trained(policy)
+    trained = as_trained(policy)
     from covey.cluster.rllib import wrap
 
     return wrap(trained._module)
@@ -72,28 +72,6 @@ def _destination(path: Location) -> tuple[Storage, str]:
     if name in (POLICY, BEST) and storage.exists(STATUS):
         raise ConfigError(f"{path_of(storage, name)} is a run's own file. Choose another name or folder.")
     return storage, name
-
-
-def _trained(
-    policy: TrainedPolicy | Location,
-    checkpoint: str | int = "last",
-    network: Any = None,
-    algorithm: Any = None,
-) -> TrainedPolicy:
-    if isinstance(policy, str | os.PathLike):
-        return load_policy(policy, checkpoint, network=network, algorithm=algorithm)
-    from covey.learners.trained import TrainedPolicy
-
-    if not isinstance(policy, TrainedPolicy):
-        raise ConfigError(
-            f"Give a run, a policy file or a policy such as result.policy, not a {type(policy).__name__}."
-        )
-    if checkpoint != "last" or network is not None or algorithm is not None:
-        raise ConfigError(
-            "checkpoint, network and algorithm have no effect on a policy that is already loaded. Leave them "
-            "out, or give the run's directory."
-        )
-    return policy
 
 
 def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any) -> bytes:

@@ -7,14 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from covey.actors import references
 from covey.actors.envs.arguments import store_argument
-from covey.actors.envs.batch import EnvRecipe
-from covey.actors.envs.probe import probe
-from covey.actors.envs.source import EnvLike, EnvSource
+from covey.actors.envs.source import EnvLike
 from covey.actors.errors import ConfigError
 from covey.actors.seeding import Globals
-from covey.api import AlgorithmLike, Location, given_settings, load_policy
+from covey.api import AlgorithmLike, Location, as_trained, given_settings, playing_counts, recipe_for
 from covey.cluster.fit_plan import plan_fit
 from covey.cluster.observers.hub import ObserverLike, as_observer
 from covey.cluster.storage import open_storage
@@ -22,7 +19,7 @@ from covey.learners.algorithm import Fraction
 from covey.learners.offline.reading import Data
 from covey.learners.offline.schema import FORMAT, Recording
 from covey.learners.offline.writing import write_transitions
-from covey.learners.settings import Settings, parse_count
+from covey.learners.settings import Settings
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -57,27 +54,19 @@ def record(
         epsilon: For DQN, the chance of a random action; 0.1 by default. PPO samples from its distribution.
         greedy: Always take the best action.
     """
-    counts = {"episodes": episodes, "max_steps": max_steps}
-    episodes, max_steps = (
-        parse_count(count, f"{name} is a whole number of at least 1", 1) for name, count in counts.items()
-    )
-    seed = parse_count(seed, "seed is a whole number of at least 0")
+    episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     chance = (_Exploration() if epsilon is None else _Exploration(epsilon=epsilon)).epsilon
     if not os.fspath(path).partition("?")[0].lower().endswith(".parquet"):
         raise ConfigError("A recording's name must end in .parquet.")
-    trained = load_policy(policy) if isinstance(policy, str | os.PathLike) else policy
+    trained = as_trained(policy)
     from covey.actors.policies import ActorCritic
     from covey.learners.offline.recording import Recorder
 
-    module, described = trained._module, trained._file.description
-    if epsilon is not None and (greedy or isinstance(module, ActorCritic)):
+    if epsilon is not None and (greedy or isinstance(trained._module, ActorCritic)):
         reason = "with greedy" if greedy else "with PPO, which samples from its own distribution"
         raise ConfigError(f"epsilon has no effect {reason}. Leave it out.")
-    is_same = env is None or references.name_in(references.refer(env)) == references.name_in(described.env)
-    arguments = {**(described.env_args if is_same else {}), **(env_args or {})}
-    source = EnvSource.find(described.env if env is None else env, arguments)
-    spaces = probe(source, action_mask=described.action_mask, frame_stack=module.spaces.frame_stack).spaces
-    module.spaces.require_same(spaces, ("observation_space", "action_space"))
+    recipe = recipe_for(trained, env, env_args)
+    source, spaces = recipe.source, recipe.spaces
     recording = Recording(
         format=FORMAT,
         spaces=spaces.to_json(),
@@ -85,8 +74,7 @@ def record(
         env_args={key: store_argument(value) for key, value in source.args.items()},
         is_atari=source.is_atari,
     )
-    recipe = EnvRecipe(source, spaces, use_mask=described.action_mask)
-    recorder = Recorder(module, recipe, seed, None if greedy else chance)
+    recorder = Recorder(trained._module, recipe, seed, None if greedy else chance)
     with Globals(seed % 2**32).active(), closing(recorder.batches(episodes, max_steps)) as batches:
         write_transitions(path, batches, spaces, recording)
     return recorder.played

@@ -152,3 +152,9 @@ def test_mistakes_in_recording(barely_trained, tmp_path):
     rows = pd.read_parquet(path)
     assert rows.actions.tolist() == [ppo.act(seen) for seen in rows.obs]
     assert not rows.action_logp.any()
+
+
+def test_what_is_no_policy_is_refused_by_name(tmp_path):
+    for use in (covey.evaluate, lambda policy: covey.record(policy, tmp_path / "a.parquet")):
+        with pytest.raises(covey.ConfigError, match=r"such as result\.policy, not a PPO"):
+            use(covey.PPO())
