@@ -12,11 +12,11 @@ COMMANDS = {
     "train": ("training", "train an agent: covey train ppo CartPole-v1"),
     "resume": ("training", "continue a run from its newest checkpoint"),
     "status": ("inspecting", "show where a run stands"),
-    "eval": ("inspecting", "play greedy episodes with a run's policy"),
+    "eval": ("policies", "play greedy episodes with a run's policy"),
     "check": ("inspecting", "try an environment in seconds, without Ray"),
-    "export": ("exporting", "write a run's policy as ONNX or safetensors"),
-    "record": ("offline", "write a policy's episodes to Parquet"),
-    "fit": ("offline", "learn from recorded episodes, with no live environment"),
+    "export": ("policies", "write a run's policy as ONNX or safetensors"),
+    "record": ("policies", "write a policy's episodes to Parquet"),
+    "fit": ("fitting", "learn from recorded episodes, with no live environment"),
     "submit": ("submitting", "run a command on a Ray cluster, as a job"),
 }
 """Each command's module, and its summary."""

@@ -1,4 +1,4 @@
-"""`covey status`, `covey eval` and `covey check`."""
+"""`covey status` and `covey check`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -60,40 +60,6 @@ def run_status(arguments: Sequence[str]) -> int:
             else None,
         }
     )
-    return 0
-
-
-def run_eval(arguments: Sequence[str]) -> int:
-    parser = Parser("eval", "Play greedy episodes with a run's policy.")
-    parser.add_argument("run", metavar="RUN", help="a run's directory, or a policy file")
-    parser.add_argument("--episodes", metavar="N", help="default: 20")
-    parser.add_argument("--checkpoint", metavar="last|best|STEP", help="default: last")
-    parser.add_argument("--seed", metavar="N", help="default: 0")
-    parser.add_argument(
-        "--max-steps", metavar="N", help="the step at which an episode is cut short; default: 30000"
-    )
-    parser.add_argument("--video", metavar="FILE.gif", help="also film the first episode")
-    parser.add_argument("--env", help="default: the run's")
-    parser.add_env_args()
-    parser.add_argument(
-        "--network", metavar="file.py:Name", help="your own network, if the run cannot find it"
-    )
-    parser.add_argument("--algorithm", metavar="file.py:Name", help="likewise for your own algorithm")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    given = parser.read(arguments)
-    as_json = given.pop("json", False)
-    loading = {key: given.pop(key) for key in ("checkpoint", "network", "algorithm") if key in given}
-    result = api.evaluate(api.load_policy(given.pop("run"), **loading), **given)
-    if as_json:
-        keys = ("mean_return", "std_return", "mean_length", "episodes", "capped", "returns", "lengths")
-        print(json.dumps({key: getattr(result, key) for key in keys}))
-        return 0
-    print(
-        f"Mean return {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
-        f"{result.mean_length:,.1f} over {result.episodes} episodes."
-    )
-    if result.capped:
-        print(f"{result.capped} of them did not end, and were cut short at --max-steps.")
     return 0
 
 

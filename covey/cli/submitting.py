@@ -43,7 +43,7 @@ def _parser() -> Parser:
 
 def run_submit(arguments: Sequence[str]) -> int:
     words = list(arguments)
-    if "--" not in words and not {"-h", "--help"} & set(words):
+    if "--" not in words and not training.asks_for_help(words):
         raise ConfigError(f"Put the command after `--`, as in `{_EXAMPLE}`.")
     end = words.index("--") if "--" in words else len(words)
     given, command = _parser().read(words[:end]), words[end + 1 :]

@@ -52,6 +52,10 @@ def resume_parser() -> Parser:
     return parser
 
 
+def asks_for_help(arguments: Sequence[str]) -> bool:
+    return "-h" in arguments or "--help" in arguments
+
+
 def peek(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
     """A first reading, with the flags of every built-in algorithm, to find out which algorithm it is."""
     parser.add_settings("", RunConfig, None)
@@ -62,7 +66,7 @@ def peek(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
 
 def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new: bool) -> dict[str, Any]:
     kind: type[Algorithm] | None = None if algorithm is None else find_algorithm(algorithm)
-    if kind is None and not {"-h", "--help"} & set(arguments):
+    if kind is None and not asks_for_help(arguments):
         raise ConfigError(
             f"{'Name an algorithm and an env' if is_new else 'Name a run'}. See `{parser.prog} --help`."
         )

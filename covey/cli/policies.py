@@ -1,0 +1,98 @@
+"""`covey eval`, `covey record` and `covey export`: what is done with a trained policy."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from covey import api
+from covey.cli.flags import Parser
+from covey.exporting import export
+
+if TYPE_CHECKING:
+    from covey.learners.trained import TrainedPolicy
+
+
+def _parser(command: str, description: str) -> Parser:
+    parser = Parser(command, description)
+    parser.add_argument("run", metavar="RUN", help="a run's directory, or a policy file")
+    parser.add_argument("--checkpoint", metavar="last|best|STEP", help="default: last")
+    parser.add_argument(
+        "--network", metavar="file.py:Name", help="your own network, if the run cannot find it"
+    )
+    parser.add_argument("--algorithm", metavar="file.py:Name", help="likewise for your own algorithm")
+    return parser
+
+
+def _playing_parser(command: str, description: str, episodes: int) -> Parser:
+    parser = _parser(command, description)
+    parser.add_argument("--episodes", metavar="N", help=f"default: {episodes}")
+    parser.add_argument("--seed", metavar="N", help="default: 0")
+    parser.add_argument(
+        "--max-steps", metavar="N", help="the step at which an episode is cut short; default: 30000"
+    )
+    parser.add_argument("--env", help="default: the run's")
+    parser.add_env_args()
+    return parser
+
+
+def _pop_policy(given: dict[str, Any]) -> "TrainedPolicy":
+    loading = {key: given.pop(key) for key in ("checkpoint", "network", "algorithm") if key in given}
+    return api.load_policy(given.pop("run"), **loading)
+
+
+def _tell_of_capped(count: int) -> None:
+    if count:
+        print(f"{count} of them did not end, and were cut short at --max-steps.")
+
+
+def run_eval(arguments: Sequence[str]) -> int:
+    parser = _playing_parser("eval", "Play greedy episodes with a run's policy.", 20)
+    parser.add_argument("--video", metavar="FILE.gif", help="also film the first episode")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    given = parser.read(arguments)
+    as_json, policy = given.pop("json", False), _pop_policy(given)
+    result = api.evaluate(policy, **given)
+    if as_json:
+        keys = ("mean_return", "std_return", "mean_length", "episodes", "capped", "returns", "lengths")
+        print(json.dumps({key: getattr(result, key) for key in keys}))
+        return 0
+    print(
+        f"Mean return {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
+        f"{result.mean_length:,.1f} over {result.episodes} episodes."
+    )
+    _tell_of_capped(result.capped)
+    return 0
+
+
+def run_record(arguments: Sequence[str]) -> int:
+    from covey.learners.offline.files import without_password
+    from covey.offline import record  # It loads pyarrow, which the other commands do without.
+
+    description = "Play episodes with a run's policy, and write them to a new Parquet file."
+    parser = _playing_parser("record", description, 100)
+    parser.add_argument("path", metavar="FILE.parquet", help="a path, or a pyarrow filesystem URI")
+    parser.add_argument("--epsilon", help="for DQN, the chance of a random action; default: 0.1")
+    parser.add_argument("--greedy", action="store_true", help="always take the best action")
+    given = parser.read(arguments)
+    policy = _pop_policy(given)
+    played = record(policy, **given)
+    print(
+        f"Wrote {played.episodes:,} episodes and {sum(played.lengths):,} steps, with a mean return of "
+        f"{played.mean_return:,.2f}, to {without_password(given['path'])}"
+    )
+    _tell_of_capped(played.capped)
+    return 0
+
+
+def run_export(arguments: Sequence[str]) -> int:
+    parser = _parser("export", "Write a run's policy as one file, for use without the run.")
+    parser.add_argument("path", metavar="FILE", help="the file to write: NAME.onnx or NAME.safetensors")
+    parser.add_argument(
+        "--stochastic",
+        action="store_true",
+        help="add the ONNX input epsilon, of standard normal noise, by which PPO samples its action",
+    )
+    given = parser.read(arguments)
+    export(given.pop("run"), **given)
+    print(f"Wrote {given['path']}.")
+    return 0
