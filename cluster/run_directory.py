@@ -2,14 +2,14 @@
 
 import json
 import logging
-import os
 from typing import Any
 
 from covey.actors.errors import CheckpointError, ConfigError
 from covey.cluster.checkpoints.manifest import BEST, POLICY, at_step, committed
 from covey.cluster.config_file import parse_config
 from covey.cluster.lock import is_held
-from covey.cluster.storage import Storage, open_storage, path_of
+from covey.cluster.storage import Storage, open_folder_of, open_storage, path_of
+from covey.learners.locations import Location, split_query
 from covey.learners.policy_file import PolicyFile, weights_sha256
 from covey.learners.settings import parse_count
 
@@ -35,7 +35,7 @@ def is_run(storage: Storage) -> bool:
         raise ConfigError(f"Cannot read {storage.location}: {error}") from None
 
 
-def open_run(location: str | os.PathLike[str]) -> Storage:
+def open_run(location: Location) -> Storage:
     storage = open_storage(location)
     if not is_run(storage):
         raise ConfigError(
@@ -98,15 +98,13 @@ def read_policy(storage: Storage, checkpoint: str | int = "last") -> PolicyFile:
     return PolicyFile.from_bytes(storage.read(name), path_of(storage, name))
 
 
-def find_policy(location: str | os.PathLike[str], checkpoint: str | int = "last") -> PolicyFile:
+def find_policy(location: Location, checkpoint: str | int = "last") -> PolicyFile:
     """`location` is a run, or a policy file."""
-    path, question_mark, query = os.fspath(location).partition("?" if "://" in os.fspath(location) else "\0")
-    if not path.endswith(".safetensors"):
+    if not split_query(location)[0].endswith(".safetensors"):
         return read_policy(open_run(location), checkpoint)
     if checkpoint != "last":
         raise ConfigError("A policy file has no checkpoints to choose from. Give the run's directory.")
-    folder, name = os.path.split(path)
-    storage = open_storage((folder or ".") + question_mark + query)
+    storage, name = open_folder_of(location)
     if not storage.exists(name):
         raise ConfigError(f"There is no file {path_of(storage, name)}.")
     return PolicyFile.from_bytes(storage.read(name), path_of(storage, name))

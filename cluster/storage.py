@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Collection
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 from urllib.parse import unquote, urlparse
 
-from covey.actors.errors import ConfigError
+from covey.learners.locations import Location, has_real_folders, open_uri, split_query, without_password
 
 log = logging.getLogger("covey")
 
@@ -58,7 +57,7 @@ class Storage(Protocol):
         """A file, or a folder with all that is in it."""
 
 
-def open_storage(location: str | os.PathLike[str]) -> Storage:
+def open_storage(location: Location) -> Storage:
     text = os.fspath(location)
     if "://" not in text:
         return LocalStorage(Path(text))
@@ -67,16 +66,23 @@ def open_storage(location: str | os.PathLike[str]) -> Storage:
     return ObjectStorage(text)
 
 
+def open_folder_of(file: Location) -> tuple[Storage, str]:
+    """The folder that holds the file, and the file's name."""
+    place, query = split_query(file)
+    folder, name = os.path.split(place)
+    return open_storage((folder or ".") + query), name
+
+
 def lasting_name(location: str) -> str:
     """Fit to be stored and shown: a URI without its password, or a path that holds from any directory."""
     if "://" in location:
-        return re.sub(r"(?<=://)[^/@]*:[^@]*@", "", location)
+        return without_password(location)
     return str(Path(location).expanduser().absolute())
 
 
 def path_of(storage: Storage, name: str) -> str:
-    base, question_mark, query = storage.location.partition("?")
-    return f"{base.rstrip('/')}/{name}{question_mark}{query}"
+    base, query = split_query(storage.location)
+    return f"{base.rstrip('/')}/{name}{query}"
 
 
 class LocalStorage:
@@ -137,18 +143,10 @@ class ObjectStorage:
     """An object appears whole when its upload ends, so nothing needs a temporary name."""
 
     def __init__(self, uri: str) -> None:
-        import pyarrow
         from pyarrow import fs
 
-        self.location = lasting_name(uri)
-        try:
-            self._files, root = fs.FileSystem.from_uri(uri)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise ConfigError(
-                f"Cannot open {self.location}: {str(error).replace(uri, self.location)}"
-            ) from None
-        self.guard = Guard()
-        self._root, self._fs = root.rstrip("/"), fs
+        self.location, self.guard, self._fs = without_password(uri), Guard(), fs
+        self._files, self._root = open_uri(uri)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
@@ -162,7 +160,7 @@ class ObjectStorage:
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
         self.guard.check()
-        if self._files.type_name not in ("s3", "gcs", "abfs"):  # The others have real folders.
+        if has_real_folders(self._files):
             self._files.create_dir(self._path(name).rpartition("/")[0])
         with self._files.open_output_stream(self._path(name), compression=None) as stream:
             stream.write(data)

@@ -19,6 +19,7 @@ from covey.cluster.config_file import overlaid, read_config
 from covey.cluster.run import Run, running
 from covey.cluster.run_directory import find_policy, open_run, read_status
 from covey.learners.algorithm import Algorithm
+from covey.learners.locations import Location
 from covey.learners.settings import parse_count
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from covey.cluster.observers.hub import ObserverLike
     from covey.learners.trained import TrainedPolicy
 
-Location = str | os.PathLike[str]
+
 AlgorithmLike = Algorithm | type[Algorithm] | str
 
 

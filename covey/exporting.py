@@ -11,11 +11,12 @@ from covey.actors import references
 from covey.actors.errors import ConfigError
 from covey.actors.inference.extras import require_extra
 from covey.actors.seeding import Globals, derive_generator
-from covey.api import Location, as_trained
+from covey.api import as_trained
 from covey.cluster.checkpoints.manifest import BEST, POLICY
 from covey.cluster.run_directory import STATUS
-from covey.cluster.storage import Storage, open_storage, path_of
+from covey.cluster.storage import Storage, open_folder_of, path_of
 from covey.learners.algorithm import Algorithm
+from covey.learners.locations import Location, split_query
 
 if TYPE_CHECKING:
     from covey.cluster.rllib import PolicyModule
@@ -63,12 +64,10 @@ def to_rllib(policy: TrainedPolicy | Location) -> PolicyModule:
 
 
 def _destination(path: Location) -> tuple[Storage, str]:
-    text = os.fspath(path)
-    place, question_mark, query = text.partition("?") if "://" in text else (text, "", "")
-    folder, name = os.path.split(place)
+    name = os.path.basename(split_query(path)[0])
     if not name.endswith((".onnx", ".safetensors")):
         raise ConfigError(f"The file to write must end in .onnx or .safetensors, and '{name}' does not.")
-    storage = open_storage((folder or ".") + question_mark + query)
+    storage, _ = open_folder_of(path)
     if name in (POLICY, BEST) and storage.exists(STATUS):
         raise ConfigError(f"{path_of(storage, name)} is a run's own file. Choose another name or folder.")
     return storage, name

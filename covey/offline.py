@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
@@ -11,11 +10,12 @@ from covey.actors.envs.arguments import store_argument
 from covey.actors.envs.source import EnvLike
 from covey.actors.errors import ConfigError
 from covey.actors.seeding import Globals
-from covey.api import AlgorithmLike, Location, as_trained, given_settings, playing_counts, recipe_for
+from covey.api import AlgorithmLike, as_trained, given_settings, playing_counts, recipe_for
 from covey.cluster.fit_plan import plan_fit
 from covey.cluster.observers.hub import ObserverLike, as_observer
 from covey.cluster.storage import open_storage
 from covey.learners.algorithm import Fraction
+from covey.learners.locations import Location, split_query
 from covey.learners.offline.reading import Data
 from covey.learners.offline.schema import FORMAT, Recording
 from covey.learners.offline.writing import write_transitions
@@ -56,7 +56,7 @@ def record(
     """
     episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     chance = (_Exploration() if epsilon is None else _Exploration(epsilon=epsilon)).epsilon
-    if not os.fspath(path).partition("?")[0].lower().endswith(".parquet"):
+    if not split_query(path)[0].lower().endswith(".parquet"):
         raise ConfigError("A recording's name must end in .parquet.")
     trained = as_trained(policy)
     from covey.actors.policies import ActorCritic

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from covey import api
 from covey.cli.flags import Parser
 from covey.exporting import export
+from covey.learners.locations import without_password
 
 if TYPE_CHECKING:
     from covey.learners.trained import TrainedPolicy
@@ -65,7 +66,7 @@ def run_eval(arguments: Sequence[str]) -> int:
 
 
 def run_record(arguments: Sequence[str]) -> int:
-    from covey.learners.offline.files import without_password
+
     from covey.offline import record  # It loads pyarrow, which the other commands do without.
 
     description = "Play episodes with a run's policy, and write them to a new Parquet file."

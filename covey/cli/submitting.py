@@ -18,9 +18,9 @@ from covey.cluster.experiment import plan
 from covey.cluster.job import VANISHING
 from covey.cluster.placement import demands
 from covey.cluster.sizes import require_fits
+from covey.learners.locations import without_password
 
 _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
-_PASSWORD = re.compile(r"://[^/@]*:[^@]*@")
 _FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/]+)?", re.DOTALL)
 """As in `--network=net.py:Net`: what leads up to a path, the path, and a name in that file."""
 
@@ -101,7 +101,7 @@ def _require_submittable(command: Sequence[str]) -> None:
     if command[0] not in known:
         raise ConfigError(f"There is no command '{command[0]}' to submit.{suggest(command[0], known)}")
     token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
-    if any(_PASSWORD.search(word) or (len(token) >= 16 and token in word) for word in command):
+    if any(without_password(word) != word or (len(token) >= 16 and token in word) for word in command):
         raise ConfigError(
             "The command holds a password or the token, and Ray shows a job's command in its list and log. "
             "Give the cluster's nodes the credentials instead, as in AWS_ACCESS_KEY_ID."

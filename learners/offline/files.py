@@ -16,6 +16,7 @@ from pyarrow import compute, fs, parquet
 from covey.actors.errors import ConfigError
 from covey.actors.observations import BadValue
 from covey.actors.state import Array
+from covey.learners.locations import Location, open_uri, split_query, without_password
 from covey.learners.offline import schema
 from covey.learners.offline.encoding import require
 from covey.learners.offline.validation import NOT_NUMBERS, field_name, require_columns
@@ -23,20 +24,11 @@ from covey.learners.offline.validation import NOT_NUMBERS, field_name, require_c
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
-def without_password(location: str | os.PathLike[str]) -> str:
-    return re.sub(r"(?<=://)[^/@]*:[^@]*@", "", os.fspath(location))
-
-
-def locate(location: str | os.PathLike[str]) -> tuple[Any, str]:
+def locate(location: Location) -> tuple[Any, str]:
     """A pyarrow filesystem, and the path in it."""
-    text, shown = os.fspath(location), without_password(location)
-    if "://" not in text:
-        return fs.LocalFileSystem(), str(Path(text).expanduser().absolute())
-    try:
-        filesystem, path = fs.FileSystem.from_uri(text)
-    except (pa.ArrowException, OSError) as error:
-        raise ConfigError(f"Cannot open {shown}: {str(error).replace(text, shown)}") from None
-    return filesystem, path.rstrip("/")
+    if "://" in (text := os.fspath(location)):
+        return open_uri(text)
+    return fs.LocalFileSystem(), str(Path(text).expanduser().absolute())
 
 
 @dataclass(frozen=True)
@@ -76,7 +68,7 @@ class File:
                 first_row += len(rows)
 
 
-def files_at(location: str | os.PathLike[str]) -> list[File]:
+def files_at(location: Location) -> list[File]:
     """A folder's parts come in natural order, so that part-10 follows part-9."""
     (filesystem, path), shown = locate(location), without_password(location)
     try:
@@ -94,7 +86,7 @@ def files_at(location: str | os.PathLike[str]) -> list[File]:
     parts = [name for name in parts if not re.search(r"(^|/)[._]", name)]
     if not parts:
         raise ConfigError(f"{shown} holds no .parquet files.")
-    folder = shown.partition("?")[0].rstrip("/")
+    folder = split_query(shown)[0].rstrip("/")
     return [File(filesystem, f"{path}/{name}", f"{folder}/{name}") for name in sorted(parts, key=_naturally)]
 
 

@@ -10,8 +10,9 @@ from covey.actors.errors import ConfigError
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.actors.state import Array, Columns, concatenate, take
+from covey.learners.locations import without_password
 from covey.learners.offline import schema
-from covey.learners.offline.files import File, files_at, without_password
+from covey.learners.offline.files import File, files_at
 from covey.learners.offline.trajectories import columns_of, trajectory_batches
 from covey.learners.offline.validation import NEXT, Batch, transitions
 

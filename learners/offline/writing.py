@@ -15,14 +15,15 @@ from covey.actors.actions import MASK, Continuous
 from covey.actors.errors import ConfigError
 from covey.actors.spaces import Spaces
 from covey.actors.state import Array, Columns
+from covey.learners.locations import Location, has_real_folders, without_password
 from covey.learners.offline import schema
 from covey.learners.offline.encoding import BoxScale
-from covey.learners.offline.files import locate, without_password
+from covey.learners.offline.files import locate
 from covey.learners.offline.validation import NEXT
 
 
 def write_transitions(
-    location: str | os.PathLike[str], batches: Iterable[Columns], spaces: Spaces, recording: schema.Recording
+    location: Location, batches: Iterable[Columns], spaces: Spaces, recording: schema.Recording
 ) -> None:
     """`batches` are in a policy's own terms, as `validation.transitions` gives them back."""
     with _new_file(location) as stream:
@@ -41,7 +42,7 @@ def write_transitions(
 
 
 @contextmanager
-def _new_file(location: str | os.PathLike[str]) -> Iterator[Any]:
+def _new_file(location: Location) -> Iterator[Any]:
     (filesystem, path), shown = locate(location), without_password(location)
     folder, _, name = path.rpartition("/")
     partial = f"{folder}/.{name}.{uuid.uuid4().hex}.partial"
@@ -52,7 +53,7 @@ def _new_file(location: str | os.PathLike[str]) -> Iterator[Any]:
 
     try:
         require_free()
-        if filesystem.type_name not in ("s3", "gcs", "abfs"):  # The others have real folders.
+        if has_real_folders(filesystem):
             filesystem.create_dir(folder or "/")
         stream = filesystem.open_output_stream(partial, compression=None)
     except OSError as error:

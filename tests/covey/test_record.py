@@ -158,3 +158,9 @@ def test_what_is_no_policy_is_refused_by_name(tmp_path):
     for use in (covey.evaluate, lambda policy: covey.record(policy, tmp_path / "a.parquet")):
         with pytest.raises(covey.ConfigError, match=r"such as result\.policy, not a PPO"):
             use(covey.PPO())
+
+
+def test_a_question_mark_in_a_path_begins_no_query(train, tmp_path):
+    result = train("ppo", "CartPole-v1", steps=1, dir=tmp_path / "faster?")
+    assert result.policy_path == str(tmp_path / "faster?" / "policy.safetensors")
+    assert covey.record(result.policy_path, tmp_path / "faster?" / "a.parquet", episodes=1).episodes == 1
