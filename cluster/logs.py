@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import cast
 
 from covey.cluster.config import RunConfig
-from covey.cluster.storage import Journal, LocalStorage, Storage
+from covey.cluster.journal import Journal
+from covey.cluster.storage import LocalStorage, Storage
 
 log = logging.getLogger("covey")
 
@@ -51,8 +52,7 @@ class _File(logging.Handler):
                 line = ""
             if journal.unwritten < MAX_UNWRITTEN:
                 journal.write((line or "").encode(errors="replace"))
-            if journal.flush(now=line is None):
-                log.warning("Cannot write the log %s, and training goes on: %s", journal.name, journal.error)
+            journal.flush(now=line is None)
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -66,9 +66,9 @@ def logging_to(storage: Storage, run: RunConfig) -> Iterator[None]:
     handlers: list[logging.Handler] = [_Console(logging.INFO if run.progress else logging.WARNING)]
     if run.log_file.lower() not in ("off", "false", ""):
         path = Path(run.log_file)
-        handlers.append(
-            _File(Journal(LocalStorage(path.parent) if "/" in run.log_file else storage, path.name))
-        )
+        folder = LocalStorage(path.parent) if "/" in run.log_file else storage
+        complaint = "Cannot write the log %s, and training goes on: %s"
+        handlers.append(_File(Journal(folder, path.name, complaint)))
     level, propagate = log.level, log.propagate
     log.setLevel(logging.DEBUG)
     log.propagate = False

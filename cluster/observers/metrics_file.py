@@ -4,8 +4,9 @@ import json
 import logging
 import math
 
+from covey.cluster.journal import Journal
 from covey.cluster.observers.events import Observer, Report, Result
-from covey.cluster.storage import Journal, Storage
+from covey.cluster.storage import Storage
 
 log = logging.getLogger("covey")
 
@@ -32,28 +33,23 @@ def _line(report: Report) -> bytes:
     return json.dumps({"step": report.steps, **finite}).encode() + b"\n"
 
 
-def flush(journal: Journal, now: bool = False) -> None:
-    if journal.flush(now):
-        log.warning("Could not write %s, and will try again: %s", journal.name, journal.error)
-
-
 class MetricsFile(Observer):
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._journal = Journal(storage, METRICS)
 
     def on_rewind(self, steps: int) -> None:
-        flush(self._journal, now=True)
+        self._journal.flush(now=True)
         kept = (report for report in read_reports(self._storage) if report.steps <= steps)
         self._storage.write(METRICS, b"".join(map(_line, kept)))
         self._journal = Journal(self._storage, METRICS)
 
     def on_report(self, report: Report) -> None:
         self._journal.write(_line(report))
-        flush(self._journal)
+        self._journal.flush()
 
     def on_checkpoint(self, steps: int) -> None:
-        flush(self._journal, now=True)
+        self._journal.flush(now=True)
 
     def on_finish(self, result: Result) -> None:
-        flush(self._journal, now=True)
+        self._journal.flush(now=True)

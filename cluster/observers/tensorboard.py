@@ -11,9 +11,9 @@ from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from covey.cluster.config_file import format_config
+from covey.cluster.journal import Journal
 from covey.cluster.observers.events import Observer, Report, Result, RunInfo
-from covey.cluster.observers.metrics_file import flush
-from covey.cluster.storage import Journal, Storage
+from covey.cluster.storage import Storage
 
 
 class TensorBoard(Observer):
@@ -35,7 +35,7 @@ class TensorBoard(Observer):
         self._write(step=steps + 1 if steps else 0, session_log=SessionLog(status=SessionLog.START))
         text = f"```toml\n{format_config(self._config).decode()}```"
         self._write(step=steps, summary=Summary(value=[_text("config", text), _hparams(self._config)]))
-        flush(self._journal)
+        self._journal.flush()
 
     def on_report(self, report: Report) -> None:
         values = [
@@ -47,13 +47,13 @@ class TensorBoard(Observer):
             image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=report.video)
             values.append(Summary.Value(tag="eval/video", image=image))
         self._write(step=report.steps, summary=Summary(value=values))
-        flush(self._journal)
+        self._journal.flush()
 
     def on_checkpoint(self, steps: int) -> None:
-        flush(self._journal, now=True)
+        self._journal.flush(now=True)
 
     def on_finish(self, result: Result) -> None:
-        flush(self._journal, now=True)
+        self._journal.flush(now=True)
 
 
 def _text(tag: str, text: str) -> Any:

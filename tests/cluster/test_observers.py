@@ -2,6 +2,7 @@ import io
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pyarrow.json
@@ -10,6 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import covey
+from covey.cluster.journal import Journal
 from covey.cluster.observers import hub
 from covey.extend import Observer
 from tests.envs import Counter, Faulty, GlobalDice
@@ -278,3 +280,15 @@ def test_an_observer_that_evaluates_does_not_disturb_an_inline_run(fresh, train)
 
     watched = covey.train(**settings, observers=[Judge()])
     assert watched.weights_sha256 == train(**{**FULL_PPO, "env": GlobalDice}, steps=2_000).weights_sha256
+
+
+def test_an_outage_of_the_store_is_reported_once_and_loses_no_record(caplog):
+    store = mock.Mock(**{"exists.return_value": False, "write.side_effect": OSError("it is down")})
+    journal = Journal(store, "metrics.jsonl")
+    for now in (True, False, True):  # The second comes too soon for an upload.
+        journal.write(b"a")
+        journal.flush(now)
+    assert caplog.messages == ["Could not write metrics.jsonl, and will try again: it is down"]
+    store.write = mock.Mock()
+    journal.flush(now=True)
+    store.write.assert_called_once_with("metrics.jsonl", b"aaa")
