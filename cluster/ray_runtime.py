@@ -1,14 +1,13 @@
 """Workers as Ray actors. Ray's own restarts and retries stay off: they repeat calls and lose state."""
 
 import contextlib
-import io
 import logging
 import os
 import pickle
 import socket
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,7 +45,7 @@ class _Notes(logging.Handler):
         self.lines.append((record.levelno, self.format(record)))
 
 
-class _Tee(io.TextIOBase):
+class _Tee:
     """Passes writes on to Ray's own log file, and keeps the first lines for the driver."""
 
     def __init__(self, stream: Any, notes: _Notes) -> None:
@@ -58,11 +57,11 @@ class _Tee(io.TextIOBase):
         self._notes.lines += [(logging.INFO, line) for line in complete[: max(0, room)] if line.strip()]
         return int(self._stream.write(text) or 0)
 
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-    def fileno(self) -> int:
-        return int(self._stream.fileno())
 
 
 class Worker:
@@ -103,9 +102,7 @@ def _translated(name: str, timeout: float) -> Iterator[None]:
         raise WorkerLost(f"{name} did not answer within {timeout:g} s") from None
     except exceptions.RayError as error:
         cause: BaseException = error
-        while isinstance(
-            cause, exceptions.RayTaskError
-        ):  # A failed argument fails the call that waits for it.
+        while isinstance(cause, exceptions.RayTaskError):  # A failed argument fails the call that awaits it.
             cause = cause.cause
         if isinstance(cause, _Raised):
             raise cause.unpack() from None

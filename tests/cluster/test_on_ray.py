@@ -13,6 +13,7 @@ import ray
 
 import covey
 from covey.cluster import fleet
+from covey.cluster.ray_runtime import _Notes, _Tee
 from covey.cluster.runtime import Host, StaleCall
 from tests.envs import Counter, Faulty, HangsOnce
 from tests.helpers import (
@@ -180,6 +181,16 @@ def test_a_call_from_before_a_recovery_is_refused():
     host.call(1, "reset", 0)
     with pytest.raises(StaleCall):
         host.call(0, "stage", 0)
+
+
+def test_a_workers_stdout_is_still_the_stream_that_it_was(tmp_path):
+    with (tmp_path / "out").open("w", encoding="utf-8") as stream:
+        tee = _Tee(stream, notes := _Notes())
+        tee.writelines(["one\n"])
+        print("two", file=tee, flush=True)
+        assert (tee.encoding, tee.writable(), tee.fileno()) == ("utf-8", True, stream.fileno())
+        assert (tmp_path / "out").read_text() == "one\ntwo\n"
+    assert [line for _, line in notes.lines] == ["one", "two"]
 
 
 def test_a_slow_learner_holds_the_actors_back(fresh):
