@@ -1,6 +1,7 @@
 """The errors that covey raises on purpose. Each message names the cause and the fix."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -29,3 +30,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     spellings = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f" Did you mean '{spellings[nearest[0]]}'?" if nearest else ""
+
+
+def require_extra(purpose: str, extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise ConfigError(
+            f"{purpose} needs covey's '{extra}' extra. In covey's checkout, run: pip install '.[{extra}]'"
+        )

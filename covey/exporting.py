@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from covey.actors import references
-from covey.actors.errors import ConfigError
-from covey.actors.inference.extras import require_extra
+from covey.actors.errors import ConfigError, require_extra
 from covey.actors.seeding import Globals, derive_generator
 from covey.api import as_trained
 from covey.cluster.checkpoints.manifest import BEST, POLICY

@@ -23,16 +23,16 @@ from gymnasium.vector import VectorEnv
 from covey.actors import references
 from covey.actors.envs.arguments import read_argument
 from covey.actors.envs.atari import is_atari, make_atari
-from covey.actors.errors import ConfigError, suggest
+from covey.actors.errors import ConfigError, require_extra, suggest
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[..., AnyEnv]
 
 _EXTRAS = {
-    "ale_py": ("atari", ("ale_py", "cv2")),
-    "gymnasium.envs.box2d": ("box2d", ("Box2D", "pygame")),
-    "gymnasium.envs.mujoco": ("mujoco", ("mujoco", "imageio")),
-    "minatar": ("minatar", ("minatar",)),
+    "ale_py": ("atari", "ale_py", "cv2"),
+    "gymnasium.envs.box2d": ("box2d", "Box2D", "pygame"),
+    "gymnasium.envs.mujoco": ("mujoco", "mujoco", "imageio"),
+    "minatar": ("minatar", "minatar"),
 }
 """The module of an entry point, its extra, and the modules that the extra brings."""
 
@@ -76,9 +76,9 @@ class EnvSource:
     def is_atari(self) -> bool:
         return isinstance(self.maker, EnvSpec) and is_atari(self.maker)
 
-    def make(self, count: int = 1, native: bool = False, **more: Any) -> AnyEnv:
+    def make(self, count: int = 1, native: bool = False) -> AnyEnv:
         """One env, or a vector of `count` if the maker gives vectors or `native` finds a native one."""
-        maker, args = self.maker, {**self.args, **more}
+        maker, args = self.maker, dict(self.args)
         if not isinstance(maker, EnvSpec):
             if "num_envs" in _parameters(maker):
                 args.setdefault("num_envs", count)
@@ -151,7 +151,7 @@ def _find_spec(env_id: str, also: list[str] | None = None) -> EnvSpec:
         )
     for module in _EXTRAS:
         if isinstance(spec.entry_point, str) and spec.entry_point.startswith(module):
-            _require_extra(env_id, module)
+            require_extra(env_id, *_EXTRAS[module])
     # A worker's __main__ is not the user's script, so such a class has to travel by value.
     in_script = {
         key: _creator(entry)
@@ -174,20 +174,12 @@ def _newest_version(env_id: str) -> EnvSpec | None:
 def _register_family(env_id: str) -> None:
     """Import the package whose ids look like this one, since only then are they registered."""
     if env_id.lower().startswith("ale/") or "NoFrameskip" in env_id:
-        _require_extra(env_id, "ale_py")
+        require_extra(env_id, *_EXTRAS["ale_py"])
         importlib.import_module("ale_py")
     elif env_id.lower().startswith("minatar/") and not any(
         key.startswith("MinAtar/") for key in gym.registry
     ):
-        _require_extra(env_id, "minatar")
+        require_extra(env_id, *_EXTRAS["minatar"])
         importlib.import_module("minatar.gym").register_envs()
     elif env_id.endswith(("-v0", "-v4")) and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")  # Its older ids have nothing else to know them by.
-
-
-def _require_extra(env_id: str, entry_module: str) -> None:
-    extra, modules = _EXTRAS[entry_module]
-    if not all(map(importlib.util.find_spec, modules)):
-        raise ConfigError(
-            f"{env_id} needs covey's '{extra}' extra. In covey's checkout, run: pip install '.[{extra}]'"
-        )

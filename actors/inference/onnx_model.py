@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.errors import CheckpointError, ConfigError
-from covey.actors.inference.extras import require_extra
+from covey.actors.errors import CheckpointError, ConfigError, require_extra
 from covey.actors.inference.model import SPACES_KEY, Specs, TensorSpec
 from covey.actors.spaces import Spaces
 from covey.actors.state import Columns
