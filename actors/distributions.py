@@ -23,7 +23,7 @@ class Categorical(nn.Module):
         sizes = choices.sizes
         self._is_single = len(sizes) == 1
         column = np.arange(sizes.max())
-        grid = (np.cumsum(sizes) - sizes)[:, None] + np.minimum(column, sizes[:, None] - 1)
+        grid = choices.offsets[:, None] + np.minimum(column, sizes[:, None] - 1)
         self.register_buffer("grid", torch.tensor(grid), persistent=False)
         self.register_buffer("padding", torch.tensor(column >= sizes[:, None]), persistent=False)
 

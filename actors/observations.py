@@ -53,6 +53,12 @@ class Part:
         sides = [size for axis, size in enumerate(self.shape) if axis not in self.channel_axes]
         return (math.prod(self.shape) // math.prod(sides), *sides)
 
+    def within(self, nested: Any) -> Any:
+        """This part of anything that is nested as observations are, such as their space."""
+        for key in self.path:
+            nested = nested[key]
+        return nested
+
     def read(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
         """This part of an observation, or of a batch of them. It may share the env's memory."""
         try:

@@ -1,6 +1,6 @@
 """A round of one actor's experience."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,6 +34,9 @@ class Rollout:
     @property
     def steps(self) -> int:
         return int(np.count_nonzero(self.valid))
+
+    def with_clipped_rewards(self) -> "Rollout":
+        return replace(self, reward=self.reward.clip(-1, 1))
 
     def next_inputs(self, steps: Array, envs: Array) -> Columns:
         """The true successors of the given rows, also where an episode ended."""

@@ -1,6 +1,5 @@
 """Loading recorded episodes into the shards, before the first round."""
 
-import dataclasses
 import itertools
 import logging
 
@@ -39,7 +38,7 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> None:
         if not isinstance(adder := adders[env], NStepAdder):
             raise ConfigError("prefill needs an algorithm whose adder is an NStepAdder. Leave it out.")
         if run.clip_rewards:
-            rollout = dataclasses.replace(rollout, reward=rollout.reward.clip(-1, 1))
+            rollout = rollout.with_clipped_rewards()
         fleet.read(fleet.order(fleet.shards[shard], "add", None, adder.add_whole(rollout)))
         counters.insert(shard, rollout.steps)
         loaded[shard] += rollout.steps

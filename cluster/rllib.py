@@ -79,9 +79,7 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
     def _inputs(self, batch: dict[str, Any]) -> Tensors:
         spaces, inputs = self.policy.spaces, {}
         for name, part in spaces.parts.items():
-            column = batch[Columns.OBS]
-            for key in part.path:
-                column = column[key]
+            column = part.within(batch[Columns.OBS])
             if column.shape[1:] != part.shape:
                 raise ConfigError(
                     f"{name} has shape {tuple(column.shape[1:])}, but the policy takes {part.shape}. Give it "

@@ -37,9 +37,7 @@ def random_actions(env_spaces: Spaces, inputs: Columns, count: int, generator: n
     if not isinstance(actions, Choices):
         return generator.uniform(-1, 1, (count, actions.size)).astype(np.float32)
     scores = (1 + generator.random((count, actions.size))) * inputs.get(MASK, True)
-    return np.stack(
-        [part.argmax(1) for part in np.split(scores, np.cumsum(actions.sizes)[:-1], axis=1)], axis=1
-    )
+    return np.stack([part.argmax(1) for part in np.split(scores, actions.offsets[1:], axis=1)], axis=1)
 
 
 def check_env(recipe: EnvRecipe) -> Findings:
@@ -130,9 +128,7 @@ def _repeats(envs: EnvBatch, actions: list[Array], trace: list[int]) -> bool:
 def _outside_bounds(env_spaces: Spaces, inputs: Columns) -> dict[str, str]:
     found = {}
     for name, part in env_spaces.parts.items():
-        space: Any = env_spaces.observation_space
-        for key in part.path:
-            space = space[key]
+        space = part.within(env_spaces.observation_space)
         if isinstance(space, spaces.Box | spaces.MultiBinary):
             with np.errstate(over="ignore"):
                 low, high = (

@@ -31,9 +31,7 @@ def _trial_part(policy: Policy, part: Part, rows: int, generator: np.random.Gene
     shape = (rows, *part.shape)
     if part.sizes is not None and part.start is not None:
         return np.asarray(part.start + generator.integers(part.sizes, size=shape))
-    space = policy.spaces.observation_space
-    for key in part.path:
-        space = space[key]  # type: ignore[index]
+    space = part.within(policy.spaces.observation_space)
     if not isinstance(space, Box):
         return generator.integers(2, size=shape)
     low, high = (bound.astype(np.float64).clip(-1e30, 1e30) for bound in (space.low, space.high))

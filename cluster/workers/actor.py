@@ -76,7 +76,7 @@ class ActorWorker:
             self._policy.set_weights(weights)
             rollout = collect(self._envs, self._policy, self._noise, epsilon)
             if run.clip_rewards:
-                rollout = dataclasses.replace(rollout, reward=rollout.reward.clip(-1, 1))
+                rollout = rollout.with_clipped_rewards()
             if self._appraises:
                 extras = rollout.extras | self._algorithm.appraise(self._policy, rollout)
                 rollout = dataclasses.replace(rollout, extras=extras)

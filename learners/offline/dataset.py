@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -59,7 +58,7 @@ class Dataset:
 
     def _read(self, size: int) -> Iterator[Rollout]:
         for rollout in read_rollouts(self._data, self.spaces, size):
-            yield replace(rollout, reward=rollout.reward.clip(-1, 1)) if self._clip_rewards else rollout
+            yield rollout.with_clipped_rewards() if self._clip_rewards else rollout
 
     def warn_of_gaps(self, needs_next_masks: bool) -> None:
         if self._cuts > self.steps / 2:

@@ -21,12 +21,12 @@ def require(good: Array, field: str, problem: str, values: Array) -> None:
 def encode_choices(choices: Choices, actions: Array, masks: Array | None, field: str) -> Array:
     """Indices from 0: [rows] for one dimension, and otherwise [rows, dimensions]."""
     flat = actions.reshape(len(actions), -1)
-    indices: Array = flat.astype(np.float64) - np.ravel(getattr(choices.space, "start", 0))
+    indices: Array = flat.astype(np.float64) - choices.start.ravel()
     inside = (indices >= 0) & (indices < choices.sizes) & (indices == np.rint(indices))
     require(inside, field, f"is outside {choices.space}", flat)
     indices = indices.astype(np.int64)
     if masks is not None:
-        legal = np.take_along_axis(masks, indices + np.cumsum(choices.sizes) - choices.sizes, axis=1)
+        legal = np.take_along_axis(masks, indices + choices.offsets, axis=1)
         require(legal, field, "is illegal by its row's action_mask", flat)
     return indices[:, 0] if len(choices.sizes) == 1 else indices
 

@@ -59,7 +59,7 @@ class File:
         if not names:
             return
         require_columns(names, schema.REQUIRED, self.where)
-        wanted = [name for name in (*schema.REQUIRED, *schema.OPTIONAL) if name in names]
+        wanted = [name for name in schema.COLUMNS if name in names]
         first_row = 0
         with self._opened() as file:
             for rows in file.iter_batches(size, columns=wanted, use_threads=False):

@@ -13,8 +13,9 @@ from covey.actors.state import Array, Columns, concatenate, take
 from covey.learners.locations import without_password
 from covey.learners.offline import schema
 from covey.learners.offline.files import File, files_at
+from covey.learners.offline.schema import NEXT
 from covey.learners.offline.trajectories import columns_of, trajectory_batches
-from covey.learners.offline.validation import NEXT, Batch, transitions
+from covey.learners.offline.validation import Batch, transitions
 
 Data = str | os.PathLike[str] | Sequence[Any]
 """A Parquet file, a folder of them, a list of either, or a list of trajectories."""

@@ -15,8 +15,7 @@ from covey.actors.noise import NormalNoise
 from covey.actors.policies import Policy, QPolicy, to_tensors
 from covey.actors.seeding import derive_seed
 from covey.actors.state import Array, Columns, stack, take
-from covey.learners.offline.schema import rows_per_batch
-from covey.learners.offline.validation import NEXT
+from covey.learners.offline.schema import NEXT, rows_per_batch
 
 
 class Recorder:

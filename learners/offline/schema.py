@@ -17,7 +17,10 @@ REQUIRED = (OBS, NEW_OBS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, EPISODE)
 
 STEP, LOG_PROB, UNCLIPPED = "t", "action_logp", "unclipped_actions"
 MASKS, NEW_MASKS = "action_mask", "new_action_mask"
-OPTIONAL = (STEP, LOG_PROB, UNCLIPPED, MASKS, NEW_MASKS)
+COLUMNS = (*REQUIRED, STEP, LOG_PROB, UNCLIPPED, MASKS, NEW_MASKS)
+
+NEXT = "next:"
+"""Before the name of an input, it names that input after the step."""
 
 
 class Recording(Stored):

@@ -31,7 +31,7 @@ def columns_of(trajectory: Any, where: str) -> dict[str, Sequence[Any]]:
             )
         columns[schema.OBS], columns[schema.NEW_OBS] = columns[schema.OBS][:-1], columns[schema.OBS][1:]
     columns.setdefault(schema.TRUNCATEDS, [False] * steps)
-    known = {name: columns[name] for name in (*schema.REQUIRED, *schema.OPTIONAL) if name in columns}
+    known = {name: columns[name] for name in schema.COLUMNS if name in columns}
     for name, column in known.items():
         if len(column) != steps:
             raise ConfigError(
@@ -54,7 +54,7 @@ def _given(trajectory: Any, where: str) -> dict[str, Sequence[Any]]:
 
 
 def _rows(column: Any, name: str, where: str) -> Sequence[Any]:
-    if name not in (*schema.REQUIRED, *schema.OPTIONAL):
+    if name not in schema.COLUMNS:
         return ()
     if isinstance(column, list | tuple) or (isinstance(column, np.ndarray) and column.ndim):
         return column  # type: ignore[return-value]

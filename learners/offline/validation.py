@@ -12,9 +12,7 @@ from covey.actors.spaces import Spaces
 from covey.actors.state import Array, Columns
 from covey.learners.offline import schema
 from covey.learners.offline.encoding import BoxScale, encode_choices, require
-
-NEXT = "next:"
-"""Before the name of an input, it names that input after the step."""
+from covey.learners.offline.schema import NEXT
 
 NOT_NUMBERS = (
     "holds text or bytes, not numbers. Covey never unpickles data; have RLlib record with "
@@ -41,7 +39,7 @@ def field_name(column: str, path: tuple[Any, ...]) -> str:
 
 
 def require_columns(names: Collection[str], needed: Collection[str], where: str) -> None:
-    others = [str(name) for name in names if name not in (*schema.REQUIRED, *schema.OPTIONAL)]
+    others = [str(name) for name in names if name not in schema.COLUMNS]
     for name in needed:
         if name not in names:
             raise ConfigError(

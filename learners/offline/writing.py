@@ -19,7 +19,7 @@ from covey.learners.locations import Location, has_real_folders, without_passwor
 from covey.learners.offline import schema
 from covey.learners.offline.encoding import BoxScale
 from covey.learners.offline.files import locate
-from covey.learners.offline.validation import NEXT
+from covey.learners.offline.schema import NEXT
 
 
 def write_transitions(
