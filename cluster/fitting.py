@@ -19,10 +19,8 @@ from covey.cluster.interrupts import Interrupter, Signals
 from covey.cluster.logs import logging_to
 from covey.cluster.new_run import create_run
 from covey.cluster.observers.display import number
-from covey.cluster.observers.events import Observer, Report, Result, RunInfo
-from covey.cluster.observers.hub import Hub
-from covey.cluster.observers.metrics_file import MetricsFile
-from covey.cluster.reporting import Reporter
+from covey.cluster.observers.events import Observer, Report, Result, RunInfo, summarize
+from covey.cluster.observers.hub import Hub, file_observers
 from covey.cluster.run_directory import NOT_STARTED
 from covey.cluster.status_file import StatusFile
 from covey.cluster.storage import Storage, path_of
@@ -54,7 +52,7 @@ def run_fit(plan: FitPlan, observers: Sequence[Observer], outside: Interrupter |
         storage, _ = create_run(run.dir, (type(plan.algorithm).__name__.lower(), "fit"), plan.stored(), stack)
         stack.enter_context(Signals(own).handled())
         stack.enter_context(logging_to(storage, run))
-        hub = Hub([*_built_in_observers(plan, storage), *observers], own.stop)
+        hub = Hub([*file_observers(storage, run.tensorboard), *observers], own.stop)
         fit = _Fit(plan, fitter, globals_, storage, hub)
         status = StatusFile(storage, fit.status)
         hub.send("on_start", RunInfo(storage.location, plan.stored(), own.stop))
@@ -89,23 +87,10 @@ def _fitter(plan: FitPlan, device: torch.device) -> Fitter:
     return PPOFitter(algorithm, policy, dataset, generator, **method.values())
 
 
-def _built_in_observers(plan: FitPlan, storage: Storage) -> list[Observer]:
-    if not plan.run.tensorboard:
-        return [MetricsFile(storage)]
-    from covey.cluster.observers.tensorboard import TensorBoard
-
-    return [MetricsFile(storage), TensorBoard(storage)]
-
-
 class _Fit:
     def __init__(self, plan: FitPlan, fitter: Fitter, globals_: Globals, storage: Storage, hub: Hub) -> None:
-        self._plan, self._fitter, self._globals, self._storage, self._hub = (
-            plan,
-            fitter,
-            globals_,
-            storage,
-            hub,
-        )
+        self._plan, self._fitter, self._globals = plan, fitter, globals_
+        self._storage, self._hub = storage, hub
         self.state, self.reason = "running", ""
         self._reports: list[Report] = []
         self._saved: PolicyFile | None = None
@@ -195,6 +180,6 @@ class _Fit:
             weights_sha256=weights_sha256(file.weights) if file else None,
             policy_path=path_of(self._storage, POLICY) if file else None,
             best_policy_path=None,
-            summary=Reporter(self._reports, None, lambda report: None).summary(),
+            summary=summarize(self._reports),
             _load=load,
         )

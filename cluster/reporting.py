@@ -1,14 +1,13 @@
 """From settled rounds and evaluations to reports, and the history of those."""
 
 import collections
-import math
 import time
 from collections.abc import Callable, Iterable
 
 from covey.actors.metrics import Tally, add_to, means
 from covey.cluster.evaluations import RETURN_TAG
 from covey.cluster.fleet import Fleet
-from covey.cluster.observers.events import Point, Report, Summary
+from covey.cluster.observers.events import Report, Summary, summarize
 from covey.cluster.schedules.schedule import Settled
 from covey.cluster.workers.reports import Evaluated
 
@@ -88,12 +87,4 @@ class Reporter:
         }
 
     def summary(self) -> dict[str, Summary]:
-        series: dict[str, list[Point]] = {}
-        for report in self._history:
-            for tag, value in report.metrics.items():
-                if not isinstance(value, str) and math.isfinite(value):
-                    series.setdefault(tag, []).append(Point(value, report.steps))
-        return {
-            tag: Summary(points[-1], min(points), max(points, key=lambda point: point.value))
-            for tag, points in series.items()
-        }
+        return summarize(self._history)

@@ -20,9 +20,9 @@ from covey.cluster.driver import Driver, Surroundings
 from covey.cluster.fleet import Fleet
 from covey.cluster.interrupts import Interrupter, Signals
 from covey.cluster.observers.display import Display
-from covey.cluster.observers.events import Observer, Report, Result, RunInfo
-from covey.cluster.observers.hub import Hub, ObserverLike, as_observer
-from covey.cluster.observers.metrics_file import MetricsFile, read_reports
+from covey.cluster.observers.events import Report, Result, RunInfo
+from covey.cluster.observers.hub import Hub, ObserverLike, as_observer, file_observers
+from covey.cluster.observers.metrics_file import read_reports
 from covey.cluster.opening import Opened, open_training
 from covey.cluster.reporting import Reporter
 from covey.cluster.run_directory import CONFIG, read_policy, read_written_status
@@ -85,12 +85,12 @@ class Run:
 @contextmanager
 def running(
     given: Mapping[str, Any],
-    resume: bool = False,
-    from_step: int | None = None,
-    observers: Sequence[ObserverLike] = (),
-    metrics: Sequence[Metric] = (),
-    interrupter: Interrupter | None = None,
-    retention: Retention | None = None,
+    resume: bool,
+    from_step: int | None,
+    observers: Sequence[ObserverLike],
+    metrics: Sequence[Metric],
+    interrupter: Interrupter | None,
+    retention: Retention | None,
 ) -> Iterator[Run]:
     watchers = [as_observer(observer) for observer in observers]
     own, outside = Interrupter(), interrupter or Interrupter()
@@ -102,7 +102,8 @@ def running(
         earlier = read_written_status(storage)
         standing = Standing(opened.found.manifest if opened.found else None, earlier)
         run = Run(opened, standing, own)
-        hub = Hub([*_built_in_observers(opened), *watchers], own.stop)
+        files = file_observers(storage, settings.tensorboard and not opened.is_complete)
+        hub = Hub([*files, *([Display()] if settings.progress else []), *watchers], own.stop)
         reporter = Reporter(read_reports(storage), settings.log_every, partial(hub.send, "on_report"))
         around = Surroundings(
             storage, opened.lock, hub, reporter, standing, retention, lambda: own.reason or outside.reason
@@ -143,23 +144,12 @@ def _recorded(
         hub.send("on_finish", result)
         hub.close(hurry)
         log.debug("The run has %s: %s.", standing.state, standing.reason)
-        if is_refused and opened.is_new:  # Leave the directory free for the corrected command.
-            for name in storage.names():
-                storage.delete(name)
+        if is_refused and opened.is_new:
+            storage.delete(CONFIG)  # `create_run` then clears the directory for the corrected command.
         elif not is_refused and (
             result.state == "stopped" or (result.state == "failed" and result.policy_path)
         ):
             log.info("Continue with: covey resume %s", shlex.quote(run.dir))
-
-
-def _built_in_observers(opened: Opened) -> list[Observer]:
-    settings = opened.experiment.run
-    observers: list[Observer] = [MetricsFile(opened.storage)]
-    if settings.tensorboard and not opened.is_complete:
-        from covey.cluster.observers.tensorboard import TensorBoard
-
-        observers.append(TensorBoard(opened.storage))
-    return [*observers, Display()] if settings.progress else observers
 
 
 @contextmanager

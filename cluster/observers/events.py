@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -40,6 +41,18 @@ class Summary(NamedTuple):
     last: Point
     lowest: Point
     highest: Point
+
+
+def summarize(reports: Iterable[Report]) -> dict[str, Summary]:
+    series: dict[str, list[Point]] = {}
+    for report in reports:
+        for tag, value in report.metrics.items():
+            if not isinstance(value, str) and math.isfinite(value):
+                series.setdefault(tag, []).append(Point(value, report.steps))
+    return {
+        tag: Summary(points[-1], min(points), max(points, key=lambda point: point.value))
+        for tag, points in series.items()
+    }
 
 
 @dataclass(frozen=True)

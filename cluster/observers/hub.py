@@ -9,6 +9,8 @@ from typing import Any
 
 from covey.actors.errors import ConfigError
 from covey.cluster.observers.events import Observer, Report
+from covey.cluster.observers.metrics_file import MetricsFile
+from covey.cluster.storage import Storage
 
 log = logging.getLogger("covey")
 
@@ -34,6 +36,14 @@ def as_observer(given: ObserverLike) -> Observer:
             f"An observer is an instance of covey.extend.Observer, or a function of a report, not {given!r}."
         )
     return _Callback(given)
+
+
+def file_observers(storage: Storage, tensorboard: bool) -> list[Observer]:
+    if not tensorboard:
+        return [MetricsFile(storage)]
+    from covey.cluster.observers.tensorboard import TensorBoard
+
+    return [MetricsFile(storage), TensorBoard(storage)]
 
 
 class _Courier:
