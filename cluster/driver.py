@@ -49,12 +49,13 @@ class Driver:
     ) -> None:
         self._experiment, self._run, self._fleet, self._around = experiment, experiment.run, fleet, around
         self._standing = around.standing
+        # This may refuse the run, so it comes before the writer starts its thread.
+        self._initial = initial_weights(experiment) if found is None else None
         self._writer = CheckpointWriter(
             around.storage, experiment, fleet, lambda steps: around.hub.send("on_checkpoint", steps)
         )
         self._writer.newest = found
         self._keeper = Keeper(self._run, around.storage, around.reporter, around.retention, found)
-        self._initial = initial_weights(experiment) if found is None else None
         self._begun: Begun | None = None
         self._unseen: dict[str, float | str] = {}
         self.is_between_rounds = True

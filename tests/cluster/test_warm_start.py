@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -6,7 +7,7 @@ import pytest
 
 import covey
 from covey.cli import main
-from tests.helpers import FULL, WAREHOUSE, series, stopped_at
+from tests.helpers import FULL, WAREHOUSE, series, stopped_at, wait_until
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
@@ -36,8 +37,12 @@ def test_init_from_goes_on_from_the_policy_and_a_resume_needs_it_no_more(train, 
 )
 def test_a_policy_that_does_not_fit_is_refused_and_the_directory_stays_free(train, fresh, change, message):
     settings = fresh(init_from=train("ppo", "CartPole-v1", steps=1).dir, steps=1)
+    before = set(threading.enumerate())
     with pytest.raises(covey.ConfigError, match=message):
         covey.train(**settings | change)
+    wait_until(
+        lambda: "covey-checkpoint" not in {one.name for one in set(threading.enumerate()) - before}, 10
+    )
     assert covey.train(**settings).state == "finished"
 
 
