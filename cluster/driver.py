@@ -156,10 +156,8 @@ class Driver:
             evaluations.order(Candidate(counters.rounds, counters.steps, begun.schedule.weights[-1]))
         self._read_evaluations(begun, counters.rounds - run.eval_lag)
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
-        is_whole = not any(
-            shard.preludes for shard in self._fleet.shards
-        )  # One that starts would hold it up.
-        if self._is_checkpoint_due and is_whole and not self._is_over(begun):
+        is_shard_starting = any(shard.preludes for shard in self._fleet.shards)  # It would hold a save up.
+        if self._is_checkpoint_due and not is_shard_starting and not self._is_over(begun):
             self._save(begun)
         elif self._writer.has_news:
             self._await_checkpoint()

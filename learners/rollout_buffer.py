@@ -43,11 +43,7 @@ class RolloutBuffer:
         if missing := [name for name in _NEEDED if name not in steps]:
             raise ValueError(f"A step needs {', '.join(_NEEDED)}; missing: {', '.join(missing)}.")
         columns = {name: np.asarray(value) for name, value in steps.items()}
-        for name in (
-            "reward",
-            "value",
-            "next_value",
-        ):  # A first reward of 1 must not make a column of integers.
+        for name in ("reward", "value", "next_value"):  # A first reward of 1 must not make it integers.
             columns[name] = columns[name].astype(np.result_type(columns[name], np.float32), copy=False)
         if self.size + len(columns["reward"]) > self.capacity:
             raise OverflowError(

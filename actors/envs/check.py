@@ -4,7 +4,6 @@ import time
 import traceback
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -54,11 +53,11 @@ def check_env(recipe: EnvRecipe) -> Findings:
 def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
     generator, outside = np.random.default_rng(0), dict[str, str]()
     actions: list[Array] = []
-    trace: list[Any] = []
+    trace: list[int] = []
     seconds = 0.0
     with Globals(0).active(), closing(_open(recipe)) as envs:
         envs.start()
-        trace.append(_digest(*envs.inputs.values()))
+        opening = _digest(*envs.inputs.values())
         while len(actions) < MAX_STEPS and seconds < MAX_SECONDS:
             outside = _outside_bounds(recipe.spaces, envs.inputs) | outside
             actions.append(random_actions(recipe.spaces, envs.inputs, envs.count, generator))
@@ -67,17 +66,35 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
             seconds += time.perf_counter() - started
         findings.steps_per_second, findings.episodes = len(actions) * envs.count / seconds, len(envs.finished)
 
+    _try_again(recipe, opening, actions, trace, findings)
+    findings.warnings += outside.values()
+    if not findings.episodes:
+        findings.warnings.append(
+            f"No episode ended in {len(actions):,} steps. If none ever does, add a time limit."
+        )
+    if (
+        not recipe.spaces.masked
+        and recipe.use_mask
+        and any(part.path[-1:] == (MASK,) for part in recipe.spaces.parts.values())
+    ):
+        findings.warnings.append(
+            "The observation has an action_mask, but only info['action_mask'] is applied."
+        )
+
+
+def _try_again(
+    recipe: EnvRecipe, opening: int, actions: list[Array], trace: list[int], findings: Findings
+) -> None:
+    """The first half of the actions on new envs, and the second on envs that are restored from those."""
     half = len(actions) // 2
     with (worker := Globals(0)).active():
         envs = _open(recipe)
         envs.start()
-        is_same = _digest(*envs.inputs.values()) == trace.pop(0) and _repeats(
-            envs, actions[:half], trace[:half]
-        )
+        is_same = _digest(*envs.inputs.values()) == opening and _repeats(envs, actions[:half], trace[:half])
         saved = envs.get_state()
         envs.close()
     findings.is_reproducible = is_same
-    if findings.is_reproducible:
+    if is_same:
         with Globals(0).active():
             envs = _open(recipe)
             doubts = envs.set_state(saved)
@@ -91,19 +108,6 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
         findings.warnings.append(
             "The same seed and actions gave other results. "
             "Call super().reset(seed=seed), and draw from self.np_random."
-        )
-    findings.warnings += outside.values()
-    if not findings.episodes:
-        findings.warnings.append(
-            f"No episode ended in {len(actions):,} steps. If none ever does, add a time limit."
-        )
-    if (
-        not recipe.spaces.masked
-        and recipe.use_mask
-        and any(part.path[-1:] == (MASK,) for part in recipe.spaces.parts.values())
-    ):
-        findings.warnings.append(
-            "The observation has an action_mask, but only info['action_mask'] is applied."
         )
 
 

@@ -38,9 +38,7 @@ def probe(
                 _space(env, source, name) for name in ("observation", "action")
             )
             stack = frame_stack or _declared_stack(env)
-            Spaces(
-                observation_space, action_space
-            )  # Refuses a space before the env is asked for a value of it.
+            Spaces(observation_space, action_space)  # Refuses a space before the env has to give a value.
             reset = env.reset(seed=0)
         except TypeError as error:
             if "reset() got an unexpected keyword" not in str(error):

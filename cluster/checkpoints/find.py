@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from covey.actors.errors import CheckpointError
 from covey.cluster.checkpoints.manifest import (
-    FOLDER,
+    BEST,
     MANIFEST,
     POLICY,
     Manifest,
     NewerFormat,
     Place,
     at_step,
+    begun,
     committed,
 )
 from covey.cluster.storage import Storage, path_of
@@ -28,7 +29,7 @@ class Found:
 def verified(storage: Storage, place: Place, replay: bool) -> Found:
     manifest = place.manifest(storage)
     for file in manifest.files(replay):
-        if file.path.endswith((POLICY, "best.safetensors")):
+        if file.path.endswith((POLICY, BEST)):
             file.read(storage)
         else:
             file.state(storage)
@@ -46,10 +47,8 @@ def find_checkpoint(
         for place in committed(storage)
         if until is None or (place <= until and place.steps <= until.steps)
     ]
-    begun = {place for name in storage.names(FOLDER) if (place := Place.of(name))}
-    unfinished = sorted(
-        place for place in begun if until is None and place > max(places, default=Place(-1, 0))
-    )
+    newest = max(places, default=Place(-1, 0))
+    unfinished = [] if until else sorted(place for place in begun(storage) if place > newest)
     problems = [f"{path_of(storage, f'{place.folder}/{MANIFEST}')} is missing." for place in unfinished]
     for problem in problems:
         log.warning("A checkpoint was not finished, and is passed over: %s", problem)

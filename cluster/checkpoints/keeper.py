@@ -53,10 +53,8 @@ class Keeper:
 
         def metrics_at(steps: int) -> dict[str, float | str]:
             metrics = self._reporter.metrics_at(steps)
-            if (
-                best and best.steps == steps and best.score is not None
-            ):  # Known even if the metrics file is lost.
-                metrics[RETURN_TAG] = best.score
+            if best and best.steps == steps and best.score is not None:
+                metrics[RETURN_TAG] = best.score  # Known even if the metrics file is lost.
             return metrics
 
         def tidy() -> None:

@@ -151,6 +151,11 @@ class Place:
         return PolicyFile.from_bytes(file.read(storage), path_of(storage, file.path))
 
 
+def begun(storage: Storage, folder: str = FOLDER) -> set[Place]:
+    """The checkpoints that have any file in `folder`, finished or not."""
+    return {place for name in storage.names(folder) if (place := Place.of(name))}
+
+
 def committed(storage: Storage) -> list[Place]:
     """The checkpoints that have a manifest, oldest first."""
     places = (Place.of(name) for name in storage.names(FOLDER) if name.endswith(f"/{MANIFEST}"))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from covey.actors.errors import CheckpointError
-from covey.cluster.checkpoints.manifest import FOLDER, MANIFEST, REPLAY_FOLDER, Place, committed
+from covey.cluster.checkpoints.manifest import MANIFEST, REPLAY_FOLDER, Place, begun, committed
 from covey.cluster.storage import Storage
 
 log = logging.getLogger("covey")
@@ -79,9 +79,8 @@ def prune(
 
     for place in set(places) - kept:  # Manifests first, so that half a checkpoint is never taken for one.
         storage.delete(f"{place.folder}/{MANIFEST}")
-    for leftover in {Place.of(name) for name in storage.names(FOLDER)} - kept:
-        if leftover is not None:
-            storage.delete(leftover.folder)
+    for leftover in begun(storage) - kept:
+        storage.delete(leftover.folder)
     needed: set[str] = set()
     for place in kept:
         try:

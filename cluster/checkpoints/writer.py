@@ -24,6 +24,7 @@ from covey.cluster.checkpoints.manifest import (
     Piece,
     Place,
     SavedShard,
+    begun,
 )
 from covey.cluster.evaluations import Candidate, Evaluations
 from covey.cluster.experiment import Experiment
@@ -57,11 +58,7 @@ class CheckpointWriter:
         self, storage: Storage, experiment: Experiment, fleet: Fleet, committed: Callable[[int], None]
     ) -> None:
         self._storage, self._experiment, self._fleet, self._committed = storage, experiment, fleet, committed
-        places = [
-            place
-            for name in storage.names(FOLDER) + storage.names(REPLAY_FOLDER)
-            if (place := Place.of(name))
-        ]
+        places = begun(storage) | begun(storage, REPLAY_FOLDER)
         self._serial = max((place.serial for place in places), default=0)
         self._job: Future[None] | None = None
         self._files_written = 0
