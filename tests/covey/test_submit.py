@@ -40,6 +40,7 @@ def project(tmp_path, monkeypatch):
         (["--", "train", "ppo", "CartPol-v1"], "Did you mean 'CartPole-v1'"),
         (["--", "train", "ppo", "missing.py:Env"], "There is no file"),
         (["--", "train", "dqn", "Pendulum-v1"], "PPO"),
+        (["--", "train", "dqn", "CartPole-v1", "--env", "Pendulum-v1"], "PPO"),
         (["--", *TRAIN, "--gama", "0.9"], "Did you mean '--gamma'"),
         (["--", *TRAIN, "--actor-resources", "GPU"], "NAME=AMOUNT"),
         (["--", *TRAIN, "--address", "auto"], "before `--`"),
