@@ -49,12 +49,13 @@ class Driver:
     ) -> None:
         self._experiment, self._run, self._fleet, self._around = experiment, experiment.run, fleet, around
         self._standing = around.standing
+        # This may refuse the run, so it comes before the writer starts its thread.
+        self._initial = initial_weights(experiment) if found is None else None
         self._writer = CheckpointWriter(
             around.storage, experiment, fleet, lambda steps: around.hub.send("on_checkpoint", steps)
         )
         self._writer.newest = found
         self._keeper = Keeper(self._run, around.storage, around.reporter, around.retention, found)
-        self._initial = initial_weights(experiment) if found is None else None
         self._begun: Begun | None = None
         self._unseen: dict[str, float | str] = {}
         self.is_between_rounds = True
@@ -155,10 +156,8 @@ class Driver:
             evaluations.order(Candidate(counters.rounds, counters.steps, begun.schedule.weights[-1]))
         self._read_evaluations(begun, counters.rounds - run.eval_lag)
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
-        is_whole = not any(
-            shard.preludes for shard in self._fleet.shards
-        )  # One that starts would hold it up.
-        if self._is_checkpoint_due and is_whole and not self._is_over(begun):
+        is_shard_starting = any(shard.preludes for shard in self._fleet.shards)  # It would hold a save up.
+        if self._is_checkpoint_due and not is_shard_starting and not self._is_over(begun):
             self._save(begun)
         elif self._writer.has_news:
             self._await_checkpoint()

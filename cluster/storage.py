@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Collection
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 from urllib.parse import unquote, urlparse
 
-from covey.actors.errors import ConfigError
+from covey.learners.locations import Location, has_real_folders, open_uri, split_query, without_password
 
 log = logging.getLogger("covey")
 
@@ -58,7 +57,7 @@ class Storage(Protocol):
         """A file, or a folder with all that is in it."""
 
 
-def open_storage(location: str | os.PathLike[str]) -> Storage:
+def open_storage(location: Location) -> Storage:
     text = os.fspath(location)
     if "://" not in text:
         return LocalStorage(Path(text))
@@ -67,16 +66,23 @@ def open_storage(location: str | os.PathLike[str]) -> Storage:
     return ObjectStorage(text)
 
 
+def open_folder_of(file: Location) -> tuple[Storage, str]:
+    """The folder that holds the file, and the file's name."""
+    place, query = split_query(file)
+    folder, name = os.path.split(place)
+    return open_storage((folder or ".") + query), name
+
+
 def lasting_name(location: str) -> str:
     """Fit to be stored and shown: a URI without its password, or a path that holds from any directory."""
     if "://" in location:
-        return re.sub(r"(?<=://)[^/@]*:[^@]*@", "", location)
+        return without_password(location)
     return str(Path(location).expanduser().absolute())
 
 
 def path_of(storage: Storage, name: str) -> str:
-    base, question_mark, query = storage.location.partition("?")
-    return f"{base.rstrip('/')}/{name}{question_mark}{query}"
+    base, query = split_query(storage.location)
+    return f"{base.rstrip('/')}/{name}{query}"
 
 
 class LocalStorage:
@@ -137,18 +143,10 @@ class ObjectStorage:
     """An object appears whole when its upload ends, so nothing needs a temporary name."""
 
     def __init__(self, uri: str) -> None:
-        import pyarrow
         from pyarrow import fs
 
-        self.location = lasting_name(uri)
-        try:
-            self._files, root = fs.FileSystem.from_uri(uri)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise ConfigError(
-                f"Cannot open {self.location}: {str(error).replace(uri, self.location)}"
-            ) from None
-        self.guard = Guard()
-        self._root, self._fs = root.rstrip("/"), fs
+        self.location, self.guard, self._fs = without_password(uri), Guard(), fs
+        self._files, self._root = open_uri(uri)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
@@ -162,7 +160,7 @@ class ObjectStorage:
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
         self.guard.check()
-        if self._files.type_name not in ("s3", "gcs", "abfs"):  # The others have real folders.
+        if has_real_folders(self._files):
             self._files.create_dir(self._path(name).rpartition("/")[0])
         with self._files.open_output_stream(self._path(name), compression=None) as stream:
             stream.write(data)
@@ -200,53 +198,3 @@ def patiently(action: Callable[[], T], what: str, timeout: float) -> T:
             log.warning("Could not %s: %s. Trying again in %g s.", what, error, pause)
         time.sleep(pause)
         pause = min(2 * pause, 8)
-
-
-class Journal:
-    """A file that grows by whole records. What cannot be written now is kept for the next flush.
-
-    Objects cannot be appended to, so there the whole file is uploaded again, at most every few seconds.
-    """
-
-    UPLOAD_EVERY = 15.0
-
-    def __init__(self, storage: Storage, name: str) -> None:
-        self._storage, self.name = storage, name
-        is_remote = not isinstance(storage, LocalStorage)
-        self._uploaded = storage.read(name) if is_remote and storage.exists(name) else b""
-        self._unwritten = bytearray()
-        self._written_at = -self.UPLOAD_EVERY
-        self.error: OSError | None = None
-
-    def write(self, record: bytes) -> None:
-        self._unwritten += record
-
-    @property
-    def unwritten(self) -> int:
-        return len(self._unwritten)
-
-    def flush(self, now: bool = False) -> bool:
-        """Returns whether a failure began with this call, so that it is reported once. See `error`."""
-        was_fine = self.error is None
-        try:
-            if self._unwritten:
-                self._write_out(now)
-            self.error = None
-        except OSError as error:
-            self.error = error
-        return was_fine and self.error is not None
-
-    def _write_out(self, now: bool) -> None:
-        if isinstance(self._storage, LocalStorage):
-            with (self._storage.root / self.name).open("ab", buffering=0) as file:
-                size = file.tell()
-                if file.write(self._unwritten) != len(self._unwritten):
-                    file.truncate(size)
-                    raise OSError("the disk is full")
-        elif now or time.monotonic() - self._written_at >= self.UPLOAD_EVERY:
-            self._written_at = time.monotonic()
-            self._storage.write(self.name, self._uploaded + self._unwritten)
-            self._uploaded += self._unwritten
-        else:
-            return
-        self._unwritten.clear()

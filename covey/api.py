@@ -15,10 +15,11 @@ from covey.actors.envs.source import EnvLike, EnvSource
 from covey.actors.errors import ConfigError
 from covey.actors.metrics import Metric
 from covey.actors.seeding import Globals
-from covey.cluster.config_file import read_config
+from covey.cluster.config_file import overlaid, read_config
 from covey.cluster.run import Run, running
 from covey.cluster.run_directory import find_policy, open_run, read_status
 from covey.learners.algorithm import Algorithm
+from covey.learners.locations import Location
 from covey.learners.settings import parse_count
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from covey.cluster.observers.hub import ObserverLike
     from covey.learners.trained import TrainedPolicy
 
-Location = str | os.PathLike[str]
+
 AlgorithmLike = Algorithm | type[Algorithm] | str
 
 
@@ -59,17 +60,7 @@ def start(
         retention: Chooses the checkpoints to keep, in place of `keep_last` and `keep_best`.
         settings: Any setting of the run or of the algorithm.
     """
-    given = read_config(config) if config is not None else {}
-    if isinstance(algorithm, Algorithm):
-        given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
-        algorithm = type(algorithm)
-    if isinstance(given.get("env_args"), dict) and isinstance(settings.get("env_args"), dict):
-        settings["env_args"] = given["env_args"] | settings["env_args"]
-    given |= {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
-    given |= {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in settings.items()
-    }
+    given = given_settings(algorithm, env, config, settings)
     if from_step is not None and not resume:
         raise ConfigError("from_step has no effect without resume. Leave it out.")
     if not all(isinstance(metric, Metric) for metric in metrics):
@@ -78,6 +69,21 @@ def start(
         None if from_step is None else parse_count(from_step, "The step to resume from is a checkpoint's")
     )
     return running(given, resume, from_step, observers, metrics, interrupter, retention)
+
+
+def given_settings(
+    algorithm: AlgorithmLike | None, env: EnvLike | None, config: Location | None, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Keywords win over an algorithm's own values, and both over the config file."""
+    given = read_config(config) if config is not None else {}
+    if isinstance(algorithm, Algorithm):
+        given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
+        algorithm = type(algorithm)
+    given |= {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
+    return {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in overlaid(given, settings).items()
+    }
 
 
 def train(algorithm: AlgorithmLike | None = None, env: EnvLike | None = None, **settings: Any) -> Result:
@@ -120,6 +126,28 @@ def load_policy(
     return TrainedPolicy(file, os.fspath(path), network, algorithm, seed)
 
 
+def as_trained(
+    policy: TrainedPolicy | Location,
+    checkpoint: str | int = "last",
+    network: Any = None,
+    algorithm: Any = None,
+) -> TrainedPolicy:
+    if isinstance(policy, str | os.PathLike):
+        return load_policy(policy, checkpoint, network=network, algorithm=algorithm)
+    from covey.learners.trained import TrainedPolicy
+
+    if not isinstance(policy, TrainedPolicy):
+        raise ConfigError(
+            f"Give a run, a policy file or a policy such as result.policy, not a {type(policy).__name__}."
+        )
+    if checkpoint != "last" or network is not None or algorithm is not None:
+        raise ConfigError(
+            "checkpoint, network and algorithm have no effect on a policy that is already loaded. Leave them "
+            "out, or give the run's directory."
+        )
+    return policy
+
+
 def evaluate(
     policy: TrainedPolicy | Location,
     env: EnvLike | None = None,
@@ -137,26 +165,35 @@ def evaluate(
         env: By default the one that the policy was trained on, with its `env_args`.
         video: A GIF file to write the first episode to.
     """
-    counts = {"episodes": episodes, "max_steps": max_steps}
-    episodes, max_steps = (
-        parse_count(count, f"{name} is a whole number of at least 1", 1) for name, count in counts.items()
-    )
-    seed = parse_count(seed, "seed is a whole number of at least 0")
+    episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     if video is not None and (Path(video).suffix.lower() != ".gif" or not Path(video).parent.is_dir()):
         raise ConfigError(f"video must be a .gif file in a folder that exists, not {video}.")
-    trained = load_policy(policy) if isinstance(policy, str | os.PathLike) else policy
+    trained = as_trained(policy)
     from covey.actors.evaluation import film, play
 
-    module, described = trained._module, trained._file.description
-    is_same = env is None or references.name_in(references.refer(env)) == references.name_in(described.env)
-    inherited = described.env_args if is_same else {}
-    source = EnvSource.find(described.env if env is None else env, {**inherited, **(env_args or {})})
-    spaces = probe(source, action_mask=described.action_mask, frame_stack=module.spaces.frame_stack).spaces
-    module.spaces.require_same(spaces, ("observation_space", "action_space"))
-    recipe = EnvRecipe(source, spaces, use_mask=described.action_mask)
+    module, recipe = trained._module, recipe_for(trained, env, env_args)
     with Globals(seed % 2**32).active():
         result = play(module, recipe, episodes, seed, max_steps, metrics)
     if video is not None:
         with Globals(seed % 2**32).active():
             Path(video).write_bytes(film(module, recipe, seed, max_steps))
     return result
+
+
+def playing_counts(episodes: Any, max_steps: Any, seed: Any) -> tuple[int, int, int]:
+    return (
+        parse_count(episodes, "episodes is a whole number of at least 1", 1),
+        parse_count(max_steps, "max_steps is a whole number of at least 1", 1),
+        parse_count(seed, "seed is a whole number of at least 0"),
+    )
+
+
+def recipe_for(trained: TrainedPolicy, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> EnvRecipe:
+    """An env that the policy fits. Only the one that it was trained on inherits its `env_args`."""
+    own, described = trained._module.spaces, trained._file.description
+    is_same = env is None or references.name_in(references.refer(env)) == references.name_in(described.env)
+    inherited = described.env_args if is_same else {}
+    source = EnvSource.find(described.env if env is None else env, {**inherited, **(env_args or {})})
+    spaces = probe(source, action_mask=described.action_mask, frame_stack=own.frame_stack).spaces
+    own.require_same(spaces, ("observation_space", "action_space"))
+    return EnvRecipe(source, spaces, use_mask=described.action_mask)

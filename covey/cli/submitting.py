@@ -13,14 +13,14 @@ from covey.actors.errors import ConfigError, suggest
 from covey.cli import COMMANDS, training
 from covey.cli.flags import Parser
 from covey.cluster.config import RunConfig
-from covey.cluster.config_file import read_config
+from covey.cluster.config_file import overlaid, read_config
 from covey.cluster.experiment import plan
 from covey.cluster.job import VANISHING
 from covey.cluster.placement import demands
 from covey.cluster.sizes import require_fits
+from covey.learners.locations import without_password
 
 _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
-_PASSWORD = re.compile(r"://[^/@]*:[^@]*@")
 _FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/]+)?", re.DOTALL)
 """As in `--network=net.py:Net`: what leads up to a path, the path, and a name in that file."""
 
@@ -43,7 +43,7 @@ def _parser() -> Parser:
 
 def run_submit(arguments: Sequence[str]) -> int:
     words = list(arguments)
-    if "--" not in words and not {"-h", "--help"} & set(words):
+    if "--" not in words and not training.asks_for_help(words):
         raise ConfigError(f"Put the command after `--`, as in `{_EXAMPLE}`.")
     end = words.index("--") if "--" in words else len(words)
     given, command = _parser().read(words[:end]), words[end + 1 :]
@@ -101,7 +101,7 @@ def _require_submittable(command: Sequence[str]) -> None:
     if command[0] not in known:
         raise ConfigError(f"There is no command '{command[0]}' to submit.{suggest(command[0], known)}")
     token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
-    if any(_PASSWORD.search(word) or (len(token) >= 16 and token in word) for word in command):
+    if any(without_password(word) != word or (len(token) >= 16 and token in word) for word in command):
         raise ConfigError(
             "The command holds a password or the token, and Ray shows a job's command in its list and log. "
             "Give the cluster's nodes the credentials instead, as in AWS_ACCESS_KEY_ID."
@@ -141,7 +141,7 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
         given = training.read_flags(
             training.train_parser(), arguments, settings.get("algorithm"), is_new=True
         )
-        settings = _merged(in_file, given)
+        settings = overlaid(in_file, given)
         experiment = plan({key: settings[key] for key in settings.keys() - {"config", "resume"}})
         demands(experiment.run, cluster_has_gpu=False)
         require_fits(experiment, on_this_machine=False)
@@ -157,13 +157,6 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
 def _each_checked(given: dict[str, Any]) -> dict[str, Any]:
     RunConfig.checked_alone({key: given[key] for key in given.keys() & RunConfig.model_fields.keys()})
     return given
-
-
-def _merged(in_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {**in_file, **{"env" if key == "env_flag" else key: value for key, value in given.items()}}
-    if isinstance(in_file.get("env_args"), dict):
-        settings["env_args"] = in_file["env_args"] | given.get("env_args", {})
-    return settings
 
 
 def _localized(

@@ -52,6 +52,10 @@ def resume_parser() -> Parser:
     return parser
 
 
+def asks_for_help(arguments: Sequence[str]) -> bool:
+    return "-h" in arguments or "--help" in arguments
+
+
 def peek(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
     """A first reading, with the flags of every built-in algorithm, to find out which algorithm it is."""
     parser.add_settings("", RunConfig, None)
@@ -62,7 +66,7 @@ def peek(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
 
 def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new: bool) -> dict[str, Any]:
     kind: type[Algorithm] | None = None if algorithm is None else find_algorithm(algorithm)
-    if kind is None and not {"-h", "--help"} & set(arguments):
+    if kind is None and not asks_for_help(arguments):
         raise ConfigError(
             f"{'Name an algorithm and an env' if is_new else 'Name a run'}. See `{parser.prog} --help`."
         )
@@ -73,14 +77,15 @@ def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new:
         "run settings", RunConfig, defaults if is_new else None, skip=() if is_new else ("dir",)
     )
     elsewhere = {
-        flag_of(
-            name
-        ): f"{flag_of(name)} is a setting of {other.__name__}, not of {kind.__name__}. Leave it out."
+        flag: f"{flag} is a setting of {other.__name__}, not of {kind.__name__}. Leave it out."
         for other in BUILT_IN.values()
-        for name in other.model_fields
+        for flag in map(flag_of, other.model_fields)
         if kind
     }
-    return parser.read(arguments, elsewhere)
+    given = parser.read(arguments, elsewhere)
+    if "env_flag" in given:
+        given["env"] = given.pop("env_flag")
+    return given
 
 
 def run_train(arguments: Sequence[str]) -> int:
@@ -93,10 +98,7 @@ def run_train(arguments: Sequence[str]) -> int:
         settings = handed_down(settings)
     if "algorithm" not in settings and "config" in first:
         api.train(config=first["config"])  # For its message, which knows of misspelt keys.
-    given = read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True)
-    if "env_flag" in given:
-        given["env"] = given.pop("env_flag")
-    api.train(**given)
+    api.train(**read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True))
     return 0
 
 
