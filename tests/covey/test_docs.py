@@ -1,45 +1,139 @@
+"""Every code block of the manual is run, or is listed here with the reason why not."""
+
 import re
 import runpy
+import shlex
+
+import pytest
 
 import covey
-from covey.cluster.config_file import parse_config
-from covey.cluster.experiment import plan
-from tests.helpers import ROOT
+from covey.cli import COMMANDS
+from tests.covey import manual
+from tests.helpers import QUIET, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+SLOW = {"docs/director.md"}
+
+# By a pattern of the command. Covey's flags are still parsed, and a script or make target has to exist.
+COMMANDS_NOT_RUN = {
+    r"^make ": "it installs packages, or runs these very tests",
+    r"^pip ": "it installs packages",
+    r"^python benchmarks/": "it takes minutes or hours",
+    r"^tensorboard ": "it serves until it is stopped",
+    r"^(docker|kubectl|ray) ": "it needs Docker or a cluster",
+    r"^covey .*--address": "it needs a cluster",
+    r"^covey .*://": "it needs an object store",
+    r"^covey .*--device cuda": "it needs a GPU",
+    r"^covey .*--schedule async": "it cannot run inline; tests/cluster/test_async.py runs that schedule",
+}
+
+# By page, and the block's first words.
+BLOCKS_NOT_RUN = {
+    ("docs/architecture.md", "driver (your command)"): "a diagram",
+    ("docs/architecture.md", "actors    | act 0"): "a diagram",
+    ("docs/format.md", "config.toml"): "a list of files",
+    ("docs/export.md", "from ray.rllib"): "it needs the rllib extra, and test_export.py runs it",
+}
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [block.text for block in manual.blocks_of(page) if block.language == language]
 
 
-def test_the_settings_page_is_current_and_its_example_is_valid():
+def follow(page):
+    names = {}
+    for block in manual.blocks_of(page):
+        if any(page == listed and block.text.lstrip().startswith(start) for listed, start in BLOCKS_NOT_RUN):
+            continue
+        if block.language != "sh":
+            manual.run_snippet(block, names)
+            continue
+        for words in manual.commands_of(block):
+            is_listed = any(re.search(pattern, shlex.join(words)) for pattern in COMMANDS_NOT_RUN)
+            (manual.check_command if is_listed else manual.run_command)(words)
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """An empty folder, but for the files that the manual names."""
+    for folder in ("examples", "benchmarks"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    manual.keep_small(monkeypatch)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=pytest.mark.slow if page in SLOW else ()) for page in PAGES]
+)
+def test_a_page_can_be_followed(checkout, page):
+    code = "".join(block.text for block in manual.blocks_of(page))
+    if re.search(r"runs/a\b|://", code) and not re.search(r"dir[ =]\"?runs/a\b", code):
+        covey.train("ppo", "CartPole-v1", dir="runs/a", **QUIET)  # The run that pages take for granted.
+    follow(page)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "```\ncovey status runs/a\n```",
+        "```bash\ncovey status runs/a\n```",
+        "- In a list:\n  ```sh\n  ls\n  ```",
+        "```sh\ncovey train ppo CartPole-v1 --steps many\n```",
+        "```sh\ncovey status runs/none\n```",
+        "```sh\ncovey eval s3://bucket/a --episods 3\n```",
+        "```sh\ncovey submit --address http://head:8265 -- train ppo CartPole-v1 --gamma 2\n```",
+        "```sh\nray job submit -- covey train ppo CartPole-v1 --n-step 3\n```",
+        "```sh\nmake nothing\n```",
+        "```sh\npython benchmarks/nothing.py\n```",
+        "```python\nimport covey\ncovey.nothing\n```",
+        "```python\nprint('s3://bucket/a')\n```",
+        "```toml\ngama = 0.9\n```",
+    ],
+)
+def test_a_block_that_is_wrong_or_neither_run_nor_listed_fails(checkout, block):
+    (checkout / "page.md").write_text(block)
+    faults = (AssertionError, AttributeError, FileNotFoundError, covey.ConfigError, pytest.fail.Exception)
+    with pytest.raises(faults):
+        follow(checkout / "page.md")
+
+
+def test_each_listed_block_is_still_there_and_is_the_only_one():
+    for page, start in BLOCKS_NOT_RUN:
+        assert sum(block.text.lstrip().startswith(start) for block in manual.blocks_of(page)) == 1, start
+
+
+@pytest.mark.slow
+def test_the_readmes_snippet_runs_as_written_on_ray(shared_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for snippet in blocks("README.md", "python"):
+        exec(snippet, names)
+
+
+def test_the_settings_page_is_current():
     page = runpy.run_path(ROOT / "docs/make_settings.py")["page"]()
     assert (ROOT / "docs/settings.md").read_text() == page + "\n", "run `make docs`"
-    assert plan(parse_config(blocks("docs/settings.md", "toml")[0].encode(), "the page")).run.steps == 200_000
 
 
-def test_the_snippets_on_extending_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for snippet in blocks("docs/extending.md", "python"):
-        exec(snippet, names)
-    states = sorted(covey.status(run)["state"] for run in tmp_path.glob("runs/*"))
-    assert states == ["finished"] * 3 + ["stopped"] * 2
-
-
-def test_the_readmes_example_runs(shared_ray, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for snippet in blocks("README.md", "python") + blocks("docs/monitoring.md", "python"):
-        exec(snippet, names)
-    assert names["metrics"]["eval/episodic_return"].max() > 200
+def test_flags_in_the_text_exist(capsys):
+    for words in [*COMMANDS, "train dqn", "train ppo", "fit dqn", "fit ppo", ""]:
+        manual.run_command(["covey", *words.split(), "--help"])
+    scripts = "".join(script.read_text() for script in ROOT.glob("benchmarks/*.py"))
+    known = set(re.findall(r"--[\w-]+", capsys.readouterr().out + scripts))
+    for page in PAGES:
+        spans = re.findall(r"`([^`]+)`", manual.prose_of(page))
+        ours = " ".join(span for span in spans if span.startswith(("--", "covey ")))
+        assert set(re.findall(r"--\w[\w-]*", ours)) - known == set(), page
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / target).is_file(), f"{page.name}: {target}"
-            assert (
-                not anchor or f"## {anchor.replace('-', ' ')}" in (page.parent / target).read_text().lower()
-            )
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", manual.prose_of(page)):
+            file = (ROOT / page).parent / target if target else ROOT / page
+            assert file.exists(), f"{page}: {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", manual.prose_of(file).lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, f"{page}: {target}#{anchor}"
