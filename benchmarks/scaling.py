@@ -21,8 +21,8 @@ import numpy as np
 
 import covey
 from covey.cluster.config import RunConfig
-from covey.cluster.connect import connect
 from covey.cluster.fleet import Fleet
+from covey.cluster.hosting.connect import connect
 
 STEP_SECONDS = 0.01
 SHAPE = {"schedule": "async", "envs_per_actor": 1, "rollout_steps": 32, "eval_every": 0, "progress": False}

@@ -12,11 +12,11 @@ from covey.actors.metrics import Metric
 from covey.cluster.checkpoints.changes import changed_settings, changes, require_resumable
 from covey.cluster.checkpoints.find import Found, find_checkpoint
 from covey.cluster.checkpoints.manifest import committed
-from covey.cluster.connect import preflight
 from covey.cluster.experiment import Experiment, plan
 from covey.cluster.fitted_runs import refuse_to_resume_a_fit
-from covey.cluster.job import is_job, warn_if_vanishing
-from covey.cluster.local_ray import caller_has_ray
+from covey.cluster.hosting.connect import preflight
+from covey.cluster.hosting.job import is_job, warn_if_vanishing
+from covey.cluster.hosting.local_ray import caller_has_ray
 from covey.cluster.lock import Lock
 from covey.cluster.logs import logging_to
 from covey.cluster.new_run import create_run, locked

@@ -15,9 +15,9 @@ from covey.cluster.checkpoints.manifest import BEST, POLICY
 from covey.cluster.checkpoints.retention import Retention
 from covey.cluster.checkpoints.writer import publish
 from covey.cluster.config_file import format_config
-from covey.cluster.connect import connect
 from covey.cluster.driver import Driver, Surroundings
 from covey.cluster.fleet import Fleet
+from covey.cluster.hosting.connect import connect
 from covey.cluster.interrupts import Interrupter, Signals
 from covey.cluster.observers.display import Display
 from covey.cluster.observers.events import Report, Result, RunInfo

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import covey
-from covey.cluster.local_ray import local_ray
+from covey.cluster.hosting.local_ray import local_ray
 from tests.helpers import QUIET
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

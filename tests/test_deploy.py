@@ -13,7 +13,7 @@ import yaml
 
 from covey.cli import submitting
 from covey.cluster.config import RunConfig
-from covey.cluster.placement import demands, shortage
+from covey.cluster.hosting.placement import demands, shortage
 from tests.helpers import ROOT
 
 RAYJOB = yaml.safe_load((ROOT / "deploy/rayjob.yaml").read_text())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from covey.cluster.local_ray import local_ray
+from covey.cluster.hosting.local_ray import local_ray
 from systems.measuring import Act, Figures, Pace, Race, cartpole_return, settings_of
 
 MAX_SECONDS = 15

@@ -15,8 +15,8 @@ from covey.cli.flags import Parser
 from covey.cluster.config import RunConfig
 from covey.cluster.config_file import overlaid, read_config
 from covey.cluster.experiment import plan
-from covey.cluster.job import VANISHING
-from covey.cluster.placement import demands
+from covey.cluster.hosting.job import VANISHING
+from covey.cluster.hosting.placement import demands
 from covey.cluster.sizes import require_fits
 from covey.learners.locations import without_password
 
@@ -64,7 +64,7 @@ def run_submit(arguments: Sequence[str]) -> int:
     ):
         _say(f"Warning: {VANISHING}")
 
-    from covey.cluster.submission import submit
+    from covey.cluster.hosting.submission import submit
 
     job = submit(address, command, root, named, ships_covey="no_ship_covey" not in given)
     try:

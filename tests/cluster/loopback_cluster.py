@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from covey.cluster.local_ray import janitor_of, private_folder, private_settings
+from covey.cluster.hosting.local_ray import janitor_of, private_folder, private_settings
 from tests.helpers import alive, launch, own_environment, wait_until
 
 

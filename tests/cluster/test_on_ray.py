@@ -13,7 +13,7 @@ import ray
 
 import covey
 from covey.cluster import fleet
-from covey.cluster.ray_runtime import _Notes, _Tee
+from covey.cluster.hosting.ray_runtime import _Notes, _Tee
 from covey.cluster.runtime import Host, StaleCall
 from tests.envs import Counter, Faulty, HangsOnce
 from tests.helpers import (

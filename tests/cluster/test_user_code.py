@@ -25,7 +25,7 @@ def fail():
 DRIVER = """
 import pathlib, pickle
 from covey.actors import references
-from covey.cluster.user_code import UserCode
+from covey.cluster.hosting.user_code import UserCode
 references.load("env.py:names")
 pathlib.Path("../code").write_bytes(pickle.dumps(UserCode()))
 """

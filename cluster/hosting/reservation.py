@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from covey.actors.errors import ConfigError
 from covey.cluster.config import RunConfig
+from covey.cluster.hosting.placement import Demand, Resources, demands, describe, inventory, shortage, total
 from covey.cluster.interrupts import impatiently
-from covey.cluster.placement import Demand, Resources, demands, describe, inventory, shortage, total
 
 log = logging.getLogger("covey")
 

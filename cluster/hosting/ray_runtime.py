@@ -16,9 +16,9 @@ import ray
 from ray import exceptions
 
 from covey.actors.errors import TrainingError
-from covey.cluster.reservation import Reservation
+from covey.cluster.hosting.reservation import Reservation
+from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.runtime import Call, Handle, Host, Receipt, WorkerLost
-from covey.cluster.user_code import UserCode
 
 MAX_PRINTED_LINES = 100
 

@@ -10,13 +10,13 @@ import cloudpickle
 from covey.actors.errors import ConfigError
 from covey.cluster.config import RunConfig
 from covey.cluster.experiment import Experiment
-from covey.cluster.job import is_job
-from covey.cluster.joining import joined, require_address
-from covey.cluster.local_ray import caller_has_ray, local_ray
-from covey.cluster.placement import demands, total
+from covey.cluster.hosting.job import is_job
+from covey.cluster.hosting.joining import joined, require_address
+from covey.cluster.hosting.local_ray import caller_has_ray, local_ray
+from covey.cluster.hosting.placement import demands, total
+from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.runtime import InlineRuntime, Runtime
 from covey.cluster.sizes import require_fits
-from covey.cluster.user_code import UserCode
 
 log = logging.getLogger("covey")
 
@@ -63,8 +63,8 @@ def connect(run: RunConfig) -> Runtime:
         if not caller_has_ray():
             address = _address(run)
             stack.enter_context(joined(address) if address else _private_ray(run))
-        from covey.cluster.ray_runtime import RayRuntime
-        from covey.cluster.reservation import reserved
+        from covey.cluster.hosting.ray_runtime import RayRuntime
+        from covey.cluster.hosting.reservation import reserved
 
         return RayRuntime(stack.enter_context(reserved(run)), code, stack.pop_all())
 

@@ -1,0 +1,1 @@
+"""Getting a Ray, room on it, and the code to its workers."""
