@@ -1,10 +1,11 @@
 """Users' own metrics: what they are given, and how their values are gathered."""
 
 import logging
+import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, SupportsFloat, get_args
 
 import numpy as np
 
@@ -45,6 +46,11 @@ class Metric:
             raise ConfigError(f"A metric's scope is 'update', 'action' or 'episode', not {self.scope!r}.")
         if self.scope == "update" and self.measure is None:
             raise ConfigError(f"An update has no info, so the metric '{self.name}' needs a measure function.")
+
+
+def tally_of(numbers: Mapping[str, SupportsFloat]) -> Tally:
+    """Each that is finite, with a weight of 1."""
+    return {tag: (number, 1) for tag, value in numbers.items() if math.isfinite(number := float(value))}
 
 
 def add_to(tally: Tally, more: Mapping[str, tuple[float, float] | str]) -> None:

@@ -35,6 +35,10 @@ def name_in(reference: str) -> str:
     return reference.rpartition(":")[2].strip(" >")
 
 
+def is_named_by(thing: Any, reference: str) -> bool:
+    return name_in(refer(thing)) == name_in(reference)
+
+
 def job_folder_of(path: Path) -> Path | None:
     """The uploaded working directory that holds `path`. Each job and each node has it at another place."""
     found = _JOB_FOLDER.match(str(path))

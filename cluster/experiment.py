@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.actors import references
-from covey.actors.envs.arguments import store_argument
+from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
@@ -39,9 +39,7 @@ class Experiment:
 
     def stored(self) -> dict[str, Any]:
         """The resolved settings as plain values: the content of `config.toml`."""
-        run = self.run.values() | {
-            "env_args": {key: store_argument(value) for key, value in self.run.env_args.items()}
-        }
+        run = self.run.values() | {"env_args": store_arguments(self.run.env_args)}
         run.pop("dir", None)  # A run can be moved, and a URI can hold a password.
         run |= {name: lasting_name(str(run[name])) for name in ("init_from", "prefill") if name in run}
         names = {"algorithm": algorithm_name(type(self.algorithm)), "env": self.recipe.source.reference}
@@ -113,9 +111,7 @@ def handed_down(given: Mapping[str, Any]) -> dict[str, Any]:
         if name in source.settings
     }
     kept |= {"algorithm": kind, "action_mask": source.action_mask}
-    if "env" not in given or references.name_in(references.refer(given["env"])) == references.name_in(
-        source.env
-    ):
+    if "env" not in given or references.is_named_by(given["env"], source.env):
         kept |= {"env": source.env, "env_args": source.env_args}
     return kept
 

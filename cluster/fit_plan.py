@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import Space
 
-from covey.actors.envs.arguments import store_argument
+from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
 from covey.actors.errors import ConfigError
@@ -128,8 +128,7 @@ def _setting(
     if env is not None:
         source = EnvSource.find(env, run.env_args)
         spaces = probe(source, action_mask=run.action_mask, frame_stack=run.frame_stack).spaces
-        env_args = {key: store_argument(value) for key, value in run.env_args.items()}
-        return spaces, source.reference, env_args, source.is_atari
+        return spaces, source.reference, store_arguments(run.env_args), source.is_atari
     if run.env_args:
         raise ConfigError("env_args has no effect without env. Name the env too, or leave it out.")
     masked = run.action_mask and schema.MASKS in columns

@@ -191,7 +191,7 @@ def playing_counts(episodes: Any, max_steps: Any, seed: Any) -> tuple[int, int, 
 def recipe_for(trained: TrainedPolicy, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> EnvRecipe:
     """An env that the policy fits. Only the one that it was trained on inherits its `env_args`."""
     own, described = trained._module.spaces, trained._file.description
-    is_same = env is None or references.name_in(references.refer(env)) == references.name_in(described.env)
+    is_same = env is None or references.is_named_by(env, described.env)
     inherited = described.env_args if is_same else {}
     source = EnvSource.find(described.env if env is None else env, {**inherited, **(env_args or {})})
     spaces = probe(source, action_mask=described.action_mask, frame_stack=own.frame_stack).spaces

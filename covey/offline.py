@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from covey.actors.envs.arguments import store_argument
+from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.source import EnvLike
 from covey.actors.errors import ConfigError
 from covey.actors.seeding import Globals
@@ -71,7 +71,7 @@ def record(
         format=FORMAT,
         spaces=spaces.to_json(),
         env=source.reference,
-        env_args={key: store_argument(value) for key, value in source.args.items()},
+        env_args=store_arguments(source.args),
         is_atari=source.is_atari,
     )
     recorder = Recorder(trained._module, recipe, seed, None if greedy else chance)

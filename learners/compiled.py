@@ -6,7 +6,6 @@ learner's state, since the two ways differ in their last bits.
 
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +18,12 @@ from covey.actors.state import State
 from covey.learners import graphs
 from covey.learners.adam import Adam
 from covey.learners.algorithm import Algorithm
-from covey.learners.surroundings import identity, reachable, signature
+from covey.learners.captured import identity, reachable, signature
+from covey.learners.losses import Loss
 
 log = logging.getLogger("covey")
 
 MAX_GRAPHS = 4
-Loss = Callable[..., tuple[Tensor, Tensors]]
 
 
 class _Unfit(Exception):
@@ -36,7 +35,7 @@ class _Compiled:
     trace: graphs.Trace
     run: graphs.Graph
     names: list[str]
-    surroundings: dict[Any, Any]
+    captured: dict[Any, Any]
 
 
 class _Calling(nn.Module):
@@ -109,7 +108,7 @@ class CompiledUpdates:
         trace, names = self._trace(loss, batch, tensors)
         run = graphs.compile_graph(trace, tensors)
         self.doubt = None
-        self._compiled[key] = _Compiled(trace, run, names, self._surroundings(loss))
+        self._compiled[key] = _Compiled(trace, run, names, self._captured(loss))
         log.info("Compiled the update in %.0f s.", time.perf_counter() - started)
 
     def _trace(
@@ -148,17 +147,17 @@ class CompiledUpdates:
         self, compiled: _Compiled, loss: Loss, batch: tuple[Any, ...], tensors: list[Tensor]
     ) -> None:
         """A Python number is part of the code, so one that a schedule changes would silently stand still."""
-        now = self._surroundings(loss)
-        changed = [name for name, value in compiled.surroundings.items() if now.get(name) != value]
+        now = self._captured(loss)
+        changed = [name for name, value in compiled.captured.items() if now.get(name) != value]
         if changed and not self._trace(loss, batch, tensors)[0].is_same(compiled.trace):
             names = ", ".join(name.rpartition(".")[2] for name in changed)
             raise _Unfit(
                 f"it depends on something that has changed ({names}). Pass that to step, as a tensor."
             )
         for name in changed:  # The loss does not read it: a counter, say.
-            del compiled.surroundings[name]
+            del compiled.captured[name]
 
-    def _surroundings(self, loss: Loss) -> dict[str, Any]:
+    def _captured(self, loss: Loss) -> dict[str, Any]:
         own_network = self._calling.policy if self._settings.network is not None else None
         return dict(reachable(own_network, (), "policy")) | dict(reachable(loss, self._unwatched))
 

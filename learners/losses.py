@@ -1,9 +1,13 @@
 """Losses as pure functions, one value per row."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+Loss = Callable[..., tuple[Tensor, dict[str, Tensor]]]
+"""Gives the loss and further outputs. Those whose name has a slash are averaged and logged as that tag."""
 
 
 def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float | Tensor) -> Tensor:

@@ -16,13 +16,11 @@ from covey.actors.spaces import Spaces
 from covey.actors.state import Array, State
 from covey.learners.adam import Adam
 from covey.learners.algorithm import Algorithm
+from covey.learners.losses import Loss
 from covey.learners.transfer import upload
 
 MAX_SKIPS_IN_A_ROW = 20
 _SAVED = ("mean", "variance", "step")
-
-Loss = Callable[..., tuple[Tensor, Tensors]]
-"""Gives the loss and further outputs. Those whose name has a slash are averaged and logged as that tag."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,11 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (bool, int, float, str)
 
 
-def store_argument(value: Any) -> Any:
+def store_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _store(value) for key, value in arguments.items()}
+
+
+def _store(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if _is_plain(value):
         return value

@@ -2,7 +2,6 @@
 
 import copy
 import importlib.metadata
-import math
 import platform
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from covey.actors.errors import TrainingError
-from covey.actors.metrics import Gauges
+from covey.actors.metrics import Gauges, tally_of
 from covey.actors.moments import Moments
 from covey.actors.seeding import Globals, derive_generator, derive_seed
 from covey.actors.state import Array, Columns, State, require_like
@@ -89,7 +88,7 @@ class LearnerWorker:
             "charts/skipped_updates": updater.skipped,
             **learned.metrics,
         }
-        tally |= {tag: (number, 1) for tag, value in numbers.items() if math.isfinite(number := float(value))}
+        tally |= tally_of(numbers)
         priorities = None if learned.priorities is None else _by_shard(learned.priorities, data)
         return Updated(updater.updates, tally, updater.doubt), self._weights(), priorities
 

@@ -1,12 +1,11 @@
 """The interface of a fitting loop, and the part of it that all share."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from covey.actors.metrics import Tally
+from covey.actors.metrics import Tally, tally_of
 from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.offline.dataset import Dataset
 from covey.learners.update import Updater
@@ -32,6 +31,4 @@ class Fitter(ABC):
         return progress
 
     def _finish_round(self, metrics: Mapping[str, float | Tensor]) -> Tally:
-        numbers = {"charts/learning_rate": self.updater.rate, **metrics}
-        finite = {tag: (number, 1) for tag, value in numbers.items() if math.isfinite(number := float(value))}
-        return self.updater.finish_round() | finite
+        return self.updater.finish_round() | tally_of({"charts/learning_rate": self.updater.rate, **metrics})
