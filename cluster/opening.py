@@ -12,7 +12,7 @@ from covey.actors.metrics import Metric
 from covey.cluster.checkpoints.changes import changed_settings, changes, require_resumable
 from covey.cluster.checkpoints.find import Found, find_checkpoint
 from covey.cluster.checkpoints.manifest import committed
-from covey.cluster.experiment import Experiment, plan
+from covey.cluster.experiment import Experiment, initial_weights, plan
 from covey.cluster.fitted_runs import refuse_to_resume_a_fit
 from covey.cluster.hosting.connect import preflight
 from covey.cluster.hosting.job import is_job, warn_if_vanishing
@@ -48,6 +48,7 @@ def open_training(
     if resume and is_run(storage := open_storage(given["dir"])):
         return _reopen(storage, given, from_step, metrics, stack)
     experiment = plan(given, metrics=metrics)
+    initial_weights(experiment)  # For its refusals. The driver reads them again.
     preflight(experiment)
     names = (algorithm_name(type(experiment.algorithm)).rpartition(":")[2], experiment.recipe.source.name)
     storage, lock = create_run(experiment.run.dir, names, experiment.stored(), stack)
