@@ -32,7 +32,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(READY): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[rllib]'
+	$(BIN)/pip install -c constraints.txt -e '.[rllib,video]'
 	touch $@
 
 $(READY_FOR_TESTS): pyproject.toml constraints.txt | $(BIN)/pip

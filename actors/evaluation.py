@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import VectorEnv
 
 from covey.actors.actions import MASK
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.errors import ConfigError
+from covey.actors.errors import ConfigError, require_extra
 from covey.actors.metrics import Gauges, Metric, means
 from covey.actors.policies import Policy, to_tensors
 from covey.actors.seeding import derive_seed
@@ -107,7 +108,7 @@ def film(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int) -> bytes:
         observation, info = env.reset(seed=derive_seed(derive_seed(seed, "eval"), "env", 0, 0))
         frames, ended = [], False
         for step in itertools.count():
-            pixels = env.render()
+            pixels = _render(env, recipe)
             if not isinstance(pixels, np.ndarray):
                 raise ConfigError(f"{recipe.source.name} renders no RGB array, so there is nothing to film.")
             frame = Image.fromarray((pixels * 255 if pixels.dtype.kind == "f" else pixels).astype(np.uint8))
@@ -125,6 +126,14 @@ def film(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int) -> bytes:
     gif = io.BytesIO()
     frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
     return gif.getvalue()
+
+
+def _render(env: Any, recipe: EnvRecipe) -> Any:
+    try:
+        return env.render()
+    except DependencyNotInstalled:
+        require_extra(f"A video of {recipe.source.name}", "video", "pygame")
+        raise
 
 
 def _renderable(recipe: EnvRecipe) -> Any:

@@ -1,5 +1,6 @@
 import json
 import shlex
+import sys
 import tomllib
 from pathlib import Path
 
@@ -196,3 +197,10 @@ def test_the_top_help_imports_nothing_heavy():
     output = finish(launch("-X", "importtime", "-m", "covey", "--help"))
     assert "usage: covey" in output
     assert not [name for name in ("numpy", "pydantic", "torch", "ray", "gymnasium") if f" {name}\n" in output]
+
+
+def test_a_video_without_pygame_names_the_extra(train, tmp_path, monkeypatch):
+    policy = train("ppo", "CartPole-v1", steps=1).policy
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    with pytest.raises(covey.ConfigError, match="A video of CartPole-v1 needs covey's 'video' extra"):
+        covey.evaluate(policy, episodes=1, video=tmp_path / "a.gif")
