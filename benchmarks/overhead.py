@@ -1,11 +1,12 @@
 """What checkpoints and watching cost, and whether memory stays flat.
 
-    python benchmarks/overhead.py checkpoints|watching|memory
+    python benchmarks/overhead.py checkpoints|watching|memory|atari
 
 checkpoints  The `dqn` workload with a full prioritized replay of a million transitions, which the
              warm-up fills, with and without a checkpoint every 100,000 steps.
 watching     Both workloads with evaluation, TensorBoard, the display and the log on, and with all off.
 memory       The resident memory of all processes in a run that turns that replay over ten times.
+atari        Memory and losses at the start of both Atari presets on Pong, with a replay that soon is full.
 """
 
 import argparse
@@ -92,21 +93,38 @@ def watching() -> None:
         compare(f"Watching {name}", workload | UNWATCHED, workload, 0, steps, size)
 
 
+def follow(settings: dict[str, Any], every: int, last: int) -> None:
+    with tempfile.TemporaryDirectory() as folder, covey.start(dir=folder, **settings) as run:
+        due = every
+        for report in run:
+            if report.steps >= due:
+                due += every
+                processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+                used = sum(process.memory_info().rss for process in processes if process.status() != "zombie")
+                losses = [
+                    f"{tag.rpartition('/')[2]} {value:.3g}"
+                    for tag, value in report.metrics.items()
+                    if tag.startswith("losses/") or tag == "charts/skipped_updates"
+                ]
+                print(f"{report.steps:>12,} steps: {used / 2**20:,.0f} MiB", *losses, sep=", ", flush=True)
+            if report.steps >= last:
+                break
+
+
 def memory() -> None:
     # More envs and less learning a step than the workload, so that ten million steps take minutes.
     quick = {"envs_per_actor": 128, "samples_per_insert": 0.25, "steps": 10 * MILLION, "progress": False}
-    with tempfile.TemporaryDirectory() as folder, covey.start(dir=folder, **FULL_REPLAY, **quick) as run:
-        due = MILLION
-        for report in run:
-            if report.steps >= due:
-                due += MILLION
-                processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-                used = sum(process.memory_info().rss for process in processes if process.status() != "zombie")
-                print(f"{report.steps:>12,} steps: {used / 2**20:,.0f} MiB", flush=True)
+    follow(FULL_REPLAY | quick, MILLION, 10 * MILLION)
+
+
+def atari() -> None:
+    pong = {"env": "ALE/Pong-v5", "progress": False}
+    follow(pong | {"algorithm": "ppo"}, 10_000, 60_000)
+    follow(pong | {"algorithm": "dqn", "replay_capacity": 60_000}, 27_000, 216_000)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["checkpoints", "watching", "memory"])
+    parser.add_argument("what", choices=["checkpoints", "watching", "memory", "atari"])
     args = parser.parse_args()
     globals()[args.what]()

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from covey.learners.settings import Count, Real, Settings
 
@@ -18,6 +18,12 @@ _PLACEMENT = (
 )
 
 
+def _preset_name(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "auto" if value else "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 class RunConfig(Settings):
     """Intervals and budgets count env steps, and fire at the first round that reaches them."""
 
@@ -29,6 +35,8 @@ class RunConfig(Settings):
     """Every random draw of the run comes from this."""
     dir: str | None = None
     """The run directory: a new path, or a pyarrow filesystem URI. Default: runs/ALGORITHM-ENV-TIME."""
+    preset: Annotated[str, BeforeValidator(_preset_name)] = "auto"
+    """Shipped settings that take the defaults' place: auto for the env's own, off, or a preset's name."""
     init_from: str | None = None
     """A run or policy file whose weights to start from. It also gives the algorithm, env and network."""
     prefill: str | None = None
@@ -162,6 +170,7 @@ LEAVE_WEIGHTS_ALONE = frozenset(
     {
         "steps",
         "dir",
+        "preset",
         "init_from",
         "prefill",
         "deterministic",

@@ -16,6 +16,7 @@ from covey.actors.metrics import Metric
 from covey.actors.spaces import Spaces
 from covey.actors.state import Columns
 from covey.cluster.config import RunConfig
+from covey.cluster.presets import Preset, find_preset
 from covey.cluster.run_directory import find_policy
 from covey.cluster.storage import lasting_name
 from covey.learners.algorithm import Algorithm
@@ -58,30 +59,27 @@ class Experiment:
 
 
 def plan(
-    given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None, metrics: Sequence[Metric] = ()
+    given: Mapping[str, Any], resumed: Mapping[str, Any] | None = None, metrics: Sequence[Metric] = ()
 ) -> Experiment:
-    """`given` has the user's settings, `algorithm` and `env`. It wins over a resumed run's `inherited`."""
-    inherited = dict(inherited or {}) or handed_down(given)
-    if (
-        str(given.get("schedule") or inherited.get("schedule")).lower()
-        != str(inherited.get("schedule")).lower()
-    ):
-        inherited.pop("lag", None)  # It means another thing in each schedule.
-    settings = inherited | dict(given)
-    if isinstance(given.get("env_args"), dict) and given["env_args"]:
-        settings["env_args"] = inherited.get("env_args", {}) | given["env_args"]
-    if "algorithm" not in settings or "env" not in settings:
-        misspelt = [key for key in settings if key not in {"algorithm", "env", *_all_names()}]
-        require_known(misspelt, ["algorithm", "env", *_all_names()])
-        raise ConfigError("Name an algorithm and an env, as in `covey train ppo CartPole-v1`.")
+    """`given` has the user's settings, `algorithm` and `env`.
+
+    It wins over those of the run that is `resumed` or started from, they over a preset, and that over the
+    defaults.
+    """
+    settings = _merged(resumed or handed_down(given), given)
     kind, env = find_algorithm(settings.pop("algorithm")), settings.pop("env")
     _require_applicable(settings, kind)
-    is_async = str(settings.get("schedule")).strip().lower() == "async"
-    settings_or_defaults = {**kind.run_defaults, **(kind.async_defaults if is_async else {}), **settings}
-    algorithm, run = _build(kind, settings_or_defaults, given), _build(RunConfig, settings_or_defaults, given)
+    chosen = RunConfig.checked_alone(_own(RunConfig, settings))
+    source = EnvSource.find(env, chosen.env_args)
+    if resumed:
+        preset = _kept_preset(resumed, chosen.preset)
+    else:
+        preset = find_preset(chosen.preset, algorithm_name(kind), source)
+    defaults = {**kind.run_defaults, **(kind.async_defaults if chosen.is_async else {}), **preset.settings}
+    values = defaults | settings | {"preset": preset.name}
+    algorithm, run = _build(kind, values, given), _build(RunConfig, values, given)
     algorithm.network_factory()
 
-    source = EnvSource.find(env, run.env_args)
     found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack)
     if found.vector_size not in (None, run.envs_per_actor) and "envs_per_actor" in settings:
         raise ConfigError(
@@ -90,13 +88,35 @@ def plan(
         )
     run = run.replace(envs_per_actor=found.vector_size or run.envs_per_actor)
     run = run.replace(**_fitted(run, algorithm, found.spaces, source))
-    algorithm = algorithm.fit(found.spaces, run.anneal_steps or run.steps)
+    algorithm = algorithm.normalizing(found.spaces).fit(found.spaces, run.anneal_steps or run.steps)
     _require_consistent(run, algorithm)
-    if algorithm.normalize_observations and not any(part.continuous for part in found.spaces.parts.values()):
-        raise ConfigError("normalize_observations has no effect on pixels and discrete parts. Leave it out.")
     return Experiment(
         algorithm, run, EnvRecipe(source, found.spaces, run.native_envs, run.action_mask), tuple(metrics)
     )
+
+
+def _merged(inherited: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {**inherited, **given}
+    before = inherited.get("schedule")
+    if "lag" not in given and str(given.get("schedule") or before).lower() != str(before).lower():
+        settings.pop("lag", None)  # It means another thing in each schedule.
+    if isinstance(given.get("env_args"), dict) and given["env_args"]:
+        settings["env_args"] = inherited.get("env_args", {}) | given["env_args"]
+    if "algorithm" not in settings or "env" not in settings:
+        require_known(settings, ["algorithm", "env", *_all_names()])
+        raise ConfigError("Name an algorithm and an env, as in `covey train ppo CartPole-v1`.")
+    return settings
+
+
+def _kept_preset(resumed: Mapping[str, Any], choice: str) -> Preset:
+    """Its name alone. The run has saved the values, whatever has become of the preset since."""
+    name = resumed.get("preset", "off")
+    if choice not in ("auto", name):
+        raise ConfigError(
+            f"Cannot resume: preset was '{name}', and is now '{choice}'. A preset applies when a run is "
+            "created; to change a setting, give that setting."
+        )
+    return Preset(name)
 
 
 def handed_down(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,9 +167,15 @@ def _require_applicable(settings: Mapping[str, Any], kind: type[Algorithm]) -> N
     require_known(settings, known)
 
 
+def _own(kind: type[Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value for name, value in settings.items() if name in kind.model_fields and value is not None
+    }
+
+
 def _build(kind: type[Any], settings: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
-    """A setting that cannot apply is an error if the user gave it, and is dropped if it was inherited."""
-    own = {name: value for name, value in settings.items() if name in kind.model_fields and value is not None}
+    """A setting that cannot apply is an error if the user gave it, and is otherwise dropped."""
+    own = _own(kind, settings)
     moot = kind.checked_alone(own).unused().keys() - given.keys()
     return kind(**{name: value for name, value in own.items() if name not in moot})
 

@@ -107,8 +107,7 @@ def plan_fit(given: Mapping[str, Any], data: Data) -> FitPlan:
         frame_stack=spaces.frame_stack, clip_rewards=clip_rewards, learner_threads=run.learner_threads or 1
     )
     algorithm.fit(spaces, 1)
-    if algorithm.normalize_observations and not any(part.continuous for part in spaces.parts.values()):
-        raise ConfigError("normalize_observations has no effect on pixels and discrete parts. Leave it out.")
+    algorithm = algorithm.normalizing(spaces)
     dataset = Dataset(data, spaces, algorithm, clip_rewards)
     method = method.sized(algorithm, dataset.steps)
     return FitPlan(algorithm, method, run, dataset, describe(data), reference, env_args)

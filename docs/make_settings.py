@@ -12,8 +12,8 @@ INTRODUCTION = """# Settings
 <!-- Written by `make docs`. Edit the declarations, not this file. -->
 
 A setting has one name as flag (`--rollout-steps`), TOML key and keyword. Flags and keywords win over the
-`--config` file, and that over the defaults. A switch is turned off as in `--no-double`. A setting that cannot
-apply is an error.
+`--config` file, that over the env's [preset](results.md#presets), and that over the defaults below.
+A switch is turned off as in `--no-double`. A setting that cannot apply is an error.
 
 ```toml
 algorithm = "dqn"
@@ -30,6 +30,10 @@ the hidden layers may have 100,000,000 weights."""
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
+def limit(value: float) -> str:
+    return "2⁶³" if value == 2**63 else f"{value:g}"
+
+
 def allowed(field: typing.Any) -> str:
     if typing.get_origin(field.annotation) is typing.Literal:
         return ", ".join(typing.get_args(field.annotation))
@@ -38,7 +42,7 @@ def allowed(field: typing.Any) -> str:
     ]
     rules = [*field.metadata, *(inner for rule in optional for inner in getattr(rule, "metadata", ()))]
     return ", ".join(
-        f"{sign} {getattr(rule, key):g}"
+        f"{sign} {limit(getattr(rule, key))}"
         for rule in rules
         for key, sign in BOUNDS.items()
         if hasattr(rule, key)

@@ -17,6 +17,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from covey.actors import references
 from covey.actors.errors import ConfigError
+from covey.actors.noise import NoiseSource
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.actors.state import Array, Columns, State
@@ -89,7 +90,6 @@ def _bounded(widths: tuple[int, ...]) -> tuple[int, ...]:
 
 
 # An algorithm that wants another default for one of these repeats its name and type, and no more.
-LearningRate = Annotated[Real, Field(gt=0, le=10, description="The optimizer's step size at the start.")]
 GradientLimit = Annotated[
     Real, Field(ge=0, description="Gradients are scaled down to this norm; 0 for no limit.")
 ]
@@ -104,6 +104,9 @@ Hidden = Annotated[
 ]
 Activation = Annotated[
     Literal["relu", "tanh", "elu", "silu"], Field(description="The hidden layers' activation.")
+]
+RewardNormalization = Annotated[
+    bool, Field(description="Divide rewards by the running spread of the discounted return.")
 ]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 
@@ -125,7 +128,8 @@ class Algorithm(Settings):
 
     gamma: Fraction = 0.99
     """The discount per step."""
-    learning_rate: LearningRate = 1e-3
+    learning_rate: Annotated[Real, Field(gt=0, le=10)] = 1e-3
+    """The optimizer's step size at the start."""
     anneal_rate_to: Fraction = 0.1
     """The learning rate falls linearly to this fraction of itself over anneal_steps; 1 keeps it constant."""
     optimizer: Literal["adam", "adamw"] = "adam"
@@ -140,10 +144,10 @@ class Algorithm(Settings):
     network: Annotated[Any, Field(description="Your own network, in place of the CNN and hidden layers.")] = (
         None
     )
-    normalize_observations: bool = False
-    """Standardize Box observations, other than images, by their running mean and variance."""
-    normalize_rewards: bool = False
-    """Divide rewards by the running spread of the discounted return."""
+    normalize_observations: bool | None = None
+    """Standardize Box observations, other than pixels, by their running mean and variance. Default: on,
+    unless the network is your own."""
+    normalize_rewards: RewardNormalization = False
 
     @abstractmethod
     def policy(self, spaces: Spaces) -> Policy: ...
@@ -164,12 +168,27 @@ class Algorithm(Settings):
         """The chance of a random action at `steps` [rows, 1] for `envs` [envs], if the policy explores so."""
         return None
 
+    def noise(self, normal: NoiseSource, envs: Array) -> NoiseSource:
+        """The draws that `envs` explore with, made from `normal`. It may keep nothing between rollouts."""
+        return normal
+
     def appraise(self, policy: Policy, rollout: Rollout) -> Columns:
         """Under async, the extras from which the adder makes a prioritized replay's first priorities."""
         return {}
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
         """Refuse spaces that this cannot learn in, and fill in settings that depend on the run."""
+        return self
+
+    def normalizing(self, spaces: Spaces) -> Self:
+        """With `normalize_observations` decided."""
+        can = any(part.continuous for part in spaces.parts.values())
+        if self.normalize_observations is None:  # A user's network may count on the env's own numbers.
+            return self.replace(normalize_observations=can and self.network is None)
+        if self.normalize_observations and not can:
+            raise ConfigError(
+                "normalize_observations has no effect on pixels and discrete parts. Leave it out."
+            )
         return self
 
     def unused(self) -> dict[str, str]:
@@ -188,7 +207,7 @@ class Algorithm(Settings):
             self.hidden,
             self.activation,
             self.network_factory(),
-            self.normalize_observations,
+            bool(self.normalize_observations),
             self.normalize_rewards,
         )
 

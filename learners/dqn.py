@@ -10,6 +10,7 @@ from gymnasium.spaces import Discrete
 from pydantic import Field
 
 from covey.actors.errors import ConfigError
+from covey.actors.noise import HeldNoise, NoiseSource
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.actors.state import Array, Columns
@@ -21,7 +22,7 @@ from covey.learners.algorithm import (
     GradientLimit,
     Hidden,
     Learner,
-    LearningRate,
+    RewardNormalization,
 )
 from covey.learners.replay.spec import ReplaySpec
 from covey.learners.settings import Count, Real
@@ -44,10 +45,10 @@ class DQN(Algorithm):
         "prioritized",
     )
 
-    learning_rate: LearningRate = 2e-3
     max_grad_norm: GradientLimit = 10.0
     hidden: Hidden = (128, 128)
     activation: Activation = "relu"
+    normalize_rewards: RewardNormalization = True
     batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 128
     """Transitions in one update."""
     replay_capacity: Annotated[Count, Field(ge=1, le=10**10)] = 100_000
@@ -56,7 +57,7 @@ class DQN(Algorithm):
     """How often a transition is replayed, on average."""
     warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
     """Steps of random actions before learning starts. They count against the budget."""
-    n_step: Annotated[Count, Field(ge=1, le=1_000)] = 3
+    n_step: Annotated[Count, Field(ge=1, le=1_000)] = 5
     """Rewards summed before a target bootstraps."""
     double: bool = True
     """Let the online network choose the target's action (Double Q)."""
@@ -69,7 +70,9 @@ class DQN(Algorithm):
     priority_exponent: Fraction = 0.6
     """How strongly priorities count; 0 is uniform."""
     importance_exponent: Fraction = 0.4
-    """How much of the bias of priorities is corrected at the start. It rises to 1 over anneal_steps."""
+    """How much of the bias of priorities is corrected at the start."""
+    importance_exponent_end: Fraction = 1.0
+    """Where importance_exponent has risen to after anneal_steps."""
     target_update: Literal["updates", "episodes", "polyak"] = "updates"
     """Copy to the target network every target_every updates or finished episodes, or average into it."""
     target_every: Annotated[Count, Field(ge=0)] = 100
@@ -84,11 +87,16 @@ class DQN(Algorithm):
     """Where epsilon settles."""
     epsilon_steps: Annotated[Count, Field(ge=1)] | None = None
     """The length of the linear fall, or the exponential's time constant. Default: a fifth of anneal_steps."""
+    epsilon_hold: Annotated[Count, Field(ge=1, le=100_000)] = 16
+    """Steps for which every second env keeps a random action, up to the rollout's end; 1 for none."""
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()
         if not self.prioritized:
-            unused |= dict.fromkeys(("priority_exponent", "importance_exponent"), "unless prioritized is on")
+            unused |= dict.fromkeys(
+                ("priority_exponent", "importance_exponent", "importance_exponent_end"),
+                "unless prioritized is on",
+            )
         idle = "target_every" if self.target_update == "polyak" else "polyak_rate"
         unused[idle] = f"with target_update = '{self.target_update}'"
         if self.epsilon_schedule == "ladder":
@@ -112,6 +120,10 @@ class DQN(Algorithm):
             left = np.exp(-since) if self.epsilon_schedule == "exponential" else np.maximum(0, 1 - since)
             epsilon = self.epsilon_end + (self.epsilon_start - self.epsilon_end) * left
         return np.where(steps < self.warmup_steps, 1.0, epsilon)
+
+    def noise(self, normal: NoiseSource, envs: Array) -> NoiseSource:
+        # One draw decides both whether to explore and how, so holding it leaves epsilon as it is.
+        return HeldNoise(normal, np.where(envs % 2, self.epsilon_hold, 1))
 
     def replay(self) -> ReplaySpec:
         return ReplaySpec(

@@ -64,7 +64,11 @@ class DQNLearner:
         self._follow_episodes(progress.episodes)
         if not data:
             return Learned()
-        exponent = progress.anneal(settings.importance_exponent, 1.0) if settings.prioritized else 0.0
+        exponent = (
+            progress.anneal(settings.importance_exponent, settings.importance_exponent_end)
+            if settings.prioritized
+            else 0.0
+        )
         items = _side_by_side([sample.items for sample in data])
         batches = {
             "action": items["action"][..., None],

@@ -13,7 +13,7 @@ from covey.actors.errors import ConfigError
 from covey.actors.spaces import Spaces
 from covey.actors.state import Array
 from covey.learners.adders import SegmentAdder
-from covey.learners.algorithm import Algorithm, Fraction, Learner
+from covey.learners.algorithm import Algorithm, Fraction, Learner, RewardNormalization
 from covey.learners.settings import Count, Real
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class PPO(Algorithm):
     async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
     fixed_settings: ClassVar[tuple[str, ...]] = (*Algorithm.fixed_settings, "shared_tower")
 
+    normalize_rewards: RewardNormalization = True
     gae_lambda: Fraction = 0.95
     """How far advantages look ahead: 0 for one step, 1 for the whole return."""
     epochs: Annotated[Count, Field(ge=1, le=1_000)] = 8

@@ -24,6 +24,7 @@ QUIET = {"progress": False, "tensorboard": False}
 FULL_DQN = {
     "algorithm": "dqn",
     "env": "CartPole-v1",
+    "preset": "off",
     "actors": 2,
     "shards": 2,
     "envs_per_actor": 4,
@@ -42,6 +43,7 @@ FULL_DQN = {
 FULL_PPO = {
     "algorithm": "ppo",
     "env": "CartPole-v1",
+    "preset": "off",
     "actors": 2,
     "envs_per_actor": 4,
     "rollout_steps": 16,

@@ -74,7 +74,8 @@ class ActorWorker:
         epsilon = np.broadcast_to(0.0 if chance is None else chance, (run.rollout_steps, run.envs_per_actor))
         with self._globals.active():
             self._policy.set_weights(weights)
-            rollout = collect(self._envs, self._policy, self._noise, epsilon)
+            noise = self._algorithm.noise(self._noise, self._env_indices)
+            rollout = collect(self._envs, self._policy, noise, epsilon)
             if run.clip_rewards:
                 rollout = rollout.with_clipped_rewards()
             if self._appraises:

@@ -89,6 +89,14 @@ class Parser(argparse.ArgumentParser):
                 help=text if default in (None, ()) else f"{text} Default: {show(default)}.",
                 **options,
             )
+            if name == "preset":
+                group.add_argument(
+                    "--no-preset",
+                    dest=name,
+                    action="store_const",
+                    const="off",
+                    help="Short for --preset off.",
+                )
 
 
 def flag_of(name: str) -> str:

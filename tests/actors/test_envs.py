@@ -189,7 +189,7 @@ def test_inline_runs_leave_the_callers_generators_and_threads_alone(train):
 
 def test_atari_is_preprocessed_and_scored_as_the_game_scores_it(train):
     settings = {"envs_per_actor": 1, "rollout_steps": 128, "warmup_steps": 10_000, "replay_capacity": 1_000}
-    result = train("dqn", "ALE/MsPacman-v5", steps=900, log_every=1, **settings)
+    result = train("dqn", "ALE/MsPacman-v5", preset="off", steps=900, log_every=1, **settings)
     assert result.policy.observation_space == gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     assert result.policy._module.spaces.frame_stack == 4
     score = result.summary["charts/episodic_return"].last.value

@@ -211,7 +211,7 @@ def test_merged_moments_are_those_of_all_the_rows(batches):
 )
 def test_a_board_with_many_planes_keeps_its_sides_and_can_be_normalized(shape, expected):
     described = Spaces(spaces.Box(-np.inf, np.inf, shape), spaces.Discrete(2))
-    policy = covey.PPO(normalize_observations=True).policy(described)
+    policy = covey.PPO(normalize_observations=True, normalize_rewards=False).policy(described)
     assert policy.encode(to_tensors(described.empty(1)))[0].shape[1:] == expected
     assert list(policy.normalizers()) == ["observation"]
 

@@ -113,7 +113,7 @@ def test_a_retried_job_starts_or_continues(cli):
         ("train dqn CartPole-v1 --replay-capacity 0", "replay_capacity"),
         ("train dqn Pendulum-v1", "Use PPO"),
         (
-            "train dqn ALE/Pong-v5 --replay-capacity 1e9",
+            "train dqn ALE/Pong-v5 --no-preset --replay-capacity 1e9",
             "1,000,000,000 transitions of 7,096 bytes), and this machine has",
         ),
         ("train ppo CartPole-v1 --actors 1e6", "less than or equal to 1024"),

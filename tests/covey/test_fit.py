@@ -142,10 +142,8 @@ def test_a_fit_does_better_than_the_random_player_it_learned_from(fit, algorithm
 
 def test_conservatism_keeps_dqn_from_an_action_that_the_data_never_shows(fit):
     data = played(envs.Counter(1, rewards=[-1.0]), lambda env, seen: 0, 10)
-    chosen = [
-        fit("dqn", data, epochs=300, dueling=False, hidden=[8], conservatism=weight, **TINY).policy.act([0])
-        for weight in (0, 1)
-    ]
+    settings = {"epochs": 300, "dueling": False, "hidden": [8], "normalize_rewards": False, **TINY}
+    chosen = [fit("dqn", data, conservatism=weight, **settings).policy.act([0]) for weight in (0, 1)]
     assert chosen == [1, 0]
 
 
@@ -292,7 +290,7 @@ def test_an_observer_can_stop_a_fit_which_keeps_its_policy(fit):
 def test_a_fit_that_diverges_fails_and_leaves_no_policy(fit, tmp_path):
     data = played(envs.Counter(rewards=[1e38] * 3), at_random, 2)
     with pytest.raises(covey.TrainingError, match="NaN or infinite"):
-        fit("ppo", data, dir=tmp_path / "b", **BRIEF["ppo"], **TINY)
+        fit("ppo", data, dir=tmp_path / "b", normalize_rewards=False, **BRIEF["ppo"], **TINY)
     assert covey.status(tmp_path / "b").items() >= {"state": "failed", "weights_sha256": None}.items()
 
 

@@ -148,7 +148,10 @@ def test_a_rollout_of_65_with_minibatches_of_64_has_finite_losses(train):
 
 def test_at_lag_0_ppos_first_ratio_is_1(train):
     for env in ("CartPole-v1", "Pendulum-v1"):
-        result = train("ppo", env, lag=0, epochs=1, minibatch_size=1_024, steps=3_000)
+        # A normalizer takes a round in before its updates, and so moves the policy a little.
+        result = train(
+            "ppo", env, lag=0, epochs=1, minibatch_size=1_024, steps=3_000, normalize_observations=False
+        )
         assert result.summary["losses/approx_kl"].highest.value < 1e-8
 
 

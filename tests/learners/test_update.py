@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 import covey
 from covey.actors.networks import Tanh
+from covey.actors.noise import NormalNoise
 from covey.extend import Progress, Sample, Spaces, Updater
 from covey.learners import transfer
 from covey.learners.replay.shard import Shard, ShardSpec
@@ -74,6 +75,7 @@ def test_a_round_makes_one_transfer_and_never_leaves_its_device(algorithm, maske
         settings = algorithm(normalize_observations=True, entropy_weight=0.1, value_clip=0.2, epochs=2)
     else:
         settings = algorithm(normalize_observations=True, prioritized=True, batch_size=8, target_every=2)
+    settings = settings.replace(normalize_rewards=False)  # Their scale is read once, before the round.
     (rollout,), spaces = rollouts(WAREHOUSE if masked else "CartPole-v1", [8])
     data = settings.adder(spaces, np.arange(2)).add(replace(rollout, extras={"log_prob": rollout.reward}))
     if algorithm is covey.DQN:
@@ -265,3 +267,14 @@ def test_a_large_round_is_uploaded_between_its_work_and_teaches_the_same(
     assert events[: 2 * count] == ["upload", work] * count
     torch.testing.assert_close(weights_by_pieces, weights, atol=1e-4, rtol=0)
     torch.testing.assert_close(priorities_by_pieces, priorities, atol=1e-4, rtol=0)
+
+
+def test_every_second_env_holds_its_random_actions_and_epsilon_stays_what_it_is():
+    settings, envs = covey.DQN(epsilon_hold=4), np.arange(3, 2_003)
+    normal = torch.tensor(settings.noise(NormalNoise(0), envs).draw((10, len(envs), 3)))
+    noise = settings.policy(SPACES).explore(normal, torch.full((10, len(envs)), 0.3))
+    changes = (normal[1:] != normal[:-1]).any(2)
+    assert changes[:, envs % 2 == 0].all()
+    assert (torch.tensor([0, 0, 0, 1, 0, 0, 0, 1, 0]) == changes[:, envs % 2 == 1].T).all()
+    for parity in (0, 1):
+        assert noise[:, envs % 2 == parity].any(2).float().mean() == pytest.approx(0.3, abs=0.03)

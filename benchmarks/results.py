@@ -1,0 +1,185 @@
+"""The presets' scores against their targets, and a figure of the learning curves.
+
+    python benchmarks/results.py [WORD ...] [--inline --jobs 2] [--no-preset]
+
+Each run is a plain `covey train ALGORITHM ENV --seed N`, and its score is the last policy's greedy mean over
+100 episodes. Stop it at any time: the same command goes on where it was. Words such as `ppo` or `hopper`
+narrow the table down.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+SEEDS = (11, 12, 13)
+"""Nothing was tuned on these. Keep it so."""
+EPISODES = 100
+DEADLINE = 6 * 3_600
+TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+
+
+@dataclass(frozen=True)
+class Task:
+    algorithm: str
+    env: str
+    target: float
+    budget: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.algorithm}-{self.env.replace('/', '-')}".lower()
+
+
+TASKS = [
+    Task("dqn", "CartPole-v1", 490, 100_000),
+    Task("dqn", "Acrobot-v1", -85, 150_000),
+    Task("dqn", "MountainCar-v0", -110, 200_000),
+    Task("dqn", "LunarLander-v3", 200, 300_000),
+    Task("dqn", TAXI, 7, 300_000),
+    Task("dqn", "MinAtar/Breakout-v1", 10, 1_000_000),
+    Task("ppo", "CartPole-v1", 500, 100_000),
+    Task("ppo", "Acrobot-v1", -80, 500_000),
+    Task("ppo", "LunarLander-v3", 240, 1_000_000),
+    Task("ppo", "Pendulum-v1", -175, 200_000),
+    Task("ppo", TAXI, 7, 500_000),
+    Task("ppo", "Hopper-v5", 2_400, 1_000_000),
+    Task("ppo", "HalfCheetah-v5", 3_000, 1_000_000),
+    Task("ppo", "MinAtar/Breakout-v1", 20, 5_000_000),
+]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    score: float
+    steps: int
+    seconds: float
+    curve: list[tuple[int, float]]
+    """The mean return of the training episodes, by step."""
+
+
+def covey(*words: Any) -> str:
+    command = [sys.executable, "-m", "covey", *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr}")
+    return done.stdout
+
+
+def measure(task: Task, seed: int, root: Path, flags: list[str]) -> Outcome:
+    folder = root / f"{task.name}-{seed}"
+    record_file = folder.with_name(f"{folder.name}.json")
+    record = json.loads(record_file.read_text()) if record_file.exists() else {"seconds": 0.0}
+    if "score" not in record:
+        started = time.monotonic()
+        try:
+            covey("train", task.algorithm, task.env, "--seed", seed, "--dir", folder, "--resume", *flags)
+        finally:  # The attempts of a run that was stopped add up.
+            record["seconds"] += time.monotonic() - started
+            save(record, record_file)
+        record["score"] = json.loads(covey("eval", folder, "--episodes", EPISODES, "--json"))["mean_return"]
+        save(record, record_file)
+        print(f"{folder.name}: {record['score']:.1f} in {record['seconds']:.0f} s", file=sys.stderr)
+    reports = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    tag = "charts/episodic_return"
+    curve = [(report["step"], report[tag]) for report in reports if tag in report]
+    return Outcome(record["score"], max(report["step"] for report in reports), record["seconds"], curve)
+
+
+def save(record: dict[str, float], file: Path) -> None:
+    partial = file.with_suffix(".partial")
+    partial.write_text(json.dumps(record))
+    partial.replace(file)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.1f}"
+
+
+def count(steps: float) -> str:
+    return f"{steps / 1e6:.3g}M" if steps >= 999_500 else f"{steps / 1e3:.3g}k"
+
+
+def table(outcomes: dict[Task, list[Outcome]], has_targets: bool) -> str:
+    rows = []
+    for task, own in outcomes.items():
+        median, steps = statistics.median(run.score for run in own), max(run.steps for run in own)
+        is_met = median >= task.target and steps <= 1.02 * task.budget  # A run ends with a whole round.
+        verdict = {"Target": f"{task.target:,} in {count(task.budget)}", "Met": "yes" if is_met else "**no**"}
+        start = {"First episodes": number(statistics.median(run.curve[0][1] for run in own))}
+        rows.append(
+            {
+                "Algorithm": task.algorithm.upper(),
+                "Environment": task.env,
+                "Steps": count(steps),
+                "Scores": "; ".join(number(run.score) for run in own),
+                "Median": number(median),
+                **(verdict if has_targets else start),
+                "Seconds": "; ".join(f"{run.seconds:.0f}" for run in own),
+            }
+        )
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def draw(outcomes: dict[Task, list[Outcome]], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    columns = min(4, len(outcomes))
+    rows = math.ceil(len(outcomes) / columns)
+    figure = Figure((3.2 * columns, 2.3 * rows), layout="constrained")
+    for place, (task, own) in enumerate(outcomes.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for run in own:
+            stretches = np.array_split(np.array(run.curve), min(40, len(run.curve)))
+            (line,) = axes.plot(*np.transpose([stretch.mean(0) for stretch in stretches]), linewidth=1.2)
+            axes.plot(run.steps, run.score, "o", color=line.get_color(), markersize=4)
+        axes.axhline(task.target, color="grey", linestyle="--", linewidth=1)
+        axes.set_title(f"{task.algorithm.upper()}, {task.env}", fontsize=10)
+        axes.xaxis.set_major_formatter(lambda steps, _: count(steps) if steps else "0")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(labelsize=8)
+    figure.savefig(file, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--dir", type=Path, default=Path("runs/results"), help="for the runs and the figure")
+    parser.add_argument("--inline", action="store_true", help="without Ray; the scores are the same")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--no-preset", action="store_true", help="measure the defaults, with their budgets")
+    args = parser.parse_args()
+    tasks = [task for task in TASKS if all(word.lower() in task.name for word in args.words)]
+    if not tasks:
+        parser.error(f"no task has all of these in its name: {', '.join(args.words)}")
+    root = args.dir / ("defaults" if args.no_preset else "presets")
+    root.mkdir(parents=True, exist_ok=True)
+    flags = ["--inline"] * args.inline + ["--no-preset"] * args.no_preset
+    pool = ThreadPoolExecutor(args.jobs)
+    try:
+        runs = {  # The longest first, so that none is left to run alone at the end.
+            task: [pool.submit(measure, task, seed, root, flags) for seed in args.seeds]
+            for task in sorted(tasks, key=lambda task: -task.budget)
+        }
+        outcomes = {task: [run.result() for run in runs[task]] for task in tasks}
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(table(outcomes, has_targets=not args.no_preset))
+    draw(outcomes, root / "curves.png")
+    print(f"\nThe curves are in {root / 'curves.png'}.")
+
+
+if __name__ == "__main__":
+    main()
