@@ -39,7 +39,8 @@ class HeldNoise:
 
     def draw(self, shape: tuple[int, ...]) -> Array:
         steps = np.arange(shape[0])[:, None]
-        return self._source.draw(shape)[steps - steps % self._lengths, np.arange(shape[1])]
+        held: Array = self._source.draw(shape)[steps - steps % self._lengths, np.arange(shape[1])]
+        return held
 
 
 class FastNormalNoise:

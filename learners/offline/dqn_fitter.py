@@ -12,10 +12,11 @@ from torch import Tensor
 from covey.actors.metrics import Tally
 from covey.actors.policies import Policy, QPolicy, Tensors
 from covey.learners.dqn import DQN
+from covey.learners.losses import Loss
 from covey.learners.offline.dataset import Dataset
 from covey.learners.offline.fitter import Fitter
 from covey.learners.replay.shard import Shard, ShardSpec
-from covey.learners.update import Loss, Updater, rows_at_once
+from covey.learners.update import Updater, rows_at_once
 
 
 class ConservativeUpdater(Updater):
