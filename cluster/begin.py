@@ -56,15 +56,14 @@ def begin(
         saved.schedule.state(storage) if saved else {"lagged_weights": [], "priorities": [], "evaluating": []}
     )
     same_replay = _fill_shards(experiment, fleet, storage, saved, counters, in_flight["priorities"], changed)
-    if run.prefill and not saved:
-        prefill(experiment, fleet, counters)
+    recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
     fleet.read_all(building, START_TIMEOUT)
 
     weights = (
         PolicyFile.from_bytes(saved.policy.read(storage), saved.policy.path).weights if saved else initial
     )
     learning = fleet.order(
-        fleet.learner, "begin", weights, saved and saved.learner.state(storage), payloads=1
+        fleet.learner, "begin", weights, saved and saved.learner.state(storage), recorded, payloads=1
     )
     lacks_replay = saved and fleet.shards and not (saved.shards and run.checkpoint_replay)
     states: list[State | None] = [None] * run.actors

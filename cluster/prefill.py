@@ -6,6 +6,7 @@ import logging
 import numpy as np
 
 from covey.actors.errors import ConfigError
+from covey.actors.moments import Moments
 from covey.cluster.experiment import Experiment
 from covey.cluster.fleet import Fleet
 from covey.cluster.schedules.schedule import Counters
@@ -18,8 +19,12 @@ RECORDED = 2**40
 """In place of the round in which a stream began: one that no run reaches."""
 
 
-def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> None:
-    """The transitions count towards the warm-up, but are no steps of the run and pay for no updates."""
+def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[str, Moments]:
+    """The transitions count towards the warm-up, but are no steps of the run and pay for no updates.
+
+    Returns their statistics, for the normalizers.
+    """
+    from covey.learners.offline.dataset import Statistics
     from covey.learners.offline.reading import read_rollouts
     from covey.learners.offline.schema import rows_per_batch
 
@@ -29,6 +34,7 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> None:
     streams = [itertools.cycle(envs[homes == shard.index].tolist()) for shard in fleet.shards]
     adders: dict[int, object] = {}
     loaded = np.zeros(len(fleet.shards))
+    statistics = Statistics(experiment.spaces, experiment.algorithm)
     # Pieces that are small beside a shard fill the shards evenly.
     size = min(rows_per_batch(experiment.spaces), max(32, min(counters.shard_capacities) // 16))
     for rollout in read_rollouts(run.prefill, experiment.spaces, size):
@@ -39,8 +45,10 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> None:
             raise ConfigError("prefill needs an algorithm whose adder is an NStepAdder. Leave it out.")
         if run.clip_rewards:
             rollout = rollout.with_clipped_rewards()
+        statistics.add(rollout)
         fleet.read(fleet.order(fleet.shards[shard], "add", None, adder.add_whole(rollout)))
         counters.insert(shard, rollout.steps)
         loaded[shard] += rollout.steps
     counters.credit.inserted = held = sum(counters.shard_sizes)
     log.info("The replay holds %s of the %s recorded transitions.", f"{held:,}", f"{loaded.sum():,.0f}")
+    return statistics.moments

@@ -45,13 +45,19 @@ class LearnerWorker:
                 run.compile,
             )
 
-    def begin(self, weights: Columns | None, state: State | None) -> tuple[dict[str, str], Columns]:
-        """Start afresh, from weights or a snapshot. Returns what the bits depend on, and the weights."""
+    def begin(
+        self, weights: Columns | None, state: State | None, recorded: dict[str, Moments]
+    ) -> tuple[dict[str, str], Columns]:
+        """Start afresh, from weights or a snapshot. Returns what the bits depend on, and the weights.
+
+        `recorded` has the statistics of the data that the replay begins with.
+        """
         if weights is not None:
             whose = "the policy of init_from" if state is None else "the checkpoint's policy"
             require_like(weights, self._policy.get_weights(), whose)
             require_like(self._policy.get_weights(), weights, "the network")
             self._policy.set_weights(weights)
+        self._policy.absorb(recorded)
         with self._globals.active():  # Only now, since it may copy the weights.
             self._learner = self._algorithm.learner(self._updater, self._generator)
         if state is not None:

@@ -10,7 +10,6 @@ from covey.actors.errors import ConfigError
 from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
-from covey.actors.state import Array
 from covey.learners.algorithm import Algorithm
 from covey.learners.offline import schema
 from covey.learners.offline.reading import Data, describe, header, read_rollouts
@@ -26,17 +25,16 @@ class Dataset:
         """Reads all of the data, so that any fault in it shows before anything is learned or written."""
         self._data, self.spaces, self._clip_rewards = data, spaces, clip_rewards
         self.steps = self.episodes = self.unlogged = self._cuts = 0
-        self.moments: dict[str, Moments] = {}
         self._held: list[Rollout] = []
-        carried = np.zeros(1)
+        statistics = Statistics(spaces, algorithm)
         for rollout in self._read(schema.rows_per_batch(spaces)):
             self.steps += rollout.steps
             self.episodes += int(rollout.ended.sum())
             self._cuts += int(rollout.truncated.sum())
             logged = rollout.extras.get("log_prob")
             self.unlogged += rollout.steps if logged is None else int(np.isnan(logged).sum())
-            for name, moments in _moments(rollout, carried, spaces, algorithm).items():
-                self.moments[name] = self.moments[name].merge(moments) if name in self.moments else moments
+            statistics.add(rollout)
+        self.moments = statistics.moments
 
     def windows(self, most: int | None = None) -> Iterator[Rollout]:
         """Rollouts of equal size, up to `most` steps. If one holds all, it is kept for the next epoch."""
@@ -78,9 +76,19 @@ class Dataset:
             )
 
 
-def _moments(rollout: Rollout, carried: Array, spaces: Spaces, algorithm: Algorithm) -> dict[str, Moments]:
-    normalized = [name for name, part in spaces.parts.items() if part.continuous]
-    values = {name: rollout.inputs[name][:-1] for name in normalized if algorithm.normalize_observations}
-    if algorithm.normalize_rewards:
-        values[RETURN] = discounted_so_far(rollout, carried, algorithm.gamma)
-    return {name: Moments.of(column[:, 0]) for name, column in values.items()}
+class Statistics:
+    """What the algorithm's normalizers need of recorded rollouts, which are added in their order."""
+
+    def __init__(self, spaces: Spaces, algorithm: Algorithm) -> None:
+        self._spaces, self._algorithm, self._carried = spaces, algorithm, np.zeros(1)
+        self.moments: dict[str, Moments] = {}
+
+    def add(self, rollout: Rollout) -> None:
+        algorithm = self._algorithm
+        normalized = [name for name, part in self._spaces.parts.items() if part.continuous]
+        values = {name: rollout.inputs[name][:-1] for name in normalized if algorithm.normalize_observations}
+        if algorithm.normalize_rewards:
+            values[RETURN] = discounted_so_far(rollout, self._carried, algorithm.gamma)
+        for name, column in values.items():
+            moments = Moments.of(column[:, 0])
+            self.moments[name] = self.moments[name].merge(moments) if name in self.moments else moments

@@ -76,6 +76,8 @@ def test_prefill_loads_the_replay_and_learning_begins_at_once(train, fresh, tmp_
     whole, stopped = train(**settings), stopped_at(300, **fresh(**settings))
     (steps, fill), (_, updates) = (series(whole.dir, tag)[0] for tag in ("replay/fill", "charts/updates"))
     assert rows < fill * 1_500 <= rows + steps and updates > 0
+    for normalizer in ("encoders.0.normalizer", "returns"):
+        assert whole.policy._file.weights[f"{normalizer}.samples"] == rows + whole.steps
     (tmp_path / "data.parquet").unlink()
     assert covey.resume(stopped.dir).weights_sha256 == whole.weights_sha256
 
