@@ -33,11 +33,11 @@ class ReLU(nn.Module):
         return values.relu_()
 
 
-class FlattenPixels(nn.Module):
-    """In the order in which the convolutions leave them, channels last, so that nothing is copied."""
+class ChannelsLast(nn.Module):
+    """The order in which the convolutions leave their features, so that flattening copies nothing."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return images.permute(0, 2, 3, 1).flatten(1)
+        return images.permute(0, 2, 3, 1)
 
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": ReLU, "tanh": Tanh, "elu": nn.ELU, "silu": nn.SiLU}
@@ -104,7 +104,7 @@ def cnn(shape: Shape) -> tuple[nn.Sequential, int]:
         layers += [nn.Conv2d(channels, filters, kernel, stride), ReLU()]
         channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
     return nn.Sequential(
-        *layers, FlattenPixels(), nn.Linear(channels * height * width, features), ReLU()
+        *layers, ChannelsLast(), nn.Flatten(), nn.Linear(channels * height * width, features), ReLU()
     ), features
 
 
