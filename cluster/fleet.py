@@ -84,7 +84,8 @@ class Fleet:
     def order(self, member: Member, method: str, *args: Any, payloads: int = 0) -> Order:
         call = member.handle.call(self.recovery, method, *args, payloads=payloads)
         in_queue = 1 if member.role == "actor" else 2  # The others are given their next call early.
-        patience = in_queue * self.timeout + (0 if member.identity else START_TIMEOUT)
+        is_starting = not member.identity or any(earlier.method == "build" for earlier in member.preludes)
+        patience = in_queue * self.timeout + (START_TIMEOUT if is_starting else 0)
         return Order(member, call, method, time.monotonic() + patience)
 
     def read(self, order: Order, timeout: float | None = None) -> Any:
