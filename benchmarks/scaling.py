@@ -128,6 +128,7 @@ def cartpole() -> None:
                     algorithm,
                     "CartPole-v1",
                     schedule="async",
+                    preset="off",
                     actors=2,
                     seed=seed,
                     dir=folder,

@@ -52,7 +52,7 @@ class Display(Observer):
         place = "inline" if config.get("inline") else "on Ray"
         self._say(f"Training {algorithm} on {env} for {self._budget:,} steps, {place}, in {run.dir}")
         if config.get("preset", "off") != "off":
-            self._say(f"Using the preset '{config['preset']}'; --no-preset leaves it out.")
+            self._say(f"Settings that were not given come from the preset '{config['preset']}'.")
         if config["tensorboard"]:
             self._watch_command = f"tensorboard --logdir {shlex.quote(run.dir)}"
             self._say(f"Watch it with: {self._watch_command}")

@@ -158,7 +158,9 @@ def test_a_short_round_of_chaos():
 
 @SLOW
 @pytest.mark.parametrize("words", [["ppo"], ["dqn", "--actors", 2, "--shards", 2]])
-def test_the_defaults_solve_cartpole(tmp_path, words):
+@pytest.mark.parametrize("preset", ["auto", "off"])
+def test_the_presets_and_the_defaults_solve_cartpole(tmp_path, words, preset):
+    words = [*words, "--preset", preset]
     process = launch(
         "-m", "covey", "train", words[0], "CartPole-v1", *words[1:], "--seed", 1, "--dir", tmp_path
     )
