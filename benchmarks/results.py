@@ -123,7 +123,7 @@ def table(outcomes: dict[Task, list[Outcome]], has_targets: bool) -> str:
                 "Environment": task.env,
                 "Steps": count(steps),
                 "Scores": "; ".join(number(run.score) for run in own),
-                "Median": number(median),
+                **({"Median": number(median)} if len(own) > 1 else {}),
                 **(verdict if has_targets else start),
                 "Seconds": "; ".join(f"{run.seconds:.0f}" for run in own),
             }

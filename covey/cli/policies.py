@@ -1,6 +1,7 @@
 """`covey eval`, `covey record` and `covey export`: what is done with a trained policy."""
 
 import json
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,8 @@ def run_eval(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     given = parser.read(arguments)
     as_json, policy = given.pop("json", False), _pop_policy(given)
+    if "video" in given:  # Pygame would look for a sound card, and complain at length on a server.
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     result = api.evaluate(policy, **given)
     if as_json:
         keys = ("mean_return", "std_return", "mean_length", "episodes", "capped", "returns", "lengths")
@@ -66,7 +69,6 @@ def run_eval(arguments: Sequence[str]) -> int:
 
 
 def run_record(arguments: Sequence[str]) -> int:
-
     from covey.offline import record  # It loads pyarrow, which the other commands do without.
 
     description = "Play episodes with a run's policy, and write them to a new Parquet file."
