@@ -120,7 +120,9 @@ def memory() -> None:
 def atari() -> None:
     pong = {"env": "ALE/Pong-v5", "progress": False}
     follow(pong | {"algorithm": "ppo"}, 10_000, 60_000)
-    follow(pong | {"algorithm": "dqn", "replay_capacity": 60_000}, 27_000, 216_000)
+    follow(pong | {"algorithm": "dqn", "replay_capacity": 60_000}, 27_000, 162_000)
+    small = {"actors": 2, "envs_per_actor": 8, "replay_capacity": 4_000, "warmup_steps": 2_000}
+    follow(pong | {"algorithm": "dqn"} | small, 8_000, 64_000)
 
 
 if __name__ == "__main__":
