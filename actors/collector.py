@@ -5,9 +5,9 @@ import torch
 
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.noise import NoiseSource
-from covey.actors.policies import Policy, to_tensors
+from covey.actors.policies.policy import Policy, to_tensors
 from covey.actors.rollout import Rollout
-from covey.actors.state import Array, stack
+from covey.common.state import Array, stack
 
 
 @torch.inference_mode()

@@ -12,13 +12,13 @@ import torch
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import VectorEnv
 
-from covey.actors.actions import MASK
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.errors import ConfigError, require_extra
-from covey.actors.metrics import Gauges, Metric, means
-from covey.actors.policies import Policy, to_tensors
-from covey.actors.seeding import derive_seed
-from covey.actors.state import Array, Columns
+from covey.actors.policies.policy import Policy, to_tensors
+from covey.actors.spaces.actions import MASK
+from covey.common.errors import ConfigError, require_extra
+from covey.common.metrics import Gauges, Metric, means
+from covey.common.seeding import derive_seed
+from covey.common.state import Array, Columns
 
 ENVS_AT_ONCE = 32
 MAX_VIDEO_FRAMES = 1_000

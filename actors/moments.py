@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covey.actors.rollout import Rollout
-from covey.actors.state import Array
+from covey.common.state import Array
 
 RETURN = "return"
 

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from covey.actors.state import Array, State
+from covey.common.state import Array, State
 
 
 class NoiseSource(Protocol):

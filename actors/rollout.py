@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from covey.actors.state import Array, Columns
+from covey.common.state import Array, Columns
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ import gymnasium as gym
 import numpy as np
 
 import covey
-from covey.cluster.config import RunConfig
-from covey.cluster.fleet import Fleet
 from covey.cluster.hosting.connect import connect
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.workers.fleet import Fleet
 
 STEP_SECONDS = 0.01
 SHAPE = {"schedule": "async", "envs_per_actor": 1, "rollout_steps": 32, "eval_every": 0, "progress": False}

@@ -5,24 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from covey.actors.errors import CheckpointError, TrainingError
-from covey.actors.state import Columns
-from covey.cluster.begin import Begun, begin
 from covey.cluster.checkpoints.find import Found, find_checkpoint
 from covey.cluster.checkpoints.keeper import Keeper
 from covey.cluster.checkpoints.retention import Retention, give_up_after
-from covey.cluster.checkpoints.writer import CheckpointWriter
-from covey.cluster.evaluations import Candidate
-from covey.cluster.experiment import Experiment, initial_weights
-from covey.cluster.fleet import Fleet
-from covey.cluster.lock import Lock
+from covey.cluster.checkpoints.save import CheckpointWriter
 from covey.cluster.observers.events import Report
 from covey.cluster.observers.hub import Hub
-from covey.cluster.reporting import Reporter, crosses
-from covey.cluster.runtime import WorkerLost
+from covey.cluster.observers.reporter import Reporter, crosses
+from covey.cluster.planning.experiment import Experiment, initial_weights
+from covey.cluster.rundir.lock import Lock
+from covey.cluster.rundir.storage import Storage
+from covey.cluster.schedules.evaluations import Candidate
 from covey.cluster.schedules.schedule import Settled
 from covey.cluster.standing import Standing
-from covey.cluster.storage import Storage
+from covey.cluster.startup import Begun, begin
+from covey.cluster.workers.fleet import Fleet
+from covey.cluster.workers.runtime import WorkerLost
+from covey.common.errors import CheckpointError, TrainingError
+from covey.common.state import Columns
 
 log = logging.getLogger("covey")
 

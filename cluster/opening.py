@@ -7,21 +7,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.actors.errors import ConfigError
-from covey.actors.metrics import Metric
 from covey.cluster.checkpoints.changes import changed_settings, changes, require_resumable
 from covey.cluster.checkpoints.find import Found, find_checkpoint
-from covey.cluster.checkpoints.manifest import committed
-from covey.cluster.experiment import Experiment, initial_weights, plan
-from covey.cluster.fitted_runs import refuse_to_resume_a_fit
 from covey.cluster.hosting.connect import preflight
 from covey.cluster.hosting.job import is_job, warn_if_vanishing
 from covey.cluster.hosting.local_ray import caller_has_ray
-from covey.cluster.lock import Lock
-from covey.cluster.logs import logging_to
-from covey.cluster.new_run import create_run, locked
-from covey.cluster.run_directory import is_run, read_run_config
-from covey.cluster.storage import Storage, open_storage
+from covey.cluster.planning.experiment import Experiment, initial_weights, plan
+from covey.cluster.rundir.claim import create_run, locked
+from covey.cluster.rundir.fitted_runs import refuse_to_resume_a_fit
+from covey.cluster.rundir.lock import Lock
+from covey.cluster.rundir.logs import logging_to
+from covey.cluster.rundir.manifest import committed
+from covey.cluster.rundir.reading import is_run, read_run_config
+from covey.cluster.rundir.storage import Storage, open_storage
+from covey.common.errors import ConfigError
+from covey.common.metrics import Metric
 from covey.learners.algorithm import Progress
 from covey.learners.registry import algorithm_name, find_algorithm
 

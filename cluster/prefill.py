@@ -5,11 +5,11 @@ import logging
 
 import numpy as np
 
-from covey.actors.errors import ConfigError
 from covey.actors.moments import Moments
-from covey.cluster.experiment import Experiment
-from covey.cluster.fleet import Fleet
+from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.schedule import Counters
+from covey.cluster.workers.fleet import Fleet
+from covey.common.errors import ConfigError
 from covey.learners.adders import NStepAdder
 from covey.learners.replay.spec import MAX_ENVS, shard_of
 
@@ -24,9 +24,9 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[st
 
     Returns their statistics, for the normalizers.
     """
-    from covey.learners.offline.dataset import Statistics
-    from covey.learners.offline.reading import read_rollouts
-    from covey.learners.offline.schema import rows_per_batch
+    from covey.learners.data.dataset import Statistics
+    from covey.learners.data.reading import read_rollouts
+    from covey.learners.data.schema import rows_per_batch
 
     run, envs = experiment.run, np.arange(experiment.run.total_envs)
     assert run.prefill is not None

@@ -11,12 +11,12 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from covey.actors.actions import MASK, Continuous
-from covey.actors.errors import ConfigError, EnvError
 from covey.actors.noise import NormalNoise
-from covey.actors.observations import BadValue
-from covey.actors.policies import Policy, Tensors
-from covey.actors.state import Array
+from covey.actors.policies.policy import Policy, Tensors
+from covey.actors.spaces.actions import MASK, Continuous
+from covey.actors.spaces.observations import BadValue
+from covey.common.errors import ConfigError, EnvError
+from covey.common.state import Array
 
 POLICY_KEY = "covey_policy"
 EPSILON = 0.05

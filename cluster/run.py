@@ -9,26 +9,26 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from covey.actors.errors import ConfigError, CoveyError
-from covey.actors.metrics import Metric
-from covey.cluster.checkpoints.manifest import BEST, POLICY
 from covey.cluster.checkpoints.retention import Retention
-from covey.cluster.checkpoints.writer import publish
-from covey.cluster.config_file import format_config
+from covey.cluster.checkpoints.save import publish
 from covey.cluster.driver import Driver, Surroundings
-from covey.cluster.fleet import Fleet
 from covey.cluster.hosting.connect import connect
-from covey.cluster.interrupts import Interrupter, Signals
 from covey.cluster.observers.display import Display
 from covey.cluster.observers.events import Report, Result, RunInfo
 from covey.cluster.observers.hub import Hub, ObserverLike, as_observer, file_observers
 from covey.cluster.observers.metrics_file import read_reports
+from covey.cluster.observers.reporter import Reporter
 from covey.cluster.opening import Opened, open_training
-from covey.cluster.reporting import Reporter
-from covey.cluster.run_directory import CONFIG, read_policy, read_written_status
+from covey.cluster.rundir.manifest import BEST, POLICY
+from covey.cluster.rundir.reading import CONFIG, read_policy, read_written_status
+from covey.cluster.rundir.status import StatusFile
+from covey.cluster.rundir.storage import path_of
 from covey.cluster.standing import Standing
-from covey.cluster.status_file import StatusFile
-from covey.cluster.storage import path_of
+from covey.cluster.workers.fleet import Fleet
+from covey.common.config_file import format_config
+from covey.common.errors import ConfigError, CoveyError
+from covey.common.interrupts import Interrupter, Signals
+from covey.common.metrics import Metric
 from covey.learners.policy_file import PolicyFile, weights_sha256
 
 if TYPE_CHECKING:

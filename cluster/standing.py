@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from covey.cluster.checkpoints.manifest import Manifest
-from covey.cluster.fleet import Fleet
 from covey.cluster.observers.events import RunState
+from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.schedules.schedule import Counters
+from covey.cluster.workers.fleet import Fleet
 
 _HEADLINES = {
     "charts/episodic_return": "train_return",

@@ -7,16 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from covey.actors.errors import CheckpointError, ConfigError, CoveyError, EnvError, TrainingError
     from covey.actors.evaluation import Evaluation
-    from covey.actors.metrics import Metric
     from covey.api import evaluate, load_policy, resume, start, status, train
-    from covey.cluster.interrupts import Interrupter
     from covey.cluster.observers.events import Report, Result
     from covey.cluster.run import Run
+    from covey.common.errors import CheckpointError, ConfigError, CoveyError, EnvError, TrainingError
+    from covey.common.interrupts import Interrupter
+    from covey.common.metrics import Metric
     from covey.exporting import export, to_rllib
-    from covey.learners.dqn import DQN
-    from covey.learners.ppo import PPO
+    from covey.learners.dqn.settings import DQN
+    from covey.learners.ppo.settings import PPO
     from covey.learners.trained import TrainedPolicy
     from covey.offline import fit, record
 
@@ -49,11 +49,11 @@ __all__ = [
 
 # Every worker imports this package, so nothing is loaded until it is asked for.
 _HOMES = {
-    "actors.errors": ("CheckpointError", "ConfigError", "CoveyError", "EnvError", "TrainingError"),
+    "common.errors": ("CheckpointError", "ConfigError", "CoveyError", "EnvError", "TrainingError"),
     "actors.evaluation": ("Evaluation",),
-    "actors.metrics": ("Metric",),
+    "common.metrics": ("Metric",),
     "api": ("evaluate", "load_policy", "resume", "start", "status", "train"),
-    "cluster.interrupts": ("Interrupter",),
+    "common.interrupts": ("Interrupter",),
     "cluster.observers.events": ("Report", "Result"),
     "cluster.run": ("Run",),
     "exporting": ("export", "to_rllib"),

@@ -8,26 +8,26 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from covey.actors import references
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvLike, EnvSource
-from covey.actors.errors import ConfigError
-from covey.actors.metrics import Metric
-from covey.actors.seeding import Globals
-from covey.cluster.config_file import overlaid, read_config
 from covey.cluster.run import Run, running
-from covey.cluster.run_directory import find_policy, open_run, read_status
+from covey.cluster.rundir.reading import find_policy, open_run, read_status
+from covey.common import references
+from covey.common.config_file import overlaid, read_config
+from covey.common.errors import ConfigError
+from covey.common.locations import Location
+from covey.common.metrics import Metric
+from covey.common.seeding import Globals
+from covey.common.settings import parse_count
 from covey.learners.algorithm import Algorithm
-from covey.learners.locations import Location
-from covey.learners.settings import parse_count
 
 if TYPE_CHECKING:
     from covey.actors.evaluation import Evaluation
     from covey.cluster.checkpoints.retention import Retention
-    from covey.cluster.interrupts import Interrupter
     from covey.cluster.observers.events import Result
     from covey.cluster.observers.hub import ObserverLike
+    from covey.common.interrupts import Interrupter
     from covey.learners.trained import TrainedPolicy
 
 

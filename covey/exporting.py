@@ -7,15 +7,15 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from covey.actors import references
-from covey.actors.errors import ConfigError, require_extra
-from covey.actors.seeding import Globals, derive_generator
 from covey.api import as_trained
-from covey.cluster.checkpoints.manifest import BEST, POLICY
-from covey.cluster.run_directory import STATUS
-from covey.cluster.storage import Storage, open_folder_of, path_of
+from covey.cluster.rundir.manifest import BEST, POLICY
+from covey.cluster.rundir.reading import STATUS
+from covey.cluster.rundir.storage import Storage, open_folder_of, path_of
+from covey.common import references
+from covey.common.errors import ConfigError, require_extra
+from covey.common.locations import Location, split_query
+from covey.common.seeding import Globals, derive_generator
 from covey.learners.algorithm import Algorithm
-from covey.learners.locations import Location, split_query
 
 if TYPE_CHECKING:
     from covey.cluster.rllib import PolicyModule
@@ -84,11 +84,11 @@ def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any) -> byt
 
 
 def _as_onnx(trained: TrainedPolicy, stochastic: bool) -> bytes:
-    from covey.actors.inference.graph import PolicyGraph
-    from covey.actors.inference.model import SPACES_KEY
-    from covey.actors.inference.onnx_model import OnnxModel
-    from covey.actors.inference.self_check import require_agreement, trial_inputs
-    from covey.actors.inference.tracing import to_onnx
+    from covey.actors.serving.graph import PolicyGraph
+    from covey.actors.serving.model import SPACES_KEY
+    from covey.actors.serving.onnx_model import OnnxModel
+    from covey.actors.serving.self_check import require_agreement, trial_inputs
+    from covey.actors.serving.tracing import to_onnx
 
     graph, generator = PolicyGraph(trained._module, stochastic), derive_generator(0, "export")
     # The env's and the network's references stay out, since they can be paths.

@@ -1,11 +1,13 @@
 """The pieces for your own algorithms and observers, and those that are useful alone."""
 
-from covey.actors.metrics import Transition
-from covey.actors.policies import ActorCritic, Architecture, Policy, QPolicy, to_tensors
+from covey.actors.policies.actor_critic import ActorCritic
+from covey.actors.policies.policy import Architecture, Policy, to_tensors
+from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.cluster.checkpoints.retention import Checkpoint
 from covey.cluster.observers.events import Observer, RunInfo
+from covey.common.metrics import Transition
 from covey.learners.adders import NStepAdder, Segment, SegmentAdder
 from covey.learners.algorithm import Adder, Algorithm, Learned, Learner, Progress
 from covey.learners.losses import clipped_surrogate
@@ -13,7 +15,7 @@ from covey.learners.replay.spec import ReplaySpec, Sample, importance_weights
 from covey.learners.replay.table import Table
 from covey.learners.returns import gae, n_step_returns
 from covey.learners.rollout_buffer import RolloutBuffer
-from covey.learners.update import Update, Updater
+from covey.learners.update.updater import Update, Updater
 
 __all__ = [
     "ActorCritic",

@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.source import EnvLike
-from covey.actors.errors import ConfigError
-from covey.actors.seeding import Globals
 from covey.api import AlgorithmLike, as_trained, given_settings, playing_counts, recipe_for
-from covey.cluster.fit_plan import plan_fit
 from covey.cluster.observers.hub import ObserverLike, as_observer
-from covey.cluster.storage import open_storage
+from covey.cluster.planning.fit_plan import plan_fit
+from covey.cluster.rundir.storage import open_storage
+from covey.common.errors import ConfigError
+from covey.common.locations import Location, split_query
+from covey.common.seeding import Globals
+from covey.common.settings import Settings
 from covey.learners.algorithm import Fraction
-from covey.learners.locations import Location, split_query
-from covey.learners.offline.reading import Data
-from covey.learners.offline.schema import FORMAT, Recording
-from covey.learners.offline.writing import write_transitions
-from covey.learners.settings import Settings
+from covey.learners.data.reading import Data
+from covey.learners.data.schema import FORMAT, Recording
+from covey.learners.data.writing import write_transitions
 
 if TYPE_CHECKING:
     from gymnasium import Space
 
     from covey.actors.evaluation import Evaluation
-    from covey.cluster.interrupts import Interrupter
     from covey.cluster.observers.events import Result
+    from covey.common.interrupts import Interrupter
     from covey.learners.trained import TrainedPolicy
 
 
@@ -59,8 +59,8 @@ def record(
     if not split_query(path)[0].lower().endswith(".parquet"):
         raise ConfigError("A recording's name must end in .parquet.")
     trained = as_trained(policy)
-    from covey.actors.policies import ActorCritic
-    from covey.learners.offline.recording import Recorder
+    from covey.actors.policies.actor_critic import ActorCritic
+    from covey.learners.data.recording import Recorder
 
     if epsilon is not None and (greedy or isinstance(trained._module, ActorCritic)):
         reason = "with greedy" if greedy else "with PPO, which samples from its own distribution"
@@ -106,8 +106,8 @@ def fit(
     settings |= {"observation_space": observation_space, "action_space": action_space}
     given = given_settings(algorithm, env, config, {k: v for k, v in settings.items() if v is not None})
     watchers = [as_observer(observer) for observer in observers]
-    from covey.cluster.fitting import run_fit
-    from covey.cluster.new_run import require_empty
+    from covey.cluster.fit import run_fit
+    from covey.cluster.rundir.claim import require_empty
 
     if isinstance(given.get("dir"), str) and given["dir"]:  # Before the data is read, which may take long.
         require_empty(open_storage(given["dir"]))

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from covey.actors.errors import ConfigError
-from covey.actors.inference.batches import Id, answer, served_outputs
-from covey.actors.inference.model import EPSILON, Model, Specs
-from covey.actors.inference.onnx_model import OnnxModel
-from covey.actors.inference.wrappers import NoiseInjector, Wrapper
 from covey.actors.noise import ConstantNoise, FastNormalNoise, NoiseSource, NormalNoise
-from covey.actors.state import Columns
+from covey.actors.serving.batches import Id, answer, served_outputs
+from covey.actors.serving.model import EPSILON, Model, Specs
+from covey.actors.serving.onnx_model import OnnxModel
+from covey.actors.serving.wrappers import NoiseInjector, Wrapper
+from covey.common.errors import ConfigError
+from covey.common.state import Columns
 
 if TYPE_CHECKING:
     from covey.learners.trained import TrainedPolicy
@@ -123,8 +123,8 @@ def _open(model: Any, stochastic: bool) -> Model:
 
 
 def _open_policy(policy: Any, stochastic: bool) -> Model:
-    from covey.actors.inference.graph import PolicyGraph
-    from covey.cluster.run_directory import find_policy
+    from covey.actors.serving.graph import PolicyGraph
+    from covey.cluster.rundir.reading import find_policy
     from covey.learners.trained import TrainedPolicy
 
     if isinstance(policy, str | os.PathLike):

@@ -4,7 +4,7 @@ import typing
 
 from covey import DQN, PPO
 from covey.cli.flags import show
-from covey.cluster.config import RunConfig
+from covey.cluster.planning.run_config import RunConfig
 from covey.learners.algorithm import Algorithm
 
 INTRODUCTION = """# Settings

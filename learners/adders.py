@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from covey.actors.errors import EnvError
 from covey.actors.rollout import Rollout
-from covey.actors.state import Array, Columns, State, concatenate, take
+from covey.common.errors import EnvError
+from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.replay.spec import Frames, Push
 from covey.learners.returns import n_step_returns
 

@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, S
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from covey.actors import references
-from covey.actors.errors import ConfigError
 from covey.actors.noise import NoiseSource
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
-from covey.actors.state import Array, Columns, State
+from covey.common import references
+from covey.common.errors import ConfigError
+from covey.common.settings import Count, Real, Settings
+from covey.common.state import Array, Columns, State
 from covey.learners.replay.spec import ReplaySpec
-from covey.learners.settings import Count, Real, Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from covey.actors.policies import Architecture, Policy
-    from covey.learners.update import Updater
+    from covey.actors.policies.policy import Architecture, Policy
+    from covey.learners.update.updater import Updater
 
 MAX_HIDDEN_WEIGHTS = 100_000_000
 
@@ -200,7 +200,7 @@ class Algorithm(Settings):
         return self.learning_rate * progress.anneal(1.0, self.anneal_rate_to)
 
     def architecture(self, spaces: Spaces) -> Architecture:
-        from covey.actors.policies import Architecture
+        from covey.actors.policies.policy import Architecture
 
         return Architecture(
             spaces,

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from covey.actors.errors import CheckpointError
-from covey.actors.state import Array, Columns, read_tensors, write_tensors
+from covey.common.errors import CheckpointError
+from covey.common.state import Array, Columns, read_tensors, write_tensors
 
 FORMAT = 1
 

@@ -3,12 +3,12 @@
 import inspect
 from typing import Any
 
-from covey.actors import references
-from covey.actors.errors import ConfigError, suggest
+from covey.common import references
+from covey.common.errors import ConfigError, suggest
+from covey.common.settings import plain
 from covey.learners.algorithm import Algorithm
-from covey.learners.dqn import DQN
-from covey.learners.ppo import PPO
-from covey.learners.settings import plain
+from covey.learners.dqn.settings import DQN
+from covey.learners.ppo.settings import PPO
 
 BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN, "ppo": PPO}
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from covey.actors.state import Array
+from covey.common.state import Array
 
 
 def _arrays(**named: ArrayLike) -> list[Array]:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from covey.actors.state import Array, Columns
+from covey.common.state import Array, Columns
 from covey.learners.replay.ring import Ring
 from covey.learners.returns import gae
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from covey.actors.actions import MASK
-from covey.actors.errors import CheckpointError, ConfigError
 from covey.actors.noise import NormalNoise
-from covey.actors.observations import BadValue
-from covey.actors.policies import Tensors, to_tensors
-from covey.actors.seeding import Globals
+from covey.actors.policies.policy import Tensors, to_tensors
 from covey.actors.spaces import Spaces
-from covey.actors.state import require_like
+from covey.actors.spaces.actions import MASK
+from covey.actors.spaces.observations import BadValue
+from covey.common.errors import CheckpointError, ConfigError
+from covey.common.seeding import Globals
+from covey.common.state import require_like
 from covey.learners.policy_file import PolicyFile, weights_sha256
 from covey.learners.registry import find_algorithm
 

@@ -14,7 +14,7 @@ from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
 from covey.actors.noise import NormalNoise
-from covey.actors.seeding import Globals
+from covey.common.seeding import Globals
 
 ROOT = Path(__file__).parent.parent
 WAREHOUSE = f"{ROOT}/examples/warehouse.py:Warehouse"

@@ -12,8 +12,8 @@ import ray
 import yaml
 
 from covey.cli import submitting
-from covey.cluster.config import RunConfig
 from covey.cluster.hosting.placement import demands, shortage
+from covey.cluster.planning.run_config import RunConfig
 from tests.helpers import ROOT
 
 RAYJOB = yaml.safe_load((ROOT / "deploy/rayjob.yaml").read_text())

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors import references
-from covey.actors.errors import ConfigError
+from covey.common import references
+from covey.common.errors import ConfigError
 
 _LITERAL, _PATH = "$python", "$path"
 

@@ -13,10 +13,10 @@ from covey.actors.envs.plain import PlainEnvs
 from covey.actors.envs.source import EnvSource
 from covey.actors.envs.step import Backend, Step, Watch
 from covey.actors.envs.vector import VectorEnvs
-from covey.actors.errors import EnvError
-from covey.actors.observations import BadValue
 from covey.actors.spaces import Spaces
-from covey.actors.state import Array, Columns, State
+from covey.actors.spaces.observations import BadValue
+from covey.common.errors import EnvError
+from covey.common.state import Array, Columns, State
 
 log = logging.getLogger("covey")
 

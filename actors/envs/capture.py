@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from covey.actors.state import State
+from covey.common.state import State
 
 MAX_VALUES = 5_000
 MAX_BYTES = 16 * 2**20

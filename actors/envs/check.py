@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from gymnasium import spaces
 
-from covey.actors.actions import MASK, Choices
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.errors import EnvError
-from covey.actors.seeding import Globals
 from covey.actors.spaces import Spaces
-from covey.actors.state import Array, Columns
+from covey.actors.spaces.actions import MASK, Choices
+from covey.common.errors import EnvError
+from covey.common.seeding import Globals
+from covey.common.state import Array, Columns
 
 ENVS = 2
 MAX_STEPS = 2_000

@@ -8,13 +8,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from covey.actors.actions import MASK
 from covey.actors.envs import capture
 from covey.actors.envs.step import OnCrash, Step, Watch
-from covey.actors.observations import BadValue
-from covey.actors.seeding import derive_seed
 from covey.actors.spaces import Spaces
-from covey.actors.state import Array, Columns, State
+from covey.actors.spaces.actions import MASK
+from covey.actors.spaces.observations import BadValue
+from covey.common.seeding import derive_seed
+from covey.common.state import Array, Columns, State
 
 log = logging.getLogger("covey")
 

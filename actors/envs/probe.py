@@ -7,12 +7,12 @@ import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
-from covey.actors.actions import MASK
 from covey.actors.envs.plain import close_quietly
 from covey.actors.envs.source import AnyEnv, EnvSource
-from covey.actors.errors import ConfigError
-from covey.actors.seeding import Globals
 from covey.actors.spaces import Spaces
+from covey.actors.spaces.actions import MASK
+from covey.common.errors import ConfigError
+from covey.common.seeding import Globals
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from gymnasium.envs.registration import (
 )
 from gymnasium.vector import VectorEnv
 
-from covey.actors import references
 from covey.actors.envs.arguments import read_argument
 from covey.actors.envs.atari import is_atari, make_atari
-from covey.actors.errors import ConfigError, require_extra, suggest
+from covey.common import references
+from covey.common.errors import ConfigError, require_extra, suggest
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[..., AnyEnv]

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from covey.actors.state import Array, Columns, State
+from covey.common.state import Array, Columns, State
 
 
 @dataclass(slots=True)

@@ -10,15 +10,15 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from covey.actors.actions import MASK
 from covey.actors.envs import capture
 from covey.actors.envs.plain import close_quietly
 from covey.actors.envs.step import OnCrash, Step, Watch
-from covey.actors.errors import ConfigError
-from covey.actors.observations import BadValue
-from covey.actors.seeding import derive_seed
 from covey.actors.spaces import Spaces
-from covey.actors.state import Array, Columns, State, take
+from covey.actors.spaces.actions import MASK
+from covey.actors.spaces.observations import BadValue
+from covey.common.errors import ConfigError
+from covey.common.seeding import derive_seed
+from covey.common.state import Array, Columns, State, take
 
 Vector = VectorEnv[Any, Any, Any]
 

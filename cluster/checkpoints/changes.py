@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from covey.actors.errors import ConfigError
-from covey.actors.references import is_unsaved
 from covey.actors.spaces import Spaces
-from covey.cluster.checkpoints.manifest import Manifest
-from covey.cluster.config import LEAVE_WEIGHTS_ALONE, RunConfig
-from covey.cluster.experiment import Experiment
-from covey.learners.settings import plain
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
+from covey.cluster.rundir.manifest import Manifest
+from covey.common.errors import ConfigError
+from covey.common.references import is_unsaved
+from covey.common.settings import plain
 
 _NAMES = ("algorithm", "env", "network")
 

@@ -3,8 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from covey.actors.errors import CheckpointError
-from covey.cluster.checkpoints.manifest import (
+from covey.cluster.rundir.manifest import (
     BEST,
     MANIFEST,
     POLICY,
@@ -15,7 +14,8 @@ from covey.cluster.checkpoints.manifest import (
     begun,
     committed,
 )
-from covey.cluster.storage import Storage, path_of
+from covey.cluster.rundir.storage import Storage, path_of
+from covey.common.errors import CheckpointError
 
 log = logging.getLogger("covey")
 

@@ -4,13 +4,13 @@ import logging
 import math
 from collections.abc import Callable
 
-from covey.actors.errors import suggest
 from covey.cluster.checkpoints.find import Found
 from covey.cluster.checkpoints.retention import Retention, last_and_best, prune, sparing
-from covey.cluster.config import RunConfig
-from covey.cluster.evaluations import RETURN_TAG, Evaluations
-from covey.cluster.reporting import Reporter
-from covey.cluster.storage import Storage
+from covey.cluster.observers.reporter import Reporter
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.storage import Storage
+from covey.cluster.schedules.evaluations import RETURN_TAG, Evaluations
+from covey.common.errors import suggest
 
 log = logging.getLogger("covey")
 

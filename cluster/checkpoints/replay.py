@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.state import Array, State, take
-from covey.cluster.checkpoints.manifest import SavedShard
-from covey.cluster.storage import Storage
+from covey.cluster.rundir.manifest import SavedShard
+from covey.cluster.rundir.storage import Storage
+from covey.common.state import Array, State, take
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import apportion, shard_of
 from covey.learners.replay.table import to_masses

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from covey.actors.errors import CheckpointError
-from covey.cluster.checkpoints.manifest import MANIFEST, REPLAY_FOLDER, Place, begun, committed
-from covey.cluster.storage import Storage
+from covey.cluster.rundir.manifest import MANIFEST, REPLAY_FOLDER, Place, begun, committed
+from covey.cluster.rundir.storage import Storage
+from covey.common.errors import CheckpointError
 
 log = logging.getLogger("covey")
 

@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager, ExitStack
 
 import cloudpickle
 
-from covey.actors.errors import ConfigError
-from covey.cluster.config import RunConfig
-from covey.cluster.experiment import Experiment
 from covey.cluster.hosting.job import is_job
 from covey.cluster.hosting.joining import joined, require_address
 from covey.cluster.hosting.local_ray import caller_has_ray, local_ray
 from covey.cluster.hosting.placement import demands, total
 from covey.cluster.hosting.user_code import UserCode
-from covey.cluster.runtime import InlineRuntime, Runtime
-from covey.cluster.sizes import require_fits
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.sizes import require_fits
+from covey.cluster.workers.runtime import InlineRuntime, Runtime
+from covey.common.errors import ConfigError
 
 log = logging.getLogger("covey")
 

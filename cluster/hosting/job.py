@@ -5,8 +5,8 @@ import logging
 import os
 from typing import Any
 
-from covey.actors.references import job_folder_of
-from covey.cluster.storage import LocalStorage, Storage
+from covey.cluster.rundir.storage import LocalStorage, Storage
+from covey.common.references import job_folder_of
 
 log = logging.getLogger("covey")
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from covey.actors.errors import ConfigError
 from covey.cluster.hosting.job import ask_for_time_to_stop, is_job
 from covey.cluster.hosting.local_ray import without_chatter
 from covey.cluster.hosting.shipping import stage_covey
-from covey.cluster.interrupts import impatiently
+from covey.common.errors import ConfigError
+from covey.common.interrupts import impatiently
 
 ANSWER_SECONDS = 5.0
 TOKEN_ADVICE = (

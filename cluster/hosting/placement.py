@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from covey.actors.errors import ConfigError, suggest
-from covey.cluster.config import RunConfig
-from covey.cluster.memory import gibibytes
+from covey.cluster.planning.memory import gibibytes
+from covey.cluster.planning.run_config import RunConfig
+from covey.common.errors import ConfigError, suggest
 
 Resources = Mapping[str, float]
 

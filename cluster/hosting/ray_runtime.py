@@ -15,10 +15,10 @@ import cloudpickle
 import ray
 from ray import exceptions
 
-from covey.actors.errors import TrainingError
 from covey.cluster.hosting.reservation import Reservation
 from covey.cluster.hosting.user_code import UserCode
-from covey.cluster.runtime import Call, Handle, Host, Receipt, WorkerLost
+from covey.cluster.workers.runtime import Call, Handle, Host, Receipt, WorkerLost
+from covey.common.errors import TrainingError
 
 MAX_PRINTED_LINES = 100
 

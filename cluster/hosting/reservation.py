@@ -11,10 +11,10 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from covey.actors.errors import ConfigError
-from covey.cluster.config import RunConfig
 from covey.cluster.hosting.placement import Demand, Resources, demands, describe, inventory, shortage, total
-from covey.cluster.interrupts import impatiently
+from covey.cluster.planning.run_config import RunConfig
+from covey.common.errors import ConfigError
+from covey.common.interrupts import impatiently
 
 log = logging.getLogger("covey")
 

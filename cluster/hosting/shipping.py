@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from covey.actors.errors import ConfigError
+from covey.common.errors import ConfigError
 
 MAX_UPLOAD_BYTES = 100 * 2**20
 """The Jobs server's limit."""

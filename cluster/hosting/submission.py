@@ -17,11 +17,11 @@ from typing import Any
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
-from covey.actors.errors import ConfigError, CoveyError
 from covey.cluster.hosting.job import STOP_SECONDS, STOP_WAIT
 from covey.cluster.hosting.joining import ANSWER_SECONDS, TOKEN_ADVICE
 from covey.cluster.hosting.local_ray import environment
 from covey.cluster.hosting.shipping import pack, stage_covey
+from covey.common.errors import ConfigError, CoveyError
 
 log = logging.getLogger("covey")
 

@@ -12,7 +12,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from covey.actors import references
+from covey.common import references
 
 _IMPORT = re.compile(rb"\bfrom\s+(\w+)[\w.]*\s+import\b|\bimport[ \t]+([\w., \t]+)|import_module\(.(\w+)")
 """It finds the imports inside functions too, which have yet to run. A false match costs nothing."""

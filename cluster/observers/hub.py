@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from covey.actors.errors import ConfigError
 from covey.cluster.observers.events import Observer, Report
 from covey.cluster.observers.metrics_file import MetricsFile
-from covey.cluster.storage import Storage
+from covey.cluster.rundir.storage import Storage
+from covey.common.errors import ConfigError
 
 log = logging.getLogger("covey")
 

@@ -4,9 +4,9 @@ import json
 import logging
 import math
 
-from covey.cluster.journal import Journal
 from covey.cluster.observers.events import Observer, Report, Result
-from covey.cluster.storage import Storage
+from covey.cluster.rundir.journal import Journal
+from covey.cluster.rundir.storage import Storage
 
 log = logging.getLogger("covey")
 

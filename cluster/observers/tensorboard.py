@@ -10,10 +10,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from covey.cluster.config_file import format_config
-from covey.cluster.journal import Journal
 from covey.cluster.observers.events import Observer, Report, Result, RunInfo
-from covey.cluster.storage import Storage
+from covey.cluster.rundir.journal import Journal
+from covey.cluster.rundir.storage import Storage
+from covey.common.config_file import format_config
 
 
 class TensorBoard(Observer):

@@ -10,17 +10,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from covey.actors.metrics import Tally, add_to
 from covey.actors.moments import Moments
-from covey.cluster.building import build_actor
-from covey.cluster.experiment import Experiment
-from covey.cluster.fleet import Fleet, Member, Order
-from covey.cluster.runtime import WorkerLost
+from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.feeds import Batch, Feed, RolloutFeed
 from covey.cluster.schedules.pending import Pending
 from covey.cluster.schedules.replay_feed import ReplayFeed
 from covey.cluster.schedules.schedule import Counters, Settled
+from covey.cluster.workers.building import build_actor
+from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.reports import Acted, Updated
+from covey.cluster.workers.runtime import WorkerLost
+from covey.common.metrics import Tally, add_to
 
 log = logging.getLogger("covey")
 

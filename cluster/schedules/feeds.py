@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from covey.actors.metrics import Tally, add_to
-from covey.cluster.config import RunConfig
-from covey.cluster.fleet import Member
+from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.schedules.schedule import Counters
+from covey.cluster.workers.fleet import Member
 from covey.cluster.workers.reports import Acted
+from covey.common.metrics import Tally, add_to
 
 Deliver = Callable[[Acted, Any, int], None]
 """Takes an actor's report, its payload, and the version of the weights that it acted with."""

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from covey.actors.metrics import Tally
-from covey.cluster.experiment import Experiment
-from covey.cluster.fleet import Fleet, Order
+from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.schedule import Counters, Settled
+from covey.cluster.workers.fleet import Fleet, Order
 from covey.cluster.workers.reports import Acted, Updated
+from covey.common.metrics import Tally
 from covey.learners.replay.spec import apportion
 
 

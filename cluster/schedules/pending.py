@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from covey.cluster.fleet import Fleet, Order
-from covey.cluster.runtime import WorkerLost
+from covey.cluster.workers.fleet import Fleet, Order
+from covey.cluster.workers.runtime import WorkerLost
 
 
 class Pending:

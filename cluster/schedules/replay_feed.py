@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.metrics import Tally, add_to
-from covey.cluster.building import build_shard
-from covey.cluster.experiment import Experiment
-from covey.cluster.fleet import Fleet, Member, Order
-from covey.cluster.runtime import WorkerLost
+from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.feeds import Batch, Deliver
 from covey.cluster.schedules.pending import Pending
 from covey.cluster.schedules.schedule import Counters
+from covey.cluster.workers.building import build_shard
+from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.reports import Acted
+from covey.cluster.workers.runtime import WorkerLost
+from covey.common.metrics import Tally, add_to
 from covey.learners.replay.credit import Credit
 from covey.learners.replay.spec import apportion, shard_of
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from covey.actors.metrics import Tally, add_to
-from covey.cluster.checkpoints.manifest import Manifest
-from covey.cluster.config import RunConfig
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.workers.reports import Acted
+from covey.common.metrics import Tally, add_to
 from covey.learners.algorithm import Progress
 from covey.learners.replay.credit import Credit
 

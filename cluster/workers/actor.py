@@ -9,16 +9,16 @@ import numpy as np
 
 from covey.actors.collector import collect
 from covey.actors.envs.batch import EnvBatch
-from covey.actors.metrics import Gauges, Tally
 from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.noise import NormalNoise
 from covey.actors.rollout import Rollout
-from covey.actors.seeding import Globals, derive_seed
-from covey.actors.state import Columns, State
-from covey.cluster.experiment import Experiment
-from covey.cluster.memory import exempt_imports_from_collection
-from covey.cluster.runtime import Handle, WorkerLost
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.memory import exempt_imports_from_collection
 from covey.cluster.workers.reports import Acted
+from covey.cluster.workers.runtime import Handle, WorkerLost
+from covey.common.metrics import Gauges, Tally
+from covey.common.seeding import Globals, derive_seed
+from covey.common.state import Columns, State
 from covey.learners.algorithm import Progress
 from covey.learners.replay.spec import MAX_ENVS, Push
 

@@ -3,10 +3,10 @@
 import logging
 
 from covey.actors.evaluation import film, play
-from covey.actors.seeding import Globals, derive_seed
-from covey.actors.state import Columns
-from covey.cluster.experiment import Experiment
+from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.reports import Evaluated
+from covey.common.seeding import Globals, derive_seed
+from covey.common.state import Columns
 
 log = logging.getLogger("covey")
 

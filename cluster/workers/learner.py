@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from covey.actors.errors import TrainingError
-from covey.actors.metrics import Gauges, tally_of
 from covey.actors.moments import Moments
-from covey.actors.seeding import Globals, derive_generator, derive_seed
-from covey.actors.state import Array, Columns, State, require_like
-from covey.cluster.experiment import Experiment
-from covey.cluster.memory import exempt_imports_from_collection, keep_freed_memory
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.memory import exempt_imports_from_collection, keep_freed_memory
 from covey.cluster.workers.reports import Updated
+from covey.common.errors import TrainingError
+from covey.common.metrics import Gauges, tally_of
+from covey.common.seeding import Globals, derive_generator, derive_seed
+from covey.common.state import Array, Columns, State, require_like
 from covey.learners.algorithm import Progress
-from covey.learners.kernels import kernels, open_device
 from covey.learners.replay.shard import Priorities
 from covey.learners.replay.spec import Sample
-from covey.learners.update import Updater
+from covey.learners.update.kernels import kernels, open_device
+from covey.learners.update.updater import Updater
 
 
 class LearnerWorker:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from covey.actors.metrics import Tally
 from covey.actors.moments import Moments
+from covey.common.metrics import Tally
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from covey.actors.state import State
-from covey.cluster.memory import require_replay_fits
+from covey.cluster.planning.memory import require_replay_fits
+from covey.common.state import State
 from covey.learners.replay.shard import Priorities, Shard, ShardSpec
 from covey.learners.replay.spec import Sample
 

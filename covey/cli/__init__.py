@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from covey.actors.errors import ConfigError, CoveyError, suggest
+from covey.common.errors import ConfigError, CoveyError, suggest
 
 COMMANDS = {
     "train": ("training", "train an agent: covey train ppo CartPole-v1"),

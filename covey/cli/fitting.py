@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from covey import offline
-from covey.actors.errors import ConfigError
 from covey.cli.flags import Parser, flag_of
 from covey.cli.training import asks_for_help, peek
-from covey.cluster.config import RunConfig
-from covey.cluster.fit_plan import RUN_SETTINGS, refusals
-from covey.learners.offline.settings import method_of
+from covey.cluster.planning.fit_plan import RUN_SETTINGS, refusals
+from covey.cluster.planning.run_config import RunConfig
+from covey.common.errors import ConfigError
+from covey.learners.fit_settings import method_of
 from covey.learners.registry import BUILT_IN, find_algorithm
 
 

@@ -7,8 +7,8 @@ import typing
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
-from covey.actors.errors import ConfigError, suggest
-from covey.learners.settings import Settings
+from covey.common.errors import ConfigError, suggest
+from covey.common.settings import Settings
 
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
 

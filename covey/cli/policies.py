@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from covey import api
 from covey.cli.flags import Parser
+from covey.common.locations import without_password
 from covey.exporting import export
-from covey.learners.locations import without_password
 
 if TYPE_CHECKING:
     from covey.learners.trained import TrainedPolicy

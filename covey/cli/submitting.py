@@ -9,16 +9,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from covey.actors.errors import ConfigError, suggest
 from covey.cli import COMMANDS, training
 from covey.cli.flags import Parser
-from covey.cluster.config import RunConfig
-from covey.cluster.config_file import overlaid, read_config
-from covey.cluster.experiment import plan
 from covey.cluster.hosting.job import VANISHING
 from covey.cluster.hosting.placement import demands
-from covey.cluster.sizes import require_fits
-from covey.learners.locations import without_password
+from covey.cluster.planning.experiment import plan
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.sizes import require_fits
+from covey.common.config_file import overlaid, read_config
+from covey.common.errors import ConfigError, suggest
+from covey.common.locations import without_password
 
 _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
 _FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/]+)?", re.DOTALL)

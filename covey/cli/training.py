@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from covey import api
-from covey.actors.errors import ConfigError
 from covey.cli.flags import Parser, flag_of
-from covey.cluster.config import RunConfig
-from covey.cluster.config_file import read_config
-from covey.cluster.experiment import handed_down
-from covey.cluster.run_directory import is_run, open_run, read_run_config
-from covey.cluster.storage import open_storage
+from covey.cluster.planning.experiment import handed_down
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.reading import is_run, open_run, read_run_config
+from covey.cluster.rundir.storage import open_storage
+from covey.common.config_file import read_config
+from covey.common.errors import ConfigError
 from covey.learners.algorithm import Algorithm
 from covey.learners.registry import BUILT_IN, find_algorithm
 

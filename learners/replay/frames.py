@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from covey.actors.state import Array, Columns
+from covey.common.state import Array, Columns
 from covey.learners.replay.ring import Ring
 from covey.learners.replay.spec import Frames
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.actors.state import Array, Columns
+from covey.common.state import Array, Columns
 
 
 @dataclass(eq=False)

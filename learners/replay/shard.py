@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.actors.state import Array, Columns, State, concatenate, take
+from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.replay.frames import FrameStore
 from covey.learners.replay.ring import Hold, Ring
 from covey.learners.replay.spec import Frames, Push, Sample

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.actors.state import Array, Columns, take
+from covey.common.state import Array, Columns, take
 
 MAX_ENVS = 2**20
 """A stream's number is its env's index, plus this times the round in which the stream began."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from covey.actors.state import Array, Columns
+from covey.common.state import Array, Columns
 from covey.learners.replay.ring import Ring
 from covey.learners.replay.tree import SumTree
 

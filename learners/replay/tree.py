@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from covey.actors.state import Array
+from covey.common.state import Array
 
 FANOUT = 16
 """Wide and shallow, since NumPy's cost is mostly per call."""

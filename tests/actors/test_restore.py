@@ -12,8 +12,8 @@ import pytest
 from covey.actors.envs import capture, plain
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.check import random_actions
-from covey.actors.seeding import Globals
-from covey.actors.state import decode, encode
+from covey.common.seeding import Globals
+from covey.common.state import decode, encode
 from tests.envs import Alternating, Counter, GlobalDice, Unseeded
 from tests.helpers import WAREHOUSE, recipe_of, started
 

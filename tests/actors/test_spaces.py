@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey.actors.actions import Choices, Continuous
 from covey.actors.moments import Moments
-from covey.actors.observations import BadValue
+from covey.actors.spaces.actions import Choices, Continuous
+from covey.actors.spaces.observations import BadValue
 from covey.extend import Spaces, to_tensors
 
 SHAPES = st.lists(st.integers(1, 4), max_size=3).map(tuple)

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import covey
-from covey.cluster import fleet
-from covey.cluster.config import RunConfig
-from covey.cluster.experiment import plan
+from covey.cluster.planning.experiment import plan
+from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.schedules.feeds import RolloutFeed
 from covey.cluster.schedules.schedule import Counters
+from covey.cluster.workers import fleet
 from covey.cluster.workers.reports import Acted
 from covey.extend import NStepAdder
 from covey.learners.replay.shard import Shard, ShardSpec

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey.actors.state import read_tensors, write_tensors
-from covey.cluster.checkpoints.manifest import File, committed
-from covey.cluster.storage import LocalStorage, open_storage
+from covey.cluster.rundir.manifest import File, committed
+from covey.cluster.rundir.storage import LocalStorage, open_storage
+from covey.common.state import read_tensors, write_tensors
 from tests.helpers import FULL_DQN, FULL_PPO, QUIET, ROOT, series, stopped_at
 
 SETTINGS = {**FULL_DQN, "steps": 3_000, "checkpoint_every": 1_000, "inline": True, "eval_every": 0, **QUIET}

@@ -11,8 +11,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import covey
-from covey.cluster.journal import Journal
 from covey.cluster.observers import hub
+from covey.cluster.rundir.journal import Journal
 from covey.extend import Observer
 from tests.envs import Counter, Faulty, GlobalDice
 from tests.helpers import FULL, FULL_PPO, WAREHOUSE, reports_of, series, stopped_at

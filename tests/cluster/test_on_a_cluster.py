@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey.cluster.config_file import read_config
+from covey.common.config_file import read_config
 from tests.cluster.loopback_cluster import LoopbackCluster
 from tests.helpers import FULL, FULL_DQN, QUIET, finish, flags, launch, status_once, wait_until
 

@@ -12,9 +12,9 @@ import pytest
 import ray
 
 import covey
-from covey.cluster import fleet
 from covey.cluster.hosting.ray_runtime import _Notes, _Tee
-from covey.cluster.runtime import Host, StaleCall
+from covey.cluster.workers import fleet
+from covey.cluster.workers.runtime import Host, StaleCall
 from tests.envs import Counter, Faulty, HangsOnce
 from tests.helpers import (
     FULL,

@@ -10,10 +10,10 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import covey
-from covey.cluster.config import RunConfig
 from covey.cluster.hosting import joining
 from covey.cluster.hosting.connect import _address
 from covey.cluster.hosting.placement import demands, shortage, total
+from covey.cluster.planning.run_config import RunConfig
 from tests.cluster.loopback_cluster import free_ports
 from tests.helpers import QUIET, finish, launch, own_environment
 

@@ -5,9 +5,9 @@ import pytest
 from gymnasium import spaces
 
 import covey
-from covey.cluster.checkpoints.manifest import committed
 from covey.cluster.checkpoints.replay import SavedReplay
-from covey.cluster.storage import open_storage
+from covey.cluster.rundir.manifest import committed
+from covey.cluster.rundir.storage import open_storage
 from tests.envs import Bandit, Counter, Faulty, GlobalDice, Unseeded, tiny_network
 from tests.helpers import FULL, FULL_DQN, FULL_PPO, ROOT, WAREHOUSE, series, stopped_at
 

@@ -7,8 +7,8 @@ import pytest
 from pyarrow import fs
 
 import covey
-from covey.cluster import lock
-from covey.cluster.storage import open_storage
+from covey.cluster.rundir import lock
+from covey.cluster.rundir.storage import open_storage
 from tests.helpers import FULL_DQN, launch, stopped_at, wait_until
 
 

@@ -24,14 +24,14 @@ def fail():
 }
 DRIVER = """
 import pathlib, pickle
-from covey.actors import references
+from covey.common import references
 from covey.cluster.hosting.user_code import UserCode
 references.load("env.py:names")
 pathlib.Path("../code").write_bytes(pickle.dumps(UserCode()))
 """
 WORKER = """
 import importlib.util, pathlib, pickle, traceback
-from covey.actors import references
+from covey.common import references
 pickle.loads(pathlib.Path("code").read_bytes()).install()
 print(*references.load("env.py:names")(), importlib.util.find_spec("unrelated"))
 try:

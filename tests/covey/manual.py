@@ -11,10 +11,10 @@ import pytest
 from covey import api, offline
 from covey.cli import main, submitting
 from covey.cli.flags import Parser
-from covey.cluster.config_file import parse_config
-from covey.cluster.experiment import plan
+from covey.cluster.planning.experiment import plan
+from covey.common.config_file import parse_config
+from covey.common.settings import parse_count
 from covey.learners.registry import algorithm_name, find_algorithm
-from covey.learners.settings import parse_count
 from tests.helpers import ROOT
 
 STEPS = 3_000

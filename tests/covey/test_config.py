@@ -1,8 +1,8 @@
 import pytest
 
 import covey
-from covey.cluster.config_file import read_config
-from covey.cluster.experiment import plan
+from covey.cluster.planning.experiment import plan
+from covey.common.config_file import read_config
 
 CLEAN = """algorithm = "ppo"
 env = "CartPole-v1"

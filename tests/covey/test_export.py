@@ -9,8 +9,8 @@ import tract
 from gymnasium import spaces
 
 import covey
-from covey.actors.inference.graph import PolicyGraph
-from covey.actors.inference.self_check import require_agreement
+from covey.actors.serving.graph import PolicyGraph
+from covey.actors.serving.self_check import require_agreement
 from covey.actors.spaces import Spaces
 from covey.cli import main
 from covey.serve import Inferer

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import covey
 from covey.cli import main
-from covey.cluster.fitted_runs import refuse_to_resume_a_fit
+from covey.cluster.rundir.fitted_runs import refuse_to_resume_a_fit
 from tests import envs
 from tests.helpers import QUIET, ROOT, WAREHOUSE, finish, launch, reports_of, series, status_once
 
@@ -91,7 +91,7 @@ def test_a_policy_fitted_to_recorded_cartpole_plays_far_better_than_random(
 def test_a_fit_depends_on_its_seed_and_not_on_how_the_data_is_kept(
     fit, tmp_path, monkeypatch, random_cartpole, algorithm
 ):
-    monkeypatch.setattr("covey.learners.offline.schema.rows_per_batch", lambda spaces: 32)
+    monkeypatch.setattr("covey.learners.data.schema.rows_per_batch", lambda spaces: 32)
     rows = table(random_cartpole)
     rows.to_parquet(tmp_path / "groups.parquet", row_group_size=50)
     (tmp_path / "parts").mkdir()

@@ -7,9 +7,9 @@ import pytest
 
 import covey
 from covey.cli import main
-from covey.cluster import experiment
-from covey.cluster.experiment import plan
-from covey.cluster.presets import Preset, presets_of
+from covey.cluster.planning import experiment
+from covey.cluster.planning.experiment import plan
+from covey.cluster.planning.presets import Preset, presets_of
 from tests.envs import tiny_network
 from tests.helpers import ROOT, finish, launch, stopped_at
 

@@ -11,8 +11,8 @@ from gymnasium.vector import AutoresetMode
 from pyarrow import parquet
 
 import covey
-from covey.actors.policies import to_tensors
-from covey.learners.offline.reading import read_rollouts
+from covey.actors.policies.policy import to_tensors
+from covey.learners.data.reading import read_rollouts
 from tests import envs
 from tests.helpers import WAREHOUSE
 

@@ -7,7 +7,7 @@ import pytest
 
 import covey
 from covey.actors.spaces import Spaces
-from covey.learners.offline.reading import read_rollouts
+from covey.learners.data.reading import read_rollouts
 from tests.helpers import QUIET
 
 pytest.importorskip("ray.rllib")

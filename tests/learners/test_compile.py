@@ -11,9 +11,9 @@ from torch import nn
 
 import covey
 from covey.extend import Spaces, Updater
-from covey.learners import graphs
-from covey.learners.adam import Adam
-from covey.learners.compiled import MAX_GRAPHS
+from covey.learners.update import graphs
+from covey.learners.update.adam import Adam
+from covey.learners.update.compiled import MAX_GRAPHS
 from tests.helpers import FULL, ROOT, WAREHOUSE, finish, launch, own_environment, stopped_at
 
 SLOW = pytest.mark.slow

@@ -15,9 +15,9 @@ from pyarrow import parquet
 
 from covey import ConfigError
 from covey.actors.spaces import Spaces
-from covey.actors.state import concatenate
+from covey.common.state import concatenate
 from covey.learners.adders import NStepAdder
-from covey.learners.offline.reading import read_rollouts
+from covey.learners.data.reading import read_rollouts
 from tests.helpers import finish, launch
 
 FLAT = Spaces(gym_spaces.Box(-np.inf, np.inf, (2,)), gym_spaces.Discrete(3, start=-1))

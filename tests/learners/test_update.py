@@ -7,12 +7,12 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import covey
-from covey.actors.networks import Tanh
 from covey.actors.noise import NormalNoise
+from covey.actors.policies.networks import Tanh
 from covey.extend import Progress, Sample, Spaces, Updater
-from covey.learners import transfer
 from covey.learners.replay.shard import Shard, ShardSpec
-from covey.learners.update import MAX_SKIPS_IN_A_ROW
+from covey.learners.update import transfer
+from covey.learners.update.updater import MAX_SKIPS_IN_A_ROW
 from tests.helpers import WAREHOUSE, rollouts
 
 SPACES = Spaces(Box(-1, 1, (3,)), Discrete(3))

@@ -1,0 +1,1 @@
+"""Policies, and the networks and distributions that they are made of. Internal."""

@@ -1,0 +1,52 @@
+"""The policy of policy-gradient algorithms such as PPO."""
+
+from torch import Tensor, nn
+
+from covey.actors.policies.distributions import Categorical, Gaussian
+from covey.actors.policies.networks import orthogonal
+from covey.actors.policies.policy import Architecture, Policy, Tensors
+from covey.actors.spaces.actions import MASK, Choices
+
+
+class ActorCritic(Policy):
+    """A categorical or Gaussian policy and a value function, on one tower or two."""
+
+    def __init__(self, architecture: Architecture, shared: bool = False, initial_std: float = 1.0) -> None:
+        super().__init__(architecture)
+        actions = self.spaces.actions
+        self.tower = architecture.tower()
+        self.value_tower = None if shared else architecture.tower()
+        self.head = nn.Linear(self.tower.width, actions.size)
+        self.value_head = nn.Linear(self.tower.width, 1)
+        self.distribution = (
+            Categorical(actions) if isinstance(actions, Choices) else Gaussian(actions.size, initial_std)
+        )
+        for module, gain in (
+            (self.tower, 2**0.5),
+            (self.value_tower, 2**0.5),
+            (self.head, 0.01),
+            (self.value_head, 1),
+        ):
+            if module is not None:
+                orthogonal(module, gain)
+
+    def explore(self, normal: Tensor, epsilon: Tensor) -> Tensor:
+        return self.distribution.perturbation(normal)
+
+    def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
+        outputs = self.head.forward(self.tower.forward(self.encode(inputs)))
+        action, log_prob = self.distribution.sample(outputs, inputs.get(MASK), noise)
+        return action, {"log_prob": log_prob}
+
+    def value(self, inputs: Tensors) -> Tensor:
+        tower = self.tower if self.value_tower is None else self.value_tower
+        return self.value_head.forward(tower.forward(self.encode(inputs))).squeeze(1)
+
+    def assess(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The actions' log-probabilities, the entropies and the values, each [batch]."""
+        encoded = self.encode(inputs)
+        features = self.tower.forward(encoded)
+        log_prob, entropy = self.distribution.assess(self.head.forward(features), inputs.get(MASK), action)
+        if self.value_tower is not None:
+            features = self.value_tower.forward(encoded)
+        return log_prob, entropy, self.value_head.forward(features).squeeze(1)

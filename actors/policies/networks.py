@@ -1,0 +1,184 @@
+"""From raw observation parts to features: the encoding, and the default networks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covey.actors.policies.normalizer import Normalizer
+from covey.actors.spaces.observations import Part
+from covey.common.errors import ConfigError
+
+Shape = tuple[int, ...]
+NetworkFactory = Callable[[Any], nn.Module]
+
+
+class Tanh(nn.Module):
+    """Torch's own takes nine times as long as a sigmoid on AMD's processors, which large batches feel."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        size = values.numel()  # No plain number in an export.
+        if values.is_cpu and isinstance(size, int) and size >= 16_384:
+            return torch.rsub((values + values).sigmoid_(), -1, alpha=-2)
+        return values.tanh()
+
+
+class ReLU(nn.Module):
+    """In place, and without the layers of Python in torch's own."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.relu_()
+
+
+class ChannelsLast(nn.Module):
+    """The order in which the convolutions leave their features, so that flattening copies nothing."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.permute(0, 2, 3, 1)
+
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": ReLU, "tanh": Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+
+
+class PartEncoder(nn.Module):
+    """One raw part as float32 of its `encoded_shape`. Images stay bytes until here, on the device."""
+
+    offsets: Tensor
+
+    def __init__(self, part: Part, normalize: bool) -> None:
+        super().__init__()
+        self.part = part
+        self._shape = part.encoded_shape
+        self.normalizer = Normalizer(part.shape) if normalize and part.continuous else None
+        if part.sizes is not None and part.start is not None:
+            sizes = part.sizes.ravel()
+            offsets = np.cumsum(sizes) - sizes - part.start.ravel()
+            self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        part = self.part
+        if part.sizes is not None:
+            hot = raw.reshape(raw.shape[0], -1).long() + self.offsets
+            return torch.zeros(raw.shape[0], *self._shape, device=raw.device).scatter(1, hot, 1.0)
+        if self.normalizer is not None:
+            raw = self.normalizer(raw.float())
+        if part.channel_axes is not None:
+            channels = tuple(axis + 1 for axis in part.channel_axes)
+            raw = raw.movedim(channels, tuple(range(1, len(channels) + 1))).reshape(-1, *self._shape)
+            raw = _channels_last(raw)
+        values = raw.float()
+        if self.normalizer is None and part.scale != 1:
+            values = values * part.scale if raw.is_floating_point() else values.mul_(part.scale)
+        return values if part.shape else values.unsqueeze(1)
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    if images.shape[1] <= 4 and images.is_contiguous():  # For few channels this is twice as fast.
+        return torch.stack(images.unbind(1), 3).permute(0, 3, 1, 2)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for width in hidden:
+        layers += [nn.Linear(inputs, width), ACTIVATIONS[activation]()]
+        inputs = width
+    return nn.Sequential(*layers)
+
+
+def cnn(shape: Shape) -> tuple[nn.Sequential, int]:
+    """A network that fits the image, and its width: Mnih et al.'s from 64 pixels, MinAtar's below 16."""
+    channels, height, width = shape
+    if min(height, width) >= 64:
+        plan, features = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512
+    elif min(height, width) >= 16:
+        plan, features = [(32, 4, 2), (64, 3, 2)], 256
+    else:
+        plan, features = [(16, 3, 1)], 128
+    layers: list[nn.Module] = []
+    while plan or (height * width > 144 and min(height, width) >= 3):
+        filters, kernel, stride = plan.pop(0) if plan else (64, 3, 2)
+        layers += [nn.Conv2d(channels, filters, kernel, stride), ReLU()]
+        channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+    return nn.Sequential(
+        *layers, ChannelsLast(), nn.Flatten(), nn.Linear(channels * height * width, features), ReLU()
+    ), features
+
+
+class DefaultNetwork(nn.Module):
+    """A CNN for each image, all parts side by side, and then the hidden layers."""
+
+    def __init__(self, parts: Sequence[Part], hidden: Sequence[int], activation: str) -> None:
+        super().__init__()
+        branches = [
+            (nn.Flatten(), math.prod(part.encoded_shape))
+            if part.channel_axes is None
+            else cnn(part.encoded_shape)
+            for part in parts
+        ]
+        joined = sum(width for _, width in branches)
+        self.branches = nn.ModuleList(branch for branch, _ in branches)
+        self.layers = mlp(joined, hidden, activation)
+        self.width = hidden[-1] if hidden else joined
+        self._is_flat = len(parts) == 1 and len(parts[0].encoded_shape) == 1
+
+    def forward(self, encoded: Sequence[Tensor]) -> Tensor:
+        if self._is_flat:
+            features = encoded[0]
+        else:
+            features = torch.cat(
+                [branch(part) for branch, part in zip(self.branches, encoded, strict=True)], 1
+            )
+        for layer in self.layers:
+            features = layer.forward(features)  # The hooks of __call__ cost as much as a small layer.
+        return features
+
+
+class UserNetwork(nn.Module):
+    """The user's module. It gets one tensor, or for a nested observation a dict of them by dotted key."""
+
+    def __init__(self, parts: Sequence[Part], factory: NetworkFactory) -> None:
+        super().__init__()
+        self._keys = [".".join(map(str, part.path)) for part in parts] if parts[0].path else None
+        self.module = factory(self._arrange([part.encoded_shape for part in parts]))
+        if not isinstance(self.module, nn.Module):
+            raise ConfigError(f"network must return a torch.nn.Module, not a {type(self.module).__name__}.")
+        shapes = [(2, *part.encoded_shape) for part in parts]
+        trial = self._arrange([torch.linspace(0, 1, math.prod(shape)).reshape(shape) for shape in shapes])
+        with torch.no_grad():
+            features = self.module.eval()(trial)
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise ConfigError(
+                f"The network must give features [batch, width], but for a batch of 2 gave {found}."
+            )
+        self.width = features.shape[1]
+        # Only the state dict travels from the learner to the actors and into files.
+        twin = factory(self._arrange([part.encoded_shape for part in parts])).eval()
+        twin.load_state_dict(self.module.state_dict())
+        with torch.no_grad():
+            if not torch.allclose(twin(trial), features, atol=1e-5, equal_nan=True):
+                raise ConfigError(
+                    "Two copies of the network with one state_dict give different outputs in eval mode. "
+                    "Keep random tensors with register_buffer, and layers in an nn.ModuleList."
+                )
+
+    def _arrange(self, values: Sequence[Any]) -> Any | Mapping[str, Any]:
+        return values[0] if self._keys is None else dict(zip(self._keys, values, strict=True))
+
+    def forward(self, encoded: Sequence[Tensor]) -> Any:
+        return self.module(self._arrange(encoded))
+
+
+def orthogonal(module: nn.Module, gain: float) -> None:
+    """Initialize covey's own layers orthogonally (Saxe et al., 2014). A user's network is left as built."""
+    if isinstance(module, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(module.weight, gain)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+    elif not isinstance(module, UserNetwork):
+        for child in module.children():
+            orthogonal(child, gain)

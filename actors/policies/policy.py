@@ -1,0 +1,93 @@
+"""Policies: pure functions of observation, mask and explicit noise."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covey.actors.moments import RETURN, Moments
+from covey.actors.policies.networks import DefaultNetwork, NetworkFactory, PartEncoder, UserNetwork
+from covey.actors.policies.normalizer import Normalizer
+from covey.actors.spaces import Spaces
+from covey.common.state import Array, Columns
+
+Tensors = dict[str, Tensor]
+
+
+def to_tensors(columns: Mapping[str, Array], device: torch.device | None = None) -> Tensors:
+    """Copies. Arrays from Ray are read-only and loosely aligned, and alignment changes the bits."""
+    return {name: torch.asarray(column, copy=True, device=device) for name, column in columns.items()}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    spaces: Spaces
+    hidden: Sequence[int] = (64, 64)
+    activation: str = "tanh"
+    network: NetworkFactory | None = None
+    normalize_observations: bool = False
+    normalize_rewards: bool = False
+
+    def tower(self) -> DefaultNetwork | UserNetwork:
+        """A new network from the encoded parts to `width` features."""
+        parts = list(self.spaces.parts.values())
+        if self.network is None:
+            return DefaultNetwork(parts, self.hidden, self.activation)
+        return UserNetwork(parts, self.network)
+
+
+class Policy(nn.Module, ABC):
+    """Acting, evaluation and export share `forward`. Noise of zeros gives the greedy action.
+
+    `inputs` holds a batch of each observation part by name, and `action_mask` if there is one.
+    """
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.spaces = architecture.spaces
+        self.noise_size = self.spaces.actions.size
+        encoders = {
+            name: PartEncoder(part, architecture.normalize_observations)
+            for name, part in self.spaces.parts.items()
+        }
+        self._encoders = list(encoders.items())
+        self.encoders = nn.ModuleList(encoders.values())
+        self.returns = Normalizer(()) if architecture.normalize_rewards else None
+
+    @abstractmethod
+    def explore(self, normal: Tensor, epsilon: Tensor) -> Tensor:
+        """Turn standard normal draws [..., noise_size] into noise for `forward`, a whole round's at once."""
+
+    @abstractmethod
+    def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
+        """The actions, and anything else that the learner will need to know about them."""
+
+    @abstractmethod
+    def value(self, inputs: Tensors) -> Tensor:
+        """The value of each row, in units of `reward_scale`."""
+
+    def encode(self, inputs: Tensors) -> list[Tensor]:
+        return [encoder.forward(inputs[name]) for name, encoder in self._encoders]
+
+    def reward_scale(self) -> float:
+        """What a learner divides rewards by."""
+        return 1.0 if self.returns is None else float(self.returns.spread())
+
+    def normalizers(self) -> dict[str, Normalizer]:
+        named = {name: encoder.normalizer for name, encoder in self._encoders} | {RETURN: self.returns}
+        return {name: normalizer for name, normalizer in named.items() if normalizer is not None}
+
+    def absorb(self, moments: Mapping[str, Moments]) -> None:
+        normalizers = self.normalizers()
+        for name, measured in moments.items():
+            normalizers[name].absorb(measured)
+
+    def get_weights(self) -> Columns:
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(torch.from_numpy(np.array(weights[name])))

@@ -1,0 +1,45 @@
+"""The policy of value-based algorithms such as DQN."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from covey.actors.policies.policy import Architecture, Policy, Tensors
+from covey.actors.spaces.actions import MASK
+
+
+class QPolicy(Policy):
+    """Epsilon-greedy over action values, with dueling heads (Wang et al., 2016) if asked."""
+
+    def __init__(self, architecture: Architecture, dueling: bool = False) -> None:
+        super().__init__(architecture)
+        self.tower = architecture.tower()
+        self.dueling = dueling
+        self.head = nn.Linear(self.tower.width, self.spaces.actions.size + dueling)
+
+    def action_values(self, inputs: Tensors) -> Tensor:
+        """[batch, actions], with minus infinity for illegal actions."""
+        values: Tensor = self.head.forward(self.tower.forward(self.encode(inputs)))
+        mask = inputs.get(MASK)
+        if self.dueling:
+            state_value, advantages = values[:, :1], values[:, 1:]
+            if mask is None or not self.spaces.masked:
+                baseline = advantages.mean(1, keepdim=True)
+            else:
+                baseline = (advantages * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)
+            values = advantages + (state_value - baseline)
+        return values if mask is None else torch.where(mask, values, -math.inf)
+
+    def explore(self, normal: Tensor, epsilon: Tensor) -> Tensor:
+        # The largest of n draws tells whether to explore, and nothing about which of them it is, since
+        # its CDF to the nth power is uniform. Noise that dwarfs the values then picks a legal action evenly.
+        chance = torch.special.log_ndtr(normal.amax(-1)) * normal.shape[-1]
+        explores: Tensor = chance <= epsilon.log()
+        return normal * (explores * 1e30).unsqueeze(-1)
+
+    def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
+        return (self.action_values(inputs) + noise).argmax(1), {}
+
+    def value(self, inputs: Tensors) -> Tensor:
+        return self.action_values(inputs).amax(1)

@@ -1,0 +1,120 @@
+"""A policy from end to end as one module: raw float32 inputs to the env's own action, and the value."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covey.actors.policies.policy import Policy, to_tensors
+from covey.actors.policies.q_policy import QPolicy
+from covey.actors.serving.model import ACTION, EPSILON, VALUE, Specs, TensorSpec
+from covey.actors.spaces import Spaces
+from covey.actors.spaces.actions import MASK, Choices, Continuous
+from covey.common.errors import ConfigError
+from covey.common.state import Array, Columns
+
+FLOAT = np.dtype(np.float32)
+LARGEST_WHOLE = 2**24
+"""Up to here, float32 holds every whole number."""
+
+
+class PolicyGraph(nn.Module):
+    """Export traces `forward`. As it is, this is also a `Model`."""
+
+    def __init__(self, policy: Policy, stochastic: bool) -> None:
+        super().__init__()
+        if stochastic and isinstance(policy, QPolicy):
+            raise ConfigError(
+                "stochastic needs a distribution to sample from, as PPO has, and this policy has only "
+                "action values. Leave it out."
+            )
+        spaces, actions = policy.spaces, policy.spaces.actions
+        _require_exact_in_float32(spaces)
+        self.policy, self.stochastic = policy, stochastic
+        self.decoder = _Offset(actions) if isinstance(actions, Choices) else _Rescale(actions)
+        self._reward_scale = policy.reward_scale()
+        self._action_shape = spaces.action_space.shape or ()
+        self._has_bits = isinstance(actions, Choices) and actions.has_bits
+
+        shapes = {name: part.shape for name, part in spaces.parts.items()}
+        if spaces.masked:
+            shapes[MASK] = (actions.size // 2 if self._has_bits else actions.size,)
+        if stochastic:
+            shapes[EPSILON] = (policy.noise_size,)
+        self.inputs: Specs = {name: TensorSpec(shape, FLOAT) for name, shape in shapes.items()}
+        self.outputs: Specs = {ACTION: TensorSpec(self._action_shape, FLOAT), VALUE: TensorSpec((), FLOAT)}
+        self.rows: int | None = None
+        self.spaces: Spaces | None = spaces
+
+    def forward(self, *columns: Tensor) -> tuple[Tensor, Tensor]:
+        """`columns` are in the order of `inputs`."""
+        inputs = dict(zip(self.inputs, columns, strict=True))
+        if MASK in inputs:
+            inputs[MASK] = self._legal(inputs[MASK])
+        noise = torch.zeros(1, self.policy.noise_size)
+        if self.stochastic:
+            noise = self.policy.explore(inputs.pop(EPSILON), torch.zeros(1))
+        action, _ = self.policy(inputs, noise)
+        rows = columns[0].shape[0]
+        decoded = self.decoder(action.float().reshape(rows, *self._action_shape))
+        return decoded, self.policy.value(inputs) * self._reward_scale
+
+    def _legal(self, mask: Tensor) -> Tensor:
+        if self._has_bits:  # Gymnasium's form: 0 for off, 1 for on, 2 for free.
+            mask = torch.stack([(mask - 1).abs(), mask], 2).flatten(1)
+        return mask > 0.5
+
+    @torch.inference_mode()
+    def run(self, inputs: Columns) -> Columns:
+        tensors = to_tensors(inputs)
+        action, value = self.forward(*(tensors[name] for name in self.inputs))
+        return {ACTION: action.numpy(), VALUE: value.numpy()}
+
+
+class _Offset(nn.Module):
+    """`Choices.decode` in float32."""
+
+    def __init__(self, choices: Choices) -> None:
+        super().__init__()
+        self.start = _constant(choices.start)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return action + self.start
+
+
+class _Rescale(nn.Module):
+    """`Continuous.decode` in float32."""
+
+    def __init__(self, box: Continuous) -> None:
+        super().__init__()
+        self.middle, self.reach = _constant(box.middle), _constant(box.reach)
+        self.low, self.high = _constant(-_at_most(-box.low)), _constant(_at_most(box.high))
+        self._is_whole = box.space.low.dtype.kind != "f"
+
+    def forward(self, action: Tensor) -> Tensor:
+        scaled = self.middle + self.reach * action
+        return (scaled.round() if self._is_whole else scaled).maximum(self.low).minimum(self.high)
+
+
+def _constant(values: Array) -> Tensor:
+    return nn.Buffer(torch.tensor(values, dtype=torch.float32))
+
+
+def _at_most(bound: Array) -> Array:
+    """The nearest finite float32 that is not above it: rounding must not widen a float64 Box."""
+    largest = float(np.finfo(FLOAT).max)
+    rounded = np.clip(bound, -largest, largest).astype(FLOAT)
+    return np.where(rounded > bound, np.nextafter(rounded, FLOAT.type(-largest)), rounded)
+
+
+def _require_exact_in_float32(spaces: Spaces) -> None:
+    ranges = {name: (part.start, part.sizes) for name, part in spaces.parts.items()}
+    if isinstance(spaces.actions, Choices):
+        ranges[ACTION] = (spaces.actions.start, spaces.actions.sizes)
+    for name, (start, sizes) in ranges.items():
+        if start is None or sizes is None:
+            continue
+        if start.min() < -LARGEST_WHOLE or (start.ravel() + sizes.ravel() - 1).max() > LARGEST_WHOLE:
+            raise ConfigError(
+                f"'{name}' has discrete values beyond {LARGEST_WHOLE:,}, which float32 cannot tell apart. "
+                "Give its space a start nearer to 0, or use policy.act."
+            )

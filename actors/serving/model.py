@@ -1,0 +1,42 @@
+"""What an inferer runs: a function from named batches to named batches."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from covey.actors.spaces import Spaces
+from covey.common.state import Columns
+
+EPSILON, ACTION, VALUE = "epsilon", "action", "value"
+SPACES_KEY = "covey.spaces"
+"""The entry of an ONNX file's metadata that marks it as a policy."""
+
+
+class TensorSpec(NamedTuple):
+    """One agent's share of an input or output: no batch axis, and None for a size that is free."""
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            size in (None, given) for size, given in zip(self.shape, shape, strict=True)
+        )
+
+
+Specs = Mapping[str, TensorSpec]
+
+
+class Model(Protocol):
+    inputs: Specs
+    outputs: Specs
+    rows: int | None
+    """The one batch size that it takes, if its first axis is fixed."""
+    spaces: Spaces | None
+    """For one of covey's policies."""
+
+    def run(self, inputs: Columns) -> Columns: ...

@@ -1,0 +1,109 @@
+"""Whether an exported model acts as its policy does, on made-up observations."""
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from covey.actors.policies.policy import Policy, Tensors, to_tensors
+from covey.actors.serving.graph import PolicyGraph
+from covey.actors.serving.model import ACTION, EPSILON, VALUE, Model
+from covey.actors.spaces.actions import MASK, Choices, Continuous
+from covey.actors.spaces.observations import Part
+from covey.common.errors import CoveyError
+from covey.common.state import Array, Columns
+
+BATCH_SIZES = (1, 7, 32)
+TOLERANCE = 1e-3
+
+
+def trial_inputs(graph: PolicyGraph, rows: int, generator: np.random.Generator) -> Columns:
+    policy = graph.policy
+    inputs = {name: _trial_part(policy, part, rows, generator) for name, part in policy.spaces.parts.items()}
+    if MASK in graph.inputs:
+        inputs[MASK] = _trial_masks(policy.spaces.choices, rows, generator)
+    if EPSILON in graph.inputs:
+        # Further out, Erf in float32 is too coarse for the tolerance.
+        inputs[EPSILON] = generator.standard_normal((rows, policy.noise_size)).clip(-3, 3)
+    return {name: column.astype(np.float32) for name, column in inputs.items()}
+
+
+def _trial_part(policy: Policy, part: Part, rows: int, generator: np.random.Generator) -> Array:
+    shape = (rows, *part.shape)
+    if part.sizes is not None and part.start is not None:
+        return np.asarray(part.start + generator.integers(part.sizes, size=shape))
+    space = part.within(policy.spaces.observation_space)
+    if not isinstance(space, Box):
+        return generator.integers(2, size=shape)
+    low, high = (bound.astype(np.float64).clip(-1e30, 1e30) for bound in (space.low, space.high))
+    values = generator.standard_normal(shape)
+    if (normalizer := policy.normalizers().get(part.name)) is not None:
+        values = normalizer.mean.numpy() + np.sqrt(normalizer.variance.numpy()) * values
+    else:
+        values = np.where(high - low < 1e6, generator.uniform(low, high, shape), values)
+    return np.clip(values if part.dtype.kind == "f" else values.round(), low, high)
+
+
+def _trial_masks(choices: Choices, rows: int, generator: np.random.Generator) -> Array:
+    if choices.has_bits:
+        return generator.integers(3, size=(rows, len(choices.sizes)))
+    masks = generator.random((rows, choices.size)) < 0.5
+    one_each = choices.offsets + generator.integers(choices.sizes, size=(rows, len(choices.sizes)))
+    np.put_along_axis(masks, one_each, True, axis=1)
+    return masks
+
+
+def require_agreement(model: Model, graph: PolicyGraph, generator: np.random.Generator) -> None:
+    for rows in BATCH_SIZES:
+        inputs = trial_inputs(graph, rows, generator)
+        try:
+            outputs = model.run(inputs)
+        except Exception as error:  # The runtime's errors share no narrower base.
+            raise _failure(f"it cannot run a batch of {rows} ({error})") from error
+        if wrong := _differing(graph.policy, inputs, outputs):
+            raise _failure(f"on a batch of {rows}, its {wrong} differs from the policy's")
+
+
+def _failure(problem: str) -> CoveyError:
+    return CoveyError(
+        f"The ONNX model failed its check, and was not written: {problem}. A network must have finite "
+        "weights, take any batch size, and in eval mode depend on nothing but its input."
+    )
+
+
+@torch.inference_mode()
+def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
+    """Takes the way of `policy.act`, not the graph's, so that masks and decoding are checked too."""
+    spaces, rows = policy.spaces, len(next(iter(raw.values())))
+    columns = {name: raw[name].astype(part.dtype) for name, part in spaces.parts.items()}
+    if MASK in raw:
+        columns[MASK] = np.array([spaces.choices.read_mask(mask) for mask in raw[MASK].astype(np.int8)])
+    inputs, noise = to_tensors(columns), torch.zeros(rows, policy.noise_size)
+    if EPSILON in raw:
+        noise = policy.explore(torch.tensor(raw[EPSILON]), torch.zeros(1))
+
+    values = policy.value(inputs).numpy()
+    slack = TOLERANCE * max(1.0, float(np.abs(values).max()))
+    if not (np.abs(outputs[VALUE] / policy.reward_scale() - values) <= slack).all():
+        return VALUE
+    if isinstance(spaces.actions, Choices):
+        agrees = _same_choices(policy, inputs, noise, outputs[ACTION], max(TOLERANCE, slack / 100))
+    else:
+        agrees = _same_amounts(spaces.actions, policy(inputs, noise)[0].numpy(), outputs[ACTION])
+    return None if agrees else ACTION
+
+
+def _same_choices(policy: Policy, inputs: Tensors, noise: torch.Tensor, given: Array, slack: float) -> bool:
+    """Rounding may break a near tie either way, so the model's choice gets a small head start."""
+    choices = policy.spaces.choices
+    indices = (given - choices.start).reshape(len(given), -1).astype(np.int64)
+    if not ((indices >= 0) & (indices < choices.sizes)).all():
+        return False
+    head_start = torch.zeros_like(noise).scatter(1, torch.tensor(indices + choices.offsets), slack)
+    return np.array_equal(choices.decode(policy(inputs, noise + head_start)[0].numpy()), given)
+
+
+def _same_amounts(box: Continuous, action: Array, given: Array) -> bool:
+    slack = TOLERANCE * (1 + np.abs(action))
+    least, most = (box.decode(action + sign * slack).astype(np.float64) for sign in (-1, 1))
+    rounding = 2 * np.finfo(np.float16 if box.space.dtype == np.float16 else np.float32).eps * np.abs(given)
+    return bool(((least - rounding <= given) & (given <= most + rounding)).all())

@@ -1,0 +1,126 @@
+"""Wrappers that stand in for an inferer, and the one that fills an input with noise."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from covey.actors.noise import NoiseSource, NormalNoise
+from covey.actors.serving.batches import Id, require_named
+from covey.actors.serving.model import EPSILON, Specs
+from covey.common.errors import ConfigError, suggest
+from covey.common.seeding import derive_seed
+from covey.common.state import Columns
+
+
+class InfererLike(Protocol):
+    @property
+    def inputs(self) -> Specs: ...
+
+    @property
+    def raw_inputs(self) -> Specs: ...
+
+    @property
+    def outputs(self) -> Specs: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def agents(self) -> frozenset[Hashable]: ...
+
+    def begin_agent(self, agent: Hashable) -> None: ...
+
+    def end_agent(self, agent: Hashable) -> None: ...
+
+    def infer(self, observations: Mapping[Id, Mapping[str, Any]]) -> dict[Id, Columns]: ...
+
+    def swap(self, model: Any) -> None: ...
+
+
+class Wrapper:
+    """Passes everything on to `inner`, an `Inferer` or another wrapper. Subclass it to change a part."""
+
+    def __init__(self, inner: InfererLike) -> None:
+        if not hasattr(inner, "infer"):
+            raise ConfigError(f"A wrapper takes an Inferer or another wrapper, not a {type(inner).__name__}.")
+        self.inner = inner
+
+    @property
+    def inputs(self) -> Specs:
+        return self.inner.inputs
+
+    @property
+    def raw_inputs(self) -> Specs:
+        return self.inner.raw_inputs
+
+    @property
+    def outputs(self) -> Specs:
+        return self.inner.outputs
+
+    @property
+    def batch_size(self) -> int:
+        return self.inner.batch_size
+
+    @property
+    def agents(self) -> frozenset[Hashable]:
+        return self.inner.agents
+
+    def begin_agent(self, agent: Hashable) -> None:
+        self.inner.begin_agent(agent)
+
+    def end_agent(self, agent: Hashable) -> None:
+        self.inner.end_agent(agent)
+
+    def infer(self, observations: Mapping[Id, Mapping[str, Any]]) -> dict[Id, Columns]:
+        return self.inner.infer(observations)
+
+    def swap(self, model: Any) -> None:
+        self.inner.swap(model)
+
+
+class NoiseInjector(Wrapper):
+    """Hides the input `name`, and fills it with fresh noise for every agent on every call.
+
+    Args:
+        noise: By default a `NormalNoise` seeded from `name`, so that stacked injectors draw different noise.
+    """
+
+    def __init__(self, inner: InfererLike, name: str, noise: NoiseSource | None = None) -> None:
+        super().__init__(inner)
+        if name not in inner.inputs:
+            problem = "is already filled by another wrapper" if name in inner.raw_inputs else "is unknown"
+            hint = " A policy has it with stochastic=True." if name == EPSILON else ""
+            raise ConfigError(
+                f"The input '{name}' {problem}. There is: {', '.join(inner.inputs)}."
+                + ("" if name in inner.raw_inputs else suggest(name, inner.inputs) or hint)
+            )
+        spec = inner.inputs[name]
+        if None in spec.shape or spec.dtype.kind != "f":
+            raise ConfigError(f"Noise needs an input of floats with a fixed shape, and '{name}' is {spec}.")
+        if noise is not None and (isinstance(noise, type) or not hasattr(noise, "draw")):
+            raise ConfigError(f"noise must be an object with draw(shape), like NormalNoise(1), not {noise}.")
+        self.name = name
+        self.noise = NormalNoise(derive_seed(0, name)) if noise is None else noise
+        self._shape = tuple(size for size in spec.shape if size is not None)
+
+    @property
+    def inputs(self) -> Specs:
+        return {name: spec for name, spec in self.inner.inputs.items() if name != self.name}
+
+    def infer(self, observations: Mapping[Id, Mapping[str, Any]]) -> dict[Id, Columns]:
+        visible = self.inputs
+        for agent, given in observations.items():
+            require_named(agent, given, visible)
+            if self.name in given:
+                raise ConfigError(
+                    f"For agent {agent!r}, '{self.name}' is filled by a NoiseInjector. Leave it out."
+                )
+        shape = (len(observations), *self._shape)
+        drawn = np.asarray(self.noise.draw(shape))
+        if drawn.shape != shape:
+            raise ConfigError(
+                f"The noise for '{self.name}' has shape {drawn.shape}, but {shape} was asked for."
+            )
+        rows = zip(observations.items(), drawn, strict=True)
+        return self.inner.infer({agent: {**given, self.name: noise} for (agent, given), noise in rows})

@@ -1,0 +1,172 @@
+"""An observation space as a flat list of named parts, each one array."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from covey.common.errors import ConfigError
+from covey.common.state import Array
+
+MAX_FEATURES = 10_000_000
+
+
+class BadValue(Exception):
+    """A value that does not fit its space. Whoever knows the env and the step words the full error."""
+
+    def __init__(self, field: str, problem: str, row: int | None = None) -> None:
+        super().__init__(f"{field} {problem}")
+        self.field, self.problem, self.row = field, problem, row
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One leaf of an observation space."""
+
+    path: tuple[Any, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    """How it is stored: floats as float32, all else as the space has it."""
+    sizes: Array | None = None
+    """For a discrete part, the number of values of each element."""
+    start: Array | None = None
+    scale: float = 1.0
+    channel_axes: tuple[int, ...] | None = None
+    """For an image, the axes that are not its height and width."""
+    continuous: bool = False
+    """Whether observation normalization applies."""
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, ("observation", *self.path)))
+
+    @property
+    def encoded_shape(self) -> tuple[int, ...]:
+        """What a network is given: one-hot if discrete, [channels, height, width] for an image."""
+        if self.sizes is not None:
+            return (int(self.sizes.sum()),)
+        if self.channel_axes is None:
+            return self.shape or (1,)
+        sides = [size for axis, size in enumerate(self.shape) if axis not in self.channel_axes]
+        return (math.prod(self.shape) // math.prod(sides), *sides)
+
+    def within(self, nested: Any) -> Any:
+        """This part of anything that is nested as observations are, such as their space."""
+        for key in self.path:
+            nested = nested[key]
+        return nested
+
+    def read(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
+        """This part of an observation, or of a batch of them. It may share the env's memory."""
+        try:
+            for key in self.path:
+                observation = observation[key]
+        except (KeyError, IndexError, TypeError):
+            raise BadValue(self.name, "is missing") from None
+        try:
+            value = np.asarray(observation)
+        except ValueError:
+            raise BadValue(self.name, f"is ragged, but its space has shape {self.shape}") from None
+        if value.shape != batch + self.shape:
+            raise BadValue(self.name, f"has shape {value.shape}, but its space has {batch + self.shape}")
+        return value if value.dtype == self.dtype else self._cast(value)
+
+    def _cast(self, value: Array) -> Array:
+        if value.dtype.kind not in "biuf":
+            raise BadValue(self.name, f"is not numeric: {value!r:.60}")
+        with np.errstate(all="ignore"):
+            cast = value.astype(self.dtype)
+        if self.dtype.kind != "f" and (changed := cast != value).any():
+            raise BadValue(
+                self.name, f"holds {value[changed][0]}, which its space's {self.dtype} cannot hold"
+            )
+        return cast
+
+    def check(self, batch: Array) -> None:
+        """Raise for the first row that is not finite, or is outside a discrete space."""
+        if self.sizes is not None and self.start is not None:
+            good, problem = (batch >= self.start) & (batch < self.start + self.sizes), "is outside its space"
+        elif self.dtype.kind == "f":
+            good, problem = np.isfinite(batch), "is NaN or infinite"
+        else:
+            return
+        if not good.all():
+            where = tuple(np.argwhere(~good)[0])
+            raise BadValue(self.name, f"{problem} ({batch[where]})", row=int(where[0]))
+
+
+def parts_of(space: spaces.Space[Any], stacked: bool = False) -> list[Part]:
+    parts = list(_leaves(space, (), stacked))
+    if not parts:
+        raise ConfigError(f"The observation space {space} is empty. Give it at least one value.")
+    if len({part.name for part in parts}) < len(parts):
+        raise ConfigError("Two parts of the observation have the same dotted name. Rename one of the keys.")
+    features = sum(math.prod(part.encoded_shape) for part in parts)
+    if features > MAX_FEATURES:
+        raise ConfigError(
+            f"An observation comes to {features:,} network inputs, and the limit is {MAX_FEATURES:,}. "
+            "Shrink images, and use a Box for numbers that are quantities, since a Discrete is one-hot."
+        )
+    return parts
+
+
+def _leaves(space: spaces.Space[Any], path: tuple[Any, ...], stacked: bool) -> Iterator[Part]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, child in children:
+            if not isinstance(key, str | int | np.integer):
+                raise ConfigError(
+                    f"The observation has the key {key!r}. Use strings or whole numbers as keys."
+                )
+            yield from _leaves(child, (*path, key), stacked)
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
+        yield Part(path, sizes.shape, sizes.dtype, sizes, np.asarray(space.start, np.int64))
+    elif isinstance(space, spaces.MultiBinary):
+        yield Part(path, space.shape, np.dtype(np.int8))
+    elif isinstance(space, spaces.Box):
+        if space.low.size:
+            yield _box_part(space, path, stacked)
+    else:
+        name = ".".join(map(str, ("observation", *path)))
+        raise ConfigError(
+            f"{name} is a {type(space).__name__} space, which covey cannot feed to a network. Use Box, "
+            "Discrete, MultiDiscrete or MultiBinary, nested in Dict or Tuple as you like."
+        )
+
+
+def _box_part(space: spaces.Box, path: tuple[Any, ...], stacked: bool) -> Part:
+    dtype = np.dtype(np.float32 if space.low.dtype.kind == "f" else space.low.dtype)
+    channel_axes = _channel_axes(space.shape, dtype, stacked)
+    largest = max(abs(float(space.low.min())), abs(float(space.high.max())))
+    is_pixels = (channel_axes is not None or dtype == np.uint8) and 0 < largest < 2**16
+    return Part(
+        path,
+        space.shape,
+        dtype,
+        scale=1 / largest if is_pixels else 1.0,
+        channel_axes=channel_axes,
+        continuous=channel_axes is None or (dtype.kind == "f" and not is_pixels),
+    )
+
+
+def _is_channels_first(first: int, middle: int, last: int) -> bool:
+    """Two equal neighbours are the sides of a board. Otherwise the shorter outer axis holds the channels."""
+    return middle == last if (first == middle) != (middle == last) else first < last
+
+
+def _channel_axes(shape: tuple[int, ...], dtype: np.dtype[Any], stacked: bool) -> tuple[int, ...] | None:
+    """None unless the shape is an image's."""
+    axes: tuple[int, ...]
+    if len(shape) == 2 and dtype == np.uint8 and not stacked and min(shape) >= 16:
+        axes = ()
+    elif len(shape) == 3:
+        axes = (0,) if stacked or _is_channels_first(*shape) else (2,)
+    elif len(shape) == 4:
+        axes = (0, 1) if _is_channels_first(*shape[1:]) else (0, 3)
+    else:
+        return None
+    return axes if all(size >= 5 for axis, size in enumerate(shape) if axis not in axes) else None

@@ -1,0 +1,152 @@
+"""All that a policy has to know about its environment, and its form as JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from covey.actors.spaces.actions import MASK, Choices, actions_of
+from covey.actors.spaces.observations import BadValue, parts_of
+from covey.common.errors import ConfigError
+from covey.common.state import Array, Columns, State
+
+
+class Spaces:
+    """An env's spaces. A policy's *inputs* are its observation parts by name, and the mask if any."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        masked: bool = False,
+        frame_stack: int = 1,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.masked, self.frame_stack = masked, frame_stack
+        self.parts = {part.name: part for part in parts_of(observation_space, stacked=frame_stack > 1)}
+        self.actions = actions_of(action_space)
+        if masked and not isinstance(self.actions, Choices):
+            raise ConfigError(
+                "The env gives info['action_mask'], which cannot apply to Box actions. "
+                "Pass --no-action-mask to leave it out."
+            )
+        for name, part in self.parts.items():
+            if frame_stack > 1 and part.shape[:1] != (frame_stack,):
+                raise ConfigError(
+                    f"frame_stack={frame_stack} declares that observations are stacks of {frame_stack} "
+                    f"frames, but {name} has shape {part.shape}. Wrap the env in FrameStackObservation."
+                )
+
+    @property
+    def choices(self) -> Choices:
+        if not isinstance(self.actions, Choices):
+            raise BadValue(MASK, "cannot apply to Box actions")
+        return self.actions
+
+    def empty(self, rows: int) -> Columns:
+        inputs = {name: np.zeros((rows, *part.shape), part.dtype) for name, part in self.parts.items()}
+        if self.masked:
+            inputs[MASK] = np.ones((rows, self.actions.size), np.bool_)
+        return inputs
+
+    def write(self, inputs: Columns, row: int, observation: Any, mask: Any, terminated: bool = False) -> None:
+        """Copy one observation and its mask into a row of `empty`. A terminated one needs no mask."""
+        for name, part in self.parts.items():
+            inputs[name][row] = part.read(observation)
+        self.write_mask(inputs, row, mask, terminated)
+
+    def write_mask(self, inputs: Columns, row: int, mask: Any, terminated: bool) -> None:
+        if terminated:
+            return
+        if self.masked:
+            if mask is None:
+                raise BadValue(MASK, "is missing from info, though the first reset gave one", row)
+            inputs[MASK][row] = self.choices.read_mask(mask)
+        elif mask is not None:
+            raise BadValue(MASK, "is in info, but the first reset gave none; return it from reset too", row)
+
+    def check(self, inputs: Columns) -> None:
+        for name, part in self.parts.items():
+            part.check(inputs[name])
+        if MASK in inputs:
+            self.choices.check_masks(inputs[MASK])
+
+    def to_json(self) -> State:
+        return {
+            "observation_space": _describe(self.observation_space),
+            "action_space": _describe(self.action_space),
+            "masked": self.masked,
+            "frame_stack": self.frame_stack,
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Spaces":
+        return cls(
+            _build(saved["observation_space"]),
+            _build(saved["action_space"]),
+            saved["masked"],
+            saved["frame_stack"],
+        )
+
+    def require_same(self, other: "Spaces", fields: tuple[str, ...]) -> None:
+        """Raise unless `other`, an env's spaces, agrees in `fields` with these, a run's."""
+        ours, theirs = self.to_json(), other.to_json()
+        for field in fields:
+            if ours[field] != theirs[field]:
+                raise ConfigError(
+                    f"The env does not fit the run: {field} was {getattr(self, field)}, and is now "
+                    f"{getattr(other, field)}. Use the env and env_args that the run was trained with."
+                )
+
+
+def _describe(space: spaces.Space[Any]) -> State:
+    kind: State
+    match space:
+        case spaces.Dict():
+            return {
+                "type": "Dict",
+                "spaces": [[_key(key), _describe(child)] for key, child in space.spaces.items()],
+            }
+        case spaces.Tuple():
+            return {"type": "Tuple", "spaces": [_describe(child) for child in space.spaces]}
+        case spaces.Discrete():
+            kind = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case spaces.MultiDiscrete():
+            kind = {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        case spaces.Box():
+            kind = {"type": "Box", "low": _bound(space.low), "high": _bound(space.high)}
+        case _:
+            kind = {"type": "MultiBinary"}
+    return {**kind, "shape": list(space.shape or ()), "dtype": str(space.dtype)}
+
+
+def _key(key: Any) -> str | int:
+    return str(key) if isinstance(key, str) else int(key)
+
+
+def _bound(bound: Array) -> list[Any]:
+    """Flat, or one value if all are the same. JSON has no infinity, so that is a string."""
+    values = bound.ravel()
+    values = values[:1] if (values == values[:1]).all() else values
+    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def _build(saved: Mapping[str, Any]) -> spaces.Space[Any]:
+    match saved["type"]:
+        case "Dict":
+            return spaces.Dict([(key, _build(child)) for key, child in saved["spaces"]])
+        case "Tuple":
+            return spaces.Tuple([_build(child) for child in saved["spaces"]])
+        case "Discrete":
+            return spaces.Discrete(saved["n"], start=saved["start"], dtype=saved["dtype"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(saved["nvec"], start=saved["start"], dtype=saved["dtype"])
+        case "MultiBinary":
+            return spaces.MultiBinary(saved["shape"])
+        case "Box":
+            low, high = (
+                np.resize(np.array(saved[end], saved["dtype"]), saved["shape"]) for end in ("low", "high")
+            )
+            return spaces.Box(low, high, dtype=saved["dtype"])
+    raise ValueError(f"unknown space type {saved['type']!r}")

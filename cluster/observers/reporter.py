@@ -1,0 +1,90 @@
+"""From settled rounds and evaluations to reports, and the history of those."""
+
+import collections
+import time
+from collections.abc import Callable, Iterable
+
+from covey.cluster.observers.events import Report, Summary, summarize
+from covey.cluster.schedules.evaluations import RETURN_TAG
+from covey.cluster.schedules.schedule import Settled
+from covey.cluster.workers.fleet import Fleet
+from covey.cluster.workers.reports import Evaluated
+from covey.common.metrics import Tally, add_to, means
+
+SPEED_WINDOW = 1.0
+"""Seconds. Work is counted when a call ends, so a shorter window would show little but that grain."""
+
+
+def crosses(interval: int | None, before: int, after: int) -> bool:
+    return bool(interval and after // interval > before // interval)
+
+
+class Reporter:
+    def __init__(self, history: Iterable[Report], every: int | None, send: Callable[[Report], None]) -> None:
+        self._history, self._every, self._send = list(history), every, send
+        self._tally: Tally = {}
+        self._reported_steps = 0
+        self._last: Settled | None = None
+        self._mark: tuple[float, Settled, collections.Counter[str]] | None = None
+
+    def rewind(self, steps: int) -> None:
+        self._history = [report for report in self._history if report.steps <= steps]
+        self._tally, self._reported_steps, self._last, self._mark = {}, steps, None, None
+
+    def _emit(self, report: Report) -> None:
+        self._history.append(Report(report.steps, report.metrics))
+        self._send(report)
+
+    def round(self, settled: Settled, fleet: Fleet, recoveries: int) -> dict[str, float | str]:
+        """Returns the round's own metrics."""
+        speeds = {tag: (value, 1) for tag, value in self._speeds(settled, fleet).items()}
+        add_to(self._tally, settled.tally | speeds)
+        self._last = settled
+        totals = {"charts/recoveries": recoveries, "charts/updates": settled.updates, **settled.totals}
+        self._tally |= {tag: (total, 1) for tag, total in totals.items()}
+        if crosses(self._every, self._reported_steps, settled.steps):
+            self.flush()
+        return means(settled.tally | speeds)
+
+    def flush(self) -> None:
+        if self._last and self._last.steps > self._reported_steps:
+            self._emit(Report(self._last.steps, means(self._tally)))
+            self._tally, self._reported_steps = {}, self._last.steps
+
+    def _speeds(self, settled: Settled, fleet: Fleet) -> dict[str, float]:
+        now = time.perf_counter()
+        if self._mark and now - self._mark[0] < SPEED_WINDOW:
+            return {}
+        mark, self._mark = self._mark, (now, settled, fleet.busy.copy())
+        if mark is None:
+            return {}
+        then, before, busy = mark
+        speeds = {"charts/SPS": settled.steps - before.steps, "charts/UPS": settled.updates - before.updates}
+        shares = {
+            f"utilization/{role}": min(
+                1.0, (fleet.busy[role] - busy[role]) / len(fleet.having(role)) / (now - then)
+            )
+            for role in dict.fromkeys(member.role for member in fleet.members)
+        }
+        return {tag: count / (now - then) for tag, count in speeds.items()} | shares
+
+    def evaluation(self, steps: int, result: Evaluated) -> None:
+        """One that was under way at a checkpoint is played again after it, but reported only once."""
+        if not self.has_evaluation(steps):
+            self._emit(Report(steps, result.metrics, result.video))
+
+    def has_evaluation(self, steps: int) -> bool:
+        return any(
+            report.steps == steps and RETURN_TAG in report.metrics for report in reversed(self._history)
+        )
+
+    def metrics_at(self, steps: float) -> dict[str, float | str]:
+        return {
+            tag: value
+            for report in self._history[:]
+            if report.steps <= steps
+            for tag, value in report.metrics.items()
+        }
+
+    def summary(self) -> dict[str, Summary]:
+        return summarize(self._history)

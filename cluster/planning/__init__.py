@@ -1,0 +1,1 @@
+"""From the user's settings to a checked experiment, before anything starts. Internal."""

@@ -1,0 +1,185 @@
+"""The settings of a run, whatever its algorithm."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from covey.common.settings import Count, Real, Settings
+
+Positive = Annotated[Count, Field(ge=1, le=10**15)]
+Interval = Annotated[Count, Field(ge=0, le=10**15)]
+Threads = Annotated[Count, Field(ge=1, le=1_024)]
+Cpus = Annotated[Real, Field(ge=0, le=1_024)]
+Seconds = Annotated[Real, Field(gt=0, le=10**7)]
+_PLACEMENT = (
+    "address",
+    "wait_for_resources",
+    *(f"{role}_{what}" for role in ("actor", "learner", "shard") for what in ("cpus", "resources")),
+)
+
+
+def _preset_name(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "auto" if value else "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+class RunConfig(Settings):
+    """Intervals and budgets count env steps, and fire at the first round that reaches them."""
+
+    steps: Positive = 100_000
+    """The budget, over all actors."""
+    anneal_steps: Positive | None = None
+    """The steps that schedules run over. Default: the first budget."""
+    seed: Annotated[Count, Field(ge=0, lt=2**63)] = 0
+    """Every random draw of the run comes from this."""
+    dir: str | None = None
+    """The run directory: a new path, or a pyarrow filesystem URI. Default: runs/ALGORITHM-ENV-TIME."""
+    preset: Annotated[str, BeforeValidator(_preset_name)] = "auto"
+    """Shipped settings that take the defaults' place: auto for the env's own, off, or a preset's name."""
+    init_from: str | None = None
+    """A run or policy file whose weights to start from. It also gives the algorithm, env and network."""
+    prefill: str | None = None
+    """Parquet episodes to load into the replay before the first step."""
+
+    env_args: dict[str, Any] = Field(default={})
+    """Keyword arguments for the env. As a flag: --env-arg KEY=VALUE, once for each."""
+    native_envs: bool = True
+    """Use the env's native vector form if it has one."""
+    action_mask: bool = True
+    """Apply info['action_mask'] if the env gives it."""
+    frame_stack: Annotated[Count, Field(ge=1, le=256)] | None = None
+    """Declares that observations are stacks of this many frames. Default: that of FrameStackObservation."""
+    clip_rewards: bool | None = None
+    """Learn from rewards clipped to [-1, 1]. Reported returns stay the env's own. Default: for Atari."""
+
+    actors: Annotated[Count, Field(ge=1, le=1_024)] = 1
+    """Processes that step envs."""
+    envs_per_actor: Annotated[Count, Field(ge=1, le=16_384)] = 8
+    """Envs that an actor steps as one batch."""
+    rollout_steps: Annotated[Count, Field(ge=1, le=100_000)] = 64
+    """Steps of each env in one round."""
+    shards: Annotated[Count, Field(ge=1, le=256)] | None = None
+    """Processes that hold the replay, for an algorithm that has one. Default: 1."""
+    schedule: Literal["lockstep", "async"] = "lockstep"
+    """lockstep is reproducible. async is not, but waits for no straggler and replaces workers on the fly."""
+    lag: Annotated[Count, Field(ge=0, le=16)] = 1
+    """Rounds by which the actors' weights trail the learner's. With 0 they take turns. Under async,
+    older rollouts are dropped, and PPO's default is 4."""
+    sample_slack: Positive | None = None
+    """Under async, the samples that the learner may owe before actors wait. Default: two rounds' worth."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the learner runs. auto takes a GPU if there is one."""
+    compile: bool = False
+    """Compile the update into one graph. It costs some seconds at the start, and needs a C++ compiler."""
+    deterministic: bool = True
+    """On a GPU, use deterministic kernels. Without them it is faster, and not reproducible."""
+    inline: bool = False
+    """Run everything in this process, without Ray. The weights come out the same."""
+    address: str | None = None
+    """A Ray cluster to join: HOST:PORT, auto, or local for none. Default: the job's cluster, the caller's
+    Ray, or else a private local one."""
+    actor_cpus: Cpus = 1.0
+    """Ray CPUs that each actor reserves."""
+    learner_cpus: Cpus = 1.0
+    """Ray CPUs that the learner reserves."""
+    shard_cpus: Cpus = 0.0
+    """Ray CPUs that each shard reserves."""
+    actor_resources: tuple[str, ...] = ()
+    """Further Ray resources of each actor, as NAME=AMOUNT: GPU, memory in bytes, or your cluster's own."""
+    learner_resources: tuple[str, ...] = ()
+    """Likewise for the learner. GPU=0.5 shares a GPU."""
+    shard_resources: tuple[str, ...] = ()
+    """Likewise for each shard."""
+    wait_for_resources: Annotated[Real, Field(ge=0, le=10**7)] = 0.0
+    """Seconds to wait for a cluster that is too small to grow."""
+    actor_threads: Threads = 1
+    """Torch threads of each actor. The bits depend on it."""
+    learner_threads: Threads | None = None
+    """Torch threads of the learner. The bits depend on it. Default: 1, or up to 8 for a heavy network."""
+
+    eval_every: Interval | None = None
+    """Steps between evaluations; 0 for none. Default: a tenth of the budget, within 5k and 250k;
+    with stop_at_return, a fifth of that."""
+    eval_episodes: Annotated[Count, Field(ge=1, le=10_000)] = 10
+    """Greedy episodes in one evaluation."""
+    eval_max_steps: Positive = 30_000
+    """The step at which an evaluation episode is cut short."""
+    eval_lag: Annotated[Count, Field(ge=0, le=1_000)] = 8
+    """Rounds after which an evaluation's result is read."""
+    eval_video: bool = False
+    """Show an episode of each evaluation in TensorBoard."""
+    stop_at_return: Real | None = None
+    """End the run with the first policy whose evaluation reaches this mean return."""
+
+    checkpoint_every: Interval | None = None
+    """Steps between checkpoints; 0 for only at the end and on a stop. Default: a tenth of the
+    budget, within 5k and 250k, and on an evaluation."""
+    checkpoint_replay: bool = True
+    """Save the replay, and load it on resume. Without it, a resume warms up again and is not exact."""
+    keep_last: Annotated[Count, Field(ge=1)] = 2
+    """How many of the newest checkpoints are kept."""
+    keep_best: Literal["max", "min", "off"] = "max"
+    """Also keep the checkpoint at which keep_metric was highest, or lowest."""
+    keep_metric: str = "eval/episodic_return"
+    """The TensorBoard tag that keep_best goes by."""
+    round_timeout: Seconds = 600.0
+    """Seconds that a worker may take over one call before it is replaced."""
+    storage_timeout: Seconds = 60.0
+    """Seconds for which a failing checkpoint write is tried again."""
+    max_recoveries: Annotated[Count, Field(ge=0)] = 5
+    """Recoveries in a row, with no new checkpoint between them, before the run fails."""
+
+    log_every: Positive | None = None
+    """Steps between reports. Default: a thousandth of the budget, and at least 1k."""
+    log_file: str = "experiment.log"
+    """The log of the driver and the workers: a name in the run directory, a path, or 'off'."""
+    tensorboard: bool = True
+    """Write TensorBoard events."""
+    progress: bool = True
+    """Show progress and a summary."""
+
+    def unused(self) -> dict[str, str]:
+        unused: dict[str, str] = {}
+        if self.inline:
+            ray_only = (*_PLACEMENT, "round_timeout", "max_recoveries")
+            unused |= dict.fromkeys(ray_only, "with inline, which does without Ray")
+        if self.is_async:
+            unused |= dict.fromkeys(("inline", "eval_lag", "deterministic"), "with schedule = 'async'")
+        else:
+            unused["sample_slack"] = "with schedule = 'lockstep'"
+        if self.device == "cpu":
+            unused["deterministic"] = "with device = 'cpu'"
+        if self.eval_every == 0:
+            evaluating = ("eval_episodes", "eval_max_steps", "eval_lag", "eval_video", "stop_at_return")
+            unused |= dict.fromkeys(evaluating, "with eval_every = 0")
+        if self.keep_best == "off":
+            unused["keep_metric"] = "with keep_best = 'off'"
+        return unused
+
+    @property
+    def is_async(self) -> bool:
+        return self.schedule == "async"
+
+    @property
+    def total_envs(self) -> int:
+        return self.actors * self.envs_per_actor
+
+
+LEAVE_WEIGHTS_ALONE = frozenset(
+    {
+        "steps",
+        "dir",
+        "preset",
+        "init_from",
+        "prefill",
+        "deterministic",
+        "inline",
+        "device",
+        "stop_at_return",
+        *_PLACEMENT,
+    }
+    | {"round_timeout", "storage_timeout", "max_recoveries", "tensorboard", "progress"}
+    | {name for name in RunConfig.model_fields if name.startswith(("eval_", "checkpoint_", "keep_", "log_"))}
+)
+"""Settings that a resume can change and stay exact. The device counts by what it turns out to be."""

@@ -1,0 +1,50 @@
+"""Refusing runs that cannot fit in memory, before they start."""
+
+from covey.actors.spaces.actions import MASK
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.memory import gibibytes, machine_memory, require_replay_fits
+from covey.common.errors import ConfigError
+from covey.learners.replay.spec import MAX_ENVS
+
+MAX_ROUND_BYTES = 4 * 2**30
+MAX_ROUND_STEPS = 10_000_000
+WORKER_BYTES = 200 * 2**20
+_ITEM_BYTES = 40
+_TREE_BYTES = 10
+
+
+def transition_bytes(experiment: Experiment) -> int:
+    """What one transition takes in replay."""
+    spaces, replay = experiment.spaces, experiment.algorithm.replay()
+    frame = sum(
+        row.nbytes // (1 if name == MASK else spaces.frame_stack) for name, row in spaces.empty(1).items()
+    )
+    return frame + _ITEM_BYTES + (_TREE_BYTES if replay and replay.priority_exponent is not None else 0)
+
+
+def require_fits(experiment: Experiment, on_this_machine: bool) -> None:
+    run, replay = experiment.run, experiment.algorithm.replay()
+    steps = run.total_envs * run.rollout_steps
+    if run.total_envs > MAX_ENVS or steps > MAX_ROUND_STEPS:
+        raise ConfigError(
+            f"A round would have {run.total_envs:,} envs and {steps:,} steps; the limits are "
+            f"{MAX_ENVS:,} and {MAX_ROUND_STEPS:,}. Lower actors, envs_per_actor or rollout_steps."
+        )
+    observation = sum(row.nbytes for row in experiment.spaces.empty(1).values())
+    moved = steps * max(
+        observation, replay.samples_per_insert * (2 * observation + _ITEM_BYTES) if replay else 0
+    )
+    if moved > MAX_ROUND_BYTES:
+        raise ConfigError(
+            f"A round would hand the learner {gibibytes(moved)}; the limit is {gibibytes(MAX_ROUND_BYTES)}. "
+            f"Lower rollout_steps or envs_per_actor{', or samples_per_insert' if replay else ''}."
+        )
+    if not on_this_machine:
+        return
+    if replay:
+        require_replay_fits(replay.capacity, transition_bytes(experiment), "The replay")
+    if not run.inline and run.actors * WORKER_BYTES > machine_memory():
+        raise ConfigError(
+            f"{run.actors} actors need at least {gibibytes(run.actors * WORKER_BYTES)}, and this machine has "
+            f"{gibibytes(machine_memory())}. Use fewer actors with more envs_per_actor, or a cluster."
+        )

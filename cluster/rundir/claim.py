@@ -1,0 +1,102 @@
+"""Claiming a directory for a new run or fit. Nothing that is there is ever overwritten."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from covey.cluster.rundir.fitted_runs import how_to_go_on
+from covey.cluster.rundir.lock import LOCK, Lock, acquire
+from covey.cluster.rundir.reading import CONFIG, is_run, read_run_config
+from covey.cluster.rundir.storage import Storage, open_storage
+from covey.common.config_file import format_config
+from covey.common.errors import ConfigError
+
+
+def create_run(
+    location: str | None, names: Sequence[str], config: Mapping[str, Any], stack: ExitStack
+) -> tuple[Storage, Lock]:
+    """Without a `location`, the directory is named after `names` and the time. `stack` takes the lock."""
+    absent = _absent_folders(location or "runs")
+    storage = open_storage(location or _new_name(names))
+    if not location:
+        absent.insert(0, Path(storage.location).absolute())
+    require_empty(storage)
+    with _explained(storage):
+        lock = locked(storage, stack)
+        require_empty(storage)
+        stack.enter_context(_gone_if_refused(storage, absent))
+        storage.write(CONFIG, format_config(config))
+    return storage, lock
+
+
+@contextmanager
+def _explained(storage: Storage) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot create a run in {storage.location}: {error}. Choose another dir."
+        ) from None
+
+
+def _absent_folders(location: str) -> list[Path]:
+    """Those that a run there would create, the innermost first."""
+    path = Path(location).expanduser().absolute()
+    folders = [] if "://" in location else [path, *path.parents]
+    return [folder for folder in folders if not os.path.lexists(folder)]
+
+
+@contextmanager
+def _gone_if_refused(storage: Storage, created: Sequence[Path]) -> Iterator[None]:
+    """A run that is refused before it begins loses its config. What is left of it goes here."""
+    try:
+        yield
+    except ConfigError:
+        with suppress(OSError):  # A folder that another run has begun to use stays.
+            if not storage.exists(CONFIG):
+                for name in storage.names():
+                    storage.delete(name)
+                for folder in created:
+                    folder.rmdir()
+        raise
+
+
+def locked(storage: Storage, stack: ExitStack) -> Lock:
+    """Threads that outlive the run, and a run that was taken over, can no longer write."""
+    lock = acquire(storage)
+    storage.guard.may_write = lambda: not lock.is_lost
+    stack.callback(setattr, storage.guard, "may_write", lambda: False)
+    stack.callback(lock.release)
+    return lock
+
+
+def _new_name(names: Sequence[str]) -> str:
+    stem = "runs/" + re.sub(r"[^\w.]+", "-", "-".join([*names, time.strftime("%Y%m%d-%H%M%S")]))
+    name = stem
+    for attempt in itertools.count(2):
+        with suppress(OSError):  # If the name is not merely taken, creating the run will say what is wrong.
+            os.makedirs(name)  # Claims it, against runs that start in the same second.
+            break
+        if not os.path.exists(name):
+            break
+        name = f"{stem}-{attempt}"
+    return name
+
+
+def require_empty(storage: Storage) -> None:
+    with _explained(storage):
+        if is_run(storage):
+            raise ConfigError(
+                f"{storage.location} already holds a run, and covey never overwrites one. Go on from it with "
+                f"`{how_to_go_on(read_run_config(storage), storage.location)}`, or choose another dir."
+            )
+        if not storage.is_empty(but={LOCK, f".{CONFIG}.partial"}):
+            raise ConfigError(
+                f"{storage.location} already holds other files, and covey never overwrites them. "
+                "Choose a new or empty dir."
+            )

@@ -1,0 +1,84 @@
+"""Where a run's log goes: `experiment.log`, and the console."""
+
+import logging
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.journal import Journal
+from covey.cluster.rundir.storage import LocalStorage, Storage
+
+log = logging.getLogger("covey")
+
+
+MAX_UNWRITTEN = 2**20
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        try:
+            # Looked up each time, since the live display swaps it to keep its lines at the bottom.
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
+        except OSError:  # The terminal has gone, which is no reason to lose the run.
+            self.setLevel(logging.CRITICAL + 1)
+
+
+class _File(logging.Handler):
+    """Writes on a thread of its own, since an upload can be slow."""
+
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._journal = journal
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._write, name="covey-log", daemon=True)
+        self._thread.start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.put(f"{self.format(record)}\n")
+
+    def _write(self) -> None:
+        journal, line = self._journal, cast(str | None, "")
+        while line is not None:
+            try:
+                line = self._lines.get(timeout=Journal.UPLOAD_EVERY)
+            except queue.Empty:
+                line = ""
+            if journal.unwritten < MAX_UNWRITTEN:
+                journal.write((line or "").encode(errors="replace"))
+            journal.flush(now=line is None)
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._lines.put(None)
+            self._thread.join(Journal.UPLOAD_EVERY)
+        super().close()
+
+
+@contextmanager
+def logging_to(storage: Storage, run: RunConfig) -> Iterator[None]:
+    handlers: list[logging.Handler] = [_Console(logging.INFO if run.progress else logging.WARNING)]
+    if run.log_file.lower() not in ("off", "false", ""):
+        path = Path(run.log_file)
+        folder = LocalStorage(path.parent) if "/" in run.log_file else storage
+        complaint = "Cannot write the log %s, and training goes on: %s"
+        handlers.append(_File(Journal(folder, path.name, complaint)))
+    level, propagate = log.level, log.propagate
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    for handler in handlers:
+        log.addHandler(handler)
+    try:
+        yield
+    finally:
+        for handler in reversed(handlers):
+            handler.close()
+            log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate

@@ -1,0 +1,171 @@
+"""The manifest: written last, it makes a checkpoint exist, and names every file with its checksum."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from covey.cluster.rundir.storage import Storage, path_of
+from covey.common.errors import CheckpointError
+from covey.common.state import State, decode
+from covey.learners.policy_file import PolicyFile, Stored, parse_stored
+
+FORMAT = 1
+FOLDER = "checkpoints"
+REPLAY_FOLDER = "replay"
+MANIFEST = "manifest.json"
+POLICY = "policy.safetensors"
+BEST = "best.safetensors"
+
+
+class NewerFormat(CheckpointError):
+    """Not damage: falling back to an older checkpoint would throw a newer covey's work away."""
+
+
+class File(Stored):
+    path: str
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: str, data: bytes) -> "File":
+        return cls(path=path, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+    def read(self, storage: Storage) -> bytes:
+        where = path_of(storage, self.path)
+        try:
+            data = storage.read(self.path)
+        except FileNotFoundError:
+            raise CheckpointError(f"{where} is missing.") from None
+        if len(data) != self.size:
+            raise CheckpointError(
+                f"{where} is cut short or overlong: it has {len(data):,} bytes, not {self.size:,}."
+            )
+        if hashlib.sha256(data).hexdigest() != self.sha256:
+            raise CheckpointError(f"{where} is corrupted: its checksum is not the manifest's.")
+        return data
+
+    def state(self, storage: Storage) -> State:
+        return decode(self.read(storage), path_of(storage, self.path))
+
+
+class Piece(Stored):
+    """Rows of a shard, which later checkpoints share for as long as any of them is in the replay."""
+
+    file: File
+    until: dict[str, int]
+    """By ring, the key after this piece's last."""
+
+
+class SavedShard(Stored):
+    file: File
+    pieces: list[Piece]
+
+
+class Manifest(Stored):
+    format: int
+    rounds: int
+    steps: int
+    updates: int
+    episodes: int
+    env_errors: int
+    lost_transitions: int = 0
+    stale_transitions: int = 0
+    recoveries: int
+    inserted: int
+    sample_credit: float
+    born: list[int]
+    inexact: list[str]
+    passed: bool
+    """Whether the run ended here because the best policy reached `stop_at_return`."""
+    chosen_until: int
+    """Up to this step, a retention rule of the user's chose the checkpoints; 0 if none did."""
+    config: dict[str, Any]
+    spaces: dict[str, Any]
+    platform: dict[str, str]
+    policy: File
+    best: File | None
+    learner: File
+    schedule: File
+    actors: list[File]
+    shards: list[SavedShard]
+
+    def to_bytes(self) -> bytes:
+        fields = self.model_dump()
+        return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode()
+
+    def files(self, replay: bool) -> list[File]:
+        files = [self.policy, self.learner, self.schedule, *self.actors, *([self.best] if self.best else [])]
+        for shard in self.shards if replay else []:
+            files += [shard.file, *(piece.file for piece in shard.pieces)]
+        return files
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """A checkpoint's folder. The serial number counts writes, so no name is ever used twice."""
+
+    serial: int
+    steps: int
+
+    @property
+    def folder(self) -> str:
+        return f"{FOLDER}/{self.steps:012d}-{self.serial}"
+
+    @classmethod
+    def of(cls, name: str) -> "Place | None":
+        match = re.match(rf"(?:{FOLDER}|{REPLAY_FOLDER})/(\d{{12,}})-(\d+)[/-]", name)
+        return cls(int(match[2]), int(match[1])) if match else None
+
+    def manifest(self, storage: Storage) -> Manifest:
+        name = f"{self.folder}/{MANIFEST}"
+        where = path_of(storage, name)
+        try:
+            fields = json.loads(storage.read(name))
+        except FileNotFoundError:
+            raise CheckpointError(f"{where} is missing.") from None
+        except ValueError as error:
+            raise CheckpointError(f"{where} is cut short or corrupted: {error}.") from None
+        try:
+            manifest: Manifest = parse_stored(Manifest, fields, where, FORMAT)
+        except CheckpointError as error:
+            is_newer = (
+                isinstance(fields, dict)
+                and isinstance(fields.get("format"), int)
+                and fields["format"] > FORMAT
+            )
+            raise (NewerFormat(str(error)) if is_newer else error) from None
+        if fields.pop("checksum", None) != _checksum(fields):
+            raise CheckpointError(
+                f"{where} is corrupted or was edited: its field 'checksum' does not fit the rest."
+            )
+        return manifest
+
+    def policy(self, storage: Storage) -> PolicyFile:
+        file = self.manifest(storage).policy
+        return PolicyFile.from_bytes(file.read(storage), path_of(storage, file.path))
+
+
+def begun(storage: Storage, folder: str = FOLDER) -> set[Place]:
+    """The checkpoints that have any file in `folder`, finished or not."""
+    return {place for name in storage.names(folder) if (place := Place.of(name))}
+
+
+def committed(storage: Storage) -> list[Place]:
+    """The checkpoints that have a manifest, oldest first."""
+    places = (Place.of(name) for name in storage.names(FOLDER) if name.endswith(f"/{MANIFEST}"))
+    return sorted(place for place in places if place)
+
+
+def at_step(storage: Storage, steps: int) -> Place:
+    places = committed(storage)
+    for place in reversed(places):
+        if place.steps == steps:
+            return place
+    known = ", ".join(str(place.steps) for place in places) or "none"
+    raise CheckpointError(f"{storage.location} has no checkpoint at step {steps}. It has: {known}.")

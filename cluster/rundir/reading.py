@@ -1,0 +1,110 @@
+"""Reading a run directory: its config, its status and its policies."""
+
+import json
+import logging
+from typing import Any
+
+from covey.cluster.rundir.lock import is_held
+from covey.cluster.rundir.manifest import BEST, POLICY, at_step, committed
+from covey.cluster.rundir.storage import Storage, open_folder_of, open_storage, path_of
+from covey.common.config_file import parse_config
+from covey.common.errors import CheckpointError, ConfigError
+from covey.common.locations import Location, split_query
+from covey.common.settings import parse_count
+from covey.learners.policy_file import PolicyFile, weights_sha256
+
+log = logging.getLogger("covey")
+
+CONFIG = "config.toml"
+STATUS = "status.json"
+
+NOT_STARTED: dict[str, Any] = {
+    "state": "running",
+    "reason": "",
+    **dict.fromkeys(("steps", "updates", "episodes", "recoveries", "env_errors"), 0),
+    **dict.fromkeys(("lost_transitions", "stale_transitions"), 0),
+    "exact": True,
+    "inexact_because": [],
+}
+
+
+def is_run(storage: Storage) -> bool:
+    try:
+        return storage.exists(CONFIG)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {storage.location}: {error}") from None
+
+
+def open_run(location: Location) -> Storage:
+    storage = open_storage(location)
+    if not is_run(storage):
+        raise ConfigError(
+            f"{storage.location} is not a run: it has no {CONFIG}. Give the --dir of `covey train`."
+        )
+    return storage
+
+
+def read_run_config(storage: Storage) -> dict[str, Any]:
+    return parse_config(storage.read(CONFIG), path_of(storage, CONFIG))
+
+
+def read_written_status(storage: Storage) -> dict[str, Any]:
+    try:
+        written: dict[str, Any] = json.loads(storage.read(STATUS))
+    except (FileNotFoundError, ValueError):  # It is rewritten often, and so is not synced.
+        written = {}
+    return NOT_STARTED | written
+
+
+def read_status(storage: Storage) -> dict[str, Any]:
+    was_held = is_held(storage)  # First, or a run that finishes between the two reads would look crashed.
+    status = read_written_status(storage)
+    if status["state"] == "running" and not (was_held or is_held(storage)):
+        status |= {"state": "failed", "reason": "its process ended without a word"}
+    if status["state"] != "running":
+        for key in ("pid", "workers", "evaluator"):
+            status.pop(key, None)
+    else:
+        status.setdefault("workers", [])
+    config = read_run_config(storage)
+    return {
+        **status,
+        "algorithm": config.get("algorithm"),
+        "env": config.get("env"),
+        "budget": config.get("steps"),
+        "checkpoints": sorted({place.steps for place in committed(storage)}),
+        "weights_sha256": _newest_hash(storage),
+    }
+
+
+def _newest_hash(storage: Storage) -> str | None:
+    try:
+        return weights_sha256(read_policy(storage).weights) if storage.exists(POLICY) else None
+    except CheckpointError as error:
+        log.warning("%s `covey resume` writes it again.", error)
+        return None
+
+
+def read_policy(storage: Storage, checkpoint: str | int = "last") -> PolicyFile:
+    name = {"last": POLICY, "best": BEST}.get(str(checkpoint).lower())
+    if name is None:
+        steps = parse_count(checkpoint, "checkpoint is 'last', 'best' or a step")
+        return at_step(storage, steps).policy(storage)
+    if not storage.exists(name):
+        when = (
+            "with the first checkpoint" if name == POLICY else "with the first checkpoint after an evaluation"
+        )
+        raise CheckpointError(f"{storage.location} has no {name}. It is written {when}.")
+    return PolicyFile.from_bytes(storage.read(name), path_of(storage, name))
+
+
+def find_policy(location: Location, checkpoint: str | int = "last") -> PolicyFile:
+    """`location` is a run, or a policy file."""
+    if not split_query(location)[0].endswith(".safetensors"):
+        return read_policy(open_run(location), checkpoint)
+    if checkpoint != "last":
+        raise ConfigError("A policy file has no checkpoints to choose from. Give the run's directory.")
+    storage, name = open_folder_of(location)
+    if not storage.exists(name):
+        raise ConfigError(f"There is no file {path_of(storage, name)}.")
+    return PolicyFile.from_bytes(storage.read(name), path_of(storage, name))

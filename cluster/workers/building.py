@@ -1,0 +1,40 @@
+"""The orders that build a worker of each role in an empty process."""
+
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.sizes import transition_bytes
+from covey.cluster.schedules.schedule import Counters
+from covey.cluster.workers.fleet import Fleet, Member, Order
+from covey.common.seeding import derive_seed
+from covey.learners.replay.shard import ShardSpec
+from covey.learners.replay.spec import envs_by_shard
+
+_WORKERS = "covey.cluster.workers"
+"""Workers are named, not imported, so that the driver does without torch."""
+
+
+def build_learner(experiment: Experiment, fleet: Fleet) -> Order:
+    return fleet.order(fleet.learner, "build", f"{_WORKERS}.learner:LearnerWorker", experiment)
+
+
+def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> Order:
+    return fleet.order(evaluator, "build", f"{_WORKERS}.evaluator:EvaluatorWorker", experiment)
+
+
+def build_actor(experiment: Experiment, fleet: Fleet, actor: Member, born: int) -> Order:
+    arguments = (experiment, actor.index, born, [shard.handle for shard in fleet.shards], fleet.recovery)
+    return fleet.order(actor, "build", f"{_WORKERS}.actor:ActorWorker", *arguments)
+
+
+def build_shard(experiment: Experiment, fleet: Fleet, shard: Member, counters: Counters) -> Order:
+    run, spaces, replay = experiment.run, experiment.spaces, experiment.algorithm.replay()
+    assert replay is not None
+    spec = ShardSpec(
+        counters.shard_capacities[shard.index],
+        int(envs_by_shard(run.total_envs, len(fleet.shards))[shard.index]),
+        derive_seed(run.seed, "shard", shard.index, counters.rounds),
+        replay.priority_exponent,
+        spaces.frame_stack,
+        tuple(spaces.parts),
+    )
+    arguments = (spec, shard.index, transition_bytes(experiment))
+    return fleet.order(shard, "build", f"{_WORKERS}.shard:ShardWorker", *arguments)

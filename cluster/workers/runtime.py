@@ -1,0 +1,131 @@
+"""How a call reaches a worker. Inline and on Ray, this is all that differs."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from covey.common import references
+
+
+class WorkerLost(Exception):
+    """A worker died or missed its deadline, or something that it held is gone."""
+
+    is_overdue = False
+
+
+class StaleCall(Exception):
+    """A call from before a recovery."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    value: Any
+    seconds: float
+    log: list[tuple[int, str]] = field(default_factory=list)
+    """What the worker logged or printed meanwhile, with the level of each."""
+
+
+class Call(Protocol):
+    """Every call has a receipt, which the caller must read. Payloads go to other workers as arguments."""
+
+    @property
+    def payloads(self) -> Sequence[Any]: ...
+
+    def receipt(self, timeout: float) -> Receipt:
+        """Raises `WorkerLost`, or the worker's own exception."""
+
+
+class Handle(Protocol):
+    def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
+        """With `payloads`, the method returns a tuple: the receipt's value, and then that many."""
+
+
+class Runtime(Protocol):
+    def spawn(self, name: str, role: str) -> Handle: ...
+
+    def kill(self, handle: Any) -> None: ...
+
+    def put(self, value: Any) -> Any:
+        """A payload that the driver owns."""
+
+    def fetch(self, payload: Any, timeout: float) -> Any: ...
+
+    def ready(self, calls: Sequence[Any], timeout: float) -> list[int]:
+        """The places of the calls that have ended, well or not. It waits for the first, up to `timeout`."""
+
+    def close(self) -> None: ...
+
+
+class Host:
+    """Holds one worker. A recovery builds the worker anew, and calls from before it are then refused."""
+
+    def __init__(self) -> None:
+        self._worker: Any = None
+        self._recovery = -1
+
+    def call(self, recovery: int, method: str, payloads: int, *args: Any) -> tuple[Any, ...]:
+        started = time.perf_counter()
+        if method == "reset":
+            self._reset(recovery)
+            result: Any = {"pid": os.getpid(), "node": socket.gethostname()}
+        elif recovery != self._recovery:
+            raise StaleCall(f"A call of recovery {recovery} reached a worker of recovery {self._recovery}.")
+        elif method == "ping":
+            result = None
+        elif method == "build":
+            self._worker, result = references.load(args[0])(*args[1:]), None
+        else:
+            result = getattr(self._worker, method)(*args)
+        value, *rest = result if payloads else (result,)
+        return Receipt(value, time.perf_counter() - started), *rest
+
+    def _reset(self, recovery: int) -> None:
+        worker, self._worker, self._recovery = self._worker, None, recovery
+        if hasattr(worker, "close"):
+            worker.close()
+
+
+@dataclass(frozen=True)
+class _Done:
+    result: Receipt
+    payloads: Sequence[Any]
+
+    def receipt(self, timeout: float) -> Receipt:
+        return self.result
+
+
+class _InlineHandle:
+    def __init__(self) -> None:
+        self._host = Host()
+        self._lock = threading.Lock()  # The checkpoint thread calls shards too.
+
+    def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
+        with self._lock:
+            receipt, *rest = self._host.call(recovery, method, payloads, *args)
+        return _Done(receipt, rest)
+
+
+class InlineRuntime:
+    """A call runs at once, in this process, and a payload is the value itself."""
+
+    def spawn(self, name: str, role: str) -> Handle:
+        return _InlineHandle()
+
+    def kill(self, handle: Handle) -> None:
+        handle.call(-1, "reset")
+
+    def put(self, value: Any) -> Any:
+        return value
+
+    def fetch(self, payload: Any, timeout: float) -> Any:
+        return payload
+
+    def ready(self, calls: Sequence[Call], timeout: float) -> list[int]:
+        return list(range(len(calls)))
+
+    def close(self) -> None:
+        """Nothing outlives the workers."""

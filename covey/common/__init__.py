@@ -1,0 +1,1 @@
+"""The lowest layer: errors, state, seeding, references, locations and settings. Internal."""

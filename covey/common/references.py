@@ -1,0 +1,142 @@
+"""Import references: `module:Name` and `file.py:Name`, to the object and back."""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from covey.common.errors import ConfigError, suggest
+
+_FILE_MODULE = "_covey_file_"
+_JOB_FOLDER = re.compile(r".*/working_dir_files/[^/]+")
+
+_loaded: dict[str, str] = {}
+"""For each file that this process has loaded, as it was written, the name of its module."""
+_adopted: dict[str, str] = {}
+
+
+def unsaved(value: object) -> str:
+    """What a run stores in place of something that has no reference, such as a lambda."""
+    return f"<not saved: {getattr(value, '__name__', type(value).__name__)}>"
+
+
+def is_unsaved(value: object) -> bool:
+    return isinstance(value, str) and value.startswith("<not saved: ")
+
+
+def name_in(reference: str) -> str:
+    """What stays the same when the file moves, or the object is passed where it was named before."""
+    return reference.rpartition(":")[2].strip(" >")
+
+
+def is_named_by(thing: Any, reference: str) -> bool:
+    return name_in(refer(thing)) == name_in(reference)
+
+
+def job_folder_of(path: Path) -> Path | None:
+    """The uploaded working directory that holds `path`. Each job and each node has it at another place."""
+    found = _JOB_FOLDER.match(str(path))
+    return Path(found[0]) if found else None
+
+
+def lasting(reference: str) -> str:
+    """The same reference for later processes: absolute, or in a job, relative to what was uploaded."""
+    place, _, name = reference.rpartition(":")
+    if not place.endswith(".py"):
+        return reference
+    path = Path(place).expanduser().resolve()
+    folder = job_folder_of(path)
+    return f"{path.relative_to(folder) if folder else path}:{name}"
+
+
+def load_module(place: str) -> ModuleType:
+    if place in _adopted:
+        return importlib.import_module(_adopted[place])
+    if place.endswith(".py"):
+        module = _load_file(Path(place).expanduser().resolve())
+        _loaded[place] = module.__name__
+        return module
+    _add_to_path(os.getcwd())  # A console script, unlike `python -m`, does not look there.
+    try:
+        return importlib.import_module(place)
+    except ModuleNotFoundError as error:
+        if not f"{place}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(
+            f"There is no module '{place}'. Install it, or name its file, as in my.py:Name."
+        ) from None
+
+
+def load(reference: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    if not place or not name:
+        raise ConfigError(f"'{reference}' is no reference. Write module:Name or file.py:Name.")
+    found: Any = load_module(place)
+    for attribute in name.split("."):
+        if not hasattr(found, attribute):
+            raise ConfigError(f"{place} has no '{name}'.{suggest(attribute, dir(found))}")
+        found = getattr(found, attribute)
+    return found
+
+
+def refer(value: Any) -> str:
+    """A reference that loads `value` in another process, or the `unsaved` mark if there is none."""
+    if isinstance(value, str):
+        return lasting(value)
+    module = sys.modules.get(getattr(value, "__module__", ""))
+    name = getattr(value, "__qualname__", "")
+    # Importing the user's script again would run it again.
+    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not value:
+        return unsaved(value)
+    file = getattr(module, "__file__", None)
+    # A module outside any package was most likely found beside the script, where no later process looks.
+    loose = file and not module.__package__ and "site-packages" not in Path(file).parts
+    return lasting(f"{file}:{name}") if loose else f"{module.__name__}:{name}"
+
+
+def loaded_files() -> dict[str, str]:
+    return dict(_loaded)
+
+
+def adopt(files: Mapping[str, str]) -> None:
+    """Let paths mean here what they meant in the process that gave its `loaded_files`."""
+    _adopted.update(files)
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = _FILE_MODULE + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    if name in sys.modules:
+        return sys.modules[name]
+    if not path.is_file():
+        neighbours = [file.name for file in path.parent.glob("*.py")]
+        advice = (
+            " If a saved run names it, say where it is now, with --env, --network or --algorithm "
+            "file.py:Name. A job's run names its files from the folder that was submitted."
+        )
+        raise ConfigError(f"There is no file {path}.{suggest(path.name, neighbours) or advice}")
+    _add_to_path(os.getcwd())
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+    if root != path.parent:  # Part of a package, whose other modules it may import.
+        _add_to_path(str(root))
+        return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
+    _add_to_path(str(path.parent))  # For the file's own imports of its neighbours.
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _add_to_path(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)

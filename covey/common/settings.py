@@ -1,0 +1,121 @@
+"""Typed settings. Each is declared once, and has one name as flag, TOML key and keyword."""
+
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from covey.common.errors import ConfigError, suggest
+
+_NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, str):
+        return value
+    match = _NUMBER.fullmatch(value.strip().lower().replace("_", ""))
+    if match is None:
+        raise ValueError("must be a number, such as 0.5, 3e-4, 500k or 1_000_000")
+    number = Decimal(match[1]) * _SUFFIXES[match[2]]
+    return int(number) if number == number.to_integral_value() else float(number)
+
+
+Count = Annotated[int, BeforeValidator(_number)]
+"""A whole number, however people write it: 1e6, 1_000_000, 500k."""
+Real = Annotated[float, BeforeValidator(_number)]
+
+
+def parse_count(value: Any, rule: str, least: int = 0) -> int:
+    """A whole number, as a setting would take it. `rule` opens the error."""
+    try:
+        number = _number(value)
+        if number >= least and number == int(number):
+            return int(number)
+    except (TypeError, ValueError, OverflowError):
+        pass  # The error below covers these too.
+    raise ConfigError(f"{rule}, not {value!r}.")
+
+
+def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As TOML and JSON give them back."""
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
+
+
+def spell(key: str) -> str:
+    """A setting's own name, from any way of writing it."""
+    return key.strip().lower().replace("-", "_")
+
+
+def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            raise ConfigError(f"There is no setting '{key}'.{suggest(key, known)}")
+
+
+class Settings(BaseModel):
+    """Frozen and checked on creation. A mistake raises `ConfigError`."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    def __init__(self, **settings: Any) -> None:
+        self._check_each(settings)
+        for name, reason in self.unused().items():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ConfigError(f"{name} has no effect {reason}. Leave it out.")
+
+    def _check_each(self, settings: Mapping[str, Any]) -> None:
+        require_known(settings, type(self).model_fields)
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise ConfigError(" ".join(map(_explain, error.errors()))) from None
+
+    @classmethod
+    def checked_alone(cls, settings: Mapping[str, Any]) -> Self:
+        """Each value is checked, but not whether it can apply."""
+        unchecked = cls.__new__(cls)
+        unchecked._check_each(settings)
+        return unchecked
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_choices(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value.strip().lower()
+            if isinstance(value, str) and typing.get_origin(cls.model_fields[name].annotation) is Literal
+            else value
+            for name, value in settings.items()
+        }
+
+    def unused(self) -> dict[str, str]:
+        """The settings that cannot apply, given the others, each with the words for why."""
+        return {}
+
+    def values(self) -> dict[str, Any]:
+        """The settings that apply and have a value."""
+        unused = self.unused()
+        return {name: value for name, value in self if value is not None and name not in unused}
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{**self.values(), **changes})
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must").rstrip(".")
+    if not problem["loc"]:
+        return f"{message}."
+    return (
+        f"{problem['loc'][0]} = {problem['input']!r:.60} will not do: it {message[0].lower()}{message[1:]}."
+    )

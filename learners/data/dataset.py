@@ -1,0 +1,94 @@
+"""Recorded experience as a fit sees it: checked and measured once, and then read again in each epoch."""
+
+import logging
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from covey.actors.moments import RETURN, Moments, discounted_so_far
+from covey.actors.rollout import Rollout
+from covey.actors.spaces import Spaces
+from covey.common.errors import ConfigError
+from covey.learners.algorithm import Algorithm
+from covey.learners.data import schema
+from covey.learners.data.reading import Data, describe, header, read_rollouts
+
+log = logging.getLogger("covey")
+
+BATCHES_IN_A_WINDOW = 8
+"""A window is what is held, and shuffled, at once."""
+
+
+class Dataset:
+    def __init__(self, data: Data, spaces: Spaces, algorithm: Algorithm, clip_rewards: bool = False) -> None:
+        """Reads all of the data, so that any fault in it shows before anything is learned or written."""
+        self._data, self.spaces, self._clip_rewards = data, spaces, clip_rewards
+        self.steps = self.episodes = self.unlogged = self._cuts = 0
+        self._held: list[Rollout] = []
+        statistics = Statistics(spaces, algorithm)
+        for rollout in self._read(schema.rows_per_batch(spaces)):
+            self.steps += rollout.steps
+            self.episodes += int(rollout.ended.sum())
+            self._cuts += int(rollout.truncated.sum())
+            logged = rollout.extras.get("log_prob")
+            self.unlogged += rollout.steps if logged is None else int(np.isnan(logged).sum())
+            statistics.add(rollout)
+        self.moments = statistics.moments
+
+    def windows(self, most: int | None = None) -> Iterator[Rollout]:
+        """Rollouts of equal size, up to `most` steps. If one holds all, it is kept for the next epoch."""
+        largest = BATCHES_IN_A_WINDOW * schema.rows_per_batch(self.spaces)
+        count = math.ceil(self.steps / min(largest, most or largest))
+        if self._held and count == 1:
+            yield from self._held
+            return
+        steps = 0
+        for rollout in self._read(math.ceil(self.steps / count)):
+            steps += rollout.steps
+            self._held = [rollout] if count == 1 else []
+            yield rollout
+        if steps != self.steps:
+            raise ConfigError(
+                f"There were {self.steps:,} steps in {describe(self._data)}, and now there are {steps:,}. "
+                "Fit again, on data that stays as it is."
+            )
+
+    def _read(self, size: int) -> Iterator[Rollout]:
+        for rollout in read_rollouts(self._data, self.spaces, size):
+            yield rollout.with_clipped_rewards() if self._clip_rewards else rollout
+
+    def warn_of_gaps(self, needs_next_masks: bool) -> None:
+        if self._cuts > self.steps / 2:
+            log.warning(
+                "%s of the %s rows are not followed by their episode's next step, so returns look one step "
+                "ahead there. If the rows are shuffled or interleaved, sort them by episode and step.",
+                f"{self._cuts:,}",
+                f"{self.steps:,}",
+            )
+        needs_next_masks = needs_next_masks and self.spaces.masked and self._cuts > 0
+        if needs_next_masks and schema.NEW_MASKS not in header(self._data)[0]:
+            log.warning(
+                "The data has no column '%s', so every action counts as legal after the %s rows at which "
+                "an episode is cut off.",
+                schema.NEW_MASKS,
+                f"{self._cuts:,}",
+            )
+
+
+class Statistics:
+    """What the algorithm's normalizers need of recorded rollouts, which are added in their order."""
+
+    def __init__(self, spaces: Spaces, algorithm: Algorithm) -> None:
+        self._spaces, self._algorithm, self._carried = spaces, algorithm, np.zeros(1)
+        self.moments: dict[str, Moments] = {}
+
+    def add(self, rollout: Rollout) -> None:
+        algorithm = self._algorithm
+        normalized = [name for name, part in self._spaces.parts.items() if part.continuous]
+        values = {name: rollout.inputs[name][:-1] for name in normalized if algorithm.normalize_observations}
+        if algorithm.normalize_rewards:
+            values[RETURN] = discounted_so_far(rollout, self._carried, algorithm.gamma)
+        for name, column in values.items():
+            moments = Moments.of(column[:, 0])
+            self.moments[name] = self.moments[name].merge(moments) if name in self.moments else moments

@@ -1,0 +1,131 @@
+"""Recorded experience as rollouts. They are the same however the data is split in parts or row groups."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from covey.actors.rollout import Rollout
+from covey.actors.spaces import Spaces
+from covey.common.errors import ConfigError
+from covey.common.locations import without_password
+from covey.common.state import Array, Columns, concatenate, take
+from covey.learners.data import schema
+from covey.learners.data.files import File, files_at
+from covey.learners.data.schema import NEXT
+from covey.learners.data.trajectories import columns_of, trajectory_batches
+from covey.learners.data.validation import Batch, transitions
+
+Data = str | os.PathLike[str] | Sequence[Any]
+"""A Parquet file, a folder of them, a list of either, or a list of trajectories."""
+
+
+def read_rollouts(data: Data, spaces: Spaces, size: int | None = None) -> Iterator[Rollout]:
+    """Checked rollouts of one env and at most `size` steps, to be given to an adder in this order.
+
+    A row is `truncated` also where the data does not go on with its episode. `log_prob` is among the
+    extras if any row of the rollout has one, and is NaN in the rows that do not.
+    """
+    size = size or schema.rows_per_batch(spaces)
+    checked = (transitions(batch, spaces) for batch in _batches(data, size))
+    continues, is_empty = False, True
+    for rows in _windows(checked, size):
+        is_linked = _links(rows, spaces)[:size]
+        yield _rollout(rows, is_linked, continues, spaces)
+        continues, is_empty = bool(is_linked[-1]), False
+    if is_empty:
+        raise ConfigError(f"There are no steps in {describe(data)}.")
+
+
+def describe(data: Data) -> str:
+    """For messages and settings: without a password."""
+    paths = _paths(data)
+    return "the trajectories" if paths is None else ", ".join(map(without_password, paths))
+
+
+def header(data: Data) -> tuple[set[str], list[schema.Recording]]:
+    """The columns that any part of the data has, and the metadata of the parts that covey recorded."""
+    if (paths := _paths(data)) is None:
+        parts = (
+            columns_of(trajectory, f"trajectory {index}")
+            for index, trajectory in enumerate(cast(Sequence[Any], data))
+        )
+        return {name for columns in parts for name in columns}, []
+    headers = [file.header() for file in _files(paths)]
+    return {name for names, _ in headers for name in names}, [found for _, found in headers if found]
+
+
+def _paths(data: Data) -> list[Any] | None:
+    if isinstance(data, str | os.PathLike):
+        return [data]
+    if not isinstance(data, Sequence):  # An iterator would be spent after one epoch.
+        hint = " Put a single trajectory in a list." if isinstance(data, Mapping) else ""
+        raise ConfigError(
+            "The data must be a Parquet file, a folder of them, or a list of trajectories, "
+            f"not a {type(data).__name__}.{hint}"
+        )
+    return list(data) if data and all(isinstance(item, str | os.PathLike) for item in data) else None
+
+
+def _files(paths: Iterable[Any]) -> list[File]:
+    return [file for path in paths for file in files_at(path)]
+
+
+def _batches(data: Data, size: int) -> Iterator[Batch]:
+    if (paths := _paths(data)) is None:
+        for index, trajectory in enumerate(cast(Sequence[Any], data)):
+            yield from trajectory_batches(trajectory, index, size)
+    else:
+        for file in _files(paths):
+            yield from file.batches(size)
+
+
+def _windows(pieces: Iterable[Columns], size: int) -> Iterator[Columns]:
+    """Runs of `size` rows, each with the row that follows it if there is one."""
+    held: list[Columns] = []
+    count = 0
+    for piece in pieces:
+        held.append(piece)
+        count += len(piece["reward"])
+        while count > size:
+            rows = concatenate(held)
+            yield take(rows, slice(size + 1))
+            held, count = [take(rows, slice(size, None))], count - size
+    if count:
+        yield concatenate(held)
+
+
+def _links(rows: Columns, spaces: Spaces) -> Array:
+    """Whether each row is followed by its episode's next step, which begins where this one led."""
+    step = np.diff(rows["step"])
+    is_linked = ~(rows["terminated"] | rows["truncated"])[:-1] & ((step == 1) | np.isnan(step))
+    is_linked &= rows["episode"][:-1] == rows["episode"][1:]
+    for name in spaces.parts:
+        is_same = rows[NEXT + name][:-1] == rows[name][1:]
+        is_linked &= is_same.all(axis=tuple(range(1, is_same.ndim)))
+    return np.append(is_linked, False)
+
+
+def _rollout(rows: Columns, is_linked: Array, continues: bool, spaces: Spaces) -> Rollout:
+    steps = len(is_linked)
+    successors = {name: rows[NEXT + name] for name in spaces.empty(0)}
+    inputs = {name: rows[name] for name in successors}
+    if len(rows["reward"]) == steps:
+        inputs = concatenate([inputs, take(successors, slice(-1, None))])
+    action, log_prob, reward, terminated = (
+        rows[name][:steps, None] for name in ("action", "log_prob", "reward", "terminated")
+    )
+    return Rollout(
+        inputs={name: column[:, None] for name, column in inputs.items()},
+        action=action,
+        extras={} if np.isnan(log_prob).all() else {"log_prob": log_prob},
+        reward=reward,
+        terminated=terminated,
+        truncated=~is_linked[:, None] & ~terminated,
+        valid=np.ones((steps, 1), np.bool_),
+        continues=np.array([continues]),
+        finals={
+            (row, 0): take(successors, slice(row, row + 1)) for row in np.flatnonzero(~is_linked).tolist()
+        },
+    )

@@ -1,0 +1,54 @@
+"""The columns of recorded experience, under RLlib's names, and what a recording says about itself."""
+
+import json
+import math
+from typing import Any
+
+from covey.actors.spaces import Spaces
+from covey.common.errors import ConfigError
+from covey.learners.policy_file import Stored, parse_stored
+
+FORMAT = 1
+METADATA_KEY = b"covey"
+
+OBS, NEW_OBS, ACTIONS, REWARDS = "obs", "new_obs", "actions", "rewards"
+TERMINATEDS, TRUNCATEDS, EPISODE = "terminateds", "truncateds", "eps_id"
+REQUIRED = (OBS, NEW_OBS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, EPISODE)
+
+STEP, LOG_PROB, UNCLIPPED = "t", "action_logp", "unclipped_actions"
+MASKS, NEW_MASKS = "action_mask", "new_action_mask"
+COLUMNS = (*REQUIRED, STEP, LOG_PROB, UNCLIPPED, MASKS, NEW_MASKS)
+
+NEXT = "next:"
+"""Before the name of an input, it names that input after the step."""
+
+
+class Recording(Stored):
+    """In the file's metadata. Tools that rewrite a file may drop it, so no value depends on it."""
+
+    format: int
+    spaces: dict[str, Any]
+    env: str
+    env_args: dict[str, Any]
+    is_atari: bool
+    """Whether learning clips the rewards by default. The recorded ones are never clipped."""
+
+    def to_metadata(self) -> dict[bytes, bytes]:
+        return {METADATA_KEY: json.dumps(self.model_dump()).encode()}
+
+    @classmethod
+    def from_metadata(cls, metadata: dict[bytes, bytes] | None, where: str) -> "Recording | None":
+        if not metadata or METADATA_KEY not in metadata:
+            return None
+        try:
+            fields = json.loads(metadata[METADATA_KEY])
+        except ValueError as error:
+            raise ConfigError(f"The 'covey' metadata of {where} is not JSON: {error}.") from None
+        recording: Recording = parse_stored(cls, fields, where, FORMAT)
+        return recording
+
+
+def rows_per_batch(spaces: Spaces) -> int:
+    """How many transitions are read or written at once. It depends on the spaces alone."""
+    values = sum(math.prod(part.shape) for part in spaces.parts.values()) + spaces.actions.size
+    return max(1, min(4_096, 2**21 // values))

@@ -1,0 +1,141 @@
+"""From a batch of columns, whoever wrote them, to checked transitions in a policy's own terms."""
+
+from collections.abc import Collection
+from typing import Any, Protocol
+
+import numpy as np
+
+from covey.actors.spaces import Spaces
+from covey.actors.spaces.actions import MASK, Choices
+from covey.actors.spaces.observations import BadValue, Part
+from covey.common.errors import ConfigError, suggest
+from covey.common.state import Array, Columns
+from covey.learners.data import schema
+from covey.learners.data.encoding import BoxScale, encode_choices, require
+from covey.learners.data.schema import NEXT
+
+NOT_NUMBERS = (
+    "holds text or bytes, not numbers. Covey never unpickles data; have RLlib record with "
+    "output_compress_columns=[] and output_write_episodes=False"
+)
+
+
+class Batch(Protocol):
+    """Consecutive rows of one file or trajectory."""
+
+    where: str
+    first_row: int
+    names: Collection[str]
+
+    def numbers(self, column: str, shape: tuple[int, ...] = (), path: tuple[Any, ...] = ()) -> Array:
+        """[rows, *shape] of the leaf at `path`, or `BadValue`."""
+
+    def episodes(self) -> Array:
+        """Each row's episode, as a string."""
+
+
+def field_name(column: str, path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, (column, *path)))
+
+
+def require_columns(names: Collection[str], needed: Collection[str], where: str) -> None:
+    others = [str(name) for name in names if name not in schema.COLUMNS]
+    for name in needed:
+        if name not in names:
+            raise ConfigError(
+                f"{where} has no column '{name}'.{suggest(name, others).replace('Did you mean', 'Is it')} "
+                f"Each step needs {', '.join(needed)}."
+            )
+
+
+def transitions(batch: Batch, spaces: Spaces) -> Columns:
+    """The inputs before and after each step, and its other columns. NaN stands for what was not logged."""
+    if spaces.masked and schema.MASKS not in batch.names:
+        raise ConfigError(
+            f"{batch.where} has no column '{schema.MASKS}', and the actions are masked. "
+            "Add it, or pass --no-action-mask."
+        )
+    try:
+        return _transitions(batch, spaces)
+    except BadValue as bad:
+        raise ConfigError(
+            f"In {batch.where}, row {batch.first_row + (bad.row or 0)}, column '{bad.field}' {bad.problem}. "
+            "Mend the data, or give the spaces that it was recorded in."
+        ) from None
+
+
+def _transitions(batch: Batch, spaces: Spaces) -> Columns:
+    rows: Columns = {}
+    for name, part in spaces.parts.items():
+        rows[name] = _observations(batch, schema.OBS, part)
+        rows[NEXT + name] = _observations(batch, schema.NEW_OBS, part)
+    rows["reward"] = _finite(batch.numbers(schema.REWARDS), schema.REWARDS, np.float32)
+    rows["terminated"] = _flags(batch, schema.TERMINATEDS)
+    rows["truncated"] = _flags(batch, schema.TRUNCATEDS)
+    rows["episode"] = batch.episodes()
+    rows["step"] = _optional(batch, schema.STEP, len(rows["reward"]))
+    if spaces.masked:
+        rows |= _masks(batch, spaces.choices, rows["terminated"])
+    return rows | _actions(batch, spaces, rows.get(MASK))
+
+
+def _finite(values: Array, field: str, dtype: type = np.float64) -> Array:
+    with np.errstate(over="ignore"):
+        require(np.isfinite(values.astype(np.float32, copy=False)), field, "is NaN or infinite", values)
+    return values.astype(dtype, copy=False)
+
+
+def _optional(batch: Batch, column: str, rows: int) -> Array:
+    return _finite(batch.numbers(column), column) if column in batch.names else np.full(rows, np.nan)
+
+
+def _flags(batch: Batch, column: str, shape: tuple[int, ...] = ()) -> Array:
+    values = batch.numbers(column, shape)
+    require((values == 0) | (values == 1), column, "is neither true nor false", values)
+    return values.astype(np.bool_)
+
+
+def _observations(batch: Batch, column: str, part: Part) -> Array:
+    field, values = field_name(column, part.path), batch.numbers(column, part.shape, part.path)
+    if part.dtype.kind == "f":
+        return _finite(values, field, np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(part.dtype, copy=False)
+    require(cast == values, field, f"does not fit its space's {part.dtype}", values)
+    try:
+        part.check(cast)
+    except BadValue as bad:
+        raise BadValue(field, bad.problem, bad.row) from None
+    return cast
+
+
+def _masks(batch: Batch, choices: Choices, terminated: Array) -> Columns:
+    masks = _flags(batch, schema.MASKS, (choices.size,))
+    has_next = schema.NEW_MASKS in batch.names
+    next_masks = _flags(batch, schema.NEW_MASKS, (choices.size,)) if has_next else np.ones_like(masks)
+    next_masks[terminated] = True
+    for field, flags in ((schema.MASKS, masks), (schema.NEW_MASKS, next_masks)):
+        try:
+            choices.check_masks(flags)
+        except BadValue as bad:
+            raise BadValue(field, bad.problem, bad.row) from None
+    return {MASK: masks, NEXT + MASK: next_masks}
+
+
+def _actions(batch: Batch, spaces: Spaces, masks: Array | None) -> Columns:
+    shape = spaces.action_space.shape or ()
+    actions = batch.numbers(schema.ACTIONS, shape)
+    flat = _finite(actions, schema.ACTIONS).reshape(len(actions), -1)
+    log_prob = _optional(batch, schema.LOG_PROB, len(actions))
+    if isinstance(spaces.actions, Choices):
+        require(~(log_prob > 1e-4), schema.LOG_PROB, "is above 0, so it is no log-probability", log_prob)
+        action = encode_choices(spaces.actions, actions, masks, schema.ACTIONS)
+        return {"action": action, "log_prob": log_prob.astype(np.float32)}
+    scale = BoxScale(spaces.actions)
+    scale.require_inside(flat, schema.ACTIONS)
+    if schema.UNCLIPPED in batch.names:
+        samples = _finite(batch.numbers(schema.UNCLIPPED, shape), schema.UNCLIPPED).reshape(flat.shape)
+        scale.require_origin(samples, flat, schema.UNCLIPPED)
+    else:  # The logged density is of a sample that is lost, and a ratio against it would be wrong.
+        samples, log_prob = flat, np.where(scale.may_be_clipped(flat), np.nan, log_prob)
+    return {"action": scale.to_policy(samples), "log_prob": (log_prob + scale.log_volume).astype(np.float32)}

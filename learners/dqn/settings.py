@@ -1,0 +1,153 @@
+"""DQN (Mnih et al., 2015): its settings and its parts. The learning itself is in `learner`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from gymnasium.spaces import Discrete
+from pydantic import Field
+
+from covey.actors.noise import HeldNoise, NoiseSource
+from covey.actors.rollout import Rollout
+from covey.actors.spaces import Spaces
+from covey.common.errors import ConfigError
+from covey.common.settings import Count, Real
+from covey.common.state import Array, Columns
+from covey.learners.adders import NStepAdder
+from covey.learners.algorithm import (
+    Activation,
+    Algorithm,
+    Fraction,
+    GradientLimit,
+    Hidden,
+    Learner,
+    RewardNormalization,
+)
+from covey.learners.replay.spec import ReplaySpec
+
+if TYPE_CHECKING:
+    from covey.actors.policies.policy import Policy
+    from covey.learners.update.updater import Updater
+
+
+class DQN(Algorithm):
+    """Deep Q-learning from replay, for Discrete actions."""
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 100_000, "envs_per_actor": 8, "rollout_steps": 16}
+    async_defaults: ClassVar[Mapping[str, Any]] = {"prioritized": True, "epsilon_schedule": "ladder"}
+    fixed_settings: ClassVar[tuple[str, ...]] = (
+        *Algorithm.fixed_settings,
+        "dueling",
+        "gamma",
+        "n_step",
+        "prioritized",
+    )
+
+    max_grad_norm: GradientLimit = 10.0
+    hidden: Hidden = (128, 128)
+    activation: Activation = "relu"
+    normalize_rewards: RewardNormalization = True
+    batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 128
+    """Transitions in one update."""
+    replay_capacity: Annotated[Count, Field(ge=1, le=10**10)] = 100_000
+    """Transitions that all shards together hold."""
+    samples_per_insert: Annotated[Real, Field(gt=0, le=10_000)] = 16.0
+    """How often a transition is replayed, on average."""
+    warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
+    """Steps of random actions before learning starts. They count against the budget."""
+    n_step: Annotated[Count, Field(ge=1, le=1_000)] = 5
+    """Rewards summed before a target bootstraps."""
+    double: bool = True
+    """Let the online network choose the target's action (Double Q)."""
+    dueling: bool = True
+    """Learn a state value and advantages."""
+    loss: Literal["huber", "squared"] = "huber"
+    """The loss on the TD error."""
+    prioritized: bool = False
+    """Replay transitions in proportion to their TD error."""
+    priority_exponent: Fraction = 0.6
+    """How strongly priorities count; 0 is uniform."""
+    importance_exponent: Fraction = 0.4
+    """How much of the bias of priorities is corrected at the start."""
+    importance_exponent_end: Fraction = 1.0
+    """Where importance_exponent has risen to after anneal_steps."""
+    target_update: Literal["updates", "episodes", "polyak"] = "updates"
+    """Copy to the target network every target_every updates or finished episodes, or average into it."""
+    target_every: Annotated[Count, Field(ge=0)] = 100
+    """Updates or episodes between copies; 0 for never."""
+    polyak_rate: Annotated[Real, Field(gt=0, le=1)] = 0.005
+    """The share of the online weights that enters the target at each update."""
+    epsilon_schedule: Literal["linear", "exponential", "ladder"] = "linear"
+    """How the chance of a random action falls. The ladder is Ape-X's: a constant of its own for each env."""
+    epsilon_start: Fraction = 1.0
+    """Epsilon when the warm-up ends."""
+    epsilon_end: Fraction = 0.02
+    """Where epsilon settles."""
+    epsilon_steps: Annotated[Count, Field(ge=1)] | None = None
+    """The length of the linear fall, or the exponential's time constant. Default: a fifth of anneal_steps."""
+    epsilon_hold: Annotated[Count, Field(ge=1, le=100_000)] = 16
+    """Steps for which every second env keeps a random action, up to the rollout's end; 1 for none."""
+
+    def unused(self) -> dict[str, str]:
+        unused = super().unused()
+        if not self.prioritized:
+            unused |= dict.fromkeys(
+                ("priority_exponent", "importance_exponent", "importance_exponent_end"),
+                "unless prioritized is on",
+            )
+        idle = "target_every" if self.target_update == "polyak" else "polyak_rate"
+        unused[idle] = f"with target_update = '{self.target_update}'"
+        if self.epsilon_schedule == "ladder":
+            unused |= dict.fromkeys(
+                ("epsilon_start", "epsilon_end", "epsilon_steps"), "with the epsilon ladder"
+            )
+        return unused
+
+    def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
+        if not isinstance(spaces.action_space, Discrete):
+            raise ConfigError(f"DQN needs Discrete actions, and this env has {spaces.action_space}. Use PPO.")
+        if self.epsilon_steps is None and self.epsilon_schedule != "ladder":
+            return self.replace(epsilon_steps=max(1, anneal_steps // 5))
+        return self
+
+    def epsilon(self, steps: Array, envs: Array, total_envs: int) -> Array:
+        since = np.maximum(0, steps - self.warmup_steps) / (self.epsilon_steps or 1)
+        if self.epsilon_schedule == "ladder":
+            epsilon = 0.4 ** (1 + 7 * envs / max(1, total_envs - 1))
+        else:
+            left = np.exp(-since) if self.epsilon_schedule == "exponential" else np.maximum(0, 1 - since)
+            epsilon = self.epsilon_end + (self.epsilon_start - self.epsilon_end) * left
+        return np.where(steps < self.warmup_steps, 1.0, epsilon)
+
+    def noise(self, normal: NoiseSource, envs: Array) -> NoiseSource:
+        # One draw decides both whether to explore and how, so holding it leaves epsilon as it is.
+        return HeldNoise(normal, np.where(envs % 2, self.epsilon_hold, 1))
+
+    def replay(self) -> ReplaySpec:
+        return ReplaySpec(
+            capacity=self.replay_capacity,
+            batch_size=self.batch_size,
+            samples_per_insert=self.samples_per_insert,
+            warmup=self.warmup_steps,
+            priority_exponent=self.priority_exponent if self.prioritized else None,
+        )
+
+    def adder(self, spaces: Spaces, streams: Array) -> NStepAdder:
+        return NStepAdder(streams, self.n_step, self.gamma, spaces.frame_stack, stacked=tuple(spaces.parts))
+
+    def policy(self, spaces: Spaces) -> Policy:
+        from covey.actors.policies.q_policy import QPolicy
+
+        return QPolicy(self.architecture(spaces), self.dueling)
+
+    def appraise(self, policy: Policy, rollout: Rollout) -> Columns:
+        from covey.learners.dqn.learner import appraise
+
+        return appraise(policy, rollout)
+
+    def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
+        from covey.learners.dqn.learner import DQNLearner
+
+        return DQNLearner(self, updater)

@@ -1,0 +1,140 @@
+"""PPO's updates: advantages from fresh values, then shuffled epochs against the behaviour policy."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.actors.policies.actor_critic import ActorCritic
+from covey.actors.policies.policy import Tensors
+from covey.common.state import Array, Columns, State
+from covey.learners.adders import Segment
+from covey.learners.algorithm import Learned, Progress
+from covey.learners.losses import clipped_surrogate, clipped_value_loss
+from covey.learners.ppo.settings import PPO
+from covey.learners.returns import sum_backwards
+from covey.learners.update.transfer import pieces
+from covey.learners.update.updater import Updater, in_passes
+
+
+class PPOLearner:
+    def __init__(self, settings: PPO, updater: Updater, generator: np.random.Generator) -> None:
+        self._settings, self._updater, self._generator = settings, updater, generator
+        self._policy = cast(ActorCritic, updater.policy)
+
+    def learn(self, data: Sequence[Segment], progress: Progress) -> Learned:
+        settings, segment = self._settings, Segment.join(data)
+        if not segment.valid.any():
+            return Learned()
+        clip = settings.clip * progress.anneal(1.0, settings.anneal_clip_to)
+        shuffles = [self._shuffle(segment.valid.ravel()) for _ in range(settings.epochs)]
+        inputs, values, (bootstrap, rows, plan) = self._upload_and_value(
+            _flat(segment.inputs),
+            segment.bootstrap,
+            _flat({"action": segment.action, "log_prob": segment.extras["log_prob"]}),
+            {
+                "reward": segment.reward / np.float32(self._policy.reward_scale()),
+                "terminated": segment.terminated,
+                "goes_on": ~(segment.terminated | segment.truncated),
+                "truncated_rows": np.flatnonzero(segment.truncated),
+                "valid_rows": np.flatnonzero(segment.valid),
+                "clip": np.array(clip, np.float32),  # As a tensor, it can change under a compiled update.
+                "indices": np.array([indices for indices, _ in shuffles]),
+                "weights": np.array([weights for _, weights in shuffles]),
+            },
+        )
+        estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan)
+        rows |= estimates
+        for indices, weights in zip(plan["indices"], plan["weights"], strict=True):
+            divergences = []
+            for index, weight in zip(indices, weights, strict=True):
+                seen, batch = (_select(columns, index) for columns in (inputs, rows))
+                outputs = self._updater.step(self._loss, seen, batch, weight, plan["clip"])
+                divergences.append(outputs["losses/approx_kl"])
+            if settings.target_kl and float(torch.stack(divergences).mean()) > settings.target_kl:
+                break
+        return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
+
+    @torch.no_grad()
+    def _upload_and_value(self, inputs: Columns, *more: Columns) -> tuple[Tensors, Tensor, list[Tensors]]:
+        """The inputs on the device, their values, and `more`, which travels with the last piece of them.
+
+        Values come from the learner's weights, which with lag are newer than the actors' were.
+        """
+        spans, parts, values = pieces(inputs), [], []
+        for span in spans:
+            part, *others = self._updater.upload(
+                {name: column[span] for name, column in inputs.items()}, *(more if span is spans[-1] else ())
+            )
+            parts.append(part)
+            values.append(in_passes(self._policy.value, part, self._policy.spaces))
+        return {name: torch.cat([part[name] for part in parts]) for name in inputs}, torch.cat(values), others
+
+    @torch.no_grad()
+    def _estimate(self, values: Tensor, bootstrap: Tensors, plan: Tensors) -> tuple[Tensors, Tensor]:
+        """Each row's value, return and advantage by GAE, and the share of variance that values explain."""
+        settings, policy, valid = self._settings, self._policy, plan["valid_rows"]
+        next_values = values.roll(-1, 0)
+        if len(plan["truncated_rows"]):
+            after_cuts = in_passes(policy.value, bootstrap, policy.spaces)
+            next_values.view(-1).index_copy_(0, plan["truncated_rows"], after_cuts)
+        errors = plan["reward"] + settings.gamma * next_values.masked_fill(plan["terminated"], 0) - values
+        advantages = sum_backwards(errors, plan["goes_on"] * (settings.gamma * settings.gae_lambda)).view(-1)
+        returns, real = advantages + values.view(-1), advantages[valid]
+        explained = 1 - real.var(correction=0) / returns[valid].var(correction=0)
+        if settings.normalize_advantages and len(real) > 1:
+            advantages = (advantages - real.mean()) / (real.std(correction=0) + 1e-8)
+        return {"advantage": advantages, "return": returns, "value": values.view(-1)}, explained
+
+    def _shuffle(self, valid: Array) -> tuple[Array, Array]:
+        """Row indices and weights, both [minibatches, size]. Each minibatch's weights sum to 1.
+
+        The shapes depend on the settings alone. The valid rows are dealt out evenly, and what room is
+        left is filled with rows that weigh nothing.
+        """
+        count = math.ceil(len(valid) / self._settings.minibatch_size)
+        size = math.ceil(len(valid) / count)
+        order = self._generator.permutation(np.flatnonzero(valid))
+        indices = np.resize(order, (size, count)).T
+        is_real = len(order) > np.arange(size * count).reshape(size, count).T
+        indices, is_real = indices[: len(order)], is_real[: len(order)]
+        return indices, (is_real / is_real.sum(1, keepdims=True)).astype(np.float32)
+
+    def _loss(self, inputs: Tensors, batch: Tensors, weight: Tensor, clip: Tensor) -> tuple[Tensor, Tensors]:
+        settings = self._settings
+        log_prob, entropies, value = self._policy.assess(inputs, batch["action"])
+        log_ratio = log_prob - batch["log_prob"]
+        ratio = log_ratio.exp()
+        policy_loss = clipped_surrogate(ratio, batch["advantage"], clip).dot(weight)
+        value_loss = clipped_value_loss(value, batch["value"], batch["return"], settings.value_clip).dot(
+            weight
+        )
+        entropy = entropies.dot(weight)
+        loss = torch.add(policy_loss, value_loss, alpha=settings.value_weight)
+        if settings.entropy_weight:
+            loss = torch.sub(loss, entropy, alpha=settings.entropy_weight)
+        change = ratio.detach() - 1
+        return loss, {
+            "losses/policy_loss": policy_loss,
+            "losses/value_loss": value_loss,
+            "losses/entropy": entropy,
+            "losses/approx_kl": (change - log_ratio.detach()).dot(weight),
+            "losses/clipfrac": (change.abs() > clip).float().dot(weight),
+        }
+
+    def get_state(self) -> State:
+        return {}
+
+    def set_state(self, state: State) -> None:
+        """It keeps nothing from one round to the next."""
+
+
+def _flat(grids: Columns) -> Columns:
+    return {name: grid.reshape(-1, *grid.shape[2:]) for name, grid in grids.items()}
+
+
+def _select(columns: Tensors, index: Tensor) -> Tensors:
+    return {name: column.index_select(0, index) for name, column in columns.items()}

@@ -1,0 +1,73 @@
+"""PPO (Schulman et al., 2017): its settings and its parts. The learning itself is in `learner`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+import numpy as np
+from gymnasium.spaces import Box
+from pydantic import Field
+
+from covey.actors.spaces import Spaces
+from covey.common.errors import ConfigError
+from covey.common.settings import Count, Real
+from covey.common.state import Array
+from covey.learners.adders import SegmentAdder
+from covey.learners.algorithm import Algorithm, Fraction, Learner, RewardNormalization
+
+if TYPE_CHECKING:
+    from covey.actors.policies.policy import Policy
+    from covey.learners.update.updater import Updater
+
+
+class PPO(Algorithm):
+    """Proximal policy optimization, for Discrete, MultiDiscrete, MultiBinary and Box actions."""
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 200_000, "envs_per_actor": 16, "rollout_steps": 64}
+    async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
+    fixed_settings: ClassVar[tuple[str, ...]] = (*Algorithm.fixed_settings, "shared_tower")
+
+    normalize_rewards: RewardNormalization = True
+    gae_lambda: Fraction = 0.95
+    """How far advantages look ahead: 0 for one step, 1 for the whole return."""
+    epochs: Annotated[Count, Field(ge=1, le=1_000)] = 8
+    """Passes over each round's data."""
+    minibatch_size: Annotated[Count, Field(ge=1, le=10**7)] = 256
+    """The most rows in one update. A round is split into equal minibatches."""
+    clip: Annotated[Real, Field(gt=0, le=10)] = 0.2
+    """How far the probability ratio may move from 1 before it stops paying."""
+    anneal_clip_to: Fraction = 1.0
+    """The clip range falls linearly to this fraction of itself over anneal_steps."""
+    value_clip: Annotated[Real, Field(ge=0)] = 0.0
+    """How far a value may move in one round before it stops paying; 0 for no limit."""
+    value_weight: Annotated[Real, Field(ge=0)] = 0.5
+    """The weight of the value's squared error in the loss."""
+    entropy_weight: Annotated[Real, Field(ge=0)] = 0.0
+    """The weight of the entropy bonus."""
+    normalize_advantages: bool = True
+    """Standardize the advantages of each round."""
+    target_kl: Annotated[Real, Field(ge=0)] = 0.0
+    """Skip a round's remaining epochs once an epoch's mean KL divergence is above this; 0 for never."""
+    shared_tower: bool = False
+    """One network for the policy and the value, in place of one each."""
+    initial_std: Annotated[Real, Field(gt=0, le=100)] = 1.0
+    """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds."""
+
+    def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
+        if self.initial_std != 1 and not isinstance(spaces.action_space, Box):
+            raise ConfigError("initial_std has no effect unless the actions are a Box. Leave it out.")
+        return self
+
+    def adder(self, spaces: Spaces, streams: Array) -> SegmentAdder:
+        return SegmentAdder()
+
+    def policy(self, spaces: Spaces) -> Policy:
+        from covey.actors.policies.actor_critic import ActorCritic
+
+        return ActorCritic(self.architecture(spaces), self.shared_tower, self.initial_std)
+
+    def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
+        from covey.learners.ppo.learner import PPOLearner
+
+        return PPOLearner(self, updater, generator)

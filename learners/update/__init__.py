@@ -1,0 +1,1 @@
+"""The update step: optimizers, the transfer to the device, and compilation. Internal."""
