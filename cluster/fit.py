@@ -24,13 +24,8 @@ from covey.common.errors import TrainingError
 from covey.common.interrupts import Interrupter, Signals
 from covey.common.metrics import Tally, add_to, means
 from covey.common.seeding import Globals, derive_generator, derive_seed
-from covey.learners.dqn.fitter import DQNFitter
-from covey.learners.dqn.settings import DQN
-from covey.learners.fit_settings import DQNMethod, PPOMethod
 from covey.learners.fitter import Fitter
 from covey.learners.policy_file import PolicyFile, weights_sha256
-from covey.learners.ppo.fitter import PPOFitter
-from covey.learners.ppo.settings import PPO
 from covey.learners.trained import TrainedPolicy
 from covey.learners.update.kernels import kernels, open_device
 
@@ -81,10 +76,7 @@ def _fitter(plan: FitPlan, device: torch.device) -> Fitter:
     policy = algorithm.policy(dataset.spaces).to(device)
     policy.absorb(dataset.moments)
     generator = derive_generator(plan.run.seed, "learner")
-    if isinstance(algorithm, DQN) and isinstance(method, DQNMethod):
-        return DQNFitter(algorithm, policy, dataset, generator, **method.values())
-    assert isinstance(algorithm, PPO) and isinstance(method, PPOMethod)
-    return PPOFitter(algorithm, policy, dataset, generator, **method.values())
+    return algorithm.fitter(method, policy, dataset, generator)
 
 
 class _Fit:
@@ -120,13 +112,7 @@ class _Fit:
             *(type(plan.algorithm).__name__, f"{dataset.steps:,}", plan.data),
             *(f"{self._fitter.epochs:,}", self._storage.location),
         )
-        dataset.warn_of_gaps(needs_next_masks=isinstance(plan.algorithm, DQN))
-        if isinstance(plan.algorithm, PPO) and dataset.unlogged:
-            log.info(
-                "%s steps have no log-probability, or an action that may have been clipped. Their ratios are "
-                "taken against the clone.",
-                f"{dataset.unlogged:,}",
-            )
+        self._fitter.announce()
 
     def _report(self, epoch: int, metrics: Mapping[str, float | str]) -> None:
         updater, epochs = self._fitter.updater, self._fitter.epochs

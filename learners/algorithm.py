@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from covey.actors.policies.policy import Architecture, Policy
+    from covey.learners.data.dataset import Dataset
+    from covey.learners.fitter import Fitter
     from covey.learners.update.updater import Updater
 
 MAX_HIDDEN_WEIGHTS = 100_000_000
@@ -111,6 +113,17 @@ RewardNormalization = Annotated[
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 
 
+class FitSettings(Settings):
+    """The settings that an algorithm has besides its own when it learns offline, in `covey.fit`."""
+
+    online_only: ClassVar[tuple[str, ...]] = ()
+    """The algorithm's settings that cannot apply offline, and which a fit therefore refuses."""
+
+    def sized(self, algorithm: Any, steps: int) -> Self:
+        """With the defaults filled in that depend on the dataset, which has `steps` steps."""
+        return self
+
+
 class Algorithm(Settings):
     """The settings that all algorithms share, and the parts that each must build."""
 
@@ -125,6 +138,8 @@ class Algorithm(Settings):
         "normalize_rewards",
     )
     """The settings that saved state depends on, which a resume cannot change."""
+    fit_settings: ClassVar[type[FitSettings] | None] = None
+    """The settings of its `fitter`. None if it cannot learn offline."""
 
     gamma: Fraction = 0.99
     """The discount per step."""
@@ -159,6 +174,12 @@ class Algorithm(Settings):
     @abstractmethod
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
         """`generator` is seeded and checkpointed for the learner."""
+
+    def fitter(
+        self, settings: Any, policy: Policy, dataset: Dataset, generator: np.random.Generator
+    ) -> Fitter:
+        """What trains `policy` offline on `dataset`. `settings` is an instance of `fit_settings`."""
+        raise _no_fitter(type(self))
 
     def replay(self) -> ReplaySpec | None:
         """None if the actors' items go straight to the learner."""
@@ -224,3 +245,17 @@ class Algorithm(Settings):
                 "network must be a class or function that takes the input shape and gives a module."
             )
         return factory  # type: ignore[no-any-return]
+
+
+def fit_settings_of(kind: type[Algorithm]) -> type[FitSettings]:
+    """Refuses an algorithm that cannot learn offline."""
+    if kind.fit_settings is None or kind.fitter is Algorithm.fitter:
+        raise _no_fitter(kind)
+    return kind.fit_settings
+
+
+def _no_fitter(kind: type[Algorithm]) -> ConfigError:
+    return ConfigError(
+        f"{kind.__name__} cannot be fitted to data. Use DQN or PPO, or give it a `fitter` method and set its "
+        "`fit_settings` to covey.extend.FitSettings or a subclass."
+    )

@@ -17,6 +17,10 @@ class Fitter(ABC):
         self._algorithm, self._dataset = algorithm, dataset
         self._steps = 0
 
+    def announce(self) -> None:
+        """Log what the user should know about the data. Called once, when the run's log is open."""
+        self._dataset.warn_of_gaps()
+
     @abstractmethod
     def epoch(self, index: int) -> Iterator[Tally]:
         """One pass over the data. It gives the losses after each round of updates."""

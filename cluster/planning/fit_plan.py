@@ -14,11 +14,10 @@ from covey.cluster.planning.run_config import RunConfig
 from covey.common.errors import ConfigError
 from covey.common.settings import Settings, require_known
 from covey.common.state import Columns
-from covey.learners.algorithm import Algorithm
+from covey.learners.algorithm import Algorithm, FitSettings, fit_settings_of
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset
 from covey.learners.data.reading import Data, describe, header
-from covey.learners.fit_settings import DQNMethod, Method, PPOMethod, method_of
 from covey.learners.policy_file import FORMAT, Description, PolicyFile
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
@@ -33,7 +32,7 @@ NO_ENV = "<not saved: it was fitted without one>"
 @dataclass(frozen=True)
 class FitPlan:
     algorithm: Algorithm
-    method: Method
+    method: FitSettings
     run: RunConfig
     dataset: Dataset
     data: str
@@ -48,7 +47,7 @@ class FitPlan:
         own = {
             name: value
             for name, value in stored_settings(self.algorithm).items()
-            if name not in self.method.idle
+            if name not in self.method.online_only
         }
         return (
             names
@@ -75,13 +74,13 @@ class FitPlan:
 
 def refusals(kind: type[Algorithm]) -> dict[str, str]:
     """The settings that exist but cannot apply to a fit of this algorithm, each with the words for why."""
-    method = method_of(kind)
-    others: tuple[type[Settings], ...] = (*BUILT_IN.values(), DQNMethod, PPOMethod)
+    method = fit_settings_of(kind)
+    others: tuple[type[Settings], ...] = (*BUILT_IN.values(), *map(fit_settings_of, BUILT_IN.values()))
     foreign = {name for other in others for name in other.model_fields} - {
         *kind.model_fields,
         *method.model_fields,
     }
-    online = {*RunConfig.model_fields, *method.idle} - set(RUN_SETTINGS)
+    online = {*RunConfig.model_fields, *method.online_only} - set(RUN_SETTINGS)
     return dict.fromkeys(foreign, f"is not a setting of {kind.__name__}") | dict.fromkeys(
         online, "is for training online, and cannot apply to a fit"
     )
@@ -97,8 +96,8 @@ def plan_fit(given: Mapping[str, Any], data: Data) -> FitPlan:
     for name, reason in refusals(kind).items():
         if name in settings:
             raise ConfigError(f"{name} {reason}. Leave it out.")
-    require_known(settings, [*RUN_SETTINGS, *kind.model_fields, *method_of(kind).model_fields])
-    algorithm, method, run = (_build(part, settings) for part in (kind, method_of(kind), RunConfig))
+    require_known(settings, [*RUN_SETTINGS, *kind.model_fields, *fit_settings_of(kind).model_fields])
+    algorithm, method, run = (_build(part, settings) for part in (kind, fit_settings_of(kind), RunConfig))
     algorithm.network_factory()
 
     spaces, reference, env_args, is_atari = _setting(data, env, pair, run)

@@ -8,7 +8,7 @@ from covey.cli.training import asks_for_help, peek
 from covey.cluster.planning.fit_plan import RUN_SETTINGS, refusals
 from covey.cluster.planning.run_config import RunConfig
 from covey.common.errors import ConfigError
-from covey.learners.fit_settings import method_of
+from covey.learners.algorithm import fit_settings_of
 from covey.learners.registry import BUILT_IN, find_algorithm
 
 
@@ -30,8 +30,8 @@ def run_fit(arguments: Sequence[str]) -> int:
     first, parser, elsewhere = peek(_fit_parser(), arguments), _fit_parser(), {}
     if "algorithm" in first:
         kind = find_algorithm(first["algorithm"])
-        parser.add_settings(f"{kind.__name__} settings", kind, {}, skip=method_of(kind).idle)
-        parser.add_settings("fit settings", method_of(kind), {})
+        parser.add_settings(f"{kind.__name__} settings", kind, {}, skip=fit_settings_of(kind).online_only)
+        parser.add_settings("fit settings", fit_settings_of(kind), {})
         elsewhere = {
             flag_of(name): f"{flag_of(name)} {why}. Leave it out." for name, why in refusals(kind).items()
         }

@@ -58,7 +58,7 @@ class Dataset:
         for rollout in read_rollouts(self._data, self.spaces, size):
             yield rollout.with_clipped_rewards() if self._clip_rewards else rollout
 
-    def warn_of_gaps(self, needs_next_masks: bool) -> None:
+    def warn_of_gaps(self) -> None:
         if self._cuts > self.steps / 2:
             log.warning(
                 "%s of the %s rows are not followed by their episode's next step, so returns look one step "
@@ -66,8 +66,10 @@ class Dataset:
                 f"{self._cuts:,}",
                 f"{self.steps:,}",
             )
-        needs_next_masks = needs_next_masks and self.spaces.masked and self._cuts > 0
-        if needs_next_masks and schema.NEW_MASKS not in header(self._data)[0]:
+
+    def warn_of_missing_next_masks(self) -> None:
+        """For a learner whose targets take the best legal action after a step."""
+        if self.spaces.masked and self._cuts and schema.NEW_MASKS not in header(self._data)[0]:
             log.warning(
                 "The data has no column '%s', so every action counts as legal after the %s rows at which "
                 "an episode is cut off.",

@@ -65,6 +65,10 @@ class DQNFitter(Fitter):
         # Short rounds keep the samples small and the priorities fresh.
         self._round_steps = settings.batch_size * max(1, 2 * rows_at_once(spaces) // settings.batch_size)
 
+    def announce(self) -> None:
+        super().announce()
+        self._dataset.warn_of_missing_next_masks()
+
     def epoch(self, index: int) -> Iterator[Tally]:
         if not self._holds_all:
             for steps in self._fill():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -19,6 +20,7 @@ from covey.learners.adders import NStepAdder
 from covey.learners.algorithm import (
     Activation,
     Algorithm,
+    FitSettings,
     Fraction,
     GradientLimit,
     Hidden,
@@ -29,7 +31,25 @@ from covey.learners.replay.spec import ReplaySpec
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Policy
+    from covey.learners.data.dataset import Dataset
+    from covey.learners.fitter import Fitter
     from covey.learners.update.updater import Updater
+
+
+class DQNFitSettings(FitSettings):
+    online_only: ClassVar[tuple[str, ...]] = (
+        *("samples_per_insert", "warmup_steps"),
+        *("epsilon_schedule", "epsilon_start", "epsilon_end", "epsilon_steps", "epsilon_hold"),
+    )
+
+    epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
+    """Each draws as many samples as the data has steps. Default: enough for 5,000 updates, from 2 to 500."""
+    conservatism: Annotated[Real, Field(ge=0, le=1_000)] = 0.5
+    """The weight of the penalty on the values of actions that the data does not show; 0 for plain DQN."""
+
+    def sized(self, algorithm: DQN, steps: int) -> Self:
+        enough = math.ceil(5_000 / math.ceil(steps / algorithm.batch_size))
+        return self.replace(epochs=self.epochs or min(500, max(2, enough)))
 
 
 class DQN(Algorithm):
@@ -44,6 +64,7 @@ class DQN(Algorithm):
         "n_step",
         "prioritized",
     )
+    fit_settings: ClassVar[type[FitSettings] | None] = DQNFitSettings
 
     max_grad_norm: GradientLimit = 10.0
     hidden: Hidden = (128, 128)
@@ -151,3 +172,10 @@ class DQN(Algorithm):
         from covey.learners.dqn.learner import DQNLearner
 
         return DQNLearner(self, updater)
+
+    def fitter(
+        self, settings: DQNFitSettings, policy: Policy, dataset: Dataset, generator: np.random.Generator
+    ) -> Fitter:
+        from covey.learners.dqn.fitter import DQNFitter
+
+        return DQNFitter(self, policy, dataset, generator, **settings.values())

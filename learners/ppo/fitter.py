@@ -1,6 +1,7 @@
 """PPO on recorded experience: first clone the logged actions, then improve on them within the clip range."""
 
 import copy
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,6 +22,8 @@ from covey.learners.ppo.settings import PPO
 from covey.learners.returns import gae
 from covey.learners.update.updater import Updater, rows_at_once
 
+log = logging.getLogger("covey")
+
 MAX_RATIO = 10.0
 """Of the clone's probability to the logged one. Beyond it a few rare actions would drown all other rows."""
 
@@ -39,6 +42,15 @@ class PPOFitter(Fitter):
         self._policy = cast(ActorCritic, policy)
         self._learner = settings.replace(epochs=1).learner(self.updater, generator)
         self._clone = self._policy
+
+    def announce(self) -> None:
+        super().announce()
+        if self._dataset.unlogged:
+            log.info(
+                "%s steps have no log-probability, or an action that may have been clipped. Their ratios are "
+                "taken against the clone.",
+                f"{self._dataset.unlogged:,}",
+            )
 
     def epoch(self, index: int) -> Iterator[Tally]:
         if index == self._clone_epochs:

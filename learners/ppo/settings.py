@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -14,11 +15,24 @@ from covey.common.errors import ConfigError
 from covey.common.settings import Count, Real
 from covey.common.state import Array
 from covey.learners.adders import SegmentAdder
-from covey.learners.algorithm import Algorithm, Fraction, Learner, RewardNormalization
+from covey.learners.algorithm import Algorithm, FitSettings, Fraction, Learner, RewardNormalization
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Policy
+    from covey.learners.data.dataset import Dataset
+    from covey.learners.fitter import Fitter
     from covey.learners.update.updater import Updater
+
+
+class PPOFitSettings(FitSettings):
+    online_only: ClassVar[tuple[str, ...]] = ("target_kl",)
+
+    clone_epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
+    """Passes that clone the logged actions. Default: enough for 1,000 updates, from 2 to 200."""
+
+    def sized(self, algorithm: PPO, steps: int) -> Self:
+        enough = math.ceil(1_000 / math.ceil(steps / algorithm.minibatch_size))
+        return self.replace(clone_epochs=self.clone_epochs or min(200, max(2, enough)))
 
 
 class PPO(Algorithm):
@@ -27,6 +41,7 @@ class PPO(Algorithm):
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 200_000, "envs_per_actor": 16, "rollout_steps": 64}
     async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
     fixed_settings: ClassVar[tuple[str, ...]] = (*Algorithm.fixed_settings, "shared_tower")
+    fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
 
     normalize_rewards: RewardNormalization = True
     gae_lambda: Fraction = 0.95
@@ -71,3 +86,10 @@ class PPO(Algorithm):
         from covey.learners.ppo.learner import PPOLearner
 
         return PPOLearner(self, updater, generator)
+
+    def fitter(
+        self, settings: PPOFitSettings, policy: Policy, dataset: Dataset, generator: np.random.Generator
+    ) -> Fitter:
+        from covey.learners.ppo.fitter import PPOFitter
+
+        return PPOFitter(self, policy, dataset, generator, **settings.values())

@@ -254,7 +254,7 @@ def test_a_fit_without_an_env_asks_for_one_to_be_evaluated(fit):
         ("dqn a.parquet --env Pendulum-v1", "Use PPO"),
         ("dqn a.parquet --env MountainCar-v0", r"row 0, column 'obs' must have shape \(2,\)"),
         ("dqn a.parquet bad.parquet --env CartPole-v1", "bad.parquet, row 7, column 'rewards' is null"),
-        (f"{ROOT}/examples/reinforce.py:Reinforce a.parquet", "Only DQN, PPO"),
+        (f"{ROOT}/examples/reinforce.py:Reinforce a.parquet", "give it a `fitter` method"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(cli, random_cartpole, line, problem):
