@@ -59,7 +59,7 @@ def _gone_if_refused(storage: Storage, created: Sequence[Path]) -> Iterator[None
     except ConfigError:
         with suppress(OSError):  # A folder that another run has begun to use stays.
             if not storage.exists(CONFIG):
-                for name in storage.names():
+                for name in sorted(storage.names(), key=lambda name: name == LOCK):  # The lock goes last.
                     storage.delete(name)
                 for folder in created:
                     folder.rmdir()

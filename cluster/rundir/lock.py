@@ -1,6 +1,6 @@
 """One writer per run: an OS lock on a local disk, and an expiring lease in an object store."""
 
-import fcntl
+import errno
 import json
 import logging
 import os
@@ -8,12 +8,21 @@ import secrets
 import socket
 import threading
 import time
-from typing import Any, Protocol
+import weakref
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
 
 import psutil
 
 from covey.cluster.rundir.storage import LocalStorage, Storage
 from covey.common.errors import ConfigError
+
+try:
+    import fcntl
+
+    _HAS_FLOCK = True
+except ImportError:
+    _HAS_FLOCK = False
 
 log = logging.getLogger("covey")
 
@@ -24,22 +33,34 @@ LEASE_SECONDS = 30.0
 class Lock(Protocol):
     @property
     def is_lost(self) -> bool:
-        """Whether another process has taken the run over."""
+        """Whether the run's folder or lock has been deleted, replaced or taken over. Cheap to ask."""
 
     def release(self) -> None: ...
 
 
 def acquire(storage: Storage) -> Lock:
-    return _FileLock(storage) if isinstance(storage, LocalStorage) else _Lease(storage)
+    path = _file_to_lock(storage)
+    return _FileLock(storage, path) if path else _Lease(storage)
 
 
 def is_held(storage: Storage) -> bool:
-    if not isinstance(storage, LocalStorage):
+    path = _file_to_lock(storage)
+    if path is None:
         return _is_live(_read_lease(storage))
-    if not storage.exists(LOCK):
+    try:
+        file = path.open("rb")
+    except (FileNotFoundError, NotADirectoryError):
         return False
-    with (storage.root / LOCK).open("rb") as file:
-        return not _try_lock(file, fcntl.LOCK_SH)
+    with file:
+        if not _try_lock(file, fcntl.LOCK_SH):
+            return True
+        fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if another thread has just forked.
+        return False
+
+
+def _file_to_lock(storage: Storage) -> Path | None:
+    """None where a lease has to do: in an object store, and on a system without `flock`."""
+    return storage.root / LOCK if _HAS_FLOCK and isinstance(storage, LocalStorage) else None
 
 
 def _in_use(storage: Storage) -> ConfigError:
@@ -48,7 +69,7 @@ def _in_use(storage: Storage) -> ConfigError:
     )
 
 
-def _try_lock(file: Any, kind: int) -> bool:
+def _try_lock(file: BinaryIO, kind: int) -> bool:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -57,11 +78,13 @@ def _try_lock(file: Any, kind: int) -> bool:
 
 
 class _FileLock:
-    is_lost = False
+    """`flock` belongs to an open file, so it holds against other threads and outlasts their `close`."""
 
-    def __init__(self, storage: LocalStorage) -> None:
-        storage.root.mkdir(parents=True, exist_ok=True)
-        self._file = (storage.root / LOCK).open("ab")
+    def __init__(self, storage: Storage, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._file = path, path.open("ab", buffering=0)
+        self._identity = os.fstat(self._file.fileno())
+        _locked_files.add(self._file)
         deadline = time.monotonic() + 1  # `covey status` holds it for a moment.
         while not _try_lock(self._file, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
@@ -69,14 +92,36 @@ class _FileLock:
                 raise _in_use(storage)
             time.sleep(0.05)
 
+    @property
+    def is_lost(self) -> bool:
+        # The open file keeps its inode in use, so no new file at this path can have the same one.
+        try:
+            return self._file.closed or not os.path.samestat(self._identity, self._path.stat())
+        except OSError as error:  # Other errors may pass, and a write reports them itself.
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+
     def release(self) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_UN)  # Closing is not enough if an env has forked.
-        self._file.close()
+        if not self._file.closed:
+            fcntl.flock(self._file, fcntl.LOCK_UN)  # Closing is not enough if native code has forked.
+            self._file.close()
+
+
+_locked_files: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
+
+
+def _close_inherited_files() -> None:
+    """In a forked child, which would otherwise keep the lock after its parent has died."""
+    for file in _locked_files:
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_files)
 
 
 def _read_lease(storage: Storage) -> dict[str, Any] | None:
     try:
-        lease: dict[str, Any] = json.loads(storage.read(LOCK))
+        lease: dict[str, Any] | None = json.loads(storage.read(LOCK) or "null")  # A file lock's is empty.
     except FileNotFoundError:
         return None
     return lease
