@@ -3,19 +3,10 @@
 import logging
 from dataclasses import dataclass
 
-from covey.cluster.rundir.manifest import (
-    BEST,
-    MANIFEST,
-    POLICY,
-    Manifest,
-    NewerFormat,
-    Place,
-    at_step,
-    begun,
-    committed,
-)
+from covey.cluster.rundir.manifest import BEST, MANIFEST, POLICY, Manifest, Place, at_step, begun, committed
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import CheckpointError
+from covey.common.formats import NewerFormat
 
 log = logging.getLogger("covey")
 

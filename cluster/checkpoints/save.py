@@ -14,7 +14,6 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.manifest import (
     BEST,
     FOLDER,
-    FORMAT,
     MANIFEST,
     POLICY,
     REPLAY_FOLDER,
@@ -31,6 +30,7 @@ from covey.cluster.schedules.schedule import SAVED_COUNTERS, Counters, Schedule
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import TrainingError
+from covey.common.formats import CHECKPOINT_FORMAT
 from covey.common.state import encode
 
 log = logging.getLogger("covey")
@@ -199,7 +199,7 @@ class CheckpointWriter:
             kept = {name: value for name, value in state.items() if name != "pieces"}
             shards.append(SavedShard(file=write_state(f"shard-{order.member.index}", kept), pieces=pieces))
         return Manifest(
-            format=FORMAT,
+            format=CHECKPOINT_FORMAT,
             **{name: getattr(counters, name) for name in (*SAVED_COUNTERS, "born", "inexact")},
             **cut.facts,
             updates=updates,

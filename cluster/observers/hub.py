@@ -80,8 +80,17 @@ class _Courier:
                     )
                 self._failed.add(method)
                 continue
-            if answer is True or (isinstance(answer, str) and answer):
-                self._stop(f"the observer {self.name} asked to stop" if answer is True else answer)
+            if isinstance(answer, str) and answer:
+                self._stop(answer)
+            elif _is_true(answer):
+                self._stop(f"the observer {self.name} asked to stop")
+
+
+def _is_true(answer: Any) -> bool:
+    """True, also NumPy's or torch's. Other values are whatever a logging call happened to return."""
+    if "bool" in str(getattr(answer, "dtype", "")):
+        return answer.tolist() in (True, [True])
+    return answer is True
 
 
 class Hub:

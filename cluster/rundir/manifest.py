@@ -8,19 +8,15 @@ from typing import Any
 
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import CheckpointError
+from covey.common.formats import Stored, parse_stored
 from covey.common.state import State, decode
-from covey.learners.policy_file import PolicyFile, Stored, parse_stored
+from covey.learners.policy_file import PolicyFile
 
-FORMAT = 1
 FOLDER = "checkpoints"
 REPLAY_FOLDER = "replay"
 MANIFEST = "manifest.json"
 POLICY = "policy.safetensors"
 BEST = "best.safetensors"
-
-
-class NewerFormat(CheckpointError):
-    """Not damage: falling back to an older checkpoint would throw a newer covey's work away."""
 
 
 class File(Stored):
@@ -70,8 +66,8 @@ class Manifest(Stored):
     updates: int
     episodes: int
     env_errors: int
-    lost_transitions: int = 0
-    stale_transitions: int = 0
+    lost_transitions: int
+    stale_transitions: int
     recoveries: int
     inserted: int
     sample_credit: float
@@ -131,15 +127,7 @@ class Place:
             raise CheckpointError(f"{where} is missing.") from None
         except ValueError as error:
             raise CheckpointError(f"{where} is cut short or corrupted: {error}.") from None
-        try:
-            manifest: Manifest = parse_stored(Manifest, fields, where, FORMAT)
-        except CheckpointError as error:
-            is_newer = (
-                isinstance(fields, dict)
-                and isinstance(fields.get("format"), int)
-                and fields["format"] > FORMAT
-            )
-            raise (NewerFormat(str(error)) if is_newer else error) from None
+        manifest = parse_stored(Manifest, "manifest", fields, where)
         if fields.pop("checksum", None) != _checksum(fields):
             raise CheckpointError(
                 f"{where} is corrupted or was edited: its field 'checksum' does not fit the rest."

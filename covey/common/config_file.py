@@ -14,6 +14,8 @@ from covey.common.errors import ConfigError
 from covey.common.settings import spell
 
 _BARE_VALUE = re.compile(r"""(\s*[\w"'.-]+\s*=\s*)([\w.+/:~-]+)(\s*(?:#.*)?)""")
+_NONE = {"$python": "None"}
+"""TOML has no null."""
 _REFERENCES = ("algorithm", "env", "network")
 
 
@@ -49,7 +51,9 @@ def parse_config(data: bytes, where: str) -> dict[str, Any]:
     for key, value in _parse_leniently(lines, where).items():
         if spell(key) in settings:
             raise ConfigError(f"{where} sets {spell(key)} twice, in two spellings. Remove one.")
-        if isinstance(value, dict) and spell(key) != "env_args":
+        if value == _NONE:
+            value = None
+        elif isinstance(value, dict) and spell(key) != "env_args":
             raise ConfigError(
                 f"{where} has a table [{key}]. Settings stand at the top; only [env_args] is a table."
             )
@@ -88,4 +92,5 @@ def _as_toml(word: str) -> str:
 
 
 def format_config(settings: Mapping[str, Any]) -> bytes:
-    return tomli_w.dumps({name: value for name, value in settings.items() if value != {}}).encode()
+    storable = {name: _NONE if value is None else value for name, value in settings.items() if value != {}}
+    return tomli_w.dumps(storable).encode()

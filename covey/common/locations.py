@@ -10,7 +10,11 @@ Location = str | os.PathLike[str]
 
 
 def without_password(location: Location) -> str:
-    return re.sub(r"(?<=://)[^/@]*:[^@]*@", "", os.fspath(location))
+    text = os.fspath(location)
+    # An S3 secret can hold slashes. Anywhere else, a slash after HOST:PORT begins the path.
+    if not text.lower().startswith("s3://") and re.match(r"[^/]+://[^/@]*:\d+/", text):
+        return text
+    return re.sub(r"(?<=://)[^/@?]*:[^@]*@", "", text)
 
 
 def split_query(location: Location) -> tuple[str, str]:

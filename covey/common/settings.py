@@ -1,13 +1,15 @@
 """Typed settings. Each is declared once, and has one name as flag, TOML key and keyword."""
 
 import re
+import types
 import typing
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 
 from covey.common.errors import ConfigError, suggest
 
@@ -69,6 +71,20 @@ class Settings(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        """A subclass that only gives a setting another default keeps that setting's limits and help."""
+        inherited = {
+            name: field
+            for base in reversed(cls.__bases__)
+            if issubclass(base, Settings)
+            for name, field in base.model_fields.items()
+        }
+        for name, field in cls.model_fields.items():
+            if name in inherited and _only_sets_default(field, inherited[name]):
+                field.annotation, field.metadata = inherited[name].annotation, list(inherited[name].metadata)
+                field.description = field.description or inherited[name].description
+
     def __init__(self, **settings: Any) -> None:
         self._check_each(settings)
         for name, reason in self.unused().items():
@@ -103,13 +119,48 @@ class Settings(BaseModel):
         """The settings that cannot apply, given the others, each with the words for why."""
         return {}
 
+    @classmethod
+    def keeps_none(cls, name: str) -> bool:
+        """Whether None is a value of this setting. For most it stands for the default."""
+        field = cls.model_fields[name]
+        allows = field.annotation is Any or type(None) in typing.get_args(field.annotation)
+        return allows and field.default is not None
+
     def values(self) -> dict[str, Any]:
         """The settings that apply and have a value."""
         unused = self.unused()
-        return {name: value for name, value in self if value is not None and name not in unused}
+        return {
+            name: value
+            for name, value in self
+            if name not in unused and (value is not None or self.keeps_none(name))
+        }
 
     def replace(self, **changes: Any) -> Self:
-        return type(self)(**{**self.values(), **changes})
+        """A copy with these changes. Settings that were never given stay so, for a preset to fill in."""
+        given = {name: value for name, value in self.values().items() if name in self.model_fields_set}
+        return type(self)(**{**given, **changes})
+
+
+def _only_sets_default(field: FieldInfo, inherited: FieldInfo) -> bool:
+    """Not if it has another type or limits of its own, or a default that the inherited limits refuse."""
+    declared = inherited.rebuild_annotation()
+    if field.metadata or declared == field.annotation or _bare(declared) != field.annotation:
+        return False
+    try:
+        TypeAdapter(declared).validate_python(field.default)
+    except ValidationError:
+        return False
+    return True
+
+
+def _bare(annotation: Any) -> Any:
+    """The type without the limits on it or on its parts."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _bare(parts[0])
+    if origin in (typing.Union, types.UnionType):
+        return typing.Union[tuple(map(_bare, parts))]  # noqa: UP007
+    return types.GenericAlias(origin, tuple(map(_bare, parts))) if origin in (tuple, list) else annotation
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

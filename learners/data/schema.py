@@ -6,9 +6,9 @@ from typing import Any
 
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
-from covey.learners.policy_file import Stored, parse_stored
+from covey.common.formats import NEWEST, Stored, parse_stored
 
-FORMAT = 1
+FORMAT = NEWEST["recording"]
 METADATA_KEY = b"covey"
 
 OBS, NEW_OBS, ACTIONS, REWARDS = "obs", "new_obs", "actions", "rewards"
@@ -44,8 +44,7 @@ class Recording(Stored):
             fields = json.loads(metadata[METADATA_KEY])
         except ValueError as error:
             raise ConfigError(f"The 'covey' metadata of {where} is not JSON: {error}.") from None
-        recording: Recording = parse_stored(cls, fields, where, FORMAT)
-        return recording
+        return parse_stored(cls, "recording", fields, where)
 
 
 def rows_per_batch(spaces: Spaces) -> int:
