@@ -1,0 +1,193 @@
+"""Files that the release wrote still open, and lead to what the release computed from them."""
+
+import hashlib
+import json
+import shutil
+import tomllib
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import covey
+from covey.cli import main
+from tests.release import measures
+from tests.release.measures import COMPUTED, FITS, FIXTURES, LOCKSTEP_RUNS, QUIET, later_weights
+
+POLICIES = json.loads((COMPUTED / "policies.json").read_text())
+# Another processor rounds differently, by about 1e-7. A state that is restored wrongly costs 1e-4 or more.
+TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
+OWN_FIELDS = {"processes": 3, "memory_size": 4, "wrapper": "tanh", "track": 0.9}
+
+
+@pytest.fixture(autouse=True)
+def my_project(monkeypatch):
+    monkeypatch.syspath_prepend(FIXTURES)
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
+
+
+def assert_close(weights, file):
+    for name, expected in sorted(safetensors.numpy.load(file.read_bytes()).items()):
+        np.testing.assert_allclose(weights[name], expected, **TOLERANCE, err_msg=f"{name} differs")
+
+
+def manifest_of(folder):
+    """The path and the fields of a fixture's only manifest."""
+    (path,) = folder.glob("checkpoints/*/manifest.json")
+    return path, json.loads(path.read_text())
+
+
+def write_manifest(path, fields):
+    fields = {name: value for name, value in fields.items() if name != "checksum"}
+    checksum = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    path.write_text(json.dumps(fields | {"checksum": checksum}))
+
+
+def assert_exact_but_for_the_platform(folder, name):
+    status = covey.status(folder)
+    excused = tuple(f"{part} was " for part in manifest_of(FIXTURES / name)[1]["platform"])
+    assert [reason for reason in status["inexact_because"] if not reason.startswith(excused)] == []
+    assert status["exact"] == (not status["inexact_because"])
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_policy_acts_as_it_did(name):
+    expected, policy = POLICIES[name], covey.load_policy(FIXTURES / name)
+    assert (policy.weights_sha256, policy.steps) == (expected["weights_sha256"], expected["steps"])
+    for what, found in measures.behaviour(FIXTURES / name, expected["observations"]).items():
+        np.testing.assert_allclose(found, expected[what], **TOLERANCE, err_msg=f"the {what} differ")
+
+
+@pytest.mark.parametrize("name", measures.LARGE_CNNS)
+def test_a_cnn_keeps_its_parameters_and_their_meaning(name):
+    expected, found = json.loads((COMPUTED / "large-cnns.json").read_text())[name], measures.large_cnn(name)
+    assert found["parameters"] == expected["parameters"]
+    np.testing.assert_allclose(found["values"], expected["values"], **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", [name for name in POLICIES if (FIXTURES / name).is_dir()])
+def test_a_run_shows_the_status_that_it_was_left_in(copy_of, name):
+    written, status = json.loads((FIXTURES / name / "status.json").read_text()), covey.status(copy_of(name))
+    lasting = written.keys() - {"pid", "workers", "evaluator"}
+    assert {key: status[key] for key in lasting} == {key: written[key] for key in lasting}
+    assert status["weights_sha256"] == POLICIES[name]["weights_sha256"]
+
+
+@pytest.mark.parametrize("name", [*LOCKSTEP_RUNS, pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_resumed_run_computes_what_the_release_did(copy_of, name):
+    if name == "compiled" and not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    folder = copy_of(name)
+    assert_close(later_weights(folder), COMPUTED / f"{name}.safetensors")
+    assert_exact_but_for_the_platform(folder, name)
+
+
+@pytest.mark.parametrize("moment", ["mean", "variance"])
+@pytest.mark.parametrize("name", LOCKSTEP_RUNS)
+def test_the_comparison_notices_scrambled_adam_moments(copy_of, name, moment):
+    folder = copy_of(name)
+    path, manifest = manifest_of(folder)
+    file = folder / manifest["learner"]["path"]
+    with safetensors.safe_open(file, "numpy") as opened:
+        metadata = opened.metadata()
+    tensors = safetensors.numpy.load(file.read_bytes())
+    tensors[f"optimizer/{moment}"] = np.roll(tensors[f"optimizer/{moment}"], 1)
+    file.write_bytes(data := safetensors.numpy.save(tensors, metadata))
+    manifest["learner"] |= {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    write_manifest(path, manifest)
+
+    weights = later_weights(folder)
+    with pytest.raises(AssertionError, match=r"round 1/\S+ differs"):
+        assert_close(weights, COMPUTED / f"{name}.safetensors")
+
+
+def test_only_another_platform_excuses_an_inexact_resume(copy_of):
+    folder = copy_of("own-env")
+    path, manifest = manifest_of(folder)
+    write_manifest(path, manifest | {"platform": manifest["platform"] | {"processor": "abacus"}})
+    assert_close(later_weights(folder), COMPUTED / "own-env.safetensors")
+    assert not covey.status(folder)["exact"]
+    assert_exact_but_for_the_platform(folder, "own-env")
+    covey.resume(folder, gamma=0.5)
+    with pytest.raises(AssertionError, match="gamma"):
+        assert_exact_but_for_the_platform(folder, "own-env")
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_a_resumed_run_reaches_its_end(copy_of, name):
+    folder, expected = copy_of(name), json.loads((FIXTURES / "expected.json").read_text())[name]
+    policy = covey.load_policy(folder)
+    assert policy.weights_sha256 == expected["weights_sha256"]
+    assert policy.value([0.01, 0.1, -0.02, 0.3]) == pytest.approx(expected["value"], rel=1e-4)
+    result = covey.resume(folder)
+    assert (result.state, result.steps, result.updates) == (
+        "finished",
+        expected["steps"],
+        expected["updates"],
+    )
+    assert_exact_but_for_the_platform(folder, name)
+
+
+def test_the_fields_of_a_users_algorithm_win_over_run_settings(tmp_path):
+    flags = [word for name, value in OWN_FIELDS.items() for word in (f"--{name}", str(value))]
+    words = ["train", "my_project:Bandit", "CartPole-v1", "--steps", "100", "--inline", "--eval-every", "0"]
+    assert main([*words, *flags, "--no-progress", "--no-tensorboard", "--dir", f"{tmp_path}/flags"]) == 0
+    small = {"steps": 100, "inline": True, "eval_every": 0, **QUIET}
+    covey.train("my_project:Bandit", "CartPole-v1", dir=tmp_path / "keywords", **small, **OWN_FIELDS)
+    covey.train(config=FIXTURES / "own-algorithm/config.toml", dir=tmp_path / "file", steps=100)
+    for source in ("flags", "keywords", "file"):
+        with safetensors.safe_open(tmp_path / source / "policy.safetensors", "numpy") as policy:
+            settings = json.loads(policy.metadata()["covey"])["settings"]
+        assert {name: settings[name] for name in OWN_FIELDS} == OWN_FIELDS, source
+
+
+def assert_goes_on(folder, **settings):
+    before, budget = covey.status(folder), tomllib.loads((folder / "config.toml").read_text())["steps"]
+    with covey.start(dir=folder, resume=True, **settings) as run:
+        reports = list(run)
+    result = run.result
+    assert (result.state, result.exact) == ("finished", False)
+    assert before["steps"] < reports[0].steps <= budget <= result.steps
+    assert result.updates > before["updates"] and result.weights_sha256 != before["weights_sha256"]
+
+
+def test_an_async_run_goes_on_in_lockstep(copy_of):
+    assert_goes_on(copy_of("async"), schedule="lockstep", inline=True)
+
+
+@pytest.mark.slow
+def test_an_async_run_goes_on_as_it_was(copy_of, shared_ray):
+    assert_goes_on(copy_of("async"), env=f"{FIXTURES}/my_project/__init__.py:Walk")
+
+
+@pytest.mark.parametrize("algorithm", FITS)
+def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path, algorithm):
+    data, stored = FIXTURES / "recording.parquet", FIXTURES / f"fit-{algorithm}"
+    result = covey.fit(algorithm, data, dir=tmp_path / "fit", device="cpu", **FITS[algorithm], **QUIET)
+    written = json.loads((stored / "status.json").read_text())
+    assert (result.steps, result.episodes) == (written["steps"], written["episodes"])
+    assert_close(safetensors.numpy.load_file(result.policy_path), stored / "policy.safetensors")
+
+
+@pytest.mark.parametrize("name", ["fit-dqn", "fit-ppo", "exported.safetensors"])
+def test_a_new_run_starts_from_a_stored_policy(tmp_path, name):
+    settings = {"init_from": FIXTURES / name, "dir": tmp_path / "run", "inline": True, "eval_every": 0}
+    with covey.start(**settings, **QUIET) as run:
+        assert run.policy.weights_sha256 == POLICIES[name]["weights_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name"),
+    [
+        ("exported.safetensors", b"covey.learners.ppo:PPO"),
+        ("same-step/checkpoints/*/actor-0.safetensors", b"_CopiesItsLast"),
+        ("compiled/checkpoints/*/learner.safetensors", b"PPOLearner._loss"),
+    ],
+)
+def test_the_fixtures_hold_the_internal_names_that_reached_users_files(pattern, name):
+    (file,) = FIXTURES.glob(pattern)
+    assert name in file.read_bytes()
