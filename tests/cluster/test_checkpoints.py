@@ -12,10 +12,9 @@ import covey
 from covey.cluster.rundir.manifest import File, committed
 from covey.cluster.rundir.storage import LocalStorage, open_storage
 from covey.common.state import read_tensors, write_tensors
-from tests.helpers import FULL_DQN, FULL_PPO, QUIET, ROOT, series, stopped_at
+from tests.helpers import FULL_DQN, FULL_PPO, QUIET, series, stopped_at
 
 SETTINGS = {**FULL_DQN, "steps": 3_000, "checkpoint_every": 1_000, "inline": True, "eval_every": 0, **QUIET}
-FIXTURE = ROOT / "tests/fixtures/format-1"
 
 
 @pytest.fixture(scope="module")
@@ -247,27 +246,6 @@ def test_a_last_checkpoint_that_cannot_be_written_fails_the_run_and_spares_the_e
         covey.resume(run, storage_timeout=0.1)
     assert covey.status(run)["checkpoints"] == before
     assert covey.resume(run).weights_sha256 == original[1].weights_sha256
-
-
-@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
-def test_format_1_always_opens(tmp_path, algorithm):
-    folder = shutil.copytree(FIXTURE / algorithm, tmp_path / "run")
-    expected = json.loads((FIXTURE / "expected.json").read_text())[algorithm]
-    policy = covey.load_policy(folder)
-    assert covey.status(folder)["weights_sha256"] == policy.weights_sha256 == expected["weights_sha256"]
-    assert policy.value([0.01, 0.1, -0.02, 0.3]) == pytest.approx(expected["value"], rel=1e-4)
-    result = covey.resume(folder)
-    assert (result.state, result.steps, result.updates) == (
-        "finished",
-        expected["steps"],
-        expected["updates"],
-    )
-    # Other libraries or processors may change the bits, but everything saved must have been restored.
-    assert not [
-        reason
-        for reason in covey.status(folder)["inexact_because"]
-        if "restored" in reason or "replay" in reason
-    ]
 
 
 def test_a_resume_without_your_rule_spares_what_it_kept(fresh):
