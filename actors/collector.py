@@ -4,30 +4,27 @@ import numpy as np
 import torch
 
 from covey.actors.envs.batch import EnvBatch
-from covey.actors.noise import NoiseSource
-from covey.actors.policies.policy import Policy, to_tensors
+from covey.actors.player import Player
 from covey.actors.rollout import Rollout
 from covey.common.state import Array, stack
 
 
-@torch.inference_mode()
-def collect(envs: EnvBatch, policy: Policy, noise: NoiseSource, epsilon: Array) -> Rollout:
-    """Take as many steps as `epsilon`, which is [steps, envs], has rows."""
-    normal = torch.tensor(noise.draw((*epsilon.shape, policy.noise_size)))
-    perturbations = policy.explore(normal, torch.tensor(epsilon, dtype=torch.float32))
+@torch.inference_mode(False)  # An env may use torch with gradients, whatever mode the caller is in.
+def collect(envs: EnvBatch, player: Player, epsilon: Array) -> Rollout:
+    """One step for each row of `epsilon` [steps, envs], the chance of a random action."""
     continues = envs.lengths > 0
-    inputs, actions, extras, steps = [envs.inputs], [], [], []
-    for perturbation in perturbations:
-        action, extra = policy(to_tensors(envs.inputs), perturbation)
-        actions.append(action.numpy())
-        extras.append(extra)
-        with torch.inference_mode(False):  # An env may use torch, with gradients.
-            steps.append(envs.step(actions[-1]))
+    inputs, choices, steps = [envs.inputs], [], []
+    for noise in player.draw_noise(epsilon):
+        choice, step = player.play(envs, noise)
+        choices.append(choice)
+        steps.append(step)
         inputs.append(envs.inputs)
+    with torch.inference_mode():
+        extras = {name: torch.stack([one.extras[name] for one in choices]) for name in choices[0].extras}
     return Rollout(
         inputs=stack(inputs),
-        action=np.array(actions),
-        extras={name: torch.stack([extra[name] for extra in extras]).numpy() for name in extras[0]},
+        action=np.array([choice.action for choice in choices]),
+        extras={name: column.numpy() for name, column in extras.items()},
         reward=np.array([step.reward for step in steps], np.float32),
         terminated=np.array([step.terminated for step in steps]),
         truncated=np.array([step.truncated for step in steps]),

@@ -8,17 +8,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import VectorEnv
 
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.policies.policy import Policy, to_tensors
+from covey.actors.player import Player
+from covey.actors.policies.policy import Policy
 from covey.actors.spaces.actions import MASK
 from covey.common.errors import ConfigError, require_extra
 from covey.common.metrics import Gauges, Metric, means
 from covey.common.seeding import derive_seed
-from covey.common.state import Array, Columns
 
 ENVS_AT_ONCE = 32
 MAX_VIDEO_FRAMES = 1_000
@@ -50,14 +49,7 @@ class Evaluation:
         return float(np.mean(self.lengths))
 
 
-@torch.inference_mode()
-def _greedy(policy: Policy, inputs: Columns) -> Array:
-    action, _ = policy(to_tensors(inputs), torch.zeros(1, policy.noise_size))
-    chosen: Array = action.numpy()
-    return chosen
-
-
-def play(
+def run_episodes(
     policy: Policy,
     recipe: EnvRecipe,
     episodes: int,
@@ -84,10 +76,10 @@ def play(
         )
         with closing(envs):
             envs.start()
-            playing = np.arange(envs.count) < count
+            player, playing = Player(policy), np.arange(envs.count) < count
             returns, lengths = np.zeros(envs.count), np.zeros(envs.count, np.int64)
             for _ in range(max_steps):
-                step = envs.step(_greedy(policy, envs.inputs))
+                _, step = player.play(envs)
                 returns += step.reward * playing
                 lengths += playing
                 playing &= ~(step.terminated | step.truncated)
@@ -99,11 +91,11 @@ def play(
     return Evaluation(all_returns, all_lengths, capped, means(gauges.take()))
 
 
-def film(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int) -> bytes:
-    """The start of the first episode that `play` plays on plain envs with this seed, as a GIF."""
+def render_gif(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int) -> bytes:
+    """The start of the first episode that `run_episodes` plays on plain envs with this seed, as a GIF."""
     from PIL import Image
 
-    spaces, env = recipe.spaces, _renderable(recipe)
+    spaces, env, player = recipe.spaces, _renderable(recipe), Player(policy)
     with closing(env):
         observation, info = env.reset(seed=derive_seed(derive_seed(seed, "eval"), "env", 0, 0))
         frames, ended = [], False
@@ -119,7 +111,7 @@ def film(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int) -> bytes:
             inputs = spaces.empty(1)
             spaces.write(inputs, 0, observation, info.get(MASK) if spaces.masked else None)
             observation, _, terminated, truncated, info = env.step(
-                spaces.actions.decode(_greedy(policy, inputs))[0]
+                spaces.actions.decode(player.act(inputs).action)[0]
             )
             ended = terminated or truncated
         milliseconds = max(20, 1000 // (env.metadata.get("render_fps") or 30))

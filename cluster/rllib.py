@@ -12,6 +12,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from covey.actors.noise import NormalNoise
+from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, Tensors
 from covey.actors.spaces.actions import MASK, Continuous
 from covey.actors.spaces.observations import BadValue
@@ -39,7 +40,7 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         assert isinstance(self.model_config, dict)
         self.policy: Policy = copy.deepcopy(self.model_config[POLICY_KEY])
         # An env runner seeds torch from the config's seed and its own index.
-        self._noise = NormalNoise(torch.initial_seed())
+        self._player = Player(self.policy, NormalNoise(torch.initial_seed()))
 
     def configure(self, config: Any) -> Any:
         """Make an `AlgorithmConfig`'s env runners act with this module, and return the config."""
@@ -67,8 +68,8 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         first = next(iter(inputs.values()))
         noise = torch.zeros(len(first), policy.noise_size)
         if explores:
-            noise = policy.explore(torch.tensor(self._noise.draw(noise.shape)), torch.tensor([EPSILON]))
-        action, _ = policy(inputs, noise.to(first.device))
+            noise = self._player.draw_noise(np.full(len(first), EPSILON))
+        action, _ = self._player.forward(inputs, noise.to(first.device))
         decoded = policy.spaces.actions.decode(action.cpu().numpy())
         if not isinstance(policy.spaces.actions, Continuous):
             return {Columns.ACTIONS: torch.tensor(decoded)}

@@ -169,14 +169,14 @@ def evaluate(
     if video is not None and (Path(video).suffix.lower() != ".gif" or not Path(video).parent.is_dir()):
         raise ConfigError(f"video must be a .gif file in a folder that exists, not {video}.")
     trained = as_trained(policy)
-    from covey.actors.evaluation import film, play
+    from covey.actors.evaluation import render_gif, run_episodes
 
     module, recipe = trained._module, recipe_for(trained, env, env_args)
     with Globals(seed % 2**32).active():
-        result = play(module, recipe, episodes, seed, max_steps, metrics)
+        result = run_episodes(module, recipe, episodes, seed, max_steps, metrics)
     if video is not None:
         with Globals(seed % 2**32).active():
-            Path(video).write_bytes(film(module, recipe, seed, max_steps))
+            Path(video).write_bytes(render_gif(module, recipe, seed, max_steps))
     return result
 
 

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from covey.actors.noise import NormalNoise
-from covey.actors.policies.policy import Tensors, to_tensors
+from covey.actors.player import Player
+from covey.actors.policies.policy import to_tensors
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.seeding import Globals
-from covey.common.state import require_like
+from covey.common.state import Columns, require_like
 from covey.learners.policy_file import PolicyFile, weights_sha256
 from covey.learners.registry import find_algorithm
 
@@ -35,7 +36,7 @@ class TrainedPolicy:
         require_like(file.weights, self._module.get_weights(), where)
         self._module.set_weights(file.weights)
         self._file = file
-        self._noise = NormalNoise(seed)
+        self._player = Player(self._module, NormalNoise(seed))
         self.observation_space, self.action_space = spaces.observation_space, spaces.action_space
         self.steps = described.steps
         """How many env steps it was trained for."""
@@ -50,21 +51,17 @@ class TrainedPolicy:
 
         With `greedy=False`, PPO samples from its distribution, and DQN acts at random with chance `epsilon`.
         """
-        module = self._module
-        noise = torch.zeros(1, module.noise_size)
-        if not greedy:
-            noise = module.explore(
-                torch.tensor(self._noise.draw((1, module.noise_size))), torch.tensor([float(epsilon)])
-            )
-        action, _ = module(self._inputs(observation, mask), noise)
-        return module.spaces.actions.decode(action.numpy())[0]
+        noise = None if greedy else self._player.draw_noise(np.array([float(epsilon)]))
+        choice = self._player.act(self._inputs(observation, mask), noise)
+        return self._module.spaces.actions.decode(choice.action)[0]
 
     @torch.inference_mode()
     def value(self, observation: Any, mask: Any = None) -> float:
         """The expected discounted return, in the env's own units: V for PPO, the best Q for DQN."""
-        return float(self._module.value(self._inputs(observation, mask))) * self._module.reward_scale()
+        inputs = to_tensors(self._inputs(observation, mask))
+        return float(self._module.value(inputs)) * self._module.reward_scale()
 
-    def _inputs(self, observation: Any, mask: Any) -> Tensors:
+    def _inputs(self, observation: Any, mask: Any) -> Columns:
         spaces = self._module.spaces
         if spaces.masked and mask is None:
             warnings.warn(
@@ -81,4 +78,4 @@ class TrainedPolicy:
             spaces.check(inputs)
         except BadValue as bad:
             raise ConfigError(f"The {bad}. Give one observation, as the env returns it.") from None
-        return to_tensors(inputs)
+        return inputs

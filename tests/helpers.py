@@ -14,6 +14,7 @@ from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
 from covey.actors.noise import NormalNoise
+from covey.actors.player import Player
 from covey.common.seeding import Globals
 
 ROOT = Path(__file__).parent.parent
@@ -73,8 +74,8 @@ def rollouts(env, lengths, count=2, seed=0, **args):
     with Globals(seed).active():
         envs = EnvBatch(recipe, count, seed, "actor 0")
         envs.start()
-        policy, noise = covey.DQN(hidden=[4]).policy(recipe.spaces), NormalNoise(seed)
-        return [collect(envs, policy, noise, np.ones((length, count))) for length in lengths], recipe.spaces
+        player = Player(covey.DQN(hidden=[4]).policy(recipe.spaces), NormalNoise(seed))
+        return [collect(envs, player, np.ones((length, count))) for length in lengths], recipe.spaces
 
 
 def stopped_at(at_steps, **settings):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, to_tensors
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.serving.model import ACTION, EPSILON, VALUE, Specs, TensorSpec
@@ -53,7 +54,7 @@ class PolicyGraph(nn.Module):
         noise = torch.zeros(1, self.policy.noise_size)
         if self.stochastic:
             noise = self.policy.explore(inputs.pop(EPSILON), torch.zeros(1))
-        action, _ = self.policy(inputs, noise)
+        action, _ = Player(self.policy).forward(inputs, noise)
         rows = columns[0].shape[0]
         decoded = self.decoder(action.float().reshape(rows, *self._action_shape))
         return decoded, self.policy.value(inputs) * self._reward_scale

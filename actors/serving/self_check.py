@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
+from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, Tensors, to_tensors
 from covey.actors.serving.graph import PolicyGraph
 from covey.actors.serving.model import ACTION, EPSILON, VALUE, Model
@@ -88,7 +89,9 @@ def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
     if isinstance(spaces.actions, Choices):
         agrees = _same_choices(policy, inputs, noise, outputs[ACTION], max(TOLERANCE, slack / 100))
     else:
-        agrees = _same_amounts(spaces.actions, policy(inputs, noise)[0].numpy(), outputs[ACTION])
+        agrees = _same_amounts(
+            spaces.actions, Player(policy).forward(inputs, noise)[0].numpy(), outputs[ACTION]
+        )
     return None if agrees else ACTION
 
 
@@ -99,7 +102,9 @@ def _same_choices(policy: Policy, inputs: Tensors, noise: torch.Tensor, given: A
     if not ((indices >= 0) & (indices < choices.sizes)).all():
         return False
     head_start = torch.zeros_like(noise).scatter(1, torch.tensor(indices + choices.offsets), slack)
-    return np.array_equal(choices.decode(policy(inputs, noise + head_start)[0].numpy()), given)
+    return np.array_equal(
+        choices.decode(Player(policy).forward(inputs, noise + head_start)[0].numpy()), given
+    )
 
 
 def _same_amounts(box: Continuous, action: Array, given: Array) -> bool:

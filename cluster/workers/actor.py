@@ -11,6 +11,7 @@ from covey.actors.collector import collect
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.noise import NormalNoise
+from covey.actors.player import Player
 from covey.actors.rollout import Rollout
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.memory import exempt_imports_from_collection
@@ -46,6 +47,7 @@ class ActorWorker:
             watch = self._gauges.watch if self._gauges.metrics else None
             self._envs = EnvBatch(experiment.recipe, run.envs_per_actor, seed, f"actor {index}", first, watch)
             self._policy = self._algorithm.policy(experiment.spaces).eval()
+            self._player = Player(self._policy)
             self.rewire(shards, born)
 
     def rewire(self, shards: Sequence[Handle], born: int) -> None:
@@ -74,8 +76,8 @@ class ActorWorker:
         epsilon = np.broadcast_to(0.0 if chance is None else chance, (run.rollout_steps, run.envs_per_actor))
         with self._globals.active():
             self._policy.set_weights(weights)
-            noise = self._algorithm.noise(self._noise, self._env_indices)
-            rollout = collect(self._envs, self._policy, noise, epsilon)
+            self._player.source = self._algorithm.noise(self._noise, self._env_indices)
+            rollout = collect(self._envs, self._player, epsilon)
             if run.clip_rewards:
                 rollout = rollout.with_clipped_rewards()
             if self._appraises:

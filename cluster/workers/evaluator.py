@@ -2,7 +2,7 @@
 
 import logging
 
-from covey.actors.evaluation import film, play
+from covey.actors.evaluation import render_gif, run_episodes
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.reports import Evaluated
 from covey.common.seeding import Globals, derive_seed
@@ -24,7 +24,7 @@ class EvaluatorWorker:
         self._policy.set_weights(weights)
         with Globals(seed, run.actor_threads).active():
             try:
-                result = play(
+                result = run_episodes(
                     self._policy,
                     experiment.recipe,
                     run.eval_episodes,
@@ -47,7 +47,9 @@ class EvaluatorWorker:
 
     def _film(self, seed: int) -> bytes | None:
         try:
-            return film(self._policy, self._experiment.recipe, seed, self._experiment.run.eval_max_steps)
+            return render_gif(
+                self._policy, self._experiment.recipe, seed, self._experiment.run.eval_max_steps
+            )
         except Exception as error:
             log.warning("There will be no videos: %s", error)
             self._films = False

@@ -96,7 +96,7 @@ class LearnerWorker:
         }
         tally |= tally_of(numbers)
         priorities = None if learned.priorities is None else _by_shard(learned.priorities, data)
-        return Updated(updater.updates, tally, updater.doubt), self._weights(), priorities
+        return Updated(updater.updates, tally, updater.inexact_reason), self._weights(), priorities
 
     def _weights(self) -> Columns:
         weights = self._policy.get_weights()

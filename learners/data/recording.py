@@ -6,16 +6,16 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 
 import numpy as np
-import torch
 
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.evaluation import Evaluation
 from covey.actors.noise import NormalNoise
-from covey.actors.policies.policy import Policy, to_tensors
+from covey.actors.player import Choice, Player
+from covey.actors.policies.policy import Policy
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.spaces.actions import MASK, Choices
 from covey.common.seeding import derive_seed
-from covey.common.state import Array, Columns, stack, take
+from covey.common.state import Columns, stack, take
 from covey.learners.data.schema import NEXT, rows_per_batch
 
 
@@ -23,8 +23,9 @@ class Recorder:
     """With `epsilon` None it plays greedily. Otherwise the policy explores, DQN with that chance."""
 
     def __init__(self, policy: Policy, recipe: EnvRecipe, seed: int, epsilon: float | None) -> None:
-        self._policy, self._recipe, self._seed, self._epsilon = policy, recipe, seed, epsilon
-        self._noise = NormalNoise(derive_seed(seed, "record", "noise"))
+        self._recipe, self._seed, self._epsilon = recipe, seed, epsilon
+        source = None if epsilon is None else NormalNoise(derive_seed(seed, "record", "noise"))
+        self._player = Player(policy, source)
         self._returns: list[float] = []
         self._lengths: list[int] = []
         self._capped = 0
@@ -46,16 +47,16 @@ class Recorder:
         name, earned, length, is_over = np.array(f"{self._seed}-{len(self._returns)}"), 0.0, 0, False
         while not is_over:
             seen = envs.inputs
-            action, extras = self._act(seen)
-            step = envs.step(action)
+            noise = self._player.draw_noise(np.full(envs.count, self._epsilon or 0.0))
+            choice, step = self._player.play(envs, noise)
             if not step.valid[0]:  # An autoreset.
                 continue
             is_capped = length + 1 == max_steps and not (step.terminated[0] or step.truncated[0])
             row = {
                 **seen,
                 **{NEXT + part: column for part, column in step.finals.get(0, step.inputs).items()},
-                **extras,
-                "action": action,
+                **self._log_prob(seen, choice, is_greedy=not noise[0].any()),
+                "action": choice.action,
                 "reward": step.reward,
                 "terminated": step.terminated,
                 "truncated": step.truncated | is_capped,
@@ -69,21 +70,13 @@ class Recorder:
         self._returns.append(earned)
         self._lengths.append(length)
 
-    @torch.inference_mode()
-    def _act(self, inputs: Columns) -> tuple[Array, Columns]:
-        """The actions, and the log-probability with which the recorded one was really chosen."""
-        policy, tensors = self._policy, to_tensors(inputs)
-        shape = (len(next(iter(inputs.values()))), policy.noise_size)
-        if self._epsilon is None:
-            is_discrete = isinstance(policy.spaces.actions, Choices)  # A point has no density.
-            return policy(tensors, torch.zeros(shape))[0].numpy(), (
-                {"log_prob": np.zeros(1)} if is_discrete else {}
-            )
-        noise = policy.explore(torch.tensor(self._noise.draw(shape)), torch.full(shape[:1], self._epsilon))
-        action, extras = policy(tensors, noise)
+    def _log_prob(self, inputs: Columns, choice: Choice, is_greedy: bool) -> Columns:
+        """The log-probability with which the recorded env's action was chosen, if it is known."""
+        policy = self._player.policy
+        if self._epsilon is None:  # A greedy Box action is a point, which has no density.
+            return {"log_prob": np.zeros(1)} if isinstance(policy.spaces.actions, Choices) else {}
         if not isinstance(policy, QPolicy):
-            return action.numpy(), {name: extras[name].numpy() for name in extras.keys() & {"log_prob"}}
-        greedy = policy(tensors, torch.zeros(shape))[0] if noise[0].any() else action
+            return {name: choice.extras[name].numpy() for name in choice.extras.keys() & {"log_prob"}}
+        is_best = is_greedy or bool(choice.action[0] == self._player.act(inputs).action[0])
         legal = int(inputs[MASK][0].sum()) if MASK in inputs else policy.noise_size
-        chance = self._epsilon / legal + (1 - self._epsilon) * bool(action[0] == greedy[0])
-        return action.numpy(), {"log_prob": np.array([math.log(chance)])}
+        return {"log_prob": np.array([math.log(self._epsilon / legal + (1 - self._epsilon) * is_best)])}

@@ -59,7 +59,7 @@ class CompiledUpdates:
         """Each kind of call so far in the run. Unlike `_compiled`, it outlives a resume."""
         self._is_off = False
         self._checked: set[Any] = set()
-        self.doubt: str | None = None
+        self.inexact_reason: str | None = None
         """Why the run is no longer exact, if it is not."""
 
     def step(self, loss: Loss, batch: tuple[Any, ...], rate: float) -> Tensors | None:
@@ -97,7 +97,7 @@ class CompiledUpdates:
         if not tensors:
             raise _Unfit("it is given no tensors. Pass the batch to step, after the loss.")
         if kind in self._kinds and len(self._compiled) < len(self._kinds):
-            self.doubt = "an update that was compiled before could not be compiled again"
+            self.inexact_reason = "an update that was compiled before could not be compiled again"
         self._kinds += [kind] * (kind not in self._kinds)
         if max(len(self._kinds), len(self._compiled) + 1) > MAX_GRAPHS:
             raise _Unfit(
@@ -107,7 +107,7 @@ class CompiledUpdates:
         graphs.require_compiler()
         trace, names = self._trace(loss, batch, tensors)
         run = graphs.compile_graph(trace, tensors)
-        self.doubt = None
+        self.inexact_reason = None
         self._compiled[key] = _Compiled(trace, run, names, self._captured(loss))
         log.info("Compiled the update in %.0f s.", time.perf_counter() - started)
 

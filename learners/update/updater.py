@@ -81,9 +81,9 @@ class Updater:
         self._outputs: list[Tensors] = []
 
     @property
-    def doubt(self) -> str | None:
+    def inexact_reason(self) -> str | None:
         """Why the updates are not those of the run left alone, if they are not."""
-        return self._compiled.doubt if self._compiled else None
+        return self._compiled.inexact_reason if self._compiled else None
 
     def upload(self, *groups: Mapping[str, Array]) -> list[Tensors]:
         """Each group of arrays as tensors on the policy's device, all in one transfer."""
