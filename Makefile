@@ -2,18 +2,34 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 READY_FOR_TESTS := .venv/ready-for-tests
+NEWEST ?= .venv-newest
+# A worker takes whole files, in the order of tests/conftest.py. WORKERS=0 runs all in one process.
+WORKERS ?= 2
+PYTEST = pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: train test test-all lint bench docs
+.PHONY: train test test-all test-newest newest-venv bytecode lint bench docs
 
 train: $(READY)
 	$(BIN)/covey train ppo CartPole-v1
 	@echo "To see the curves: $(BIN)/tensorboard --logdir runs"
 
-test: $(READY_FOR_TESTS)
-	$(BIN)/pytest -m "not slow"
+test: bytecode
+	$(BIN)/$(PYTEST) -m "not slow"
 
-test-all: $(READY_FOR_TESTS)
-	$(BIN)/pytest
+test-all: bytecode
+	$(BIN)/$(PYTEST)
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile covey again.
+bytecode: $(READY_FOR_TESTS)
+	$(BIN)/python -m compileall -q actors cluster covey learners
+
+test-newest: newest-venv
+	$(NEWEST)/bin/$(PYTEST) -m "not slow"
+
+# What `pip install` gives a user today: no constraints, and no RLlib, which pins Gymnasium.
+newest-venv:
+	$(PYTHON) -m venv --clear $(NEWEST)
+	$(NEWEST)/bin/pip install -e '.[test]'
 
 lint: $(READY_FOR_TESTS)
 	$(BIN)/ruff check .

@@ -1,24 +1,69 @@
+import gc
 import itertools
 import os
+from contextlib import ExitStack
+
+# Before NumPy and torch load. Their threads would take the cores of pytest's other workers.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 import pytest
 from hypothesis import settings
 
 import covey
-from covey.cluster.hosting.local_ray import local_ray
+from covey.cluster.hosting.local_ray import caller_has_ray, environment, local_ray
 from tests.helpers import QUIET
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+# Ray's workers are nice by default, and would get no time beside another test.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
+LONGEST_FILES = [
+    "test_on_ray.py",
+    "test_processes.py",
+    "test_on_a_cluster.py",
+    "test_async.py",
+    "test_resume.py",
+    "test_docs.py",
+    "test_fit.py",
+    "test_checkpoints.py",
+    "test_compile.py",
+]
+"""These start first, so that pytest's workers end at about the same time."""
+
+_shared_ray = ExitStack()
+
+
 def pytest_collection_modifyitems(items):
-    # These come last, so that the one shared Ray starts once and no other test finds it running.
-    items.sort(key=lambda item: "shared_ray" in item.fixturenames)
+    names = [*LONGEST_FILES, *(item.path.name for item in items)]
+    # Within a file, the tests that share a Ray follow one another.
+    items.sort(key=lambda item: (names.index(item.path.name), item.path, _needs_ray(item)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk through all of torch, Ray and pandas.
+
+
+def _needs_ray(item):
+    return item is not None and "shared_ray" in item.fixturenames
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    try:
+        return (yield)
+    finally:
+        if not _needs_ray(nextitem):  # No other test may find it running.
+            _shared_ray.close()
+
+
+def pytest_sessionfinish():
+    _shared_ray.close()
 
 
 def pytest_runtest_setup(item):
@@ -29,10 +74,12 @@ def pytest_runtest_setup(item):
             pytest.skip("needs CUDA")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def shared_ray():
-    with local_ray(cpus=8):
-        yield
+    """A Ray that the caller has started. It stays up for as long as the next test needs it too."""
+    if not caller_has_ray():
+        with environment({"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}):
+            _shared_ray.enter_context(local_ray(cpus=8))
 
 
 @pytest.fixture

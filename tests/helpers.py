@@ -107,7 +107,8 @@ def flags(settings):
 
 def own_environment():
     """For a child process: without the settings of the Ray that these tests may share."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    return kept | {"RAY_worker_niceness": "0"}
 
 
 def launch(*words, **options):

@@ -73,7 +73,6 @@ class LoopbackCluster:
             "PYTHONUSERBASE": site.getuserbase(),
             "PYTHONUNBUFFERED": "1",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "RAY_worker_niceness": "0",
         }
         self.token = self.environment["RAY_AUTH_TOKEN"]
         self.nodes = []
