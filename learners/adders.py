@@ -6,13 +6,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from covey.actors.rollout import Rollout
-from covey.common.errors import EnvError
+from covey.actors.spaces import Spaces
+from covey.actors.spaces.actions import Choices
+from covey.common.errors import ConfigError, EnvError
 from covey.common.state import Array, Columns, State, concatenate, take
-from covey.learners.replay.spec import Frames, Push
+from covey.learners.replay.spec import Frames, Push, ReplaySpec
 from covey.learners.returns import n_step_returns
 
 _FLAGS = ("valid", "terminated", "truncated")
 _VALUES = ("value", "next_value")
+_ITEM_COLUMNS = ("stream", "frame", "next_frame", "action", "reward", "discount")
+_EXTRA = "extra."
+
+
+def item_bytes(spaces: Spaces, replay: ReplaySpec) -> int:
+    """What an item takes in replay, without its frames and its priority."""
+    actions = spaces.actions
+    action_bytes = 8 * len(actions.sizes) if isinstance(actions, Choices) else 4 * actions.size
+    return 32 + action_bytes + replay.extra_bytes
 
 
 def _cut_short(valid: Array) -> Array:
@@ -83,14 +94,28 @@ class NStepAdder:
 
     Each env's frames are numbered as they come: `depth` frames when an episode starts, then one a step.
     The columns named in `stacked` are stacks of `depth` frames. The last n-1 rows of a rollout wait
-    for the next one. If a rollout's extras have `value` and `next_value`, the items come with priorities.
+    for the next one.
+
+    An item has the `action` of its first step, the n-step `reward`, the `discount` for the value of its
+    next observation, and those of the first step's extras that `extras` names. If a rollout's extras have
+    both `value` and `next_value`, the items come with their TD errors as priorities.
     """
 
     def __init__(
-        self, streams: Array, n: int, gamma: float, depth: int = 1, stacked: Collection[str] = ()
+        self,
+        streams: Array,
+        n: int,
+        gamma: float,
+        depth: int = 1,
+        stacked: Collection[str] = (),
+        extras: Collection[str] = (),
     ) -> None:
+        if isinstance(extras, str) or not set(extras).isdisjoint(_ITEM_COLUMNS):
+            raise ConfigError(
+                f"extras must be a list of names other than {', '.join(_ITEM_COLUMNS)}, not {extras!r}."
+            )
         self._streams, self._n, self._gamma, self._depth = streams, n, gamma, depth
-        self._stacked = stacked if depth > 1 else ()
+        self._stacked, self._extras = stacked if depth > 1 else (), sorted(extras)
         self._frames_sent = np.zeros(len(streams), np.int64)
         kinds: dict[str, type] = {"action": np.int64, "reward": np.float32, "frame": np.int64}
         kinds |= dict.fromkeys(_FLAGS, np.bool_)
@@ -98,10 +123,10 @@ class NStepAdder:
 
     def add(self, rollout: Rollout) -> Push:
         frames, frame_numbers = self._frames(rollout)
-        fresh = {name: getattr(rollout, name) for name in ("action", "reward", *_FLAGS)}
-        fresh |= {name: rollout.extras[name] for name in _VALUES if name in rollout.extras}
-        self._waiting = {name: np.zeros_like(self._waiting["reward"]) for name in fresh} | self._waiting
-        rows = concatenate([self._waiting, fresh | {"frame": frame_numbers}])
+        fresh = self._rows(rollout, frame_numbers)
+        if all(name in rollout.extras for name in _VALUES):
+            fresh |= {name: rollout.extras[name] for name in _VALUES}
+        rows = {name: np.concatenate([self._waiting_for(name, new), new]) for name, new in fresh.items()}
         if self._n > 1:
             rows["truncated"][self._n - 2] |= ~rollout.continues
         self._waiting = take(rows, slice(len(rollout.valid), None))
@@ -110,8 +135,25 @@ class NStepAdder:
     def add_whole(self, rollout: Rollout) -> Push:
         """For a rollout that no other follows: nothing waits, and its last sums are shorter."""
         frames, frame_numbers = self._frames(replace(rollout, continues=np.zeros_like(rollout.continues)))
+        return self._push(self._rows(rollout, frame_numbers), len(rollout.valid), frames)
+
+    def _rows(self, rollout: Rollout, frame_numbers: Array) -> Columns:
+        if missing := [name for name in self._extras if name not in rollout.extras]:
+            raise ConfigError(
+                f"The NStepAdder is to store the extra '{missing[0]}', but the policy or the recording gives "
+                f"only {sorted(rollout.extras)}."
+            )
         rows = {name: getattr(rollout, name) for name in ("action", "reward", *_FLAGS)}
-        return self._push(rows | {"frame": frame_numbers}, len(rollout.valid), frames)
+        return (
+            rows | {"frame": frame_numbers} | {_EXTRA + name: rollout.extras[name] for name in self._extras}
+        )
+
+    def _waiting_for(self, name: str, new: Array) -> Array:
+        """The rows before `new`. Before the first rollout they are not valid, and have no shape yet."""
+        held = self._waiting.get(name)
+        if held is not None and held.shape[1:] == new.shape[1:]:
+            return held
+        return np.zeros((self._n - 1, *new.shape[1:]), new.dtype)
 
     def _push(self, rows: Columns, ready: int, frames: Frames) -> Push:
         truncated = rows["truncated"] | _cut_short(rows["valid"])
@@ -124,8 +166,9 @@ class NStepAdder:
             "action": rows["action"][where],
             "reward": sums.returns[where].astype(np.float32),
             "discount": sums.discounts[where].astype(np.float32),
+            **{name: rows[_EXTRA + name][where] for name in self._extras},
         }
-        if "value" not in rows:
+        if "next_value" not in rows:
             return Push(items, frames)
         next_value = rows["next_value"][where[0] + sums.lengths[where] - 1, where[1]]
         return Push(
@@ -160,7 +203,9 @@ class NStepAdder:
 
     def set_state(self, state: State) -> None:
         self._frames_sent = np.array(state["frames_sent"])
-        self._waiting = {name: np.array(state["waiting"][name]) for name in self._waiting}
+        self._waiting = {
+            name: np.array(state["waiting"][name]) for name in (*self._waiting, *state["waiting"])
+        }
 
 
 def _require_shifted(name: str, stacks: Array, successors: Array, depth: int) -> None:

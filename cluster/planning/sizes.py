@@ -4,22 +4,23 @@ from covey.actors.spaces.actions import MASK
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.memory import gibibytes, machine_memory, require_replay_fits
 from covey.common.errors import ConfigError
+from covey.learners.adders import item_bytes
 from covey.learners.replay.spec import MAX_ENVS
 
 MAX_ROUND_BYTES = 4 * 2**30
 MAX_ROUND_STEPS = 10_000_000
 WORKER_BYTES = 200 * 2**20
-_ITEM_BYTES = 40
 _TREE_BYTES = 10
 
 
 def transition_bytes(experiment: Experiment) -> int:
     """What one transition takes in replay."""
     spaces, replay = experiment.spaces, experiment.algorithm.replay()
+    assert replay is not None
     frame = sum(
         row.nbytes // (1 if name == MASK else spaces.frame_stack) for name, row in spaces.empty(1).items()
     )
-    return frame + _ITEM_BYTES + (_TREE_BYTES if replay and replay.priority_exponent is not None else 0)
+    return frame + item_bytes(spaces, replay) + (_TREE_BYTES if replay.priority_exponent is not None else 0)
 
 
 def require_fits(experiment: Experiment, on_this_machine: bool) -> None:
@@ -32,7 +33,10 @@ def require_fits(experiment: Experiment, on_this_machine: bool) -> None:
         )
     observation = sum(row.nbytes for row in experiment.spaces.empty(1).values())
     moved = steps * max(
-        observation, replay.samples_per_insert * (2 * observation + _ITEM_BYTES) if replay else 0
+        observation,
+        replay.samples_per_insert * (2 * observation + item_bytes(experiment.spaces, replay))
+        if replay
+        else 0,
     )
     if moved > MAX_ROUND_BYTES:
         raise ConfigError(

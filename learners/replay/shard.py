@@ -33,6 +33,7 @@ class Shard:
     def __init__(self, spec: ShardSpec) -> None:
         self.table = Table(spec.capacity, spec.seed, spec.priority_exponent)
         self.frames = FrameStore(-(-spec.capacity // spec.envs), spec.depth, spec.stacked)
+        self._is_prioritized = spec.priority_exponent is not None
         self._staged: dict[int, dict[int, Push]] = {}
         self._committed = -1
         self._feeding: dict[int, Array] = {}
@@ -64,7 +65,7 @@ class Shard:
         first = self.table.ring.added
         self.frames.add(push.frames)
         self._add_items(push.items)
-        if push.priorities is not None:
+        if push.priorities is not None and self._is_prioritized:
             self.table.update_priorities(np.arange(first, self.table.ring.added), push.priorities)
 
     def _forget_idle_streams(self) -> None:

@@ -20,11 +20,17 @@ class ReplaySpec:
     """Inserts that pay for no samples."""
     priority_exponent: float | None = None
     """None for uniform draws."""
+    extra_bytes: int = 0
+    """What an item holds beyond an n-step transition. It counts when the replay is checked against memory."""
 
 
 @dataclass(frozen=True)
 class Frames:
-    """Runs of consecutive frames, one after another in `columns`: of which stream, from where, how many."""
+    """New observations for a replay. A stream is one env's observations, numbered from 0 without gaps.
+
+    `columns` has, by input name, `counts[0]` frames of `streams[0]` from number `first[0]` on, then those
+    of `streams[1]`, and so on.
+    """
 
     streams: Array
     first: Array
@@ -46,7 +52,11 @@ class Frames:
 
 @dataclass(frozen=True)
 class Push:
-    """Items, whose `stream`, `frame` and `next_frame` columns name their observations, and new frames."""
+    """What an adder sends to a replay: items, one row each, and the frames that are new.
+
+    The columns `stream`, `frame` and `next_frame` name an item's two observations, and `frame` rises
+    within a stream. All other columns come back in `Sample.items`.
+    """
 
     items: Columns
     frames: Frames
