@@ -31,18 +31,6 @@ class NormalNoise:
         self._generator.bit_generator.state = state
 
 
-class HeldNoise:
-    """For draws [steps, envs, size], of which each env keeps one for as many steps as `lengths` says."""
-
-    def __init__(self, source: NoiseSource, lengths: Array) -> None:
-        self._source, self._lengths = source, lengths
-
-    def draw(self, shape: tuple[int, ...]) -> Array:
-        steps = np.arange(shape[0])[:, None]
-        held: Array = self._source.draw(shape)[steps - steps % self._lengths, np.arange(shape[1])]
-        return held
-
-
 class FastNormalNoise:
     """Seeded noise from 65,536 equally likely quantiles of the standard normal, which end at 4.3."""
 

@@ -1,35 +1,55 @@
 """The pieces for your own algorithms and observers, and those that are useful alone."""
 
+from covey.actors.noise import NoiseSource
 from covey.actors.policies.actor_critic import ActorCritic
-from covey.actors.policies.policy import Architecture, Policy, to_tensors
+from covey.actors.policies.policy import Architecture, Policy, Tensors, in_batches, to_tensors
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.cluster.checkpoints.retention import Checkpoint
 from covey.cluster.observers.events import Observer, RunInfo
 from covey.common.metrics import Transition
+from covey.common.settings import Count, Real
+from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.adders import NStepAdder, Segment, SegmentAdder
-from covey.learners.algorithm import Adder, Algorithm, Learned, Learner, Progress
-from covey.learners.losses import clipped_surrogate
-from covey.learners.replay.spec import ReplaySpec, Sample, importance_weights
+from covey.learners.algorithm import Adder, Algorithm, FitSettings, Fraction, Learned, Learner, Progress
+from covey.learners.data.dataset import Dataset
+from covey.learners.fitter import Fitter, ReplayFitter
+from covey.learners.losses import Loss, clipped_surrogate
+from covey.learners.replay.spec import Frames, Push, ReplaySpec, Sample, importance_weights
 from covey.learners.replay.table import Table
-from covey.learners.returns import gae, n_step_returns
+from covey.learners.returns import discounted_sums, gae, n_step_returns
 from covey.learners.rollout_buffer import RolloutBuffer
-from covey.learners.update.updater import Update, Updater
+from covey.learners.update.target import TargetNetwork
+from covey.learners.update.updater import Optimizer, Update, Updater
 
 __all__ = [
     "ActorCritic",
     "Adder",
     "Algorithm",
     "Architecture",
+    "Array",
     "Checkpoint",
+    "Columns",
+    "Count",
+    "Dataset",
+    "FitSettings",
+    "Fitter",
+    "Fraction",
+    "Frames",
     "Learned",
     "Learner",
+    "Loss",
     "NStepAdder",
+    "NoiseSource",
     "Observer",
+    "Optimizer",
     "Policy",
     "Progress",
+    "Push",
     "QPolicy",
+    "Real",
+    "ReplayFitter",
     "ReplaySpec",
     "Rollout",
     "RolloutBuffer",
@@ -38,13 +58,20 @@ __all__ = [
     "Segment",
     "SegmentAdder",
     "Spaces",
+    "State",
     "Table",
+    "TargetNetwork",
+    "Tensors",
     "Transition",
     "Update",
     "Updater",
     "clipped_surrogate",
+    "concatenate",
+    "discounted_sums",
     "gae",
     "importance_weights",
+    "in_batches",
     "n_step_returns",
+    "take",
     "to_tensors",
 ]

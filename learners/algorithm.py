@@ -91,24 +91,11 @@ def _bounded(widths: tuple[int, ...]) -> tuple[int, ...]:
     return widths
 
 
-# An algorithm that wants another default for one of these repeats its name and type, and no more.
-GradientLimit = Annotated[
-    Real, Field(ge=0, description="Gradients are scaled down to this norm; 0 for no limit.")
-]
-Hidden = Annotated[
+_Widths = Annotated[
     tuple[Annotated[Count, Field(ge=1, le=16_384)], ...],
     BeforeValidator(_widths),
     AfterValidator(_bounded),
-    Field(
-        max_length=32,
-        description="The widths of the hidden layers, which follow the CNN if there are images.",
-    ),
-]
-Activation = Annotated[
-    Literal["relu", "tanh", "elu", "silu"], Field(description="The hidden layers' activation.")
-]
-RewardNormalization = Annotated[
-    bool, Field(description="Divide rewards by the running spread of the discounted return.")
+    Field(max_length=32),
 ]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 
@@ -153,16 +140,20 @@ class Algorithm(Settings):
     """The optimizer's weight decay."""
     adam_epsilon: Annotated[Real, Field(gt=0, le=1)] = 1e-5
     """The term that keeps Adam's denominator from 0."""
-    max_grad_norm: GradientLimit = 0.5
-    hidden: Hidden = (64, 64)
-    activation: Activation = "tanh"
+    max_grad_norm: Annotated[Real, Field(ge=0)] = 0.5
+    """Gradients are scaled down to this norm; 0 for no limit."""
+    hidden: _Widths = (64, 64)
+    """The widths of the hidden layers, which follow the CNN if there are images."""
+    activation: Literal["relu", "tanh", "elu", "silu"] = "tanh"
+    """The hidden layers' activation."""
     network: Annotated[Any, Field(description="Your own network, in place of the CNN and hidden layers.")] = (
         None
     )
     normalize_observations: bool | None = None
     """Standardize Box observations, other than pixels, by their running mean and variance. Default: on,
     unless the network is your own."""
-    normalize_rewards: RewardNormalization = False
+    normalize_rewards: bool = False
+    """Divide rewards by the running spread of the discounted return."""
 
     @abstractmethod
     def policy(self, spaces: Spaces) -> Policy: ...
@@ -198,7 +189,10 @@ class Algorithm(Settings):
         return {}
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
-        """Refuse spaces that this cannot learn in, and fill in settings that depend on the run."""
+        """Refuse spaces that this cannot learn in, and fill in settings that depend on the run.
+
+        It is called before any run, online or offline. Learning from data is `fitter`'s job.
+        """
         return self
 
     def normalizing(self, spaces: Spaces) -> Self:

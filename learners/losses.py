@@ -18,11 +18,3 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float | Tensor) ->
     """
     reach: Any = clip  # Torch takes two numbers or two tensors, which its types cannot say.
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - reach, 1 + reach) * advantage)
-
-
-def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
-    """The squared error, which gains nothing once a value has moved `clip` from the old one (0: no limit)."""
-    error = torch.nn.functional.mse_loss(value, target, reduction="none")
-    if not clip:
-        return error
-    return torch.maximum(error, (old_value + (value - old_value).clamp(-clip, clip) - target).square())

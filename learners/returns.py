@@ -35,21 +35,21 @@ def gae(
     )
     errors = reward + float(gamma) * np.where(is_last, 0, next_value) - value
     decay = np.where(np.logical_or(is_last, is_cut), 0, gamma * gae_lambda).astype(errors.dtype)
-    advantages: Array = sum_backwards(errors, decay)
+    advantages: Array = discounted_sums(errors, decay)
     return advantages
 
 
-def sum_backwards(values: Any, decay: Any) -> Any:
-    """`values[t] + decay[t] * result[t + 1]`, for arrays or tensors, of which it overwrites both.
+def discounted_sums(values: Any, discounts: Any) -> Any:
+    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, for float arrays or tensors [steps, ...].
 
-    Each pass doubles how far a sum reaches, so a rollout takes log(steps) operations and not one a step.
+    A discount of 0 ends a sum. Each pass doubles how far the sums reach, so it takes log(steps) passes.
     """
-    reach = 1
-    while reach < len(values):
-        values[:-reach] += decay[:-reach] * values[reach:]
-        decay[:-reach] = decay[:-reach] * decay[reach:]
+    sums, discounts, reach = values * 1, discounts * 1, 1  # Copies, of an array or a tensor alike.
+    while reach < len(sums):
+        sums[:-reach] += discounts[:-reach] * sums[reach:]
+        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
         reach *= 2
-    return values
+    return sums
 
 
 class NStepReturns(NamedTuple):

@@ -1,7 +1,7 @@
 """Policies: pure functions of observation, mask and explicit noise."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,14 @@ Tensors = dict[str, Tensor]
 def to_tensors(columns: Mapping[str, Array], device: torch.device | None = None) -> Tensors:
     """Copies. Arrays from Ray are read-only and loosely aligned, and alignment changes the bits."""
     return {name: torch.asarray(column, copy=True, device=device) for name, column in columns.items()}
+
+
+def in_batches(function: Callable[[Tensors], Tensor], inputs: Tensors, spaces: Spaces) -> Tensor:
+    """`function(inputs)`, computed on `spaces.inference_batch_size` rows at a time."""
+    pieces = zip(
+        *(torch.split(column, spaces.inference_batch_size) for column in inputs.values()), strict=True
+    )
+    return torch.cat([function(dict(zip(inputs, piece, strict=True))) for piece in pieces])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """All that a policy has to know about its environment, and its form as JSON."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,12 @@ class Spaces:
         if not isinstance(self.actions, Choices):
             raise BadValue(MASK, "cannot apply to Box actions")
         return self.actions
+
+    @property
+    def inference_batch_size(self) -> int:
+        """How many observations a pass without gradients should take, so that its memory stays small."""
+        features = sum(math.prod(part.encoded_shape) for part in self.parts.values())
+        return max(1, min(1_024, 2**22 // features))
 
     def empty(self, rows: int) -> Columns:
         inputs = {name: np.zeros((rows, *part.shape), part.dtype) for name, part in self.parts.items()}

@@ -83,6 +83,7 @@ class Settings(BaseModel):
         for name, field in cls.model_fields.items():
             if name in inherited and _only_sets_default(field, inherited[name]):
                 field.annotation, field.metadata = inherited[name].annotation, list(inherited[name].metadata)
+            if name in inherited:
                 field.description = field.description or inherited[name].description
 
     def __init__(self, **settings: Any) -> None:

@@ -3,6 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +14,9 @@ from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
 from covey.learners.algorithm import Algorithm
 from covey.learners.data import schema
-from covey.learners.data.reading import Data, describe, header, read_rollouts
+
+if TYPE_CHECKING:
+    from covey.learners.data.reading import Data
 
 log = logging.getLogger("covey")
 
@@ -21,9 +25,16 @@ BATCHES_IN_A_WINDOW = 8
 
 
 class Dataset:
-    def __init__(self, data: Data, spaces: Spaces, algorithm: Algorithm, clip_rewards: bool = False) -> None:
+    """Recorded experience: `steps` transitions in `spaces`, of which `unlogged` have no log-probability."""
+
+    def __init__(
+        self, data: "Data", spaces: Spaces, algorithm: Algorithm, clip_rewards: bool = False
+    ) -> None:
         """Reads all of the data, so that any fault in it shows before anything is learned or written."""
-        self._data, self.spaces, self._clip_rewards = data, spaces, clip_rewards
+        from covey.learners.data import reading  # Not at the top: covey.extend does without pyarrow.
+
+        self._name, self._read_rollouts = reading.describe(data), partial(reading.read_rollouts, data, spaces)
+        self.spaces, self._clip_rewards = spaces, clip_rewards
         self.steps = self.episodes = self.unlogged = self._cuts = 0
         self._held: list[Rollout] = []
         statistics = Statistics(spaces, algorithm)
@@ -35,9 +46,10 @@ class Dataset:
             self.unlogged += rollout.steps if logged is None else int(np.isnan(logged).sum())
             statistics.add(rollout)
         self.moments = statistics.moments
+        self._lacks_next_masks = spaces.masked and schema.NEW_MASKS not in reading.header(data)[0]
 
     def windows(self, most: int | None = None) -> Iterator[Rollout]:
-        """Rollouts of equal size, up to `most` steps. If one holds all, it is kept for the next epoch."""
+        """All of the data in order, as rollouts [steps, 1] of equal size, each of `most` steps or fewer."""
         largest = BATCHES_IN_A_WINDOW * schema.rows_per_batch(self.spaces)
         count = math.ceil(self.steps / min(largest, most or largest))
         if self._held and count == 1:
@@ -50,12 +62,12 @@ class Dataset:
             yield rollout
         if steps != self.steps:
             raise ConfigError(
-                f"There were {self.steps:,} steps in {describe(self._data)}, and now there are {steps:,}. "
+                f"There were {self.steps:,} steps in {self._name}, and now there are {steps:,}. "
                 "Fit again, on data that stays as it is."
             )
 
     def _read(self, size: int) -> Iterator[Rollout]:
-        for rollout in read_rollouts(self._data, self.spaces, size):
+        for rollout in self._read_rollouts(size):
             yield rollout.with_clipped_rewards() if self._clip_rewards else rollout
 
     def warn_of_gaps(self) -> None:
@@ -69,7 +81,7 @@ class Dataset:
 
     def warn_of_missing_next_masks(self) -> None:
         """For a learner whose targets take the best legal action after a step."""
-        if self.spaces.masked and self._cuts and schema.NEW_MASKS not in header(self._data)[0]:
+        if self._lacks_next_masks and self._cuts:
             log.warning(
                 "The data has no column '%s', so every action counts as legal after the %s rows at which "
                 "an episode is cut off.",

@@ -54,7 +54,7 @@ class File:
             names = file.schema_arrow.names if file.metadata.num_rows else []
             return names, schema.Recording.from_metadata(file.schema_arrow.metadata, self.where)
 
-    def batches(self, size: int) -> Iterator["ArrowBatch"]:
+    def batches(self, size: int) -> Iterator["ArrowRows"]:
         names, _ = self.header()
         if not names:
             return
@@ -64,7 +64,7 @@ class File:
         with self._opened() as file:
             for rows in file.iter_batches(size, columns=wanted, use_threads=False):
                 if len(rows):
-                    yield ArrowBatch(rows, self.where, first_row)
+                    yield ArrowRows(rows, self.where, first_row)
                 first_row += len(rows)
 
 
@@ -95,7 +95,7 @@ def _naturally(name: str) -> tuple[list[str | int], str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
-class ArrowBatch:
+class ArrowRows:
     def __init__(self, rows: Any, where: str, first_row: int) -> None:
         self._rows, self.where, self.first_row = rows, where, first_row
         self.names: Collection[str] = rows.schema.names

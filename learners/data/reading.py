@@ -15,7 +15,7 @@ from covey.learners.data import schema
 from covey.learners.data.files import File, files_at
 from covey.learners.data.schema import NEXT
 from covey.learners.data.trajectories import columns_of, trajectory_batches
-from covey.learners.data.validation import Batch, transitions
+from covey.learners.data.validation import Rows, transitions
 
 Data = str | os.PathLike[str] | Sequence[Any]
 """A Parquet file, a folder of them, a list of either, or a list of trajectories."""
@@ -72,7 +72,7 @@ def _files(paths: Iterable[Any]) -> list[File]:
     return [file for path in paths for file in files_at(path)]
 
 
-def _batches(data: Data, size: int) -> Iterator[Batch]:
+def _batches(data: Data, size: int) -> Iterator[Rows]:
     if (paths := _paths(data)) is None:
         for index, trajectory in enumerate(cast(Sequence[Any], data)):
             yield from trajectory_batches(trajectory, index, size)

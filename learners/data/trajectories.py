@@ -66,16 +66,14 @@ def _rows(column: Any, name: str, where: str) -> Sequence[Any]:
     )
 
 
-def trajectory_batches(trajectory: Any, index: int, size: int) -> Iterator["ListBatch"]:
+def trajectory_batches(trajectory: Any, index: int, size: int) -> Iterator["ListRows"]:
     where = f"trajectory {index}"
     columns = columns_of(trajectory, where)
     for first in range(0, len(columns.get(schema.ACTIONS, ())), size):
-        yield ListBatch(
-            {name: column[first : first + size] for name, column in columns.items()}, where, first
-        )
+        yield ListRows({name: column[first : first + size] for name, column in columns.items()}, where, first)
 
 
-class ListBatch:
+class ListRows:
     def __init__(self, columns: Mapping[str, Sequence[Any]], where: str, first_row: int) -> None:
         self._columns, self.where, self.first_row = columns, where, first_row
         self.names: Collection[str] = columns.keys()

@@ -20,7 +20,7 @@ NOT_NUMBERS = (
 )
 
 
-class Batch(Protocol):
+class Rows(Protocol):
     """Consecutive rows of one file or trajectory."""
 
     where: str
@@ -48,7 +48,7 @@ def require_columns(names: Collection[str], needed: Collection[str], where: str)
             )
 
 
-def transitions(batch: Batch, spaces: Spaces) -> Columns:
+def transitions(batch: Rows, spaces: Spaces) -> Columns:
     """The inputs before and after each step, and its other columns. NaN stands for what was not logged."""
     if spaces.masked and schema.MASKS not in batch.names:
         raise ConfigError(
@@ -64,7 +64,7 @@ def transitions(batch: Batch, spaces: Spaces) -> Columns:
         ) from None
 
 
-def _transitions(batch: Batch, spaces: Spaces) -> Columns:
+def _transitions(batch: Rows, spaces: Spaces) -> Columns:
     rows: Columns = {}
     for name, part in spaces.parts.items():
         rows[name] = _observations(batch, schema.OBS, part)
@@ -85,17 +85,17 @@ def _finite(values: Array, field: str, dtype: type = np.float64) -> Array:
     return values.astype(dtype, copy=False)
 
 
-def _optional(batch: Batch, column: str, rows: int) -> Array:
+def _optional(batch: Rows, column: str, rows: int) -> Array:
     return _finite(batch.numbers(column), column) if column in batch.names else np.full(rows, np.nan)
 
 
-def _flags(batch: Batch, column: str, shape: tuple[int, ...] = ()) -> Array:
+def _flags(batch: Rows, column: str, shape: tuple[int, ...] = ()) -> Array:
     values = batch.numbers(column, shape)
     require((values == 0) | (values == 1), column, "is neither true nor false", values)
     return values.astype(np.bool_)
 
 
-def _observations(batch: Batch, column: str, part: Part) -> Array:
+def _observations(batch: Rows, column: str, part: Part) -> Array:
     field, values = field_name(column, part.path), batch.numbers(column, part.shape, part.path)
     if part.dtype.kind == "f":
         return _finite(values, field, np.float32)
@@ -109,7 +109,7 @@ def _observations(batch: Batch, column: str, part: Part) -> Array:
     return cast
 
 
-def _masks(batch: Batch, choices: Choices, terminated: Array) -> Columns:
+def _masks(batch: Rows, choices: Choices, terminated: Array) -> Columns:
     masks = _flags(batch, schema.MASKS, (choices.size,))
     has_next = schema.NEW_MASKS in batch.names
     next_masks = _flags(batch, schema.NEW_MASKS, (choices.size,)) if has_next else np.ones_like(masks)
@@ -122,7 +122,7 @@ def _masks(batch: Batch, choices: Choices, terminated: Array) -> Columns:
     return {MASK: masks, NEXT + MASK: next_masks}
 
 
-def _actions(batch: Batch, spaces: Spaces, masks: Array | None) -> Columns:
+def _actions(batch: Rows, spaces: Spaces, masks: Array | None) -> Columns:
     shape = spaces.action_space.shape or ()
     actions = batch.numbers(schema.ACTIONS, shape)
     flat = _finite(actions, schema.ACTIONS).reshape(len(actions), -1)

@@ -1,23 +1,18 @@
 """DQN on recorded experience, which passes through a replay as an actor's would."""
 
 import functools
-import math
-from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from covey.actors.policies.policy import Policy, Tensors
 from covey.actors.policies.q_policy import QPolicy
-from covey.common.metrics import Tally
 from covey.learners.data.dataset import Dataset
 from covey.learners.dqn.settings import DQN
-from covey.learners.fitter import Fitter
+from covey.learners.fitter import ReplayFitter
 from covey.learners.losses import Loss
-from covey.learners.replay.shard import Shard, ShardSpec
-from covey.learners.update.updater import Updater, rows_at_once
+from covey.learners.update.updater import Updater
 
 
 class ConservativeUpdater(Updater):
@@ -43,7 +38,7 @@ class ConservativeUpdater(Updater):
         return loss + self._weight * penalty, outputs | {"losses/conservative_loss": penalty}
 
 
-class DQNFitter(Fitter):
+class DQNFitter(ReplayFitter):
     def __init__(
         self,
         settings: DQN,
@@ -53,43 +48,10 @@ class DQNFitter(Fitter):
         epochs: int,
         conservatism: float,
     ) -> None:
-        super().__init__(settings, ConservativeUpdater(policy, settings, conservatism), dataset, epochs)
-        spec, spaces = settings.replay(), dataset.spaces
-        self._settings, self._holds_all = settings, dataset.steps <= spec.capacity
-        self._learner = settings.learner(self.updater, generator)
-        self._adder = settings.adder(spaces, np.zeros(1, np.int64))
-        capacity, seed = min(spec.capacity, dataset.steps), int(generator.integers(2**30))
-        self._shard = Shard(
-            ShardSpec(capacity, 1, seed, spec.priority_exponent, spaces.frame_stack, tuple(spaces.parts))
+        super().__init__(
+            settings, ConservativeUpdater(policy, settings, conservatism), dataset, epochs, generator
         )
-        # Short rounds keep the samples small and the priorities fresh.
-        self._round_steps = settings.batch_size * max(1, 2 * rows_at_once(spaces) // settings.batch_size)
 
     def announce(self) -> None:
         super().announce()
-        self._dataset.warn_of_missing_next_masks()
-
-    def epoch(self, index: int) -> Iterator[Tally]:
-        if not self._holds_all:
-            for steps in self._fill():
-                yield from self._learn(steps)
-        else:
-            yield from self._learn(self._dataset.steps if index else sum(self._fill()))
-
-    def _fill(self) -> Iterator[int]:
-        """Inserts the data in pieces that the replay can hold, and gives the size of each."""
-        for rollout in self._dataset.windows(self._shard.table.capacity):
-            self._shard.add(None, self._adder.add_whole(rollout))
-            yield rollout.steps
-
-    def _learn(self, steps: int) -> Iterator[Tally]:
-        batch_size = self._settings.batch_size
-        for first in range(0, steps, self._round_steps):
-            share = min(self._round_steps, steps - first)
-            sample = self._shard.sample(math.ceil(share / batch_size), batch_size)
-            learned = self._learner.learn([sample], self._begin_round(share))
-            if learned.priorities is not None:
-                priorities = torch.as_tensor(learned.priorities).cpu().numpy()
-                is_finite = np.isfinite(priorities)
-                self._shard.table.update_priorities(sample.keys[is_finite], priorities[is_finite])
-            yield self._finish_round(learned.metrics)
+        self.dataset.warn_of_missing_next_masks()

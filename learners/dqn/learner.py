@@ -1,6 +1,5 @@
 """DQN's updates: a round's minibatches, one after another, and the target network."""
 
-import copy
 import sys
 from collections.abc import Sequence
 from typing import TypeVar, cast
@@ -10,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from covey.actors.policies.policy import Policy, Tensors, to_tensors
+from covey.actors.policies.policy import Policy, Tensors, in_batches, to_tensors
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
 from covey.common.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Learned, Progress
 from covey.learners.dqn.settings import DQN
 from covey.learners.replay.spec import Sample, importance_weights
-from covey.learners.update.transfer import pieces
-from covey.learners.update.updater import Updater, in_passes, rows_at_once
+from covey.learners.update.target import TargetNetwork
+from covey.learners.update.updater import Updater
 
 Column = TypeVar("Column", Array, Tensor)
 
@@ -30,7 +29,7 @@ def appraise(policy: Policy, rollout: Rollout) -> Columns:
     ended = np.nonzero(rollout.ended)
     seen = {name: column.reshape(-1, *column.shape[2:]) for name, column in rollout.inputs.items()}
     inputs = to_tensors(concatenate([seen, rollout.next_inputs(*ended)]))
-    values = in_passes(network.action_values, inputs, policy.spaces).numpy() * policy.reward_scale()
+    values = in_batches(network.action_values, inputs, policy.spaces).numpy() * policy.reward_scale()
     grid = values[: (steps + 1) * envs].reshape(steps + 1, envs, -1)
     next_value = grid[1:].max(axis=2)
     next_value[ended] = values[(steps + 1) * envs :].max(axis=1)
@@ -40,7 +39,7 @@ def appraise(policy: Policy, rollout: Rollout) -> Columns:
     }
 
 
-def _side_by_side(shares: Sequence[Columns]) -> Columns:
+def _join_shards(shares: Sequence[Columns]) -> Columns:
     return shares[0] if len(shares) == 1 else concatenate(shares, axis=1)
 
 
@@ -48,7 +47,7 @@ def _rows(columns: dict[str, Column], span: slice) -> dict[str, Column]:
     return {name: column[span] for name, column in columns.items()}
 
 
-def _each(columns: Tensors) -> list[Tensors]:
+def _unstack(columns: Tensors) -> list[Tensors]:
     rows = zip(*(column.unbind() for column in columns.values()), strict=True)
     return [dict(zip(columns, row, strict=True)) for row in rows]
 
@@ -57,12 +56,12 @@ class DQNLearner:
     def __init__(self, settings: DQN, updater: Updater) -> None:
         self._settings, self._updater = settings, updater
         self._online = cast(QPolicy, updater.policy)
-        self._target = copy.deepcopy(self._online).requires_grad_(False).eval()
+        self._target = TargetNetwork(self._online)
         self._episodes_at_copy = 0
 
     def learn(self, data: Sequence[Sample], progress: Progress) -> Learned:
         settings = self._settings
-        self._follow_episodes(progress.episodes)
+        self._move_target_after_episodes(progress.episodes)
         if not data:
             return Learned()
         exponent = (
@@ -70,22 +69,22 @@ class DQNLearner:
             if settings.prioritized
             else 0.0
         )
-        items = _side_by_side([sample.items for sample in data])
+        items = _join_shards([sample.items for sample in data])
         batches = {
             "action": items["action"][..., None],
             "reward": items["reward"] / np.float32(self._online.reward_scale()),
             "discount": items["discount"],
             "weight": importance_weights(data, exponent) / np.float32(items["action"].shape[1]),
         }
-        if settings.normalize_observations:  # The target lags in its weights alone.
-            self._target.encoders.load_state_dict(self._online.encoders.state_dict())
+        if settings.normalize_observations:  # The target network shares the newest statistics.
+            self._target.network.encoders.load_state_dict(self._online.encoders.state_dict())
 
         outputs: list[Tensors] = []
-        for piece in pieces(*(sample.inputs for sample in data)):
+        for piece in self._updater.upload_slices(*(sample.inputs for sample in data)):
             outputs += self._update(
                 *self._updater.upload(
-                    _side_by_side([_rows(sample.inputs, piece) for sample in data]),
-                    _side_by_side([_rows(sample.next_inputs, piece) for sample in data]),
+                    _join_shards([_rows(sample.inputs, piece) for sample in data]),
+                    _join_shards([_rows(sample.next_inputs, piece) for sample in data]),
                     _rows(batches, piece),
                 )
             )
@@ -99,23 +98,23 @@ class DQNLearner:
     def _update(self, inputs: Tensors, next_inputs: Tensors, batches: Tensors) -> list[Tensors]:
         """One update for each row of these [updates, batch] tensors. Returns the outputs of each."""
         settings, updates = self._settings, len(batches["action"])
-        most = max(1, rows_at_once(self._online.spaces) // settings.batch_size)
+        most = max(1, self._online.spaces.inference_batch_size // settings.batch_size)
         outputs: list[Tensors] = []
         while (first := len(outputs)) < updates:
             # While the target network stands still, one pass serves many minibatches.
             span = slice(first, min(updates, first + most, first + self._updates_until_target_moves()))
             after = _rows(next_inputs, span)
             batch = self._with_targets(_rows(batches, span), after)
-            for arguments in zip(*map(_each, (_rows(inputs, span), batch, after)), strict=True):
+            for arguments in zip(*map(_unstack, (_rows(inputs, span), batch, after)), strict=True):
                 outputs.append(self._updater.step(self._loss, *arguments[: 2 + settings.double]))
-            self._follow_updates()
+            self._move_target_after_update()
         return outputs
 
     @torch.no_grad()
     def _with_targets(self, batch: Tensors, next_inputs: Tensors) -> Tensors:
         """Rewards and discounts become targets: for Double Q one for each next action, else the best's."""
         flat = {name: column.flatten(0, 1) for name, column in next_inputs.items()}
-        next_values = self._target.action_values(flat).view(*batch["reward"].shape, -1)
+        next_values = self._target.network.action_values(flat).view(*batch["reward"].shape, -1)
         if not self._settings.double:
             next_values = next_values.amax(2, keepdim=True)
         targets = torch.addcmul(batch["reward"].unsqueeze(2), batch["discount"].unsqueeze(2), next_values)
@@ -151,35 +150,29 @@ class DQNLearner:
             return settings.target_every - self._updater.updates % settings.target_every
         return sys.maxsize
 
-    def _follow_updates(self) -> None:
+    def _move_target_after_update(self) -> None:
         settings = self._settings
         if settings.target_update == "polyak":
-            self._move_target(settings.polyak_rate)
+            self._target.polyak(settings.polyak_rate)
         elif (
             settings.target_update == "updates"
             and self._updates_until_target_moves() == settings.target_every
         ):
-            self._move_target(1.0)
+            self._target.copy()
 
-    def _follow_episodes(self, episodes: int) -> None:
+    def _move_target_after_episodes(self, episodes: int) -> None:
         every = self._settings.target_every
         if (
             self._settings.target_update == "episodes"
             and every
             and episodes // every > self._episodes_at_copy // every
         ):
-            self._move_target(1.0)
+            self._target.copy()
             self._episodes_at_copy = episodes
 
-    @torch.no_grad()
-    def _move_target(self, rate: float) -> None:
-        torch._foreach_lerp_(list(self._target.parameters()), list(self._online.parameters()), rate)
-        for target_buffer, online_buffer in zip(self._target.buffers(), self._online.buffers(), strict=True):
-            target_buffer.copy_(online_buffer)
-
     def get_state(self) -> State:
-        return {"target": self._target.get_weights(), "episodes_at_copy": self._episodes_at_copy}
+        return {"target": self._target.get_state(), "episodes_at_copy": self._episodes_at_copy}
 
     def set_state(self, state: State) -> None:
-        self._target.set_weights(state["target"])
+        self._target.set_state(state["target"])
         self._episodes_at_copy = state["episodes_at_copy"]

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from pydantic import Field
 
-from covey.actors.noise import HeldNoise, NoiseSource
+from covey.actors.noise import NoiseSource
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
@@ -18,14 +18,10 @@ from covey.common.settings import Count, Real
 from covey.common.state import Array, Columns
 from covey.learners.adders import NStepAdder
 from covey.learners.algorithm import (
-    Activation,
     Algorithm,
     FitSettings,
     Fraction,
-    GradientLimit,
-    Hidden,
     Learner,
-    RewardNormalization,
 )
 from covey.learners.replay.spec import ReplaySpec
 
@@ -34,6 +30,18 @@ if TYPE_CHECKING:
     from covey.learners.data.dataset import Dataset
     from covey.learners.fitter import Fitter
     from covey.learners.update.updater import Updater
+
+
+class HeldNoise:
+    """Draws [steps, envs, size] in which each env repeats its noise for `lengths` [envs] steps at a time."""
+
+    def __init__(self, source: NoiseSource, lengths: Array) -> None:
+        self._source, self._lengths = source, lengths
+
+    def draw(self, shape: tuple[int, ...]) -> Array:
+        steps = np.arange(shape[0])[:, None]
+        held: Array = self._source.draw(shape)[steps - steps % self._lengths, np.arange(shape[1])]
+        return held
 
 
 class DQNFitSettings(FitSettings):
@@ -66,10 +74,10 @@ class DQN(Algorithm):
     )
     fit_settings: ClassVar[type[FitSettings] | None] = DQNFitSettings
 
-    max_grad_norm: GradientLimit = 10.0
-    hidden: Hidden = (128, 128)
-    activation: Activation = "relu"
-    normalize_rewards: RewardNormalization = True
+    max_grad_norm: float = 10.0
+    hidden: tuple[int, ...] = (128, 128)
+    activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
+    normalize_rewards: bool = True
     batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 128
     """Transitions in one update."""
     replay_capacity: Annotated[Count, Field(ge=1, le=10**10)] = 100_000

@@ -13,19 +13,19 @@ from torch import Tensor
 
 from covey.actors.policies.actor_critic import ActorCritic
 from covey.actors.policies.policy import Policy, Tensors, to_tensors
-from covey.common.metrics import Tally
 from covey.common.state import Array, Columns, take
 from covey.learners.adders import Segment, SegmentAdder
+from covey.learners.algorithm import Learned
 from covey.learners.data.dataset import Dataset
 from covey.learners.fitter import Fitter
 from covey.learners.ppo.settings import PPO
 from covey.learners.returns import gae
-from covey.learners.update.updater import Updater, rows_at_once
+from covey.learners.update.updater import Updater
 
 log = logging.getLogger("covey")
 
 MAX_RATIO = 10.0
-"""Of the clone's probability to the logged one. Beyond it a few rare actions would drown all other rows."""
+"""The most that the clone's probability may be over the logged one, or a few rare actions dominate."""
 
 
 class PPOFitter(Fitter):
@@ -45,24 +45,24 @@ class PPOFitter(Fitter):
 
     def announce(self) -> None:
         super().announce()
-        if self._dataset.unlogged:
+        if self.dataset.unlogged:
             log.info(
                 "%s steps have no log-probability, or an action that may have been clipped. Their ratios are "
                 "taken against the clone.",
-                f"{self._dataset.unlogged:,}",
+                f"{self.dataset.unlogged:,}",
             )
 
-    def epoch(self, index: int) -> Iterator[Tally]:
-        if index == self._clone_epochs:
+    def learn(self, epoch: int) -> Iterator[Learned]:
+        if epoch == self._clone_epochs:
             self._clone = copy.deepcopy(self._policy)
-        for rollout in self._dataset.windows():
-            segment, progress = SegmentAdder().add(rollout), self._begin_round(rollout.steps)
-            if index < self._clone_epochs:
+        for rollout in self.dataset.windows():
+            segment, progress = SegmentAdder().add(rollout), self.begin_round(rollout.steps)
+            if epoch < self._clone_epochs:
                 self._imitate(segment)
-                yield self._finish_round({})
+                yield Learned()
             else:
                 segment = replace(segment, extras={"log_prob": self._behaviour(segment)})
-                yield self._finish_round(self._learner.learn([segment], progress).metrics)
+                yield self._learner.learn([segment], progress)
 
     def _imitate(self, segment: Segment) -> None:
         """The value is learned alongside, so that the first clipped epoch has advantages to go by."""
@@ -108,6 +108,6 @@ class PPOFitter(Fitter):
         return np.where(np.isnan(logged), cloned, np.maximum(logged, cloned - math.log(MAX_RATIO)))
 
     def _pieces(self, columns: Columns) -> Iterator[Tensors]:
-        size = rows_at_once(self._policy.spaces)
+        size = self._policy.spaces.inference_batch_size
         for first in range(0, len(next(iter(columns.values()))), size):
             yield to_tensors(take(columns, slice(first, first + size)), self.updater.device)

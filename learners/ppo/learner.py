@@ -9,15 +9,22 @@ import torch
 from torch import Tensor
 
 from covey.actors.policies.actor_critic import ActorCritic
-from covey.actors.policies.policy import Tensors
+from covey.actors.policies.policy import Tensors, in_batches
 from covey.common.state import Array, Columns, State
 from covey.learners.adders import Segment
 from covey.learners.algorithm import Learned, Progress
-from covey.learners.losses import clipped_surrogate, clipped_value_loss
+from covey.learners.losses import clipped_surrogate
 from covey.learners.ppo.settings import PPO
-from covey.learners.returns import sum_backwards
-from covey.learners.update.transfer import pieces
-from covey.learners.update.updater import Updater, in_passes
+from covey.learners.returns import discounted_sums
+from covey.learners.update.updater import Updater
+
+
+def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
+    """The squared error, which gains nothing once a value has moved `clip` from the old one (0: no limit)."""
+    error = torch.nn.functional.mse_loss(value, target, reduction="none")
+    if not clip:
+        return error
+    return torch.maximum(error, (old_value + (value - old_value).clamp(-clip, clip) - target).square())
 
 
 class PPOLearner:
@@ -64,13 +71,13 @@ class PPOLearner:
 
         Values come from the learner's weights, which with lag are newer than the actors' were.
         """
-        spans, parts, values = pieces(inputs), [], []
+        spans, parts, values = self._updater.upload_slices(inputs), [], []
         for span in spans:
             part, *others = self._updater.upload(
                 {name: column[span] for name, column in inputs.items()}, *(more if span is spans[-1] else ())
             )
             parts.append(part)
-            values.append(in_passes(self._policy.value, part, self._policy.spaces))
+            values.append(in_batches(self._policy.value, part, self._policy.spaces))
         return {name: torch.cat([part[name] for part in parts]) for name in inputs}, torch.cat(values), others
 
     @torch.no_grad()
@@ -79,10 +86,12 @@ class PPOLearner:
         settings, policy, valid = self._settings, self._policy, plan["valid_rows"]
         next_values = values.roll(-1, 0)
         if len(plan["truncated_rows"]):
-            after_cuts = in_passes(policy.value, bootstrap, policy.spaces)
+            after_cuts = in_batches(policy.value, bootstrap, policy.spaces)
             next_values.view(-1).index_copy_(0, plan["truncated_rows"], after_cuts)
         errors = plan["reward"] + settings.gamma * next_values.masked_fill(plan["terminated"], 0) - values
-        advantages = sum_backwards(errors, plan["goes_on"] * (settings.gamma * settings.gae_lambda)).view(-1)
+        advantages = discounted_sums(errors, plan["goes_on"] * (settings.gamma * settings.gae_lambda)).view(
+            -1
+        )
         returns, real = advantages + values.view(-1), advantages[valid]
         explained = 1 - real.var(correction=0) / returns[valid].var(correction=0)
         if settings.normalize_advantages and len(real) > 1:

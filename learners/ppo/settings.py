@@ -15,7 +15,7 @@ from covey.common.errors import ConfigError
 from covey.common.settings import Count, Real
 from covey.common.state import Array
 from covey.learners.adders import SegmentAdder
-from covey.learners.algorithm import Algorithm, FitSettings, Fraction, Learner, RewardNormalization
+from covey.learners.algorithm import Algorithm, FitSettings, Fraction, Learner
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Policy
@@ -43,7 +43,7 @@ class PPO(Algorithm):
     fixed_settings: ClassVar[tuple[str, ...]] = (*Algorithm.fixed_settings, "shared_tower")
     fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
 
-    normalize_rewards: RewardNormalization = True
+    normalize_rewards: bool = True
     gae_lambda: Fraction = 0.95
     """How far advantages look ahead: 0 for one step, 1 for the whole return."""
     epochs: Annotated[Count, Field(ge=1, le=1_000)] = 8

@@ -14,7 +14,7 @@ SMALLEST_PRIORITY = 1e-6
 """So that no item becomes impossible to draw."""
 
 
-class Batch(NamedTuple):
+class TableSample(NamedTuple):
     items: Columns
     keys: Array
     """What `update_priorities` knows the items by."""
@@ -70,7 +70,7 @@ class Table:
             self._tree.set(slots, self._tree.largest or 1.0)
         return keys
 
-    def sample(self, batch_size: int) -> Batch:
+    def sample(self, batch_size: int) -> TableSample:
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
         if not self.size:
@@ -78,11 +78,11 @@ class Table:
         oldest = self.ring.oldest
         if self._tree is None:
             keys = oldest + self.generator.integers(self.size, size=batch_size)
-            return Batch(self.ring.get(keys), keys, np.full(batch_size, 1 / self.size))
+            return TableSample(self.ring.get(keys), keys, np.full(batch_size, 1 / self.size))
         total = self._tree.total
         slots = self._tree.find(self.generator.random(batch_size) * total)
         keys = oldest + (slots - oldest) % self.capacity
-        return Batch(self.ring.get(keys), keys, self._tree.get(slots) / total)
+        return TableSample(self.ring.get(keys), keys, self._tree.get(slots) / total)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         """Keys of items that have been evicted are passed over."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from covey.learners.algorithm import Algorithm
+from covey.learners.update import torch_internals
 
 BETA1, BETA2 = 0.9, 0.999
 
@@ -24,35 +25,30 @@ class Adam(NamedTuple):
 
     def descend(self, gradient: Tensor, rate: float, settings: Algorithm) -> Tensor:
         """In torch's fused kernel. Returns the gradient's norm."""
+        if not torch_internals.has_fused_adam():
+            return self.descend_plainly(gradient, rate, settings)
         norm: Tensor = torch.linalg.vector_norm(gradient)
-        skip = torch.nan_to_num(norm - norm, nan=1.0)
+        skip = torch.nan_to_num(norm - norm, nan=1.0)  # 1 if the norm is not finite, else 0.
         self.step.add_(1).sub_(skip)
-        kernel = torch._fused_adamw_ if settings.optimizer == "adamw" else torch._fused_adam_
-        kernel(
-            [self.weights],
-            [gradient],
-            [self.mean],
-            [self.variance],
-            [],
-            [self.step],
-            lr=rate,
-            beta1=BETA1,
-            beta2=BETA2,
+        torch_internals.fused_adam(
+            self,
+            gradient,
+            rate=rate,
+            betas=(BETA1, BETA2),
+            epsilon=settings.adam_epsilon,
             weight_decay=settings.weight_decay,
-            eps=settings.adam_epsilon,
-            amsgrad=False,
-            maximize=False,
-            grad_scale=_excess(norm, settings) if settings.max_grad_norm else None,
-            found_inf=skip,
+            decoupled=settings.optimizer == "adamw",
+            divisor=_clip_divisor(norm, settings) if settings.max_grad_norm else None,
+            skip=skip,
         )
         return norm
 
-    def descend_plainly(self, gradient: Tensor, rate: Tensor, settings: Algorithm) -> Tensor:
+    def descend_plainly(self, gradient: Tensor, rate: float | Tensor, settings: Algorithm) -> Tensor:
         """The same in plain arithmetic, which a compiler can fuse with the backward pass."""
         norm: Tensor = torch.linalg.vector_norm(gradient)
         weights, step = self.weights, self.step + 1
         if settings.max_grad_norm:
-            gradient = gradient / _excess(norm, settings)
+            gradient = gradient / _clip_divisor(norm, settings)
         if settings.weight_decay and settings.optimizer == "adamw":
             weights = weights * (1 - rate * settings.weight_decay)
         elif settings.weight_decay:
@@ -67,5 +63,5 @@ class Adam(NamedTuple):
         return norm
 
 
-def _excess(norm: Tensor, settings: Algorithm) -> Tensor:
+def _clip_divisor(norm: Tensor, settings: Algorithm) -> Tensor:
     return (norm / settings.max_grad_norm).clamp_min_(1)

@@ -4,19 +4,16 @@ import logging
 import pickle
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.cpp_builder import get_cpp_compiler
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+
+from covey.learners.update import torch_internals
 
 log = logging.getLogger("covey")
 
@@ -40,8 +37,8 @@ def _is_same_input(one: Tensor, other: Tensor) -> bool:
     return one.data_ptr() == other.data_ptr() or torch.equal(one, other)
 
 
-class _NoWayOut(TorchFunctionMode):
-    """A value that leaves torch would come back as a constant."""
+class _ForbidConversions(TorchFunctionMode):
+    """A tensor that is turned into an array or a list would be a constant in the trace."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
@@ -51,10 +48,11 @@ class _NoWayOut(TorchFunctionMode):
 
 def trace(function: Callable[..., list[Tensor]], state: Sequence[Tensor], own: Sequence[Tensor]) -> Trace:
     """Record `function(*state, *own)`, on copies. A branch on a tensor's value raises."""
+    record = torch_internals.tracer(function)
     devices = [tensor.device for tensor in state[:1] if tensor.is_cuda]
     draws = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices), _NoWayOut():
-        module = make_fx(function)(*(tensor.clone() for tensor in (*state, *own)))
+    with torch.random.fork_rng(devices), _ForbidConversions():
+        module = record(*(tensor.clone() for tensor in (*state, *own)))
     if pickle.dumps((random.getstate(), np.random.get_state())) != pickle.dumps(draws):
         random.setstate(draws[0])
         np.random.set_state(draws[1])
@@ -72,26 +70,9 @@ def trace(function: Callable[..., list[Tensor]], state: Sequence[Tensor], own: S
         node.replace_all_uses_with(closed_over[node.target])
         graph.erase_node(node)
     for node in graph.nodes:
-        node.meta.clear()  # The compiler would take these notes for its own.
+        node.meta.clear()  # The compiler would mistake the tracer's metadata for its own.
     tensors = [getattr(module, name).detach() for name in closed_over]
     return Trace(fx.GraphModule(torch.nn.Module(), graph), [*state, *tensors])
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The compiler's remarks are about its own internals, and a failure is reported by the caller."""
-    logger = logging.getLogger("torch._inductor")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
-
-
-def require_compiler() -> None:
-    get_cpp_compiler()
 
 
 def compile_graph(traced: Trace, own: Sequence[Tensor]) -> Graph:
@@ -101,22 +82,22 @@ def compile_graph(traced: Trace, own: Sequence[Tensor]) -> Graph:
         "cpp_wrapper": not is_gpu,  # No Python between the kernels. A CUDA graph has none either.
         "cpp.threads": torch.get_num_threads(),
         "cpp.use_decompose_tanh": True,
-        "compile_threads": 1,  # Or it leaves a pool of processes behind.
+        "compile_threads": 1,  # More would leave a pool of processes behind.
         "fallback_random": True,  # Dropout draws from the generator that is checkpointed.
         "deterministic": True,  # No choice of kernels by timing them.
     }
-    with _quiet(), torch.no_grad(), config.patch(options):
-        compiled: Any = compile_fx(traced.module, [*traced.fixed, *own])
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # They concern the compiler's internals.
+        compiled = torch_internals.compile_module(traced.module, [*traced.fixed, *own], options)
 
     def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad():
             outputs: Sequence[Tensor] = compiled(*traced.fixed, *tensors)
         return outputs
 
-    return _Replayed(run) if is_gpu else run
+    return _CudaGraph(run) if is_gpu else run
 
 
-class _Replayed:
+class _CudaGraph:
     """The first call runs as it is, which warms the kernels up. The second is captured."""
 
     def __init__(self, run: Graph) -> None:
@@ -130,7 +111,7 @@ class _Replayed:
         if not self._inputs:
             self._inputs = [tensor.clone() for tensor in tensors]
         else:
-            torch._foreach_copy_(self._inputs, list(tensors))
+            torch_internals.copy_each(self._inputs, list(tensors))
             if not self._has_tried:
                 self._capture()
         if self._graph is None:

@@ -19,7 +19,7 @@ ALIGNMENT = 64
 PIECE_BYTES = 2**22
 
 
-def pieces(*groups: Mapping[str, Array]) -> list[slice]:
+def slices(*groups: Mapping[str, Array]) -> list[slice]:
     """Spans of the arrays' common first axis, each worth a transfer of its own."""
     arrays = [array for group in groups for array in group.values()]
     rows = max(1, PIECE_BYTES // sum(array[:1].nbytes for array in arrays))

@@ -1,26 +1,22 @@
 """The update step, which every algorithm's loss goes through: backward, clipping and Adam."""
 
-import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey.actors.policies.policy import Policy, Tensors
-from covey.actors.spaces import Spaces
-from covey.common.errors import ConfigError, TrainingError
-from covey.common.metrics import Tally
+from covey.common.errors import CheckpointError, ConfigError
+from covey.common.metrics import Tally, add_to
 from covey.common.state import Array, State
 from covey.learners.algorithm import Algorithm
 from covey.learners.losses import Loss
-from covey.learners.update.adam import Adam
-from covey.learners.update.transfer import upload
-
-MAX_SKIPS_IN_A_ROW = 20
-_SAVED = ("mean", "variance", "step")
+from covey.learners.update import transfer
+from covey.learners.update.compiled import CompiledUpdates
+from covey.learners.update.group import POLICY, ParameterGroup
 
 
 @dataclass(frozen=True)
@@ -30,20 +26,28 @@ class Update:
     policy: Policy
     outputs: Tensors
     """What the loss gave besides itself, and `losses/grad_norm`."""
+    optimizer: str = POLICY
+    """The name of the optimizer that stepped."""
 
 
-def rows_at_once(spaces: Spaces) -> int:
-    """How many observations one pass without gradients takes, so that its memory stays small."""
-    return max(1, min(1_024, 2**22 // sum(math.prod(part.encoded_shape) for part in spaces.parts.values())))
+class Optimizer:
+    """A named group of parameters with an Adam of its own. `Updater.add_optimizer` makes one."""
 
+    def __init__(self, updater: "Updater", group: ParameterGroup, rate_factor: float) -> None:
+        self._updater, self._group, self._rate_factor = updater, group, rate_factor
 
-def in_passes(function: Callable[[Tensors], Tensor], inputs: Tensors, spaces: Spaces) -> Tensor:
-    pieces = zip(*(torch.split(column, rows_at_once(spaces)) for column in inputs.values()), strict=True)
-    return torch.cat([function(dict(zip(inputs, piece, strict=True))) for piece in pieces])
+    @property
+    def updates(self) -> int:
+        """How many steps it has made in the run."""
+        return self._group.updates
+
+    def step(self, loss_function: Loss, *batch: Any) -> Tensors:
+        """As `Updater.step`, but only this optimizer's parameters move."""
+        return self._updater._step(self._group, self._rate_factor, loss_function, batch)
 
 
 class Updater:
-    """Adam over one flat vector, of which the policy's parameters are views.
+    """Trains the policy with Adam, and holds any further optimizers.
 
     A step never waits for the device. `finish_round` reads everything back at once.
     """
@@ -58,27 +62,66 @@ class Updater:
         self.policy = policy.eval()
         self.rate = settings.learning_rate
         self.updates = 0
+        """The steps of the optimizer that has made the most."""
         self.skipped = 0
+        """The steps, of any optimizer, whose gradient was not finite."""
+        self.device = next(policy.parameters(), torch.zeros(())).device
         self._settings, self._watch = settings, watch
-        self._parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-        if any(parameter.dtype != torch.float32 for parameter in self._parameters):
-            raise ConfigError("The network's parameters must all be float32.")
-        flat = torch.cat([parameter.detach().reshape(-1) for parameter in self._parameters])
-        pieces = torch.split(flat, [parameter.numel() for parameter in self._parameters])
-        for parameter, piece in zip(self._parameters, pieces, strict=True):
-            parameter.data = piece.view(parameter.shape)
-        self.device, self._adam = flat.device, Adam.of(flat)
-        self._compiled = None
-        if compile:
-            from covey.learners.update.compiled import (
-                CompiledUpdates,  # Torch's compiler takes seconds to load.
-            )
+        self._modules: dict[str, nn.Module] = {POLICY: policy}
+        """The policy, and by optimizer the modules that are no part of it."""
+        self._groups = {POLICY: ParameterGroup(POLICY, _trainable(policy), settings, self.device)}
+        self._compiled = CompiledUpdates(self._modules, settings, self) if compile else None
+        # Only a user's modules can hold dropout or batch norm, and switching modes is not free.
+        self._with_modes: list[nn.Module] = [policy] if settings.network is not None else []
 
-            self._compiled = CompiledUpdates(policy, self._adam, settings, self)
-        # Only a user's network can hold dropout or batch norm, and switching modes is not free.
-        self._has_modes = settings.network is not None
-        self._streak = 0
-        self._outputs: list[Tensors] = []
+    def add_optimizer(
+        self,
+        name: str,
+        *modules: nn.Module,
+        learning_rate: float | None = None,
+        weight_decay: float | None = None,
+        max_grad_norm: float | None = None,
+    ) -> Optimizer:
+        """An optimizer for the trainable parameters of `modules`. Call it while the learner is built.
+
+        A part of the policy is no longer moved by `step`. Any other module, such as a critic, is put on the
+        device and checkpointed, but is not sent to the actors. The keywords default to the algorithm's
+        settings, and `learning_rate` follows its schedule in proportion.
+        """
+        self._require_addable(name, modules)
+        given = {"learning_rate": learning_rate, "weight_decay": weight_decay, "max_grad_norm": max_grad_norm}
+        settings = self._settings.replace(**{key: value for key, value in given.items() if value is not None})
+        known = {module for root in self._modules.values() for module in root.modules()}
+        if outside := [module for module in modules if module not in known]:
+            self._modules[name] = nn.ModuleList(outside).to(self.device).eval()
+            self._with_modes.append(self._modules[name])
+        parameters = _trainable(nn.ModuleList(modules))
+        self._groups[name] = ParameterGroup(name, parameters, settings, self.device)
+        taken = set(parameters)
+        rest = [parameter for parameter in self._groups[POLICY].parameters if parameter not in taken]
+        self._groups[POLICY] = ParameterGroup(POLICY, rest, self._settings, self.device)
+        return Optimizer(self, self._groups[name], settings.learning_rate / self._settings.learning_rate)
+
+    def _require_addable(self, name: str, modules: tuple[nn.Module, ...]) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"\w+", name) or name in self._groups:
+            raise ConfigError(
+                f"An optimizer needs a name of its own, of letters, digits and underscores, not {name!r}. "
+                f"Taken: {', '.join(self._groups)}."
+            )
+        if self.updates:
+            raise ConfigError(f"Add the optimizer '{name}' while the learner is built, before any update.")
+        if not all(isinstance(module, nn.Module) for module in modules):
+            raise ConfigError(
+                f"The optimizer '{name}' takes torch modules. Put a lone parameter into an nn.ParameterDict."
+            )
+        parameters = set(_trainable(nn.ModuleList(modules)))
+        if not parameters:
+            raise ConfigError(f"The optimizer '{name}' has no trainable parameter.")
+        for other in self._groups.values():
+            if other.name != POLICY and not parameters.isdisjoint(other.parameters):
+                raise ConfigError(
+                    f"The optimizers '{other.name}' and '{name}' share a parameter. Give it to one of them."
+                )
 
     @property
     def inexact_reason(self) -> str | None:
@@ -87,63 +130,87 @@ class Updater:
 
     def upload(self, *groups: Mapping[str, Array]) -> list[Tensors]:
         """Each group of arrays as tensors on the policy's device, all in one transfer."""
-        return upload(self.device, *groups)
+        return transfer.upload(self.device, *groups)
+
+    def upload_slices(self, *groups: Mapping[str, Array]) -> list[slice]:
+        """Slices of the arrays' common first axis, each worth an `upload`.
+
+        On a GPU, one slice is then copied while the one before is worked on.
+        """
+        return transfer.slices(*groups)
 
     def step(self, loss_function: Loss, *batch: Any) -> Tensors:
-        """One update on `loss_function(*batch)`. Returns its further outputs."""
-        if self._has_modes:
-            self.policy.train()
-        outputs = self._compiled and self._compiled.step(loss_function, batch, self.rate)
-        outputs = outputs or self._step_eagerly(loss_function, batch)
-        if self._has_modes:
-            self.policy.eval()
-        self.updates += 1
-        self._outputs.append(outputs)
-        if self._watch:
-            self._watch(Update(self.policy, outputs))
-        return outputs
+        """One update of the policy on `loss_function(*batch)`. Returns its further outputs."""
+        return self._step(self._groups[POLICY], 1.0, loss_function, batch)
 
-    def _step_eagerly(self, loss_function: Loss, batch: tuple[Any, ...]) -> Tensors:
-        with torch.enable_grad():
-            loss, outputs = loss_function(*batch)
-        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        gradient = torch._utils._flatten_dense_tensors(gradients)  # type: ignore[no-untyped-call]
-        outputs = {name: output.detach() for name, output in outputs.items()}
-        outputs["losses/grad_norm"] = self._adam.descend(gradient, self.rate, self._settings)
+    def _step(self, group: ParameterGroup, rate_factor: float, loss: Loss, batch: tuple[Any, ...]) -> Tensors:
+        if not group.parameters:
+            raise ConfigError(
+                "updater.step has nothing to train: the policy's parameters are all frozen, or belong to "
+                "other optimizers."
+            )
+        rate = self.rate * rate_factor
+        for module in self._with_modes:
+            module.train()
+        outputs = self._compiled and self._compiled.step(group, loss, batch, rate)
+        outputs = outputs or group.step_eagerly(loss, batch, rate)
+        for module in self._with_modes:
+            module.eval()
+        group.updates += 1
+        group.outputs.append(outputs)
+        self.updates = max(self.updates, group.updates)
+        if self._watch:
+            self._watch(Update(self.policy, outputs, group.name))
         return outputs
 
     def finish_round(self) -> Tally:
         """The logged outputs of the updates that were not skipped. Raises if training has diverged."""
-        outputs, self._outputs = self._outputs, []
         if self._compiled:
             self._compiled.finish_round()
-        if not outputs:
-            return {}
-        applied = np.isfinite(torch.stack([output["losses/grad_norm"] for output in outputs]).cpu().numpy())
-        self.skipped += int((~applied).sum())
-        for was_applied in applied.tolist():
-            self._streak = 0 if was_applied else self._streak + 1
-            if self._streak >= MAX_SKIPS_IN_A_ROW:
-                raise TrainingError(
-                    f"The gradient was NaN or infinite in {self._streak} updates in a row, and they were "
-                    "skipped. Lower learning_rate, normalize observations and rewards, or check your network."
-                )
-        kept = [output for output, was_applied in zip(outputs, applied, strict=True) if was_applied]
         tally: Tally = {}
-        for name in dict.fromkeys(name for output in kept for name in output if "/" in name):
-            values = [output[name] for output in kept if name in output]
-            joined = torch.cat(values) if values[0].ndim else torch.stack(values)
-            tally[name] = (float(joined.float().mean()) * len(values), len(values))
+        try:
+            for group in self._groups.values():
+                add_to(tally, group.finish_round())
+        finally:
+            self._count()
         return tally
 
+    def _count(self) -> None:
+        self.updates = max(group.updates for group in self._groups.values())
+        self.skipped = sum(group.skipped for group in self._groups.values())
+
+    def _outside_tensors(self, name: str) -> dict[str, Tensor]:
+        """The parameters and buffers that are saved with an optimizer, since the policy lacks them."""
+        if name not in self._modules:
+            return {}
+        in_policy = set(map(id, self.policy.state_dict(keep_vars=True).values()))
+        tensors = self._modules[name].state_dict(keep_vars=True)
+        return {key: tensor.detach() for key, tensor in tensors.items() if id(tensor) not in in_policy}
+
     def get_state(self) -> State:
-        adam = {name: getattr(self._adam, name).cpu().numpy().copy() for name in _SAVED}
-        counts = {"updates": self.updates, "skipped": self.skipped, "streak": self._streak}
-        return adam | counts | ({"compiled": self._compiled.get_state()} if self._compiled else {})
+        state = self._groups[POLICY].get_state()
+        for name, group in self._groups.items():
+            if name != POLICY:
+                weights = {key: one.cpu().numpy().copy() for key, one in self._outside_tensors(name).items()}
+                state.setdefault("optimizers", {})[name] = group.get_state() | {"weights": weights}
+        return state | ({"compiled": self._compiled.get_state()} if self._compiled else {})
 
     def set_state(self, state: State) -> None:
-        for name in _SAVED:
-            getattr(self._adam, name).copy_(torch.tensor(state[name]))
-        self.updates, self.skipped, self._streak = state["updates"], state["skipped"], state["streak"]
+        saved = {POLICY: state, **state.get("optimizers", {})}
+        if saved.keys() != self._groups.keys():
+            raise CheckpointError(
+                f"The checkpoint has the optimizers {list(saved)}, and the learner has {list(self._groups)}. "
+                "Resume with the algorithm that wrote it, which must add them while its learner is built."
+            )
+        for name, group in self._groups.items():
+            group.set_state(saved[name])
+            if name != POLICY:
+                for key, tensor in self._outside_tensors(name).items():
+                    tensor.copy_(torch.tensor(saved[name]["weights"][key]))
+        self._count()
         if self._compiled and "compiled" in state:
             self._compiled.set_state(state["compiled"])
+
+
+def _trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]

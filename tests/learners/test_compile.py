@@ -151,7 +151,7 @@ def test_nothing_that_a_loss_takes_from_python_goes_stale(interpreted, loss_of):
             np.random.seed(round_)
             updater.step(loss_of(pull, round_), {"observation": INPUTS["observation"] * (-1) ** round_})
             updater.finish_round()
-        results.append(updater._adam.weights)
+        results.append(updater.policy.get_weights())
     torch.testing.assert_close(*results, atol=1e-3, rtol=0)
 
 

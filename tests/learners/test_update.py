@@ -12,7 +12,7 @@ from covey.actors.policies.networks import Tanh
 from covey.extend import Progress, Sample, Spaces, Updater
 from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.update import transfer
-from covey.learners.update.updater import MAX_SKIPS_IN_A_ROW
+from covey.learners.update.group import MAX_SKIPS_IN_A_ROW
 from tests.helpers import WAREHOUSE, rollouts
 
 SPACES = Spaces(Box(-1, 1, (3,)), Discrete(3))
@@ -89,7 +89,7 @@ def test_a_round_makes_one_transfer_and_never_leaves_its_device(algorithm, maske
         torch.Tensor, "to", lambda *args, **more: moves.append(args[1]) or move(*args, **more)
     )
     learned = learner.learn([data], Progress(0, 0, 1))
-    results = [*learned.metrics.values(), learned.priorities, *updater._outputs[-1].values()]
+    results = [*learned.metrics.values(), learned.priorities, *updater._groups["policy"].outputs[-1].values()]
     assert {result.device.type for result in results if torch.is_tensor(result)} == {"meta"}
     assert updater.updates > 1
     assert [place for place in moves if isinstance(place, torch.device)] == [torch.device("meta")]

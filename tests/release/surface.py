@@ -211,7 +211,8 @@ def _python_surface(scratch):
     found = {f"{module.__name__}.__all__": ("has", sorted(module.__all__)) for module in modules}
     for name, thing in public.items():
         if not inspect.isclass(thing):
-            found[name] = ("takes", parameters_of(thing)) if callable(thing) else ("has", [])
+            is_function = callable(thing) and not hasattr(thing, "__origin__")  # Not a type alias.
+            found[name] = ("takes", parameters_of(thing)) if is_function else ("has", [])
             continue
         found |= class_surface(name, thing, instances.get(thing), constructor=name not in MADE_BY_COVEY)
         bases = [other for other, base in public.items() if any(base is one for one in thing.__mro__[1:])]

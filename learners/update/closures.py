@@ -1,5 +1,6 @@
-"""What a loss takes from Python besides its arguments' contents, all of which a trace would freeze."""
+"""The Python values that a loss can reach. A trace turns them into constants, so changes must be noticed."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping
@@ -13,21 +14,21 @@ MAX_DEPTH, MAX_ITEMS = 4, 64
 _PLAIN = (int, float, str, np.number, type(None))
 
 
-class _Itself:
+class _ById:
     """Equal only for the very same object, which it keeps alive, so that its id is not used again."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other._value is self._value
+        return isinstance(other, _ById) and other._value is self._value
 
     def __hash__(self) -> int:
         return id(self._value)
 
 
 def signature(value: Any, tensors: list[Tensor]) -> Any:
-    """What a graph is specialized on. It also gathers the tensors, in the order of torch's `tree_map`."""
+    """What a graph is specialized on. It also gathers the tensors, in the order of `replace_tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value.contiguous())
         return value.shape, value.dtype
@@ -36,6 +37,20 @@ def signature(value: Any, tensors: list[Tensor]) -> Any:
     if isinstance(value, tuple | list):
         return tuple([signature(item, tensors) for item in value])
     return identity(value)
+
+
+def replace_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    """A copy of nested dicts, lists and tuples, with the next of `tensors` in place of each tensor."""
+    if isinstance(value, Tensor):
+        return next(tensors)
+    if isinstance(value, dict):
+        replaced = copy.copy(value)
+        replaced.update({key: replace_tensors(item, tensors) for key, item in value.items()})
+        return replaced
+    if isinstance(value, tuple | list):
+        items = [replace_tensors(item, tensors) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return value
 
 
 def _parts(function: Any) -> list[Any] | None:
@@ -55,7 +70,7 @@ def identity(value: Any, depth: int = MAX_DEPTH) -> Any:
     if isinstance(value, _PLAIN):
         return value
     parts = _parts(value) if depth else None
-    return _Itself(value) if parts is None else tuple([identity(part, depth - 1) for part in parts])
+    return _ById(value) if parts is None else tuple([identity(part, depth - 1) for part in parts])
 
 
 def reachable(

@@ -1,0 +1,123 @@
+import ast
+import logging
+import re
+import sys
+
+import pytest
+import torch
+
+import covey
+from covey.learners.update import graphs, torch_internals
+from tests.helpers import ROOT, finish, launch
+from tests.learners.test_optimizers import INPUTS, Groups
+
+PRIVATE = re.compile(r"torch(\.\w+)*\.(_[A-Za-z]|fx\.experimental)")
+
+
+@pytest.fixture(autouse=True)
+def untried():
+    torch_internals._works.cache_clear()
+    yield
+    torch_internals._works.cache_clear()
+
+
+def trained(compile=False):
+    groups = Groups(compile)
+    target = covey.extend.TargetNetwork(groups.critic)
+    groups.round()
+    groups.updater.step(lambda inputs: (groups.loss(inputs)[0] * torch.nan, {}), INPUTS)
+    groups.round()
+    target.polyak(0.3)
+    copies = [torch.zeros_like(weights) for weights in groups.weights()]
+    torch_internals.copy_each(copies, groups.weights())
+    return copies, target.get_state(), groups.updater.skipped
+
+
+def break_it(monkeypatch, path, how):
+    if how == "missing":
+        monkeypatch.delattr(path)
+    else:
+        monkeypatch.setattr(
+            path, (lambda *, renamed: None) if how == "signature" else lambda *a, **k: torch.ones(1)
+        )
+
+
+def test_this_torch_needs_no_fallback(caplog):
+    with caplog.at_level(logging.INFO, "covey"):
+        trained()
+    assert "slower way" not in caplog.text
+
+
+@pytest.mark.parametrize("how", ["missing", "signature", "meaning"])
+@pytest.mark.parametrize(
+    "path",
+    ["_fused_adam_", "_fused_adamw_", "_utils._flatten_dense_tensors", "_foreach_lerp_", "_foreach_copy_"],
+)
+def test_a_private_call_that_has_changed_gives_way_to_a_public_one(monkeypatch, caplog, path, how):
+    expected = trained()
+    torch_internals._works.cache_clear()
+    break_it(monkeypatch, f"torch.{path}", how)
+    with caplog.at_level(logging.INFO, "covey"):
+        torch.testing.assert_close(trained(), expected, atol=1e-5, rtol=0)
+    assert caplog.text.count("slower way") == 1
+
+
+@pytest.mark.parametrize("how", ["missing", "signature"])
+@pytest.mark.parametrize("path", ["fx.experimental.proxy_tensor.make_fx", "_inductor.compile_fx.compile_fx"])
+def test_a_compiler_that_has_changed_leaves_a_note_and_eager_updates(monkeypatch, caplog, path, how):
+    import torch._inductor.compile_fx
+
+    break_it(monkeypatch, f"torch.{path}", how)
+    torch.testing.assert_close(trained(compile=True), trained(), atol=0, rtol=0)
+    assert caplog.text.count("goes on eagerly: covey cannot use the compiler of torch") == 1
+
+
+def test_an_option_that_the_compiler_has_dropped_is_named():
+    with pytest.raises(RuntimeError, match=r"cannot use the compiler.*no_such_option"):
+        torch_internals.compile_module(torch.fx.symbolic_trace(torch.nn.ReLU()), [], {"no_such_option": 1})
+
+
+def test_compiling_is_tried_even_if_torch_cannot_look_for_a_cpp_compiler(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "torch._inductor.cpp_builder", None)
+    monkeypatch.setattr(
+        graphs, "compile_graph", lambda traced, own: lambda given: traced.module(*traced.fixed, *given)
+    )
+    with caplog.at_level(logging.INFO, "covey"):
+        Groups(compile=True).round()
+    assert caplog.text.count("Compiled the update") == 3
+
+
+def dotted_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def test_no_other_module_uses_torchs_private_names():
+    paths = {
+        path.resolve()
+        for name in ("actors", "learners", "cluster", "covey")
+        for path in (ROOT / name).rglob("*.py")
+    }
+    users = {
+        path.name for path in paths if any(map(PRIVATE.match, dotted_names(ast.parse(path.read_text()))))
+    }
+    assert users == {"torch_internals.py"}
+
+
+def test_extend_loads_no_compiler_and_a_policy_needs_nothing_that_only_linux_has(tmp_path):
+    script = f"""
+import sys
+import gymnasium, psutil, pyarrow.fs, torch
+for name in ("fcntl", "resource", "grp", "pwd", "termios"):
+    sys.modules[name] = None
+import covey.extend
+covey.load_policy({str(ROOT / "tests/fixtures/format-1/ppo")!r}).act([0, 0, 0, 0])
+assert not {{"torch._inductor", "torch._dynamo", "ray"}} & sys.modules.keys()
+"""
+    process = launch("-c", script, cwd=ROOT)
+    output = finish(process)
+    assert process.returncode == 0, output
