@@ -128,6 +128,11 @@ class Updater:
         """Why the updates are not those of the run left alone, if they are not."""
         return self._compiled.inexact_reason if self._compiled else None
 
+    @property
+    def doubt(self) -> str | None:
+        """Another name for `inexact_reason`, which released code may use."""
+        return self.inexact_reason
+
     def upload(self, *groups: Mapping[str, Array]) -> list[Tensors]:
         """Each group of arrays as tensors on the policy's device, all in one transfer."""
         return transfer.upload(self.device, *groups)

@@ -92,4 +92,5 @@ def test_algorithm_settings_are_frozen_and_checked_at_once():
 
 def test_every_public_name_exists():
     for module in (covey, covey.extend):
-        assert [getattr(module, name).__name__ for name in module.__all__] == module.__all__
+        named = [name for name in module.__all__ if not hasattr(getattr(module, name), "__origin__")]
+        assert [getattr(module, name).__name__ for name in named] == named  # A type alias has no name.
