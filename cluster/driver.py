@@ -2,23 +2,22 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
-from covey.cluster.checkpoints.find import Found, find_checkpoint
-from covey.cluster.checkpoints.keeper import Keeper
+from covey.cluster.checkpoints.find import FoundCheckpoint, find_checkpoint
+from covey.cluster.checkpoints.pruner import Pruner
+from covey.cluster.checkpoints.records import Facts
+from covey.cluster.checkpoints.restore import restore
 from covey.cluster.checkpoints.retention import Retention, give_up_after
-from covey.cluster.checkpoints.save import CheckpointWriter
+from covey.cluster.checkpoints.save import Checkpointer, ReplayFilesLost
+from covey.cluster.lifecycle import RunContext
 from covey.cluster.observers.events import Report
-from covey.cluster.observers.hub import Hub
-from covey.cluster.observers.reporter import Reporter, crosses
-from covey.cluster.planning.experiment import Experiment, initial_weights
-from covey.cluster.rundir.lock import Lock
-from covey.cluster.rundir.storage import Storage
+from covey.cluster.observers.reporter import crosses
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.training import initial_weights
+from covey.cluster.rundir.manifest import CheckpointId, Damaged
 from covey.cluster.schedules.evaluations import Candidate
-from covey.cluster.schedules.schedule import Settled
-from covey.cluster.standing import Standing
-from covey.cluster.startup import Begun, begin
+from covey.cluster.schedules.schedule import RoundResult, Schedule
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import CheckpointError, TrainingError
@@ -29,92 +28,110 @@ log = logging.getLogger("covey")
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What a run has before it has workers."""
-
-    storage: Storage
-    lock: Lock
-    hub: Hub
-    reporter: Reporter
-    standing: Standing
-    retention: Retention | None
-    """The user's own rule."""
-    stop_reason: Callable[[], str | None]
-
-
 class Driver:
     def __init__(
-        self, experiment: Experiment, fleet: Fleet, around: Surroundings, found: Found | None
+        self,
+        experiment: Experiment,
+        fleet: Fleet,
+        context: RunContext,
+        found: FoundCheckpoint | None,
+        retention: Retention | None,
     ) -> None:
-        self._experiment, self._run, self._fleet, self._around = experiment, experiment.run, fleet, around
-        self._standing = around.standing
-        # This may refuse the run, so it comes before the writer starts its thread.
+        self._experiment, self._run, self._fleet, self._context = experiment, experiment.run, fleet, context
+        self._storage, self._status = context.storage, context.status
+        # This may refuse the run, so it comes before the checkpointer starts its thread.
         self._initial = initial_weights(experiment) if found is None else None
-        self._writer = CheckpointWriter(
-            around.storage, experiment, fleet, lambda steps: around.hub.send("on_checkpoint", steps)
+        self._checkpointer = Checkpointer(
+            self._storage, experiment, fleet, lambda steps: context.hub.send("on_checkpoint", steps)
         )
-        self._writer.newest = found
-        self._keeper = Keeper(self._run, around.storage, around.reporter, around.retention, found)
-        self._begun: Begun | None = None
+        self._checkpointer.newest = found
+        self._damaged: dict[CheckpointId, CheckpointError] = {}
+        self._pruner = Pruner(self._run, self._storage, context.reporter, retention, found)
+        self._schedule: Schedule | None = None
+        """None until the workers have been started, and again after a loss."""
+        self._platform: dict[str, str] = {}
         self._unseen: dict[str, float | str] = {}
+        """The metrics that the next step's report will have."""
         self.is_between_rounds = True
         self._losses_in_a_row = 0
         self._checked_steps = 0
-        """Up to where intervals have fired. Under async, steps also come in between two rounds."""
+        """The step up to which intervals have fired. A schedule may also count steps between two rounds."""
         self._is_checkpoint_due = False
         self._furthest_saved = found.place.steps if found else -1
 
+    @property
+    def newest_checkpoint(self) -> FoundCheckpoint | None:
+        return self._checkpointer.newest
+
     def start(self) -> None:
-        self._surviving(lambda begun: None)
+        self._with_recovery(lambda schedule: None)
 
     def step(self) -> Report | None:
         """One more round. None once the run has ended."""
-        return self._surviving(self._step)
+        return self._with_recovery(self._step)
 
     def save(self) -> None:
-        self._surviving(self._save_now)
+        self._with_recovery(self._save_now)
 
     def weights(self) -> Columns | None:
-        return self._surviving(self._newest_weights)
+        return self._with_recovery(self._newest_weights)
 
-    def _surviving(self, action: Callable[[Begun], T]) -> T | None:
+    def _with_recovery(self, action: Callable[[Schedule], T]) -> T | None:
         if not self.is_between_rounds:
             raise TrainingError("This run has failed. Resume it to go on from its last checkpoint.")
         self.is_between_rounds, result = False, None
-        while self._standing.state == "running":
+        while self._status.state == "running":
             try:
-                result = action(self._begun or self._begin())
+                result = action(self._schedule or self._restore())
                 break
             except WorkerLost as lost:
                 self._recover(lost)
         self.is_between_rounds = True
         return result
 
-    def _begin(self) -> Begun:
-        around, found = self._around, self._writer.newest
-        begun = begin(
-            self._experiment, self._fleet, around.storage, found.manifest if found else None, self._initial
-        )
-        self._writer.build_on(found, begun.same_replay)
+    def _restore(self) -> Schedule:
+        """From the newest checkpoint. If its replay turns out to be damaged, from the one before."""
+        while True:  # Ends when no checkpoint is left.
+            found = self._checkpointer.newest
+            try:
+                saved = found.manifest if found else None
+                restored = restore(self._experiment, self._fleet, self._storage, saved, self._initial)
+                break
+            except Damaged as error:
+                if found is None or (found.is_chosen and not self._status.has_begun):
+                    raise
+                self._damaged[found.place] = error
+                self._find_checkpoint(until=found.place)
+        self._checkpointer.build_on(found, restored.same_replay)
         if found:
-            give_up_after(around.storage, found.place)
-        self._standing.follow(begun.schedule.counters, found.manifest.updates if found else 0, self._fleet)
-        around.reporter.rewind(begun.schedule.counters.steps)
-        around.hub.send("on_rewind", begun.schedule.counters.steps)
-        self._begun, self._checked_steps = begun, begun.schedule.counters.steps
-        return begun
+            give_up_after(self._storage, found.place)
+        counters = restored.schedule.counters
+        self._status.follow(counters, found.manifest.updates if found else 0, self._fleet)
+        self._context.rewind(counters.steps)
+        self._schedule, self._platform, self._checked_steps = (
+            restored.schedule,
+            restored.platform,
+            counters.steps,
+        )
+        return restored.schedule
+
+    def _find_checkpoint(self, until: CheckpointId) -> FoundCheckpoint | None:
+        found = find_checkpoint(
+            self._storage, self._run.checkpoint_replay, until=until, damaged=self._damaged
+        )
+        self._checkpointer.newest = found
+        return found
 
     def _recover(self, lost: WorkerLost) -> None:
-        self._begun = None
+        self._schedule = None
         try:
             self._await_checkpoint()
         except WorkerLost as also:
             log.debug("The checkpoint in progress is lost too: %s.", also)
-        newest = self._writer.newest
-        if reason := self._around.stop_reason():  # A scheduler's SIGTERM often reaches the workers too.
-            self._standing.fall_back_to(newest.manifest if newest else None)
-            self._standing.end("stopped", f"{reason}, and {lost}")
+        newest = self._checkpointer.newest
+        if reason := self._context.stop_reason():  # A scheduler's SIGTERM often reaches the workers too.
+            self._status.fall_back_to(newest.manifest if newest else None)
+            self._status.end("stopped", f"{reason}, and {lost}")
             return
         if newest and newest.place.steps > self._furthest_saved:
             self._furthest_saved, self._losses_in_a_row = newest.place.steps, 0
@@ -128,128 +145,133 @@ class Driver:
             ) from lost
         if newest:
             try:
-                newest = self._writer.newest = find_checkpoint(
-                    self._around.storage, self._run.checkpoint_replay, until=newest.place
-                )
+                newest = self._find_checkpoint(until=newest.place)
             except CheckpointError as error:
                 raise TrainingError(f"Cannot recover, though {lost}: {error}") from None
-        self._standing.recoveries += 1
+        self._status.recoveries += 1
         log.warning(
             "Recovery %d: %s. Rolling back to step %d.",
-            self._standing.recoveries,
+            self._status.recoveries,
             lost,
             newest.place.steps if newest else 0,
         )
 
-    def _step(self, begun: Begun) -> Report | None:
-        run, counters, evaluations = self._run, begun.schedule.counters, begun.evaluations
-        if self._around.lock.is_lost:
-            raise TrainingError(
-                f"Another process has taken over {self._around.storage.location}, so this one stops."
-            )
-        if self._is_over(begun):
-            self._conclude(begun)
+    def _step(self, schedule: Schedule) -> Report | None:
+        run, counters, evaluations = self._run, schedule.counters, schedule.evaluations
+        self._context.claim.require_held()
+        if self._is_over(schedule):
+            self._conclude(schedule)
             return None
-        self._report(begun.schedule.round())
+        self._report(schedule.round())
         before, self._checked_steps = self._checked_steps, counters.steps
         if crosses(run.eval_every, before, counters.steps) and not evaluations.is_behind:
-            evaluations.order(Candidate(counters.rounds, counters.steps, begun.schedule.weights[-1]))
-        self._read_evaluations(begun, counters.rounds - run.eval_lag)
+            evaluations.order(Candidate(counters.rounds, counters.steps, schedule.in_flight.weights[-1]))
+        self._read_evaluations(schedule, counters.rounds)
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
-        is_shard_starting = any(shard.preludes for shard in self._fleet.shards)  # It would hold a save up.
-        if self._is_checkpoint_due and not is_shard_starting and not self._is_over(begun):
-            self._save(begun)
-        elif self._writer.has_news:
+        is_shard_starting = any(
+            shard.setup_orders for shard in self._fleet.shards
+        )  # It would hold a save up.
+        if self._is_checkpoint_due and not is_shard_starting and not self._is_over(schedule):
+            self._save(schedule)
+        elif self._checkpointer.has_ended:
             self._await_checkpoint()
         metrics, self._unseen = self._unseen, {}
         return Report(counters.steps, metrics)
 
-    def _is_over(self, begun: Begun) -> bool:
-        spent = begun.schedule.counters.steps >= self._run.steps
-        return spent or begun.evaluations.passed or self._around.stop_reason() is not None
+    def _is_over(self, schedule: Schedule) -> bool:
+        spent = schedule.counters.steps >= self._run.steps
+        return spent or schedule.evaluations.passed or self._context.stop_reason() is not None
 
-    def _report(self, rounds: list[Settled]) -> None:
-        self._standing.recoveries += self._fleet.replacements
+    def _report(self, rounds: list[RoundResult]) -> None:
+        self._status.recoveries += self._fleet.replacements
         self._fleet.replacements = 0
         for settled in rounds:
-            self._standing.updates = settled.updates
-            self._unseen |= self._around.reporter.round(settled, self._fleet, self._standing.recoveries)
-        self._standing.note(self._unseen)
+            self._status.updates = settled.updates
+            self._unseen |= self._context.reporter.round(settled, self._fleet, self._status.recoveries)
+        self._status.note(self._unseen)
 
-    def _read_evaluations(self, begun: Begun, until_round: int | None) -> None:
-        for steps, result in begun.evaluations.read(until_round):
-            self._around.reporter.evaluation(steps, result)
+    def _read_evaluations(self, schedule: Schedule, round_: int | None) -> None:
+        for steps, result in schedule.evaluations.read(round_):
+            self._context.reporter.evaluation(steps, result)
             self._unseen |= result.metrics
-        self._standing.note(self._unseen)
+        self._status.note(self._unseen)
 
-    def _conclude(self, begun: Begun) -> None:
-        counters, evaluations = begun.schedule.counters, begun.evaluations
-        self._report(begun.schedule.settle())
-        self._around.reporter.flush()
+    def _conclude(self, schedule: Schedule) -> None:
+        counters, evaluations = schedule.counters, schedule.evaluations
+        self._report(schedule.settle())
+        self._context.reporter.flush()
         is_spent = counters.steps >= self._run.steps
         if is_spent:
             is_ordered = any(candidate.steps == counters.steps for candidate in evaluations.pending)
-            if not (is_ordered or self._around.reporter.has_evaluation(counters.steps)):
-                evaluations.order(Candidate(counters.rounds, counters.steps, begun.schedule.weights[-1]))
-            self._read_evaluations(begun, None)
-        self._save_now(begun)
+            if not (is_ordered or self._context.reporter.has_evaluation(counters.steps)):
+                evaluations.order(Candidate(counters.rounds, counters.steps, schedule.in_flight.weights[-1]))
+            self._read_evaluations(schedule, None)
+        self._save_now(schedule)
         if evaluations.passed and evaluations.best:
-            self._standing.end(
+            self._status.end(
                 "finished",
                 f"the policy of step {evaluations.best.steps:,} scored {evaluations.best.score:g}",
             )
         elif is_spent:
-            self._standing.end("finished", "the budget is spent")
+            self._status.end("finished", "the budget is spent")
         else:
-            self._standing.end("stopped", self._around.stop_reason() or "")
+            self._status.end("stopped", self._context.stop_reason() or "")
 
-    def _save(self, begun: Begun) -> None:
+    def _save(self, schedule: Schedule) -> None:
         self._await_checkpoint()
-        if self._run.is_async:  # Or the learner's snapshot would be ahead of the weights.
-            self._report(begun.schedule.settle())
+        self._report(schedule.prepare_checkpoint())
         self._is_checkpoint_due = False
-        chosen_until = self._keeper.chosen_until(begun.schedule.counters.steps)
-        facts = {
-            "platform": begun.platform,
-            "recoveries": self._standing.recoveries,
-            "chosen_until": chosen_until,
-        }
-        self._writer.save(begun.schedule, begun.evaluations, facts, self._keeper.pruning(begun.evaluations))
+        facts = Facts(
+            platform=self._platform,
+            recoveries=self._status.recoveries,
+            chosen_until=self._pruner.chosen_until(schedule.counters.steps),
+            passed=schedule.evaluations.passed,
+        )
+        self._checkpointer.save(schedule, facts, self._pruner.pruning(schedule.evaluations))
 
-    def _save_now(self, begun: Begun) -> None:
-        self._report(begun.schedule.settle())
-        self._save(begun)
+    def _save_now(self, schedule: Schedule) -> None:
+        self._report(schedule.settle())
+        self._save(schedule)
         try:
             try:
-                self._writer.wait()
-            except WorkerLost:
-                if not begun.schedule.mend():
-                    raise
-                self._save(begun)
-                self._writer.wait()
+                self._checkpointer.wait()
+                return
+            except WorkerLost as lost:
+                schedule.tolerate(lost)
+                schedule.replace_lost_shards()
+            except ReplayFilesLost as error:
+                log.warning("The whole replay is saved again, since %s.", error)
+            self._save(schedule)
+            self._checkpointer.wait()
         except OSError as error:
+            self._context.claim.require_held()
             raise TrainingError(
-                f"Could not write a checkpoint to {self._around.storage.location}: {error}. "
-                "Earlier ones are whole."
+                f"Could not write a checkpoint to {self._storage.location}: {error}. Earlier ones are whole."
             ) from None
 
     def _await_checkpoint(self) -> None:
         try:
-            self._writer.wait()
+            self._checkpointer.wait()
+        except ReplayFilesLost as error:
+            log.warning("The whole replay is saved again, since %s.", error)
+            self._is_checkpoint_due = True
         except (OSError, WorkerLost) as error:
-            if isinstance(error, WorkerLost) and not self._run.is_async:
-                raise
+            self._context.claim.require_held()
+            if isinstance(error, WorkerLost):
+                if self._schedule is None:
+                    raise
+                self._schedule.tolerate(error)
             log.warning(
                 "A checkpoint could not be written: %s. Earlier ones are whole, and training goes on.", error
             )
 
-    def _newest_weights(self, begun: Begun) -> Columns:
-        self._report(begun.schedule.settle())
-        weights: Columns = self._fleet.fetch(begun.schedule.weights[-1])
+    def _newest_weights(self, schedule: Schedule) -> Columns:
+        self._report(schedule.settle())
+        weights: Columns = self._fleet.fetch(schedule.in_flight.weights[-1])
         return {name: tensor.copy() for name, tensor in weights.items()}
 
     def close(self) -> None:
-        self._writer.close()
+        self._checkpointer.close()
 
     def abandon(self) -> None:
         """The run has failed. Let a checkpoint in progress, which is of an earlier round, come to its end."""

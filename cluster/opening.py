@@ -8,17 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.cluster.checkpoints.changes import changed_settings, changes, require_resumable
-from covey.cluster.checkpoints.find import Found, find_checkpoint
+from covey.cluster.checkpoints.find import FoundCheckpoint, find_checkpoint
 from covey.cluster.hosting.connect import preflight
 from covey.cluster.hosting.job import is_job, warn_if_vanishing
 from covey.cluster.hosting.local_ray import caller_has_ray
-from covey.cluster.planning.experiment import Experiment, initial_weights, plan
-from covey.cluster.rundir.claim import create_run, locked
-from covey.cluster.rundir.fitted_runs import refuse_to_resume_a_fit
-from covey.cluster.rundir.lock import Lock
-from covey.cluster.rundir.logs import logging_to
+from covey.cluster.lifecycle import open_log
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.training import initial_weights, plan
+from covey.cluster.rundir.claim import Claim, claim_existing, claim_new
 from covey.cluster.rundir.manifest import committed
-from covey.cluster.rundir.reading import is_run, read_run_config
+from covey.cluster.rundir.reading import is_run, read_run_config, refuse_to_resume_a_fit
 from covey.cluster.rundir.storage import Storage, open_storage
 from covey.common.errors import ConfigError
 from covey.common.metrics import Metric
@@ -31,10 +30,8 @@ log = logging.getLogger("covey")
 @dataclass(frozen=True)
 class Opened:
     experiment: Experiment
-    storage: Storage
-    lock: Lock
-    is_new: bool
-    found: Found | None = None
+    claim: Claim
+    found: FoundCheckpoint | None = None
     is_complete: bool = False
     """Whether the saved run has already done what is asked."""
 
@@ -51,12 +48,11 @@ def open_training(
     initial_weights(experiment)  # For its refusals. The driver reads them again.
     preflight(experiment)
     names = (algorithm_name(type(experiment.algorithm)).rpartition(":")[2], experiment.recipe.source.name)
-    storage, lock = create_run(experiment.run.dir, names, experiment.stored(), stack)
-    storage.guard.patience = experiment.run.storage_timeout
-    stack.enter_context(logging_to(storage, experiment.run))
+    claim = claim_new(experiment.run.dir, names, experiment.stored(), stack)
+    open_log(claim, experiment, stack)
     _warn_of_idle_steps(experiment)
-    warn_if_vanishing(storage)
-    return Opened(experiment, storage, lock, is_new=True)
+    warn_if_vanishing(claim.storage)
+    return Opened(experiment, claim)
 
 
 def _reopen(
@@ -66,7 +62,7 @@ def _reopen(
     metrics: Sequence[Metric],
     stack: ExitStack,
 ) -> Opened:
-    lock = locked(storage, stack)
+    claim = claim_existing(storage, stack)
     before = read_run_config(storage)
     refuse_to_resume_a_fit(before, storage.location)
     if is_job() or caller_has_ray():  # The cluster at hand takes the place of the run's last one.
@@ -74,13 +70,12 @@ def _reopen(
     _require_same_algorithm(before, given)
     experiment = plan(given, before, metrics)
     preflight(experiment)
-    storage.guard.patience = experiment.run.storage_timeout
-    stack.enter_context(logging_to(storage, experiment.run))
+    open_log(claim, experiment, stack)
     warn_if_vanishing(storage)
     found = find_checkpoint(storage, experiment.run.checkpoint_replay, from_step)
     if found is None:
         log.info("The run has no checkpoint yet, so it starts over.")
-        return Opened(experiment, storage, lock, is_new=False)
+        return Opened(experiment, claim)
 
     saved, budget = found.manifest, experiment.run.steps
     require_resumable(saved, experiment)
@@ -91,14 +86,14 @@ def _reopen(
         )
     is_done = budget <= saved.steps or (saved.passed and not changed.keys() & {"steps", "stop_at_return"})
     if is_done and found.place == committed(storage)[-1]:
-        return Opened(experiment, storage, lock, is_new=False, found=found, is_complete=True)
+        return Opened(experiment, claim, found=found, is_complete=True)
     if not is_done:
-        experiment = _with_living_rate(experiment, saved.steps, "learning_rate" in changed)
+        experiment = _with_positive_rate(experiment, saved.steps, "learning_rate" in changed)
     log.info("Resuming from step %s.", f"{saved.steps:,}")
     for change in changed.values():
         log.log(logging.INFO if change.keeps_exact else logging.DEBUG, "%s.", change)
     _warn_of_idle_steps(experiment)
-    return Opened(experiment, storage, lock, is_new=False, found=found)
+    return Opened(experiment, claim, found=found)
 
 
 def _require_same_algorithm(config: Mapping[str, Any], given: Mapping[str, Any]) -> None:
@@ -113,7 +108,7 @@ def _rate_at(experiment: Experiment, steps: int) -> float:
     return experiment.algorithm.rate(Progress(steps, 0, experiment.run.anneal_steps or experiment.run.steps))
 
 
-def _with_living_rate(experiment: Experiment, steps: int, has_new_rate: bool) -> Experiment:
+def _with_positive_rate(experiment: Experiment, steps: int, has_new_rate: bool) -> Experiment:
     if _rate_at(experiment, steps) > 0:
         return experiment
     if not has_new_rate:

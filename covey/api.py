@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvLike, EnvSource
+from covey.cluster.planning.merging import given_settings
 from covey.cluster.run import Run, running
 from covey.cluster.rundir.reading import find_policy, open_run, read_status
 from covey.common import references
-from covey.common.config_file import overlaid, read_config
 from covey.common.errors import ConfigError
 from covey.common.locations import Location
 from covey.common.metrics import Metric
@@ -60,7 +60,7 @@ def start(
         retention: Chooses the checkpoints to keep, in place of `keep_last` and `keep_best`.
         settings: Any setting of the run or of the algorithm.
     """
-    given = given_settings(algorithm, env, config, settings)
+    given = given_settings(algorithm, env, config, **settings)
     if from_step is not None and not resume:
         raise ConfigError("from_step has no effect without resume. Leave it out.")
     if not all(isinstance(metric, Metric) for metric in metrics):
@@ -69,21 +69,6 @@ def start(
         None if from_step is None else parse_count(from_step, "The step to resume from is a checkpoint's")
     )
     return running(given, resume, from_step, observers, metrics, interrupter, retention)
-
-
-def given_settings(
-    algorithm: AlgorithmLike | None, env: EnvLike | None, config: Location | None, settings: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Keywords win over an algorithm's own values, and both over the config file."""
-    given = read_config(config) if config is not None else {}
-    if isinstance(algorithm, Algorithm):
-        given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
-        algorithm = type(algorithm)
-    given |= {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
-    return {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in overlaid(given, settings).items()
-    }
 
 
 def train(algorithm: AlgorithmLike | None = None, env: EnvLike | None = None, **settings: Any) -> Result:

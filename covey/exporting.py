@@ -16,6 +16,7 @@ from covey.common.errors import ConfigError, require_extra
 from covey.common.locations import Location, split_query
 from covey.common.seeding import Globals, derive_generator
 from covey.learners.algorithm import Algorithm
+from covey.learners.registry import algorithm_name
 
 if TYPE_CHECKING:
     from covey.cluster.rllib import PolicyModule
@@ -79,7 +80,9 @@ def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any) -> byt
     if network is not None:
         changes["settings"] = described.settings | {"network": references.refer(network)}
     if algorithm is not None:
-        changes["algorithm"] = references.refer(algorithm)
+        changes["algorithm"] = (
+            references.refer(algorithm) if isinstance(algorithm, str) else algorithm_name(algorithm)
+        )
     return replace(trained._file, description=described.model_copy(update=changes)).to_bytes()
 
 

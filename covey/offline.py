@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.source import EnvLike
-from covey.api import AlgorithmLike, as_trained, given_settings, playing_counts, recipe_for
+from covey.api import AlgorithmLike, as_trained, playing_counts, recipe_for
 from covey.cluster.observers.hub import ObserverLike, as_observer
-from covey.cluster.planning.fit_plan import plan_fit
+from covey.cluster.planning.fitting import plan_fit
+from covey.cluster.planning.merging import given_settings
 from covey.cluster.rundir.storage import open_storage
 from covey.common.errors import ConfigError
 from covey.common.locations import Location, split_query
@@ -81,8 +82,8 @@ def record(
 
 
 def fit(
-    algorithm: AlgorithmLike | None,
-    data: Data,
+    algorithm: AlgorithmLike | None = None,
+    data: Data | None = None,
     env: EnvLike | None = None,
     *,
     observation_space: Space[Any] | None = None,
@@ -96,15 +97,17 @@ def fit(
 
     Args:
         algorithm: Such as `covey.PPO(gamma=0.98)` or "dqn". None if `config` names it.
-        data: A Parquet file, a folder of them, a list of either, or a list of trajectories.
+        data: A Parquet file, a folder of them, a list of either, or a list of trajectories. None if
+            `config` names it.
         env: Only asked for its spaces. Give it, or the two spaces, unless `record` wrote the data.
         config: A TOML file of settings. Keywords win over it.
         observers: They get a `Report` for each epoch, whose `steps` is the epoch's number.
         interrupter: A handle by which another thread can stop the fit.
         settings: Any setting of the algorithm or the fit, and those of a run that can apply.
     """
-    settings |= {"observation_space": observation_space, "action_space": action_space}
-    given = given_settings(algorithm, env, config, {k: v for k, v in settings.items() if v is not None})
+    spaces = {"observation_space": observation_space, "action_space": action_space}
+    settings |= {name: space for name, space in spaces.items() if space is not None}
+    given = given_settings(algorithm, env, config, **settings)
     watchers = [as_observer(observer) for observer in observers]
     from covey.cluster.fit import run_fit
     from covey.cluster.rundir.claim import require_empty

@@ -1,7 +1,7 @@
 """What a resume may change, and what each change costs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.actors.spaces import Spaces
@@ -20,14 +20,11 @@ class Change:
     name: str
     before: Any
     after: Any
+    keeps_exact: bool = False
 
     def __str__(self) -> str:
         before, after = ("unset" if value is None else repr(value) for value in (self.before, self.after))
         return f"{self.name} was {before}, and is now {after}"
-
-    @property
-    def keeps_exact(self) -> bool:
-        return self.name in LEAVE_WEIGHTS_ALONE
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Change]:
@@ -40,7 +37,11 @@ def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Ch
     fields = RunConfig.model_fields | type(experiment.algorithm).model_fields
     now = experiment.stored()
     defaults = plain({name: fields[name].default for name in now.keys() & fields.keys()})
-    return changes(defaults | manifest.config, now)
+    harmless = LEAVE_WEIGHTS_ALONE - type(experiment.algorithm).model_fields.keys()
+    return {
+        name: replace(change, keeps_exact=name in harmless)
+        for name, change in changes(defaults | manifest.config, now).items()
+    }
 
 
 def _is_same(name: str, before: Any, after: Any) -> bool:

@@ -1,9 +1,23 @@
-"""Finding the checkpoint to go on from, whole, before any of it is loaded."""
+"""Finding the newest sound checkpoint.
+
+The replay is large, so only its files' sizes are checked here. Its checksums are checked as it is restored.
+"""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from covey.cluster.rundir.manifest import BEST, MANIFEST, POLICY, Manifest, Place, at_step, begun, committed
+from covey.cluster.rundir.manifest import (
+    BEST,
+    MANIFEST,
+    POLICY,
+    REPLAY_FOLDER,
+    CheckpointId,
+    Manifest,
+    at_step,
+    attempted,
+    committed,
+)
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import CheckpointError
 from covey.common.formats import NewerFormat
@@ -12,39 +26,54 @@ log = logging.getLogger("covey")
 
 
 @dataclass(frozen=True)
-class Found:
-    place: Place
+class FoundCheckpoint:
+    place: CheckpointId
     manifest: Manifest
+    is_chosen: bool = False
+    """Whether the user asked for this very one, so that no other may stand in for it."""
 
 
-def verified(storage: Storage, place: Place, replay: bool) -> Found:
+def verified(storage: Storage, place: CheckpointId, replay: bool) -> FoundCheckpoint:
     manifest = place.manifest(storage)
-    for file in manifest.files(replay):
+    for file in manifest.files(replay=False):
         if file.path.endswith((POLICY, BEST)):
             file.read(storage)
         else:
             file.state(storage)
-    return Found(place, manifest)
+    if replay and manifest.shards:
+        sizes = storage.sizes(place.folder) | storage.sizes(REPLAY_FOLDER)
+        for file in manifest.files(replay=True):
+            file.require_size(storage, sizes.get(file.path))
+    return FoundCheckpoint(place, manifest)
 
 
 def find_checkpoint(
-    storage: Storage, replay: bool, steps: int | None = None, until: Place | None = None
-) -> Found | None:
-    """The one at `steps`, or else the newest sound one, up to `until`. None if none was ever written."""
+    storage: Storage,
+    replay: bool,
+    steps: int | None = None,
+    until: CheckpointId | None = None,
+    damaged: Mapping[CheckpointId, CheckpointError] | None = None,
+) -> FoundCheckpoint | None:
+    """The one at `steps`, or else the newest sound one, up to `until`. None if none was ever written.
+
+    `damaged` has those that could not be restored, which are passed over too.
+    """
     if steps is not None:
-        return verified(storage, at_step(storage, steps), replay)
+        return replace(verified(storage, at_step(storage, steps), replay), is_chosen=True)
     places = [
         place
         for place in committed(storage)
         if until is None or (place <= until and place.steps <= until.steps)
     ]
-    newest = max(places, default=Place(-1, 0))
-    unfinished = [] if until else sorted(place for place in begun(storage) if place > newest)
+    newest = max(places, default=CheckpointId(-1, 0))
+    unfinished = [] if until else sorted(place for place in attempted(storage) if place > newest)
     problems = [f"{path_of(storage, f'{place.folder}/{MANIFEST}')} is missing." for place in unfinished]
     for problem in problems:
         log.warning("A checkpoint was not finished, and is passed over: %s", problem)
     for place in reversed(places):
         try:
+            if damaged and place in damaged:
+                raise damaged[place]
             return verified(storage, place, replay)
         except NewerFormat:
             raise

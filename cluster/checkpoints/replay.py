@@ -1,13 +1,14 @@
 """Loading a saved replay into the shards, piece by piece, whatever their number now is."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from covey.cluster.rundir.manifest import SavedShard
 from covey.cluster.rundir.storage import Storage
+from covey.cluster.workers.states import ShardState
 from covey.common.state import Array, State, take
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import apportion, shard_of
@@ -18,19 +19,25 @@ from covey.learners.replay.table import to_masses
 class SavedReplay:
     storage: Storage
     shards: Sequence[SavedShard]
-    states: Sequence[State]
+    states: Sequence[ShardState]
 
-    @classmethod
-    def open(cls, storage: Storage, shards: Sequence[SavedShard]) -> "SavedReplay":
-        return cls(storage, shards, [shard.file.state(storage) for shard in shards])
+    @property
+    def capacities(self) -> list[int]:
+        return [state.capacity for state in self.states]
 
-    def apply(self, pending: Sequence[Any], exponent: float) -> None:
-        """Apply priorities that were on their way, since their keys mean nothing to other shards."""
+    @property
+    def own_sizes(self) -> list[int]:
+        return [state.live[ITEMS][1] - state.live[ITEMS][0] for state in self.states]
+
+    def with_priorities(self, pending: Sequence[Any], exponent: float) -> "SavedReplay":
+        """With the pending priorities applied, since their keys mean nothing to other shards."""
+        states = list(self.states)
         for by_shard in filter(None, pending):
-            for state, (keys, priorities) in zip(self.states, by_shard, strict=True):
-                oldest = state["live"][ITEMS][0]
-                state["masses"] = masses = np.array(state["masses"])
+            for index, (keys, priorities) in enumerate(by_shard):
+                oldest, masses = states[index].live[ITEMS][0], np.array(states[index].masses)
                 masses[keys[keys >= oldest] - oldest] = to_masses(priorities[keys >= oldest], exponent)
+                states[index] = replace(states[index], masses=masses)
+        return replace(self, states=states)
 
     def pieces(self) -> Iterator[list[State]]:
         """The live spans of each piece. The shards take turns, so older rows come first on the whole."""
@@ -46,28 +53,32 @@ class SavedReplay:
     def sizes(self, total_envs: int, shards: int) -> list[int]:
         """How many items each of the new shards will get."""
         sizes = np.zeros(shards, np.int64)
-        for spans in self.pieces():
-            for span in spans:
-                if span["ring"] == ITEMS:
-                    sizes += np.bincount(
-                        shard_of(span["rows"]["stream"], total_envs, shards), minlength=shards
-                    )
+        for streams, counts in self._items_by_stream():
+            np.add.at(sizes, shard_of(streams, total_envs, shards), counts)
         return sizes.tolist()
 
+    def _items_by_stream(self) -> Iterator[tuple[Array, Array | int]]:
+        counted = [state.items_by_env for state in self.states if state.items_by_env is not None]
+        if len(counted) == len(self.states):
+            yield from ((np.arange(len(counts)), counts) for counts in counted)
+            return
+        for spans in self.pieces():  # Format 1 has no counts, so its rows have to be read for them.
+            yield from ((span["rows"]["stream"], 1) for span in spans if span["ring"] == ITEMS)
 
-def _live_part(span: State, shard: State) -> State | None:
-    if span["ring"] not in shard["live"]:
+
+def _live_part(span: State, shard: ShardState) -> State | None:
+    if span["ring"] not in shard.live:
         return None
-    oldest = shard["live"][span["ring"]][0]
+    oldest = shard.live[span["ring"]][0]
     start, stop = max(span["start"], oldest), span["start"] + len(next(iter(span["rows"].values())))
     if start >= stop:
         return None
-    has_masses = span["ring"] == ITEMS and shard["masses"] is not None
+    masses = shard.masses if span["ring"] == ITEMS else None
     return {
         "ring": span["ring"],
         "start": start,
         "rows": take(span["rows"], slice(start - span["start"], None)),
-        "masses": shard["masses"][start - oldest : stop - oldest] if has_masses else None,
+        "masses": None if masses is None else masses[start - oldest : stop - oldest],
     }
 
 
@@ -88,7 +99,7 @@ def route(spans: Sequence[State], total_envs: int, shards: int) -> dict[int, lis
 
 
 def capacities(total: int, envs: Array, sizes: Sequence[int]) -> list[int]:
-    """Each shard's share of the capacity: by its envs, and bent if need be so that no saved item is lost."""
+    """Each shard's share of the capacity: by its envs, but never less than the saved items that it gets."""
     fair = [1 + share for share in apportion(total - len(envs), envs)]
     floors = np.maximum(sizes, 1)
     if (floors <= fair).all() or floors.sum() > total:

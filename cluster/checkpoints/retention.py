@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from covey.cluster.rundir.manifest import MANIFEST, REPLAY_FOLDER, Place, begun, committed
+from covey.cluster.rundir.manifest import MANIFEST, REPLAY_FOLDER, CheckpointId, attempted, committed
 from covey.cluster.rundir.storage import Storage
 from covey.common.errors import CheckpointError
 
@@ -47,8 +47,8 @@ def sparing(rule: Retention, until: int) -> Retention:
     return lambda checkpoints: [*rule(checkpoints), *(old for old in checkpoints if old.steps <= until)]
 
 
-def give_up_after(storage: Storage, place: Place) -> None:
-    """Going on from `place` ends the later checkpoints, which were damaged or which the user has left."""
+def give_up_after(storage: Storage, place: CheckpointId) -> None:
+    """Remove the checkpoints after the one that the run goes on from: they are damaged, or unwanted."""
     for later in committed(storage):
         if later > place:
             storage.delete(f"{later.folder}/{MANIFEST}")
@@ -62,7 +62,7 @@ def prune(
 ) -> None:
     """Checkpoints from the step `unscored_from` on await an evaluation, and stay until it is known."""
     places = committed(storage)
-    # Of two at one step, the later stands.
+    # Of two at one step, only the later one counts.
     line = [
         place
         for index, place in enumerate(places)
@@ -79,7 +79,7 @@ def prune(
 
     for place in set(places) - kept:  # Manifests first, so that half a checkpoint is never taken for one.
         storage.delete(f"{place.folder}/{MANIFEST}")
-    for leftover in begun(storage) - kept:
+    for leftover in attempted(storage) - kept:
         storage.delete(leftover.folder)
     needed: set[str] = set()
     for place in kept:
@@ -88,5 +88,5 @@ def prune(
         except CheckpointError as error:
             log.warning("A kept checkpoint is damaged: %s", error)
     for name in storage.names(REPLAY_FOLDER):
-        if name not in needed and (Place.of(name) or name.endswith(".partial")):
+        if name not in needed and (CheckpointId.of(name) or name.endswith(".partial")):
             storage.delete(name)

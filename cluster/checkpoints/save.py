@@ -1,4 +1,4 @@
-"""Committing snapshots to storage, on a thread of the driver, while training goes on."""
+"""Saving a checkpoint: each worker's snapshot is ordered between two rounds, and a thread writes them."""
 
 import copy
 import logging
@@ -6,10 +6,11 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.cluster.checkpoints.find import Found
+from covey.cluster.checkpoints.find import FoundCheckpoint
+from covey.cluster.checkpoints.records import Facts, Snapshot, write_snapshot
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.manifest import (
     BEST,
@@ -17,33 +18,35 @@ from covey.cluster.rundir.manifest import (
     MANIFEST,
     POLICY,
     REPLAY_FOLDER,
+    CheckpointId,
     File,
     Manifest,
     Piece,
-    Place,
-    SavedShard,
-    begun,
+    attempted,
 )
-from covey.cluster.rundir.storage import Storage, patiently
-from covey.cluster.schedules.evaluations import Candidate, Evaluations
-from covey.cluster.schedules.schedule import SAVED_COUNTERS, Counters, Schedule
+from covey.cluster.rundir.storage import Storage, with_retries
+from covey.cluster.schedules.counters import Counters
+from covey.cluster.schedules.evaluations import Candidate
+from covey.cluster.schedules.schedule import InFlight, Schedule
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import TrainingError
-from covey.common.formats import CHECKPOINT_FORMAT
 from covey.common.state import encode
 
 log = logging.getLogger("covey")
 
 
+class ReplayFilesLost(OSError):
+    """Someone deleted rows that earlier checkpoints had written. The next one writes them all again."""
+
+
 @dataclass(frozen=True)
-class _Cut:
-    """The run at the end of one round: a snapshot queued behind each worker's part in it."""
+class _Ordered:
+    """A snapshot that has been ordered: each worker makes its part when it has finished the round."""
 
     counters: Counters
-    facts: dict[str, Any]
-    weights: list[Any]
-    priorities: list[Any]
+    facts: Facts
+    in_flight: InFlight
     evaluating: list[Candidate]
     best: Candidate | None
     learner: Order
@@ -51,22 +54,22 @@ class _Cut:
     shards: list[Order]
 
 
-class CheckpointWriter:
+class Checkpointer:
     """Writes one checkpoint at a time. Each builds on the replay pieces of the one before."""
 
     def __init__(
         self, storage: Storage, experiment: Experiment, fleet: Fleet, committed: Callable[[int], None]
     ) -> None:
         self._storage, self._experiment, self._fleet, self._committed = storage, experiment, fleet, committed
-        places = begun(storage) | begun(storage, REPLAY_FOLDER)
+        places = attempted(storage) | attempted(storage, REPLAY_FOLDER)
         self._serial = max((place.serial for place in places), default=0)
         self._job: Future[None] | None = None
         self._files_written = 0
         self._pieces: dict[Member, list[Piece]] = {}
-        """By shard. One that has taken a lost one's place has none."""
-        self.newest: Found | None = None
+        """The replay files of the newest checkpoint, by shard. A shard that replaced a lost one has none."""
+        self.newest: FoundCheckpoint | None = None
         # One thread for all: each new one would get a malloc arena of its own, and keep its buffers there.
-        # A daemon, and so no executor's: a second Ctrl-C must not have to wait for it.
+        # It is a daemon, which an executor's threads are not: a second Ctrl-C must not wait for it.
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="covey-checkpoint", daemon=True).start()
 
@@ -78,28 +81,24 @@ class CheckpointWriter:
     def close(self) -> None:
         self._work.put(None)
 
-    def build_on(self, found: Found | None, same_replay: bool) -> None:
+    def build_on(self, found: FoundCheckpoint | None, same_replay: bool) -> None:
         self.newest = found
         saved = found.manifest.shards if found and same_replay else []
         self._pieces = {shard: own.pieces for shard, own in zip(self._fleet.shards, saved, strict=False)}
 
-    def save(
-        self, schedule: Schedule, evaluations: Evaluations, facts: dict[str, Any], prune: Callable[[], None]
-    ) -> None:
-        """Call between two rounds, and after `wait`. `facts` are further fields of the manifest."""
+    def save(self, schedule: Schedule, facts: Facts, prune: Callable[[], None]) -> None:
+        """Call between two rounds, and after `wait`. `prune` is called once the checkpoint is committed."""
         assert self._job is None
         fleet = self._fleet
         shards = fleet.shards if self._experiment.run.checkpoint_replay else []
-        actors = [] if self._experiment.run.is_async else fleet.actors  # Async resumes with new episodes.
-        cut = _Cut(
+        ordered = _Ordered(
             copy.deepcopy(schedule.counters),
-            facts | {"passed": evaluations.passed},
-            list(schedule.weights),
-            list(schedule.priorities),
-            evaluations.pending,
-            evaluations.best,
+            facts,
+            schedule.in_flight,
+            schedule.evaluations.pending,
+            schedule.evaluations.best,
             fleet.order(fleet.learner, "snapshot", payloads=1),
-            [fleet.order(actor, "snapshot", payloads=1) for actor in actors],
+            [fleet.order(actor, "snapshot", payloads=1) for actor in schedule.checkpointed_actors],
             [
                 fleet.order(shard, "snapshot", _saved_until(self._pieces.get(shard, [])), payloads=1)
                 for shard in shards
@@ -110,7 +109,7 @@ class CheckpointWriter:
 
         def work() -> None:
             try:
-                self._commit(cut, Place(self._serial, cut.counters.steps), prune)
+                self._commit(ordered, CheckpointId(self._serial, ordered.counters.steps), prune)
             except BaseException as error:
                 job.set_exception(error)
             else:
@@ -119,7 +118,7 @@ class CheckpointWriter:
         self._work.put(work)
 
     @property
-    def has_news(self) -> bool:
+    def has_ended(self) -> bool:
         return self._job is not None and self._job.done()
 
     def wait(self) -> None:
@@ -138,91 +137,84 @@ class CheckpointWriter:
         job.result()
 
     def _write(self, path: str, data: bytes) -> File:
-        patiently(
+        with_retries(
             lambda: self._storage.write(path, data), f"write {path}", self._experiment.run.storage_timeout
         )
         self._files_written += 1
         return File.of(path, data)
 
-    def _commit(self, cut: _Cut, place: Place, prune: Callable[[], None]) -> None:
+    def _commit(self, ordered: _Ordered, place: CheckpointId, prune: Callable[[], None]) -> None:
         try:
-            manifest = self._write_files(cut, place)
+            manifest = self._write_files(ordered, place)
             self._write(f"{place.folder}/{MANIFEST}", manifest.to_bytes())
         except (OSError, WorkerLost):
             self._discard(place)
             raise
-        self.newest = Found(place, manifest)
+        self.newest = FoundCheckpoint(place, manifest)
         self._pieces = {
-            order.member: own.pieces for order, own in zip(cut.shards, manifest.shards, strict=True)
+            order.member: own.pieces for order, own in zip(ordered.shards, manifest.shards, strict=True)
         }
         publish(self._storage, manifest, self._experiment.run.storage_timeout)
         log.debug("Saved the checkpoint at step %d.", place.steps)
         self._committed(place.steps)
         prune()
 
-    def _discard(self, place: Place) -> None:
+    def _discard(self, place: CheckpointId) -> None:
         """Give back the room that a failed checkpoint took, since the disk may be full."""
         try:
             self._storage.delete(f"{place.folder}/{MANIFEST}")
             for name in [
                 place.folder,
-                *(name for name in self._storage.names(REPLAY_FOLDER) if Place.of(name) == place),
+                *(name for name in self._storage.names(REPLAY_FOLDER) if CheckpointId.of(name) == place),
             ]:
                 self._storage.delete(name)
         except OSError as error:
             log.debug("The unfinished %s stays until the next checkpoint: %s", place.folder, error)
 
-    def _write_files(self, cut: _Cut, place: Place) -> Manifest:
-        fleet, experiment, counters, best = self._fleet, self._experiment, cut.counters, cut.best
-
-        def write_state(name: str, state: Any) -> File:
-            return self._write(f"{place.folder}/{name}.safetensors", encode(state))
-
-        def write_policy(name: str, weights: Any, steps: int) -> File:
-            return self._write(f"{place.folder}/{name}", experiment.policy_file(weights, steps))
-
-        updates, *_ = fleet.read_all([cut.learner, *cut.actors, *cut.shards])
-        *lagged, weights = map(fleet.fetch, cut.weights)
-        schedule = {
-            "lagged_weights": lagged,
-            "priorities": [None if payload is None else fleet.fetch(payload) for payload in cut.priorities],
-            "evaluating": [
-                {"round": c.round, "steps": c.steps, "weights": fleet.fetch(c.weights)}
-                for c in cut.evaluating
-            ],
-            "best": best and {"round": best.round, "score": best.score},
-        }
-        shards = []
-        for order in cut.shards:
-            state = fleet.fetch(order.payloads[0])
-            pieces = self._write_pieces(order, place, state["live"], state["pieces"])
-            kept = {name: value for name, value in state.items() if name != "pieces"}
-            shards.append(SavedShard(file=write_state(f"shard-{order.member.index}", kept), pieces=pieces))
-        return Manifest(
-            format=CHECKPOINT_FORMAT,
-            **{name: getattr(counters, name) for name in (*SAVED_COUNTERS, "born", "inexact")},
-            **cut.facts,
+    def _write_files(self, ordered: _Ordered, place: CheckpointId) -> Manifest:
+        fetch = self._fleet.fetch
+        updates, *_ = self._fleet.read_all([ordered.learner, *ordered.actors])
+        unsaved = self._fleet.read_all(ordered.shards)
+        *lagged_weights, weights = map(fetch, ordered.in_flight.weights)
+        snapshot = Snapshot(
+            counters=ordered.counters,
             updates=updates,
-            inserted=counters.credit.inserted,
-            sample_credit=counters.credit.samples,
-            config=experiment.stored(),
-            spaces=experiment.spaces.to_json(),
-            policy=write_policy(POLICY, weights, counters.steps),
-            best=write_policy(BEST, best.weights, best.steps) if best else None,
-            learner=write_state("learner", fleet.fetch(cut.learner.payloads[0])),
-            schedule=write_state("schedule", schedule),
-            actors=[
-                write_state(f"actor-{order.member.index}", fleet.fetch(order.payloads[0]))
-                for order in cut.actors
+            weights=weights,
+            lagged_weights=lagged_weights,
+            priorities=[None if due is None else fetch(due) for due in ordered.in_flight.priorities],
+            evaluating=[
+                replace(candidate, weights=fetch(candidate.weights)) for candidate in ordered.evaluating
             ],
-            shards=shards,
+            best=ordered.best,
+            learner=fetch(ordered.learner.payloads[0]),
+            actors=[fetch(order.payloads[0]) for order in ordered.actors],
+            shards=[fetch(order.payloads[0]) for order in ordered.shards],
         )
+        pieces = [
+            self._write_pieces(order.member, place, state.live, new)
+            for order, state, new in zip(ordered.shards, snapshot.shards, unsaved, strict=True)
+        ]
+        manifest = write_snapshot(
+            snapshot,
+            pieces,
+            ordered.facts,
+            self._experiment,
+            lambda name, data: self._write(f"{place.folder}/{name}", data),
+        )
+        self._require_pieces(manifest)
+        return manifest
+
+    def _require_pieces(self, manifest: Manifest) -> None:
+        sizes = self._storage.sizes(REPLAY_FOLDER) if manifest.pieces else {}
+        if any(sizes.get(file.path) != file.size for file in manifest.pieces):
+            self._pieces = {}
+            raise ReplayFilesLost(f"files in {REPLAY_FOLDER}/ have been deleted or changed")
 
     def _write_pieces(
-        self, snapshot: Order, place: Place, live: dict[str, list[int]], new: Sequence[Any]
+        self, shard: Member, place: CheckpointId, live: dict[str, list[int]], new: Sequence[Any]
     ) -> list[Piece]:
         """The earlier pieces that still hold a live row, and the new ones, fetched one at a time."""
-        fleet, shard = self._fleet, snapshot.member
+        fleet = self._fleet
         pieces = [
             piece
             for piece in self._pieces.get(shard, [])
@@ -253,4 +245,4 @@ def publish(storage: Storage, manifest: Manifest, timeout: float) -> None:
         else:
             storage.delete(BEST)
 
-    patiently(copy_out, f"write {POLICY}", timeout)
+    with_retries(copy_out, f"write {POLICY}", timeout)

@@ -46,7 +46,7 @@ def file_observers(storage: Storage, tensorboard: bool) -> list[Observer]:
     return [MetricsFile(storage), TensorBoard(storage)]
 
 
-class _Courier:
+class _ObserverThread:
     def __init__(self, observer: Observer, stop: Callable[[str], None]) -> None:
         source = observer.function if isinstance(observer, _Callback) else observer
         self.name = getattr(source, "__name__", type(source).__name__)
@@ -54,8 +54,13 @@ class _Courier:
         self._events: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         self._has_dropped = False
         self._failed: set[str] = set()
-        self.thread = threading.Thread(target=self._deliver, name=f"covey-{self.name}", daemon=True)
-        self.thread.start()
+        self._thread = threading.Thread(target=self._deliver, name=f"covey-{self.name}", daemon=True)
+        self._thread.start()
+
+    def join(self, timeout: float) -> bool:
+        """Whether it has ended."""
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def send(self, event: tuple[str, Any] | None) -> None:
         if event and event[0] == "on_report" and self._events.qsize() >= MAX_BACKLOG:
@@ -95,20 +100,19 @@ def _is_true(answer: Any) -> bool:
 
 class Hub:
     def __init__(self, observers: Iterable[Observer], stop: Callable[[str], None]) -> None:
-        self._couriers = [_Courier(observer, stop) for observer in observers]
+        self._threads = [_ObserverThread(observer, stop) for observer in observers]
 
     def send(self, method: str, argument: Any) -> None:
-        for courier in self._couriers:
-            courier.send((method, argument))
+        for thread in self._threads:
+            thread.send((method, argument))
 
     def close(self, hurry: bool) -> None:
         timeout = 1.0 if hurry else CLOSE_TIMEOUT
         deadline = time.monotonic() + timeout
-        for courier in self._couriers:
-            courier.send(None)
-        for courier in self._couriers:
-            courier.thread.join(max(0, deadline - time.monotonic()))
-            if courier.thread.is_alive():
+        for thread in self._threads:
+            thread.send(None)
+        for thread in self._threads:
+            if not thread.join(max(0, deadline - time.monotonic())):
                 log.warning(
-                    "The observer %s had not caught up after %g s, and is left behind.", courier.name, timeout
+                    "The observer %s had not caught up after %g s, and is left behind.", thread.name, timeout
                 )

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 
 from covey.cluster.observers.events import Report, Summary, summarize
 from covey.cluster.schedules.evaluations import RETURN_TAG
-from covey.cluster.schedules.schedule import Settled
+from covey.cluster.schedules.schedule import RoundResult
 from covey.cluster.workers.fleet import Fleet
-from covey.cluster.workers.reports import Evaluated
+from covey.cluster.workers.reports import EvaluatorReport
 from covey.common.metrics import Tally, add_to, means
 
 SPEED_WINDOW = 1.0
-"""Seconds. Work is counted when a call ends, so a shorter window would show little but that grain."""
+"""Seconds. Work is counted when a call ends, so a shorter window would be mostly noise."""
 
 
 def crosses(interval: int | None, before: int, after: int) -> bool:
@@ -24,18 +24,18 @@ class Reporter:
         self._history, self._every, self._send = list(history), every, send
         self._tally: Tally = {}
         self._reported_steps = 0
-        self._last: Settled | None = None
-        self._mark: tuple[float, Settled, collections.Counter[str]] | None = None
+        self._last: RoundResult | None = None
+        self._mark: tuple[float, RoundResult, collections.Counter[str]] | None = None
 
     def rewind(self, steps: int) -> None:
         self._history = [report for report in self._history if report.steps <= steps]
         self._tally, self._reported_steps, self._last, self._mark = {}, steps, None, None
 
-    def _emit(self, report: Report) -> None:
+    def emit(self, report: Report) -> None:
         self._history.append(Report(report.steps, report.metrics))
         self._send(report)
 
-    def round(self, settled: Settled, fleet: Fleet, recoveries: int) -> dict[str, float | str]:
+    def round(self, settled: RoundResult, fleet: Fleet, recoveries: int) -> dict[str, float | str]:
         """Returns the round's own metrics."""
         speeds = {tag: (value, 1) for tag, value in self._speeds(settled, fleet).items()}
         add_to(self._tally, settled.tally | speeds)
@@ -48,10 +48,10 @@ class Reporter:
 
     def flush(self) -> None:
         if self._last and self._last.steps > self._reported_steps:
-            self._emit(Report(self._last.steps, means(self._tally)))
+            self.emit(Report(self._last.steps, means(self._tally)))
             self._tally, self._reported_steps = {}, self._last.steps
 
-    def _speeds(self, settled: Settled, fleet: Fleet) -> dict[str, float]:
+    def _speeds(self, settled: RoundResult, fleet: Fleet) -> dict[str, float]:
         now = time.perf_counter()
         if self._mark and now - self._mark[0] < SPEED_WINDOW:
             return {}
@@ -68,10 +68,10 @@ class Reporter:
         }
         return {tag: count / (now - then) for tag, count in speeds.items()} | shares
 
-    def evaluation(self, steps: int, result: Evaluated) -> None:
+    def evaluation(self, steps: int, result: EvaluatorReport) -> None:
         """One that was under way at a checkpoint is played again after it, but reported only once."""
         if not self.has_evaluation(steps):
-            self._emit(Report(steps, result.metrics, result.video))
+            self.emit(Report(steps, result.metrics, result.video))
 
     def has_evaluation(self, steps: int) -> bool:
         return any(

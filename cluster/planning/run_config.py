@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from covey.cluster.planning.schedule_rules import RULES, ScheduleRules
 from covey.common.settings import Count, Real, Settings
 
 Positive = Annotated[Count, Field(ge=1, le=10**15)]
@@ -144,10 +145,7 @@ class RunConfig(Settings):
         if self.inline:
             ray_only = (*_PLACEMENT, "round_timeout", "max_recoveries")
             unused |= dict.fromkeys(ray_only, "with inline, which does without Ray")
-        if self.is_async:
-            unused |= dict.fromkeys(("inline", "eval_lag", "deterministic"), "with schedule = 'async'")
-        else:
-            unused["sample_slack"] = "with schedule = 'lockstep'"
+        unused |= dict.fromkeys(self.rules.unused, f"with schedule = '{self.schedule}'")
         if self.device == "cpu":
             unused["deterministic"] = "with device = 'cpu'"
         if self.eval_every == 0:
@@ -158,8 +156,8 @@ class RunConfig(Settings):
         return unused
 
     @property
-    def is_async(self) -> bool:
-        return self.schedule == "async"
+    def rules(self) -> ScheduleRules:
+        return RULES[self.schedule]
 
     @property
     def total_envs(self) -> int:

@@ -1,4 +1,4 @@
-"""Claiming a directory for a new run or fit. Nothing that is there is ever overwritten."""
+"""Claiming a directory for a run or a fit. A new one never overwrites what is there."""
 
 import itertools
 import os
@@ -6,20 +6,36 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from covey.cluster.rundir.fitted_runs import how_to_go_on
 from covey.cluster.rundir.lock import LOCK, Lock, acquire
-from covey.cluster.rundir.reading import CONFIG, is_run, read_run_config
+from covey.cluster.rundir.reading import CONFIG, how_to_go_on, is_run, read_run_config
 from covey.cluster.rundir.storage import Storage, open_storage
 from covey.common.config_file import format_config
-from covey.common.errors import ConfigError
+from covey.common.errors import ConfigError, TrainingError
 
 
-def create_run(
+@dataclass(frozen=True)
+class Claim:
+    """A directory that this process alone writes to."""
+
+    storage: Storage
+    lock: Lock
+    is_new: bool
+
+    def require_held(self) -> None:
+        if self.lock.is_lost:
+            raise TrainingError(
+                f"{self.storage.location} has been deleted, moved or taken over by another process, so this "
+                "run stops and writes nothing more there."
+            )
+
+
+def claim_new(
     location: str | None, names: Sequence[str], config: Mapping[str, Any], stack: ExitStack
-) -> tuple[Storage, Lock]:
+) -> Claim:
     """Without a `location`, the directory is named after `names` and the time. `stack` takes the lock."""
     absent = _absent_folders(location or "runs")
     storage = open_storage(location or _new_name(names))
@@ -27,11 +43,15 @@ def create_run(
         absent.insert(0, Path(storage.location).absolute())
     require_empty(storage)
     with _explained(storage):
-        lock = locked(storage, stack)
+        lock = _locked(storage, stack)
         require_empty(storage)
         stack.enter_context(_gone_if_refused(storage, absent))
         storage.write(CONFIG, format_config(config))
-    return storage, lock
+    return Claim(storage, lock, is_new=True)
+
+
+def claim_existing(storage: Storage, stack: ExitStack) -> Claim:
+    return Claim(storage, _locked(storage, stack), is_new=False)
 
 
 @contextmanager
@@ -66,7 +86,7 @@ def _gone_if_refused(storage: Storage, created: Sequence[Path]) -> Iterator[None
         raise
 
 
-def locked(storage: Storage, stack: ExitStack) -> Lock:
+def _locked(storage: Storage, stack: ExitStack) -> Lock:
     """Threads that outlive the run, and a run that was taken over, can no longer write."""
     lock = acquire(storage)
     storage.guard.may_write = lambda: not lock.is_lost

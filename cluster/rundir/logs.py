@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
-from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.journal import Journal
 from covey.cluster.rundir.storage import LocalStorage, Storage
 
@@ -62,11 +61,11 @@ class _File(logging.Handler):
 
 
 @contextmanager
-def logging_to(storage: Storage, run: RunConfig) -> Iterator[None]:
-    handlers: list[logging.Handler] = [_Console(logging.INFO if run.progress else logging.WARNING)]
-    if run.log_file.lower() not in ("off", "false", ""):
-        path = Path(run.log_file)
-        folder = LocalStorage(path.parent) if "/" in run.log_file else storage
+def logging_to(storage: Storage, log_file: str, progress: bool) -> Iterator[None]:
+    handlers: list[logging.Handler] = [_Console(logging.INFO if progress else logging.WARNING)]
+    if log_file.lower() not in ("off", "false", ""):
+        path = Path(log_file)
+        folder = LocalStorage(path.parent) if "/" in log_file else storage
         complaint = "Cannot write the log %s, and training goes on: %s"
         handlers.append(_File(Journal(folder, path.name, complaint)))
     level, propagate = log.level, log.propagate

@@ -19,6 +19,10 @@ POLICY = "policy.safetensors"
 BEST = "best.safetensors"
 
 
+class Damaged(CheckpointError):
+    """A checkpoint's file is missing, or is not what was written. An earlier checkpoint may be sound."""
+
+
 class File(Stored):
     path: str
     size: int
@@ -28,22 +32,29 @@ class File(Stored):
     def of(cls, path: str, data: bytes) -> "File":
         return cls(path=path, size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
-    def read(self, storage: Storage) -> bytes:
+    def require_size(self, storage: Storage, size: int | None) -> None:
+        """`size` is None for a file that is not there."""
         where = path_of(storage, self.path)
+        if size is None:
+            raise Damaged(f"{where} is missing.")
+        if size != self.size:
+            raise Damaged(f"{where} is cut short or overlong: it has {size:,} bytes, not {self.size:,}.")
+
+    def read(self, storage: Storage) -> bytes:
         try:
             data = storage.read(self.path)
         except FileNotFoundError:
-            raise CheckpointError(f"{where} is missing.") from None
-        if len(data) != self.size:
-            raise CheckpointError(
-                f"{where} is cut short or overlong: it has {len(data):,} bytes, not {self.size:,}."
-            )
+            raise Damaged(f"{path_of(storage, self.path)} is missing.") from None
+        self.require_size(storage, len(data))
         if hashlib.sha256(data).hexdigest() != self.sha256:
-            raise CheckpointError(f"{where} is corrupted: its checksum is not the manifest's.")
+            raise Damaged(f"{path_of(storage, self.path)} is corrupted: its checksum is not the manifest's.")
         return data
 
     def state(self, storage: Storage) -> State:
         return decode(self.read(storage), path_of(storage, self.path))
+
+    def policy(self, storage: Storage) -> PolicyFile:
+        return PolicyFile.from_bytes(self.read(storage), path_of(storage, self.path))
 
 
 class Piece(Stored):
@@ -72,6 +83,7 @@ class Manifest(Stored):
     inserted: int
     sample_credit: float
     born: list[int]
+    """For each actor, the round in which its envs began."""
     inexact: list[str]
     passed: bool
     """Whether the run ended here because the best policy reached `stop_at_return`."""
@@ -91,11 +103,13 @@ class Manifest(Stored):
         fields = self.model_dump()
         return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode()
 
+    @property
+    def pieces(self) -> list[File]:
+        return [piece.file for shard in self.shards for piece in shard.pieces]
+
     def files(self, replay: bool) -> list[File]:
         files = [self.policy, self.learner, self.schedule, *self.actors, *([self.best] if self.best else [])]
-        for shard in self.shards if replay else []:
-            files += [shard.file, *(piece.file for piece in shard.pieces)]
-        return files
+        return [*files, *(shard.file for shard in self.shards), *self.pieces] if replay else files
 
 
 def _checksum(fields: dict[str, Any]) -> str:
@@ -103,7 +117,7 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 
 @dataclass(frozen=True, order=True)
-class Place:
+class CheckpointId:
     """A checkpoint's folder. The serial number counts writes, so no name is ever used twice."""
 
     serial: int
@@ -114,7 +128,7 @@ class Place:
         return f"{FOLDER}/{self.steps:012d}-{self.serial}"
 
     @classmethod
-    def of(cls, name: str) -> "Place | None":
+    def of(cls, name: str) -> "CheckpointId | None":
         match = re.match(rf"(?:{FOLDER}|{REPLAY_FOLDER})/(\d{{12,}})-(\d+)[/-]", name)
         return cls(int(match[2]), int(match[1])) if match else None
 
@@ -135,22 +149,21 @@ class Place:
         return manifest
 
     def policy(self, storage: Storage) -> PolicyFile:
-        file = self.manifest(storage).policy
-        return PolicyFile.from_bytes(file.read(storage), path_of(storage, file.path))
+        return self.manifest(storage).policy.policy(storage)
 
 
-def begun(storage: Storage, folder: str = FOLDER) -> set[Place]:
+def attempted(storage: Storage, folder: str = FOLDER) -> set[CheckpointId]:
     """The checkpoints that have any file in `folder`, finished or not."""
-    return {place for name in storage.names(folder) if (place := Place.of(name))}
+    return {place for name in storage.names(folder) if (place := CheckpointId.of(name))}
 
 
-def committed(storage: Storage) -> list[Place]:
+def committed(storage: Storage) -> list[CheckpointId]:
     """The checkpoints that have a manifest, oldest first."""
-    places = (Place.of(name) for name in storage.names(FOLDER) if name.endswith(f"/{MANIFEST}"))
+    places = (CheckpointId.of(name) for name in storage.names(FOLDER) if name.endswith(f"/{MANIFEST}"))
     return sorted(place for place in places if place)
 
 
-def at_step(storage: Storage, steps: int) -> Place:
+def at_step(storage: Storage, steps: int) -> CheckpointId:
     places = committed(storage)
     for place in reversed(places):
         if place.steps == steps:

@@ -2,13 +2,17 @@
 
 import json
 import logging
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from covey.cluster.rundir.lock import is_held
 from covey.cluster.rundir.manifest import BEST, POLICY, at_step, committed
 from covey.cluster.rundir.storage import Storage, open_folder_of, open_storage, path_of
+from covey.common import references
 from covey.common.config_file import parse_config
 from covey.common.errors import CheckpointError, ConfigError
+from covey.common.formats import is_fit
 from covey.common.locations import Location, split_query
 from covey.common.settings import parse_count
 from covey.learners.policy_file import PolicyFile, weights_sha256
@@ -46,6 +50,23 @@ def open_run(location: Location) -> Storage:
 
 def read_run_config(storage: Storage) -> dict[str, Any]:
     return parse_config(storage.read(CONFIG), path_of(storage, CONFIG))
+
+
+def how_to_go_on(config: Mapping[str, Any], location: str) -> str:
+    """The command that continues the run, or trains on from the fit."""
+    location = f"./{location}" if location.startswith("-") else location
+    if not is_fit(config):
+        return shlex.join(["covey", "resume", location])
+    env = [config["algorithm"], "ENV"] if references.is_unsaved(config["env"]) else []
+    return shlex.join(["covey", "train", *env, "--init-from", location])
+
+
+def refuse_to_resume_a_fit(config: Mapping[str, Any], location: str) -> None:
+    if is_fit(config):
+        raise ConfigError(
+            f"{location} was fitted to data, and has no checkpoint to resume. To learn on from its policy, "
+            f"run `{how_to_go_on(config, location)}`. For more epochs, run `covey fit` with a new --dir."
+        )
 
 
 def read_written_status(storage: Storage) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -48,6 +49,9 @@ class Storage(Protocol):
 
     def names(self, folder: str = "") -> list[str]:
         """The files below `folder`, at any depth, sorted."""
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The same files, each with its bytes."""
 
     def exists(self, name: str) -> bool: ...
 
@@ -116,6 +120,13 @@ class LocalStorage:
         found = (Path(place, file) for place, _, files in os.walk(self.root / folder) for file in files)
         return sorted(path.relative_to(self.root).as_posix() for path in found)
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        sizes = {}
+        for name in self.names(folder):
+            with suppress(FileNotFoundError):  # The run that writes here has just pruned it.
+                sizes[name] = (self.root / name).stat().st_size
+        return sizes
+
     def exists(self, name: str) -> bool:
         return (self.root / name).is_file()
 
@@ -156,7 +167,7 @@ class ObjectStorage:
             with self._files.open_input_stream(self._path(name), compression=None) as stream:
                 return bytes(stream.read())
 
-        return patiently(download, f"read {name}", self.guard.patience)
+        return with_retries(download, f"read {name}", self.guard.patience)
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
         self.guard.check()
@@ -166,9 +177,14 @@ class ObjectStorage:
             stream.write(data)
 
     def names(self, folder: str = "") -> list[str]:
+        return sorted(self.sizes(folder))
+
+    def sizes(self, folder: str) -> dict[str, int]:
         selector = self._fs.FileSelector(self._path(folder), allow_not_found=True, recursive=True)
-        found = patiently(lambda: self._files.get_file_info(selector), f"list {folder}", self.guard.patience)
-        return sorted(info.path.removeprefix(f"{self._root}/") for info in found if info.is_file)
+        found = with_retries(
+            lambda: self._files.get_file_info(selector), f"list {folder}", self.guard.patience
+        )
+        return {info.path.removeprefix(f"{self._root}/"): info.size for info in found if info.is_file}
 
     def exists(self, name: str) -> bool:
         return bool(self._files.get_file_info(self._path(name)).is_file)
@@ -186,7 +202,7 @@ class ObjectStorage:
             self._files.delete_file(self._path(name))
 
 
-def patiently(action: Callable[[], T], what: str, timeout: float) -> T:
+def with_retries(action: Callable[[], T], what: str, timeout: float) -> T:
     """Try again, with growing pauses, for as long as `timeout` allows."""
     deadline, pause = time.monotonic() + timeout, 0.25
     while True:

@@ -8,17 +8,18 @@ import collections
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from covey.actors.moments import Moments
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.schedules.feeds import Batch, Feed, RolloutFeed
+from covey.cluster.schedules.counters import Counters
+from covey.cluster.schedules.evaluations import Candidate, Evaluations
+from covey.cluster.schedules.feeds import Feed, LearnerInput, RolloutFeed
 from covey.cluster.schedules.pending import Pending
 from covey.cluster.schedules.replay_feed import ReplayFeed
-from covey.cluster.schedules.schedule import Counters, Settled
-from covey.cluster.workers.building import build_actor
+from covey.cluster.schedules.schedule import InFlight, RoundResult
+from covey.cluster.workers.building import build_actor, build_evaluator
 from covey.cluster.workers.fleet import Fleet, Member, Order
-from covey.cluster.workers.reports import Acted, Updated
+from covey.cluster.workers.reports import ActorReport, EvaluatorReport, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally, add_to
 
@@ -29,13 +30,12 @@ BATCHES_AHEAD = 2
 
 
 class Asynchronous:
-    priorities: Sequence[Any] = ()
-
     def __init__(
-        self, experiment: Experiment, fleet: Fleet, counters: Counters, weights: Any, updates: int
+        self, experiment: Experiment, fleet: Fleet, counters: Counters, in_flight: InFlight, updates: int
     ) -> None:
         self._experiment, self._fleet, self.counters = experiment, fleet, counters
-        self.weights, self._version, self._updates = [weights], 0, updates
+        self.evaluations: Evaluations = _PromptEvaluations(experiment, fleet)
+        self._weights, self._version, self._updates = in_flight.weights[-1], 0, updates
         self._pending, self._tally = Pending(fleet), Tally()
         self._feed: Feed = (
             ReplayFeed(experiment, fleet, counters, self._pending, self._tally)
@@ -46,7 +46,15 @@ class Asynchronous:
         self._moments: list[dict[str, Moments]] = []
         self._batches = self._rollouts = 0
 
-    def round(self) -> list[Settled]:
+    @property
+    def in_flight(self) -> InFlight:
+        return InFlight([self._weights])
+
+    @property
+    def checkpointed_actors(self) -> Sequence[Member]:
+        return ()
+
+    def round(self) -> list[RoundResult]:
         self._rollouts = 0
         self._hand_out_work()
         while self._rollouts < len(self._fleet.actors):
@@ -55,23 +63,29 @@ class Asynchronous:
         self.counters.rounds += 1
         return [self._settled()]
 
-    def settle(self) -> list[Settled]:
+    def settle(self) -> list[RoundResult]:
         while self._batches:
             self._pending.advance()
         return [self._settled()]
 
-    def mend(self) -> bool:
-        if isinstance(self._feed, ReplayFeed):
-            self._feed.mend()
-        return True
+    def prepare_checkpoint(self) -> list[RoundResult]:
+        """Or the learner's snapshot would be ahead of the weights."""
+        return self.settle()
 
-    def _settled(self) -> Settled:
+    def tolerate(self, lost: WorkerLost) -> None:
+        """The worker is replaced when its next call fails."""
+
+    def replace_lost_shards(self) -> None:
+        if isinstance(self._feed, ReplayFeed):
+            self._feed.replace_lost_shards()
+
+    def _settled(self) -> RoundResult:
         counters, tally = self.counters, dict(self._tally)
         self._tally.clear()
         totals = {"charts/lost_transitions": counters.lost_transitions}
         if not self._fleet.shards:
             totals["charts/stale_transitions"] = counters.stale_transitions
-        return Settled(counters.steps, counters.episodes, self._updates, tally, totals)
+        return RoundResult(counters.steps, counters.episodes, self._updates, tally, totals)
 
     def _hand_out_work(self) -> None:
         while self._batches < BATCHES_AHEAD and self._feed.has_batch(self._version + self._batches):
@@ -84,9 +98,10 @@ class Asynchronous:
     def _act(self, actor: Member) -> None:
         deliver, version = self._feed.prepare(actor), self._version
         progress = self.counters.progress(self._experiment.run)
-        order = self._fleet.order(actor, "act", self.counters.rounds, progress, self.weights[0], payloads=1)
+        method = "act_and_add" if self._fleet.shards else "act"
+        order = self._fleet.order(actor, method, progress, self._weights, payloads=1)
 
-        def acted(report: Acted) -> None:
+        def acted(report: ActorReport) -> None:
             self.counters.count(report, self._tally)
             if report.moments:
                 self._moments.append(report.moments)
@@ -101,14 +116,14 @@ class Asynchronous:
         if actor.identity:
             counters.lost_transitions += run.envs_per_actor * run.rollout_steps
         successor = self._fleet.replace(actor, lost)
-        counters.born[actor.index] = born = counters.new_birth()
-        successor.preludes += [
-            build_actor(self._experiment, self._fleet, successor, born),
+        counters.start_rounds[actor.index] = start_round = counters.new_start_round()
+        successor.setup_orders += [
+            build_actor(self._experiment, self._fleet, successor, start_round),
             self._fleet.order(successor, "begin", None),
         ]
         self._idle.append(actor.index)
 
-    def _learn(self, batch: Batch | None) -> None:
+    def _learn(self, batch: LearnerInput | None) -> None:
         if batch is None:
             self._batches -= 1
             return
@@ -117,17 +132,36 @@ class Asynchronous:
         order = fleet.order(fleet.learner, "learn", progress, moments, *batch.data, payloads=2)
         self._pending.add(order, partial(self._learned, order, batch), partial(self._not_learned, batch))
 
-    def _learned(self, order: Order, batch: Batch, updated: Updated) -> None:
+    def _learned(self, order: Order, batch: LearnerInput, updated: LearnerReport) -> None:
         self._batches -= 1
-        self.weights, self._version, self._updates = [order.payloads[0]], self._version + 1, updated.updates
+        self._weights, self._version, self._updates = order.payloads[0], self._version + 1, updated.updates
         add_to(self._tally, updated.tally)
         batch.learned(order.payloads[1])
 
-    def _not_learned(self, batch: Batch, lost: WorkerLost) -> None:
-        """A learner that still answers has only lost its data, with another node. If not, all rolls back."""
+    def _not_learned(self, batch: LearnerInput, lost: WorkerLost) -> None:
+        """If the learner still answers, only the batch was lost, with its node. If not, all roll back."""
         if lost.is_overdue:
             raise lost
         self._fleet.read(self._fleet.order(self._fleet.learner, "ping"))
         log.warning("A batch was lost on its way to the learner: %s.", lost)
         self._batches -= 1
-        self.counters.lost_transitions += batch.only_copy_of
+        self.counters.lost_transitions += batch.lost_if_dropped
+
+
+class _PromptEvaluations(Evaluations):
+    """A result is read as soon as it is there, and training never waits for the evaluator."""
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self._orders) >= 2
+
+    def _is_ready(self, candidate: Candidate, order: Order, round_: int) -> bool:
+        return bool(self._fleet.ended([order], wait=False))
+
+    def _wait_for(self, order: Order) -> EvaluatorReport:
+        report: EvaluatorReport = self._fleet.read_ended(*self._fleet.ended([order], wait=True))
+        return report
+
+    def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
+        successor = self._fleet.replace(evaluator, lost)
+        successor.setup_orders.append(build_evaluator(self._experiment, self._fleet, successor))

@@ -1,17 +1,14 @@
-"""Evaluation during training: ordered at one round, read a fixed number of rounds later.
-
-Under async it is read when it has ended.
-"""
+"""Evaluation during training, and the best policy so far. A schedule decides when a result is read."""
 
 import collections
 import logging
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.workers.building import build_evaluator
-from covey.cluster.workers.fleet import Fleet, Order
-from covey.cluster.workers.reports import Evaluated
+from covey.cluster.workers.fleet import Fleet, Member, Order
+from covey.cluster.workers.reports import EvaluatorReport
 from covey.cluster.workers.runtime import WorkerLost
 
 log = logging.getLogger("covey")
@@ -30,11 +27,11 @@ class Candidate:
     score: float | None = None
 
 
-class Evaluations:
-    def __init__(self, experiment: Experiment, fleet: Fleet, best: Candidate | None = None) -> None:
+class Evaluations(ABC):
+    def __init__(self, experiment: Experiment, fleet: Fleet) -> None:
         self._experiment, self._run, self._fleet = experiment, experiment.run, fleet
         self._orders: collections.deque[tuple[Candidate, Order]] = collections.deque()
-        self.best = best
+        self.best: Candidate | None = None
         self.passed = False
         """Whether `best` has reached `stop_at_return`."""
 
@@ -49,48 +46,42 @@ class Evaluations:
             self._orders.append((candidate, self._fleet.order(evaluator, "evaluate", candidate.weights)))
 
     @property
+    @abstractmethod
     def is_behind(self) -> bool:
-        """Whether another would only queue up. Lockstep waits for the evaluator instead."""
-        return self._run.is_async and len(self._orders) >= 2
+        """Whether an evaluation that is due should be left out."""
 
-    def _is_due(self, candidate: Candidate, order: Order, until_round: int | None) -> bool:
-        if self.passed or until_round is None:
-            return True
-        return (
-            bool(self._fleet.ended([order], wait=False))
-            if self._run.is_async
-            else candidate.round <= until_round
-        )
+    @abstractmethod
+    def _is_ready(self, candidate: Candidate, order: Order, round_: int) -> bool:
+        """Whether to read this evaluation's result in this round."""
 
-    def _result(self, order: Order) -> Evaluated:
+    @abstractmethod
+    def _wait_for(self, order: Order) -> EvaluatorReport: ...
+
+    @abstractmethod
+    def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
+        """Replace the evaluator, or raise `lost` for a rollback."""
+
+    def _result(self, order: Order) -> EvaluatorReport:
         fleet = self._fleet
         try:
-            if self._run.is_async:
-                result: Evaluated = fleet.read_ended(*fleet.ended([order], wait=True))
-            else:
-                fleet.read_preludes(order.member)
-                result = fleet.read(order)
+            result = self._wait_for(order)
         except WorkerLost as lost:
-            if order.member not in fleet.members:
-                return Evaluated({})
-            self._fleet.evaluations_lost += 1
-            if self._fleet.evaluations_lost == MAX_LOST_IN_A_ROW:
-                log.warning(
-                    "Training goes on without evaluation: again %s. If it is slow, raise round_timeout.",
-                    lost,
-                )
-            if not self._run.is_async:
-                raise
-            successor = fleet.replace(order.member, lost)
-            successor.preludes.append(build_evaluator(self._experiment, fleet, successor))
-            return Evaluated({})
-        self._fleet.evaluations_lost = 0
+            if order.member in fleet.members:
+                fleet.evaluations_lost += 1
+                if fleet.evaluations_lost == MAX_LOST_IN_A_ROW:
+                    log.warning(
+                        "Training goes on without evaluation: again %s. If it is slow, raise round_timeout.",
+                        lost,
+                    )
+                self._recover(order.member, lost)
+            return EvaluatorReport({})
+        fleet.evaluations_lost = 0
         return result
 
-    def read(self, until_round: int | None) -> list[tuple[int, Evaluated]]:
-        """The results, with their steps, that are due in that round, or all. None counts after a pass."""
+    def read(self, round_: int | None) -> list[tuple[int, EvaluatorReport]]:
+        """The results that are due in that round, or all, with their steps. Any after a pass are dropped."""
         results = []
-        while self._orders and self._is_due(*self._orders[0], until_round):
+        while self._orders and (self.passed or round_ is None or self._is_ready(*self._orders[0], round_)):
             candidate, order = self._orders.popleft()
             result = self._result(order)
             score = result.metrics.get(RETURN_TAG)

@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.schedules.schedule import Counters
+from covey.cluster.schedules.counters import Counters
 from covey.cluster.workers.fleet import Member
-from covey.cluster.workers.reports import Acted
+from covey.cluster.workers.reports import ActorReport
 from covey.common.metrics import Tally, add_to
 
-Deliver = Callable[[Acted, Any, int], None]
+Deliver = Callable[[ActorReport, Any, int], None]
 """Takes an actor's report, its payload, and the version of the weights that it acted with."""
 
 
 @dataclass(frozen=True)
-class Batch:
+class LearnerInput:
     """The data of one call to the learner."""
 
     data: Sequence[Any]
     learned: Callable[[Any], None] = lambda priorities: None
-    only_copy_of: int = 0
-    """How many transitions are lost if it is."""
+    lost_if_dropped: int = 0
+    """How many of its transitions exist nowhere else."""
 
 
 class Feed(Protocol):
@@ -36,7 +36,7 @@ class Feed(Protocol):
 
     def has_batch(self, version: int) -> bool: ...
 
-    def fetch_batch(self, version: int, then: Callable[[Batch | None], None]) -> None:
+    def fetch_batch(self, version: int, then: Callable[[LearnerInput | None], None]) -> None:
         """`then` is called once, now or later: with None if the batch could not be had."""
 
 
@@ -66,7 +66,7 @@ class RolloutFeed:
         self._waiting = collections.deque(fresh for fresh in self._waiting if fresh.version >= oldest)
         return len(self._waiting) >= self._size
 
-    def fetch_batch(self, version: int, then: Callable[[Batch | None], None]) -> None:
+    def fetch_batch(self, version: int, then: Callable[[LearnerInput | None], None]) -> None:
         taken = [self._waiting.popleft() for _ in range(self._size)]
         add_to(self._tally, {"charts/policy_lag": (sum(version - one.version for one in taken), len(taken))})
-        then(Batch([one.payload for one in taken], only_copy_of=sum(one.steps for one in taken)))
+        then(LearnerInput([one.payload for one in taken], lost_if_dropped=sum(one.steps for one in taken)))

@@ -11,10 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.schedules.schedule import Counters, Settled
-from covey.cluster.workers.fleet import Fleet, Order
-from covey.cluster.workers.reports import Acted, Updated
+from covey.cluster.schedules.counters import Counters
+from covey.cluster.schedules.evaluations import Candidate, Evaluations
+from covey.cluster.schedules.schedule import InFlight, RoundResult
+from covey.cluster.workers.fleet import Fleet, Member, Order
+from covey.cluster.workers.reports import ActorReport, EvaluatorReport, LearnerReport
+from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
+from covey.learners.algorithm import Progress
 from covey.learners.replay.spec import apportion
 
 
@@ -29,31 +33,33 @@ class _Ordered:
 
 class Lockstep:
     def __init__(
-        self,
-        experiment: Experiment,
-        fleet: Fleet,
-        counters: Counters,
-        weights: Sequence[Any],
-        priorities: Sequence[Any],
+        self, experiment: Experiment, fleet: Fleet, counters: Counters, in_flight: InFlight, updates: int
     ) -> None:
-        """`weights` and `priorities` are the payloads of the last lag+1 rounds, oldest first."""
         self._run, self._replay, self._fleet = experiment.run, experiment.algorithm.replay(), fleet
         self.counters = counters
-        self.weights = collections.deque(weights, maxlen=self._run.lag + 1)
-        self.priorities = collections.deque(priorities, maxlen=self._run.lag + 1)
+        self.evaluations: Evaluations = _LaggedEvaluations(experiment, fleet)
+        # The payloads of the last lag+1 rounds, oldest first.
+        lag = self._run.lag
+        self._weights = collections.deque([*in_flight.weights[:1]] * lag + [*in_flight.weights], lag + 1)
+        self._priorities = collections.deque(in_flight.priorities or [None] * (lag + 1), lag + 1)
         self._ordered: collections.deque[_Ordered] = collections.deque()
 
-    def round(self) -> list[Settled]:
+    @property
+    def in_flight(self) -> InFlight:
+        return InFlight(list(self._weights), list(self._priorities))
+
+    @property
+    def checkpointed_actors(self) -> Sequence[Member]:
+        return self._fleet.actors
+
+    def round(self) -> list[RoundResult]:
         """Collect a round and order its updates. Afterwards every worker's queue ends at the same round."""
         fleet, counters = self._fleet, self.counters
         progress = counters.progress(self._run)
-        acting = [
-            fleet.order(actor, "act", counters.rounds, progress, self.weights[0], payloads=1)
-            for actor in fleet.actors
-        ]
-        # The actors wait for these rounds anyway. Reading them first lays a failure at the right door.
+        acting = [self._act(actor, progress) for actor in fleet.actors]
+        # The actors wait for these rounds anyway. Read first, a failure is blamed on the right worker.
         settled = self.settle(leave=self._run.lag)
-        reports: list[Acted] = fleet.read_all(acting)
+        reports: list[ActorReport] = fleet.read_all(acting)
 
         tally: Tally = {"charts/policy_lag": (min(counters.rounds, self._run.lag), 1)}
         for report in reports:
@@ -63,13 +69,19 @@ class Lockstep:
         )
         moments = [report.moments for report in reports]
         learning = fleet.order(fleet.learner, "learn", progress, moments, *data, payloads=2)
-        self.weights.append(learning.payloads[0])
-        self.priorities.append(learning.payloads[1])
+        self._weights.append(learning.payloads[0])
+        self._priorities.append(learning.payloads[1])
         self._ordered.append(_Ordered(counters.steps, counters.episodes, tally, sampling, learning))
         counters.rounds += 1
         return settled
 
-    def _sample(self, reports: Sequence[Acted], tally: Tally) -> tuple[list[Order], list[Any]]:
+    def _act(self, actor: Member, progress: Progress) -> Order:
+        fleet, weights = self._fleet, self._weights[0]
+        if self._replay:
+            return fleet.order(actor, "act_and_stage", progress, weights, self.counters.rounds, payloads=1)
+        return fleet.order(actor, "act", progress, weights, payloads=1)
+
+    def _sample(self, reports: Sequence[ActorReport], tally: Tally) -> tuple[list[Order], list[Any]]:
         assert self._replay is not None
         fleet, counters, replay = self._fleet, self.counters, self._replay
         inserts = 0
@@ -83,24 +95,50 @@ class Lockstep:
         tally["replay/samples_per_insert"] = (updates * replay.batch_size, inserts)
         shares = apportion(replay.batch_size, [1] * len(fleet.shards))
         orders = [
-            fleet.order(shard, "advance", counters.rounds, updates, share, self.priorities[0], payloads=1)
+            fleet.order(shard, "advance", counters.rounds, updates, share, self._priorities[0], payloads=1)
             for shard, share in zip(fleet.shards, shares, strict=True)
         ]
         return orders, [order.payloads[0] for order in orders if updates]
 
-    def mend(self) -> bool:
-        return False
-
-    def settle(self, leave: int = 0) -> list[Settled]:
+    def settle(self, leave: int = 0) -> list[RoundResult]:
         """Wait for all but the newest `leave` rounds."""
         settled = []
         while len(self._ordered) > leave:
             ordered = self._ordered.popleft()
             self._fleet.read_all(ordered.shards)
-            updated: Updated = self._fleet.read(ordered.learner)
-            if updated.doubt:
-                self.counters.doubt(updated.doubt)
+            updated: LearnerReport = self._fleet.read(ordered.learner)
+            if updated.inexact_because:
+                self.counters.mark_inexact(updated.inexact_because)
             settled.append(
-                Settled(ordered.steps, ordered.episodes, updated.updates, ordered.tally | updated.tally)
+                RoundResult(ordered.steps, ordered.episodes, updated.updates, ordered.tally | updated.tally)
             )
         return settled
+
+    def prepare_checkpoint(self) -> list[RoundResult]:
+        """Nothing to wait for: a snapshot queues behind each worker's part in the same round."""
+        return []
+
+    def tolerate(self, lost: WorkerLost) -> None:
+        raise lost
+
+    def replace_lost_shards(self) -> None:
+        """A rollback does that."""
+
+
+class _LaggedEvaluations(Evaluations):
+    """A result is read `eval_lag` rounds after it was ordered, however long that takes."""
+
+    @property
+    def is_behind(self) -> bool:
+        return False
+
+    def _is_ready(self, candidate: Candidate, order: Order, round_: int) -> bool:
+        return candidate.round + self._run.eval_lag <= round_
+
+    def _wait_for(self, order: Order) -> EvaluatorReport:
+        self._fleet.read_setup(order.member)
+        report: EvaluatorReport = self._fleet.read(order)
+        return report
+
+    def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
+        raise lost

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.schedules.feeds import Batch, Deliver
+from covey.cluster.schedules.counters import Counters
+from covey.cluster.schedules.feeds import Deliver, LearnerInput
 from covey.cluster.schedules.pending import Pending
-from covey.cluster.schedules.schedule import Counters
 from covey.cluster.workers.building import build_shard
 from covey.cluster.workers.fleet import Fleet, Member, Order
-from covey.cluster.workers.reports import Acted
+from covey.cluster.workers.reports import ActorReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally, add_to
 from covey.learners.replay.credit import Credit
@@ -52,10 +52,12 @@ class ReplayFeed:
         if actor.index in self._outdated:
             self._outdated.remove(actor.index)
             handles = [shard.handle for shard in shards]
-            actor.preludes.append(self._fleet.order(actor, "rewire", handles, self._counters.new_birth()))
+            actor.setup_orders.append(
+                self._fleet.order(actor, "rewire", handles, self._counters.new_start_round())
+            )
         return partial(self._count, shards)
 
-    def _count(self, shards: list[Member], report: Acted, payload: Any, version: int) -> None:
+    def _count(self, shards: list[Member], report: ActorReport, payload: Any, version: int) -> None:
         counters, inserts = self._counters, 0
         for index, count in report.inserts.items():
             if index in report.unreachable:
@@ -84,7 +86,10 @@ class ReplayFeed:
         self._unconfirmed.discard(shard)
         self._outdated |= {actor for actor, homes in enumerate(self._homes) if index in homes}
         successor = fleet.replace(shard, lost)
-        successor.preludes.append(build_shard(self._experiment, fleet, successor, counters))
+        capacity = counters.shard_capacities[index]
+        successor.setup_orders.append(
+            build_shard(self._experiment, fleet, successor, capacity, counters.rounds)
+        )
         self._ping(successor)
 
     def _ping(self, shard: Member) -> None:
@@ -93,7 +98,7 @@ class ReplayFeed:
         order = self._fleet.order(shard, "ping")
         self._pending.add(order, lambda _: self._unconfirmed.discard(shard), partial(self._replace, shard))
 
-    def mend(self) -> None:
+    def replace_lost_shards(self) -> None:
         for shard in list(self._fleet.shards):
             self._ping(shard)
         while self._unconfirmed:
@@ -102,7 +107,7 @@ class ReplayFeed:
     def has_batch(self, version: int) -> bool:
         return self._counters.credit.samples >= self._spec.batch_size and any(self._counters.shard_sizes)
 
-    def fetch_batch(self, version: int, then: Callable[[Batch | None], None]) -> None:
+    def fetch_batch(self, version: int, then: Callable[[LearnerInput | None], None]) -> None:
         """Shards share a minibatch by their sizes, so a new or a slowly fed one holds nobody up."""
         fleet, credit, size = self._fleet, self._counters.credit, self._spec.batch_size
         updates = min(self._most_updates, int(credit.samples // size))
@@ -129,7 +134,7 @@ class ReplayFeed:
                 failed.append(order)
                 self._replace(order.member, outcome)
             if not awaited:
-                then(None if failed else Batch([order.payloads[0] for order in orders], learned))
+                then(None if failed else LearnerInput([order.payloads[0] for order in orders], learned))
 
         for order in orders:
             self._pending.add(order, partial(ended, order), partial(ended, order))

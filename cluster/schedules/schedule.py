@@ -1,77 +1,20 @@
-"""What the driver asks of a schedule, and the counters that every schedule keeps."""
+"""What the driver asks of a schedule. Nothing outside the schedules knows which one a run has."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.rundir.manifest import Manifest
-from covey.cluster.workers.reports import Acted
-from covey.common.metrics import Tally, add_to
-from covey.learners.algorithm import Progress
-from covey.learners.replay.credit import Credit
-
-SAVED_COUNTERS = ("rounds", "steps", "episodes", "env_errors", "lost_transitions", "stale_transitions")
-
-
-@dataclass
-class Counters:
-    """The driver's own share of a run's state."""
-
-    rounds: int = 0
-    steps: int = 0
-    episodes: int = 0
-    env_errors: int = 0
-    lost_transitions: int = 0
-    """With a worker that was replaced while the rest went on."""
-    stale_transitions: int = 0
-    """Dropped, since their policy was more than `lag` versions old."""
-    credit: Credit = field(default_factory=Credit)
-    shard_sizes: list[int] = field(default_factory=list)
-    shard_capacities: list[int] = field(default_factory=list)
-    born: list[int] = field(default_factory=list)
-    """For each actor, the round in which its envs began."""
-    inexact: list[str] = field(default_factory=list)
-    """Why the run is no longer the one that its settings and seed describe."""
-
-    @classmethod
-    def of(cls, saved: Manifest | None) -> "Counters":
-        if saved is None:
-            return cls()
-        return cls(
-            **{name: getattr(saved, name) for name in SAVED_COUNTERS},
-            credit=Credit(saved.inserted, saved.sample_credit),
-            born=list(saved.born),
-            inexact=list(saved.inexact),
-        )
-
-    def doubt(self, reason: str) -> None:
-        if reason not in self.inexact:
-            self.inexact.append(reason)
-
-    def progress(self, run: RunConfig) -> Progress:
-        return Progress(self.steps, self.episodes, run.anneal_steps or run.steps)
-
-    def count(self, report: Acted, tally: Tally) -> None:
-        self.steps += report.steps
-        self.episodes += report.episodes
-        self.env_errors += report.env_errors
-        add_to(tally, report.tally)
-        if report.env_errors:
-            self.doubt("an env raised, and its episode was cut short")
-
-    def insert(self, shard: int, count: int) -> None:
-        self.shard_sizes[shard] = min(self.shard_capacities[shard], self.shard_sizes[shard] + count)
-
-    def new_birth(self) -> int:
-        """A round number that no envs and no streams of frames have begun in."""
-        self.rounds += 1
-        return self.rounds
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.schedules.counters import Counters
+from covey.cluster.schedules.evaluations import Evaluations
+from covey.cluster.workers.fleet import Fleet, Member
+from covey.cluster.workers.runtime import WorkerLost
+from covey.common.metrics import Tally
 
 
 @dataclass(frozen=True)
-class Settled:
-    """A round whose receipts have been read."""
+class RoundResult:
+    """A round whose updates are done."""
 
     steps: int
     episodes: int
@@ -81,21 +24,43 @@ class Settled:
     """By tag, counts since the run began."""
 
 
+@dataclass(frozen=True)
+class InFlight:
+    """What is on its way between the workers when a round has ended, as payloads, oldest first."""
+
+    weights: Sequence[Any]
+    """The versions that are still in use."""
+    priorities: Sequence[Any] = ()
+    """Those that the shards have yet to apply; None for a round that gave none."""
+
+
 class Schedule(Protocol):
     counters: Counters
+    evaluations: Evaluations
+
+    def __init__(
+        self, experiment: Experiment, fleet: Fleet, counters: Counters, in_flight: InFlight, updates: int
+    ) -> None:
+        """The workers have been started, and the learner has made `updates` so far."""
 
     @property
-    def weights(self) -> Sequence[Any]:
-        """The payloads of the versions still in use, oldest first."""
+    def in_flight(self) -> InFlight: ...
 
     @property
-    def priorities(self) -> Sequence[Any]:
-        """The payloads of the priorities that a checkpoint has to hold."""
+    def checkpointed_actors(self) -> Sequence[Member]:
+        """The others begin new episodes after a resume."""
 
-    def round(self) -> list[Settled]: ...
+    def round(self) -> list[RoundResult]:
+        """Play one round. Returns the rounds whose updates have ended meanwhile."""
 
-    def settle(self) -> list[Settled]:
+    def settle(self) -> list[RoundResult]:
         """Wait until the learner has done all that it was given."""
 
-    def mend(self) -> bool:
-        """Replace the shards that are lost, and wait for them. False if that takes a rollback."""
+    def prepare_checkpoint(self) -> list[RoundResult]:
+        """Wait until snapshots that are ordered now will agree with `counters` and `in_flight`."""
+
+    def tolerate(self, lost: WorkerLost) -> None:
+        """A worker was lost while a checkpoint was written. Raises `lost` if that takes a rollback."""
+
+    def replace_lost_shards(self) -> None:
+        """After `tolerate`, wait until another checkpoint can be written."""

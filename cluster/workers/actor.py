@@ -15,28 +15,28 @@ from covey.actors.player import Player
 from covey.actors.rollout import Rollout
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.memory import exempt_imports_from_collection
-from covey.cluster.workers.reports import Acted
+from covey.cluster.workers.reports import ActorReport
 from covey.cluster.workers.runtime import Handle, WorkerLost
+from covey.cluster.workers.states import ActorState
+from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
 from covey.common.metrics import Gauges, Tally
 from covey.common.seeding import Globals, derive_seed
-from covey.common.state import Columns, State
+from covey.common.state import Columns
 from covey.learners.algorithm import Progress
 from covey.learners.replay.spec import MAX_ENVS, Push
 
 
 class ActorWorker:
     def __init__(
-        self, experiment: Experiment, index: int, born: int, shards: Sequence[Handle], recovery: int
+        self, experiment: Experiment, index: int, start_round: int, shards: Sequence[Handle], recovery: int
     ) -> None:
-        """`born` is the round in which its envs began: 0, unless a resume added them."""
+        """`start_round` is the round in which its envs began: 0, unless a resume added them."""
         run = experiment.run
         if not run.inline:
             exempt_imports_from_collection()
         self._algorithm, self._run, self._spaces = experiment.algorithm, run, experiment.spaces
-        replay = experiment.algorithm.replay()
-        self._appraises = run.is_async and replay is not None and replay.priority_exponent is not None
         self._index, self._recovery = index, recovery
-        seed = derive_seed(run.seed, "born", born) if born else run.seed
+        seed = derive_seed(run.seed, "born", start_round) if start_round else run.seed
         first = index * run.envs_per_actor
         self._env_indices = first + np.arange(run.envs_per_actor)
         self._noise = NormalNoise(derive_seed(seed, "noise", index))
@@ -48,28 +48,51 @@ class ActorWorker:
             self._envs = EnvBatch(experiment.recipe, run.envs_per_actor, seed, f"actor {index}", first, watch)
             self._policy = self._algorithm.policy(experiment.spaces).eval()
             self._player = Player(self._policy)
-            self.rewire(shards, born)
+            self.rewire(shards, start_round)
 
-    def rewire(self, shards: Sequence[Handle], born: int) -> None:
+    def rewire(self, shards: Sequence[Handle], start_round: int) -> None:
         """A new shard lacks the frames sent so far, so the envs go on in new streams."""
         self._shards = shards
-        self._adder = self._algorithm.adder(self._spaces, born * MAX_ENVS + self._env_indices)
+        self._adder = self._algorithm.adder(self._spaces, start_round * MAX_ENVS + self._env_indices)
 
-    def begin(self, state: State | None) -> list[str]:
-        """Start afresh, or from a snapshot. Returns why that was not exact, if it was not."""
+    def begin(self, state: ActorState | None, format: int = CHECKPOINT_FORMAT) -> list[str]:
+        """Start afresh, or from a checkpoint of `format`. Returns any reasons why that is not exact."""
         with self._globals.active():
             if state is None:
                 self._envs.start()
                 return []
-            doubts = self._envs.set_state(state["envs"])
-        if state["adder"] is not None:
-            self._adder.set_state(state["adder"])
-        self._noise.set_state(state["noise"])
-        self._discounted = np.array(state["discounted"])
-        self._globals.set_state(state["globals"])
-        return doubts
+            inexact_because = self._envs.set_state(state.envs)
+        if state.adder is not None:
+            self._adder.set_state(with_new_keys(state.adder, self._adder.get_state(), format))
+        self._noise.set_state(state.noise)
+        self._discounted = np.array(state.discounted)
+        self._globals.set_state(state.globals)
+        return inexact_because
 
-    def act(self, round_: int, progress: Progress, weights: Columns) -> tuple[Acted, Any]:
+    def act(self, progress: Progress, weights: Columns) -> tuple[ActorReport, Any]:
+        """One rollout, whose items are the payload."""
+        return self._collect(progress, weights)
+
+    def act_and_stage(self, progress: Progress, weights: Columns, round_: int) -> tuple[ActorReport, None]:
+        """One rollout, whose items wait in their shards until the round is committed."""
+        report, push = self._collect(progress, weights)
+        inserts, lost = self._push(push, "stage", round_, self._index)
+        for error in lost.values():
+            raise error
+        return dataclasses.replace(report, inserts=inserts), None
+
+    def act_and_add(self, progress: Progress, weights: Columns) -> tuple[ActorReport, None]:
+        """One rollout, whose items enter their shards at once, with the actor's own priorities."""
+        replay = self._algorithm.replay()
+        assert replay is not None
+        report, push = self._collect(progress, weights, appraise=replay.priority_exponent is not None)
+        inserts, lost = self._push(push, "add", self._index)
+        unreachable = {shard: str(error) for shard, error in lost.items()}
+        return dataclasses.replace(report, inserts=inserts, unreachable=unreachable), None
+
+    def _collect(
+        self, progress: Progress, weights: Columns, appraise: bool = False
+    ) -> tuple[ActorReport, Any]:
         run = self._run
         steps = progress.steps + run.total_envs * np.arange(run.rollout_steps)[:, None]
         chance = self._algorithm.epsilon(steps, self._env_indices, run.total_envs)
@@ -80,7 +103,7 @@ class ActorWorker:
             rollout = collect(self._envs, self._player, epsilon)
             if run.clip_rewards:
                 rollout = rollout.with_clipped_rewards()
-            if self._appraises:
+            if appraise:
                 extras = rollout.extras | self._algorithm.appraise(self._policy, rollout)
                 rollout = dataclasses.replace(rollout, extras=extras)
             items = self._adder.add(rollout)
@@ -93,32 +116,27 @@ class ActorWorker:
             tally["charts/episodic_length"] = (sum(lengths), len(finished))
         if chance is not None:
             tally["charts/epsilon"] = (float(epsilon.mean()), 1)
-        inserts, unreachable = self._push(round_, items) if self._shards else ({}, {})
-        acted = Acted(
-            rollout.steps, len(finished), crashes, inserts, self._moments(rollout), tally, unreachable
-        )
-        return acted, None if self._shards else items
+        return ActorReport(
+            rollout.steps, len(finished), crashes, {}, self._moments(rollout), tally, {}
+        ), items
 
-    def _push(self, round_: int, push: Push) -> tuple[dict[int, int], dict[int, str]]:
-        """Returns how many items went to each shard, and which shards did not take them."""
+    def _push(self, push: Push, *request: Any) -> tuple[dict[int, int], dict[int, WorkerLost]]:
+        """Returns how many items went to each shard, and the shards that did not take them."""
         run = self._run
         if push.priorities is not None:
             push = dataclasses.replace(push, priorities=push.priorities / self._policy.reward_scale())
         pieces = push.split(run.total_envs, len(self._shards))
-        request = ("add", self._index) if run.is_async else ("stage", round_, self._index)
         calls = {
             shard: self._shards[shard].call(self._recovery, *request, piece)
             for shard, piece in pieces.items()
         }
-        unreachable = {}
+        lost = {}
         for shard, call in calls.items():
             try:
                 call.receipt(run.round_timeout / 2)  # Sooner than the driver would blame this actor.
-            except WorkerLost as lost:
-                if not run.is_async:
-                    raise
-                unreachable[shard] = str(lost)
-        return {shard: len(piece.items["stream"]) for shard, piece in pieces.items()}, unreachable
+            except WorkerLost as error:
+                lost[shard] = error
+        return {shard: len(piece.items["stream"]) for shard, piece in pieces.items()}, lost
 
     def _moments(self, rollout: Rollout) -> dict[str, Moments]:
         moments = {}
@@ -131,14 +149,14 @@ class ActorWorker:
                 moments[name] = Moments.of(values[rollout.valid])
         return moments
 
-    def snapshot(self) -> tuple[None, State]:
-        return None, {
-            "envs": self._envs.get_state(),
-            "adder": copy.deepcopy(self._adder.get_state()),  # Inline, it is written while acting goes on.
-            "noise": self._noise.get_state(),
-            "discounted": self._discounted.copy(),
-            "globals": self._globals.get_state(),
-        }
+    def snapshot(self) -> tuple[None, ActorState]:
+        return None, ActorState(
+            envs=self._envs.get_state(),
+            adder=copy.deepcopy(self._adder.get_state()),  # Inline, acting goes on as it is written.
+            noise=self._noise.get_state(),
+            discounted=self._discounted.copy(),
+            globals=self._globals.get_state(),
+        )
 
     def close(self) -> None:
         with self._globals.active():

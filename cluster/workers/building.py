@@ -2,13 +2,12 @@
 
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.sizes import transition_bytes
-from covey.cluster.schedules.schedule import Counters
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.common.seeding import derive_seed
 from covey.learners.replay.shard import ShardSpec
 from covey.learners.replay.spec import envs_by_shard
 
-_WORKERS = "covey.cluster.workers"
+_WORKERS = __name__.rpartition(".")[0]
 """Workers are named, not imported, so that the driver does without torch."""
 
 
@@ -20,18 +19,21 @@ def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> 
     return fleet.order(evaluator, "build", f"{_WORKERS}.evaluator:EvaluatorWorker", experiment)
 
 
-def build_actor(experiment: Experiment, fleet: Fleet, actor: Member, born: int) -> Order:
-    arguments = (experiment, actor.index, born, [shard.handle for shard in fleet.shards], fleet.recovery)
+def build_actor(experiment: Experiment, fleet: Fleet, actor: Member, start_round: int) -> Order:
+    shards = [shard.handle for shard in fleet.shards]
+    arguments = (experiment, actor.index, start_round, shards, fleet.recovery)
     return fleet.order(actor, "build", f"{_WORKERS}.actor:ActorWorker", *arguments)
 
 
-def build_shard(experiment: Experiment, fleet: Fleet, shard: Member, counters: Counters) -> Order:
+def build_shard(
+    experiment: Experiment, fleet: Fleet, shard: Member, capacity: int, start_round: int
+) -> Order:
     run, spaces, replay = experiment.run, experiment.spaces, experiment.algorithm.replay()
     assert replay is not None
     spec = ShardSpec(
-        counters.shard_capacities[shard.index],
+        capacity,
         int(envs_by_shard(run.total_envs, len(fleet.shards))[shard.index]),
-        derive_seed(run.seed, "shard", shard.index, counters.rounds),
+        derive_seed(run.seed, "shard", shard.index, start_round),
         replay.priority_exponent,
         spaces.frame_stack,
         tuple(spaces.parts),

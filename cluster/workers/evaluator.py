@@ -4,7 +4,7 @@ import logging
 
 from covey.actors.evaluation import render_gif, run_episodes
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.workers.reports import Evaluated
+from covey.cluster.workers.reports import EvaluatorReport
 from covey.common.seeding import Globals, derive_seed
 from covey.common.state import Columns
 
@@ -17,7 +17,7 @@ class EvaluatorWorker:
         with Globals(0).active():
             self._policy = experiment.algorithm.policy(experiment.spaces).eval()
 
-    def evaluate(self, weights: Columns) -> Evaluated:
+    def evaluate(self, weights: Columns) -> EvaluatorReport:
         """A failure here costs the one result, since evaluation must never change how a run ends."""
         experiment, run = self._experiment, self._experiment.run
         seed = derive_seed(run.seed, "evaluator")
@@ -34,7 +34,7 @@ class EvaluatorWorker:
                 )
             except Exception:
                 log.warning("An evaluation failed, and has no result.", exc_info=True)
-                return Evaluated({})
+                return EvaluatorReport({})
             video = self._film(seed) if self._films else None
         if result.capped:
             log.info("%d evaluation episodes were cut short at eval_max_steps.", result.capped)
@@ -43,7 +43,9 @@ class EvaluatorWorker:
             "return_std": result.std_return,
             "episodic_length": result.mean_length,
         }
-        return Evaluated(result.metrics | {f"eval/{name}": score for name, score in scores.items()}, video)
+        return EvaluatorReport(
+            result.metrics | {f"eval/{name}": score for name, score in scores.items()}, video
+        )
 
     def _film(self, seed: int) -> bytes | None:
         try:

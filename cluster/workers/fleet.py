@@ -24,10 +24,10 @@ class Member:
     index: int
     handle: Handle
     identity: dict[str, Any] = field(default_factory=dict)
-    preludes: list["Order"] = field(default_factory=list)
-    """Orders that nobody waits for. Their receipts are read with the next order's."""
+    setup_orders: list["Order"] = field(default_factory=list)
+    """Calls that prepare the worker, which nobody waits for. They are read before its next call."""
     losses_in_a_row: int = 0
-    """Of those whose place it has taken, since one of them last finished a call."""
+    """How many workers in this place were lost without finishing a call."""
 
     @property
     def name(self) -> str:
@@ -46,7 +46,7 @@ class Order:
     call: Call
     method: str
     deadline: float
-    """By `time.monotonic`, for those who do not wait on this order alone."""
+    """By `time.monotonic`. It applies when several orders are waited for at once."""
 
     @property
     def payloads(self) -> Sequence[Any]:
@@ -59,7 +59,7 @@ class Fleet:
         self._max_recoveries = run.max_recoveries
         self.recovery = -1
         self.replacements = 0
-        """Made while the rest went on, and not yet counted among the run's recoveries."""
+        """Workers replaced without a rollback, which the driver has yet to count as recoveries."""
         self.evaluations_lost = 0
         """In a row, across recoveries."""
         self.busy: collections.Counter[str] = collections.Counter()
@@ -84,7 +84,7 @@ class Fleet:
     def order(self, member: Member, method: str, *args: Any, payloads: int = 0) -> Order:
         call = member.handle.call(self.recovery, method, *args, payloads=payloads)
         in_queue = 1 if member.role == "actor" else 2  # The others are given their next call early.
-        is_starting = not member.identity or any(earlier.method == "build" for earlier in member.preludes)
+        is_starting = not member.identity or any(earlier.method == "build" for earlier in member.setup_orders)
         patience = in_queue * self.timeout + (START_TIMEOUT if is_starting else 0)
         return Order(member, call, method, time.monotonic() + patience)
 
@@ -98,7 +98,7 @@ class Fleet:
         return receipt.value
 
     def ended(self, orders: Sequence[Order], wait: bool) -> list[Order]:
-        """Those that `read_ended` takes. With `wait`, at least one."""
+        """The orders that have finished or are overdue, for `read_ended`. With `wait`, at least one."""
         while True:  # Ends by the first deadline.
             timeout = max(0.0, min(order.deadline for order in orders) - time.monotonic()) if wait else 0.0
             ready, now = set(self.runtime.ready([order.call for order in orders], timeout)), time.monotonic()
@@ -112,15 +112,15 @@ class Fleet:
             lost = WorkerLost(f"{member.name} did not answer within {self.timeout:g} s")
             lost.is_overdue = True
             raise lost
-        self.read_preludes(member)
+        self.read_setup(member)
         value = self.read(order)
         if order.method != "ping":
             member.losses_in_a_row = 0
         return value
 
-    def read_preludes(self, member: Member) -> None:
-        self.read_all(member.preludes, self.timeout + START_TIMEOUT)
-        member.preludes.clear()
+    def read_setup(self, member: Member) -> None:
+        self.read_all(member.setup_orders, self.timeout + START_TIMEOUT)
+        member.setup_orders.clear()
 
     def replace(self, member: Member, lost: WorkerLost) -> Member:
         """An empty process in a lost worker's place. The others go on."""
@@ -133,7 +133,7 @@ class Fleet:
         self.runtime.kill(member.handle)
         handle = self.runtime.spawn(member.name, member.role)
         successor = Member(member.role, member.index, handle, losses_in_a_row=member.losses_in_a_row + 1)
-        successor.preludes.append(self.order(successor, "reset"))
+        successor.setup_orders.append(self.order(successor, "reset"))
         for group in (self.members, self.actors, self.shards):
             group[:] = [successor if other is member else other for other in group]
         self.replacements += 1
@@ -153,7 +153,7 @@ class Fleet:
         starting = []
         for order in orders:
             member = order.member
-            member.preludes.clear()
+            member.setup_orders.clear()
             try:
                 patience = max(0.1, deadline - time.monotonic()) if member.identity else START_TIMEOUT
                 self.read(order, patience)

@@ -12,11 +12,13 @@ import torch
 from covey.actors.moments import Moments
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.memory import exempt_imports_from_collection, keep_freed_memory
-from covey.cluster.workers.reports import Updated
+from covey.cluster.workers.reports import LearnerReport
+from covey.cluster.workers.states import LearnerState
 from covey.common.errors import TrainingError
+from covey.common.formats import with_new_keys
 from covey.common.metrics import Gauges, tally_of
 from covey.common.seeding import Globals, derive_generator, derive_seed
-from covey.common.state import Array, Columns, State, require_like
+from covey.common.state import Array, Columns, require_like
 from covey.learners.algorithm import Progress
 from covey.learners.replay.shard import Priorities
 from covey.learners.replay.spec import Sample
@@ -32,7 +34,7 @@ class LearnerWorker:
             exempt_imports_from_collection()
         self._device = open_device(run.device)
         self._compiles = run.compile
-        self._is_deterministic = run.deterministic and not run.is_async
+        self._is_deterministic = run.deterministic and not run.rules.inexact_because
         self._generator = derive_generator(run.seed, "learner")
         self._gauges = Gauges(experiment.metrics, ("update",), "train/")
         self._globals = Globals(derive_seed(run.seed, "learner"), run.learner_threads or 1)
@@ -46,11 +48,11 @@ class LearnerWorker:
             )
 
     def begin(
-        self, weights: Columns | None, state: State | None, recorded: dict[str, Moments]
+        self, weights: Columns | None, state: LearnerState | None, format: int, recorded: dict[str, Moments]
     ) -> tuple[dict[str, str], Columns]:
-        """Start afresh, from weights or a snapshot. Returns what the bits depend on, and the weights.
+        """Start afresh, from weights, or from a checkpoint. Returns the platform and the weights.
 
-        `recorded` has the statistics of the data that the replay begins with.
+        `format` is that of the state's checkpoint. `recorded` has the statistics of prefilled data.
         """
         if weights is not None:
             whose = "the policy of init_from" if state is None else "the checkpoint's policy"
@@ -61,13 +63,7 @@ class LearnerWorker:
         with self._globals.active():  # Only now, since it may copy the weights.
             self._learner = self._algorithm.learner(self._updater, self._generator)
         if state is not None:
-            template: State = self.snapshot()[1] | {"globals": None}
-            template["optimizer"].pop("compiled", None)  # A resume may switch that on.
-            require_like(state, template, "the checkpoint's learner")
-            self._updater.set_state(state["optimizer"])
-            self._learner.set_state(state["algorithm"])
-            self._generator.bit_generator.state = state["generator"]
-            self._globals.set_state(state["globals"])
+            self._restore(state, format)
         is_gpu = self._device.type == "cuda"
         processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
         versions = {
@@ -79,9 +75,20 @@ class LearnerWorker:
             **versions,
         }, self._weights()
 
+    def _restore(self, state: LearnerState, format: int) -> None:
+        fresh = self.snapshot()[1]
+        fresh.optimizer.pop("compiled", None)  # A resume may switch that on.
+        template = {"optimizer": fresh.optimizer, "algorithm": fresh.algorithm, "generator": fresh.generator}
+        saved = with_new_keys(vars(state), template, format)
+        require_like(saved, template, "the checkpoint's learner")
+        self._updater.set_state(saved["optimizer"])
+        self._learner.set_state(saved["algorithm"])
+        self._generator.bit_generator.state = state.generator
+        self._globals.set_state(state.globals)
+
     def learn(
         self, progress: Progress, moments: Sequence[dict[str, Moments]], *data: Any
-    ) -> tuple[Updated, Columns, list[Priorities] | None]:
+    ) -> tuple[LearnerReport, Columns, list[Priorities] | None]:
         updater = self._updater
         with self._globals.active(), kernels(self._device, self._is_deterministic, self._compiles):
             for measured in moments:
@@ -96,7 +103,7 @@ class LearnerWorker:
         }
         tally |= tally_of(numbers)
         priorities = None if learned.priorities is None else _by_shard(learned.priorities, data)
-        return Updated(updater.updates, tally, updater.inexact_reason), self._weights(), priorities
+        return LearnerReport(updater.updates, tally, updater.inexact_reason), self._weights(), priorities
 
     def _weights(self) -> Columns:
         weights = self._policy.get_weights()
@@ -108,15 +115,13 @@ class LearnerWorker:
                 )
         return weights
 
-    def snapshot(self) -> tuple[int, State]:
-        return self._updater.updates, {
-            "optimizer": self._updater.get_state(),
-            "algorithm": copy.deepcopy(
-                self._learner.get_state()
-            ),  # Inline, it is written while learning goes on.
-            "generator": self._generator.bit_generator.state,
-            "globals": self._globals.get_state(),
-        }
+    def snapshot(self) -> tuple[int, LearnerState]:
+        return self._updater.updates, LearnerState(
+            optimizer=self._updater.get_state(),
+            algorithm=copy.deepcopy(self._learner.get_state()),  # Inline, learning goes on as it is written.
+            generator=dict(self._generator.bit_generator.state),
+            globals=self._globals.get_state(),
+        )
 
 
 def _by_shard(priorities: Array | torch.Tensor, samples: Sequence[Sample]) -> list[Priorities]:

@@ -7,7 +7,7 @@ from covey.common.metrics import Tally
 
 
 @dataclass(frozen=True)
-class Acted:
+class ActorReport:
     steps: int
     episodes: int
     env_errors: int
@@ -16,19 +16,19 @@ class Acted:
     moments: dict[str, Moments]
     tally: Tally
     unreachable: dict[int, str]
-    """The shards that did not take their items, and why. In lockstep that fails the call instead."""
+    """The shards that did not take their items, and why."""
 
 
 @dataclass(frozen=True)
-class Updated:
+class LearnerReport:
     updates: int
     """Since the run began."""
     tally: Tally
-    doubt: str | None
+    inexact_because: str | None
 
 
 @dataclass(frozen=True)
-class Evaluated:
+class EvaluatorReport:
     metrics: dict[str, float | str]
     """Empty if the evaluation failed."""
     video: bytes | None = None

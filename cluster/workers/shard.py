@@ -1,11 +1,15 @@
 """A replay shard's place in a round. It never imports torch."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from covey.cluster.planning.memory import require_replay_fits
+from covey.cluster.workers.states import ShardState
 from covey.common.state import State
 from covey.learners.replay.shard import Priorities, Shard, ShardSpec
-from covey.learners.replay.spec import Sample
+from covey.learners.replay.spec import MAX_ENVS, Sample
 
 
 class ShardWorker:
@@ -27,13 +31,17 @@ class ShardWorker:
     def draw(
         self, updates: int, share: int, places: Sequence[int], *priorities: list[Priorities]
     ) -> tuple[None, Sample]:
-        """For async. `places` says where this shard stood among those that each of the priorities is for."""
+        """Apply priorities and draw, at any time. `places` has this shard's index in each of `priorities`."""
         for place, by_shard in zip(places, priorities, strict=True):
             self._shard.table.update_priorities(*by_shard[place])
         return None, self._shard.sample(updates, share)
 
-    def snapshot(self, saved_until: Mapping[str, int]) -> tuple[None, State]:
-        return None, self._shard.snapshot(saved_until)
+    def snapshot(self, saved_until: Mapping[str, int]) -> tuple[list[Any], ShardState]:
+        """The spans of each piece that has yet to be saved, and the rest of the shard's state."""
+        state, ring = self._shard.snapshot(saved_until), self._shard.table.ring
+        slots = np.arange(ring.oldest, ring.added) % ring.capacity
+        envs = ring.columns["stream"][slots] % MAX_ENVS if ring.size else slots
+        return state.pop("pieces"), ShardState(**state, items_by_env=np.bincount(envs))
 
     def piece(self, index: int) -> tuple[None, State]:
         return None, self._shard.piece(index)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from covey import offline
 from covey.cli.flags import Parser, flag_of
-from covey.cli.training import asks_for_help, peek
-from covey.cluster.planning.fit_plan import RUN_SETTINGS, refusals
+from covey.cli.training import asks_for_help, peek, with_config
+from covey.cluster.planning.fitting import RUN_SETTINGS, refusals
 from covey.cluster.planning.run_config import RunConfig
-from covey.common.errors import ConfigError
 from covey.learners.algorithm import fit_settings_of
 from covey.learners.registry import BUILT_IN, find_algorithm
 
@@ -16,7 +15,7 @@ def _fit_parser() -> Parser:
     parser = Parser(
         "fit",
         "Learn from recorded episodes. `covey fit ALGORITHM --help` adds that algorithm's flags.",
-        usage="covey fit ALGORITHM DATA [flags]",
+        usage="covey fit ALGORITHM DATA [flags]\n       covey fit --config FILE [flags]",
         conflict_handler="resolve",
     )
     parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help=" or ".join(BUILT_IN))
@@ -27,7 +26,7 @@ def _fit_parser() -> Parser:
 
 
 def run_fit(arguments: Sequence[str]) -> int:
-    first, parser, elsewhere = peek(_fit_parser(), arguments), _fit_parser(), {}
+    first, parser, elsewhere = with_config(peek(_fit_parser(), arguments)), _fit_parser(), {}
     if "algorithm" in first:
         kind = find_algorithm(first["algorithm"])
         parser.add_settings(f"{kind.__name__} settings", kind, {}, skip=fit_settings_of(kind).online_only)
@@ -39,7 +38,5 @@ def run_fit(arguments: Sequence[str]) -> int:
         "run settings", RunConfig, None, skip=RunConfig.model_fields.keys() - set(RUN_SETTINGS)
     )
     given = parser.read(arguments, elsewhere) if "algorithm" in first or asks_for_help(arguments) else {}
-    if not given.get("data"):
-        raise ConfigError("Name an algorithm and the data, as in `covey fit ppo episodes.parquet`.")
-    offline.fit(**given)
+    offline.fit(given.pop("algorithm", None), given.pop("data", None) or None, **given)
     return 0

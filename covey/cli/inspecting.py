@@ -10,8 +10,7 @@ from covey.actors.envs.check import check_env
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
 from covey.cli.flags import Parser
-from covey.cluster.rundir.fitted_runs import how_to_go_on
-from covey.cluster.rundir.reading import open_run, read_run_config
+from covey.cluster.rundir.reading import how_to_go_on, open_run, read_run_config
 from covey.common.errors import ConfigError
 from covey.learners.registry import BUILT_IN
 

@@ -13,10 +13,9 @@ from covey.cli import COMMANDS, training
 from covey.cli.flags import Parser
 from covey.cluster.hosting.job import VANISHING
 from covey.cluster.hosting.placement import demands
-from covey.cluster.planning.experiment import plan
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits
-from covey.common.config_file import overlaid, read_config
+from covey.cluster.planning.training import plan
 from covey.common.errors import ConfigError, suggest
 from covey.common.locations import without_password
 
@@ -126,9 +125,7 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
         return _each_checked(given)
     if name != "train":
         return {}
-    first = training.peek(training.train_parser(), arguments)
-    in_file = read_config(first["config"]) if "config" in first else {}
-    settings = in_file | first
+    settings = training.with_config(training.peek(training.train_parser(), arguments))
     source = str(settings.get("init_from", ""))
     if source and _is_relative(source) and not os.path.isfile(source):
         raise ConfigError(
@@ -141,8 +138,8 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
         given = training.read_flags(
             training.train_parser(), arguments, settings.get("algorithm"), is_new=True
         )
-        settings = overlaid(in_file, given)
-        experiment = plan({key: settings[key] for key in settings.keys() - {"config", "resume"}})
+        settings = training.with_config(given)
+        experiment = plan({key: settings[key] for key in settings.keys() - {"resume"}})
         demands(experiment.run, cluster_has_gpu=False)
         require_fits(experiment, on_this_machine=False)
     except (ImportError, OSError) as error:

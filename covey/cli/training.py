@@ -1,15 +1,14 @@
 """`covey train` and `covey resume`. Their flags depend on the algorithm, so that is found first."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey import api
 from covey.cli.flags import Parser, flag_of
-from covey.cluster.planning.experiment import handed_down
+from covey.cluster.planning.merging import given_settings, with_inherited
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.reading import is_run, open_run, read_run_config
 from covey.cluster.rundir.storage import open_storage
-from covey.common.config_file import read_config
 from covey.common.errors import ConfigError
 from covey.learners.algorithm import Algorithm
 from covey.learners.registry import BUILT_IN, find_algorithm
@@ -64,6 +63,12 @@ def peek(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
     return parser.skim(arguments)
 
 
+def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags, over the settings of their --config file."""
+    rest = {name: value for name, value in flags.items() if name != "config"}
+    return given_settings(None, None, flags.get("config"), **rest)
+
+
 def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new: bool) -> dict[str, Any]:
     kind: type[Algorithm] | None = None if algorithm is None else find_algorithm(algorithm)
     if kind is None and not asks_for_help(arguments):
@@ -73,9 +78,8 @@ def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new:
     if kind:
         parser.add_settings(f"{kind.__name__} settings", kind, {} if is_new else None)
     defaults = dict(kind.run_defaults) if kind else dict.fromkeys(BUILT_IN["ppo"].run_defaults)
-    parser.add_settings(
-        "run settings", RunConfig, defaults if is_new else None, skip=() if is_new else ("dir",)
-    )
+    skipped = {*(kind.model_fields if kind else ()), *(() if is_new else ("dir",))}
+    parser.add_settings("run settings", RunConfig, defaults if is_new else None, skip=skipped)
     elsewhere = {
         flag: f"{flag} is a setting of {other.__name__}, not of {kind.__name__}. Leave it out."
         for other in BUILT_IN.values()
@@ -90,12 +94,10 @@ def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new:
 
 def run_train(arguments: Sequence[str]) -> int:
     first = peek(train_parser(), arguments)
-    settings = (read_config(first["config"]) if "config" in first else {}) | first
-    if "algorithm" not in settings and settings.get("resume") and "dir" in settings:
-        storage = open_storage(settings["dir"])
-        settings = read_run_config(storage) if is_run(storage) else settings
+    settings = with_config(first)
     if "algorithm" not in settings:
-        settings = handed_down(settings)
+        storage = open_storage(settings["dir"]) if settings.get("resume") and "dir" in settings else None
+        settings = with_inherited(settings, read_run_config(storage) if storage and is_run(storage) else None)
     if "algorithm" not in settings and "config" in first:
         api.train(config=first["config"])  # For its message, which knows of misspelt keys.
     api.train(**read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True))

@@ -32,14 +32,6 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     return settings
 
 
-def overlaid(settings: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """`over` wins, and in `env_args` it does so key by key."""
-    merged = {**settings, **over}
-    if isinstance(settings.get("env_args"), dict) and isinstance(over.get("env_args"), dict):
-        merged["env_args"] = settings["env_args"] | over["env_args"]
-    return merged
-
-
 def parse_config(data: bytes, where: str) -> dict[str, Any]:
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:

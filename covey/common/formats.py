@@ -26,6 +26,18 @@ NEWEST: dict[Part, int] = {
     "recording": 1,
 }
 
+FORMAT_1_RUN_SETTINGS = frozenset(
+    """
+    steps anneal_steps seed dir preset init_from prefill env_args native_envs action_mask frame_stack
+    clip_rewards actors envs_per_actor rollout_steps shards schedule lag sample_slack device compile
+    deterministic inline address actor_cpus learner_cpus shard_cpus actor_resources learner_resources
+    shard_resources wait_for_resources actor_threads learner_threads eval_every eval_episodes eval_max_steps
+    eval_lag eval_video stop_at_return checkpoint_every checkpoint_replay keep_last keep_best keep_metric
+    round_timeout storage_timeout max_recoveries log_every log_file tensorboard progress
+    """.split()  # noqa: SIM905
+)
+"""No algorithm may declare these. One may already have the name of any later run setting, and keeps it."""
+
 
 class NewerFormat(CheckpointError):
     """Not damage: falling back to an older checkpoint would throw a newer covey's work away."""
@@ -83,3 +95,13 @@ def parse_stored(kind: type[StoredKind], part: Part, fields: Any, where: str) ->
         raise CheckpointError(
             f"In {where}, the field '{field}' is {problem['input']!r:.40}. {problem['msg']}."
         ) from None
+
+
+def is_fit(config: Mapping[str, Any]) -> bool:
+    """Whether `covey fit` stored this config. A training run's algorithm may have a setting named `data`."""
+    return "data" in config and "steps" in config and "rollout_steps" not in config
+
+
+def fit_data(stored: str | list[str]) -> list[str]:
+    """The paths in a fit's stored config. Format 1 joined several into one string."""
+    return stored.split(", ") if isinstance(stored, str) else stored

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import covey
-from covey.cluster.planning.experiment import plan
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.training import plan
+from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.feeds import RolloutFeed
-from covey.cluster.schedules.schedule import Counters
 from covey.cluster.workers import fleet
-from covey.cluster.workers.reports import Acted
+from covey.cluster.workers.reports import ActorReport
 from covey.extend import NStepAdder
 from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.replay.spec import MAX_ENVS
@@ -113,7 +113,7 @@ def test_rollouts_older_than_the_lag_are_dropped_and_counted():
     counters, tally, batches = Counters(), {}, []
     feed = RolloutFeed(RunConfig(schedule="async", actors=2, lag=2), counters, tally)
     for version in (2, 3, 5):
-        feed.prepare(None)(Acted(10, 0, 0, {}, {}, {}, {}), f"of {version}", version)
+        feed.prepare(None)(ActorReport(10, 0, 0, {}, {}, {}, {}), f"of {version}", version)
     assert feed.has_batch(5)
     feed.fetch_batch(5, batches.append)
     assert (batches[0].data, counters.stale_transitions) == (["of 3", "of 5"], 10)

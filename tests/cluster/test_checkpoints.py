@@ -273,4 +273,4 @@ def test_nothing_is_written_once_the_lock_is_given_up(run):
     with covey.start(dir=run, resume=True) as finished:
         pass
     with pytest.raises(PermissionError, match="no longer holds"):
-        finished._opened.storage.write("late", b"")
+        finished._context.storage.write("late", b"")

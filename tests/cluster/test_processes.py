@@ -137,7 +137,7 @@ def test_the_local_ray_keeps_to_loopback_needs_its_token_and_leaves_nothing(tmp_
 def test_inline_imports_no_ray_and_planning_imports_no_torch(tmp_path):
     script = f"""
 import sys, covey
-from covey.cluster.planning.experiment import plan
+from covey.cluster.planning.training import plan
 plan({{"algorithm": "dqn", "env": "CartPole-v1"}}), covey.train
 assert "torch" not in sys.modules
 covey.evaluate(covey.train("ppo", "CartPole-v1", steps=1, inline=True, dir={str(tmp_path)!r}).dir)

@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import covey
+from covey.cluster.checkpoints.records import read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay
 from covey.cluster.rundir.manifest import committed
 from covey.cluster.rundir.storage import open_storage
@@ -130,8 +131,8 @@ def saved_replay(folder):
     """Every item of the newest checkpoint with its observations and priority, whichever shard holds it."""
     storage = open_storage(folder)
     manifest = committed(storage)[-1].manifest(storage)
-    replay = SavedReplay.open(storage, manifest.shards)
-    replay.apply(manifest.schedule.state(storage)["priorities"], 0.6)
+    snapshot = read_snapshot(storage, manifest, with_replay=True)
+    replay = SavedReplay(storage, manifest.shards, snapshot.shards).with_priorities(snapshot.priorities, 0.6)
     spans = [span for piece in replay.pieces() for span in piece]
     frames = {
         (int(span["ring"]), span["start"] + row): frame.tobytes()

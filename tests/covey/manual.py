@@ -11,7 +11,7 @@ import pytest
 from covey import api, offline
 from covey.cli import main, submitting
 from covey.cli.flags import Parser
-from covey.cluster.planning.experiment import plan
+from covey.cluster.planning.training import plan
 from covey.common.config_file import parse_config
 from covey.common.settings import parse_count
 from covey.learners.registry import algorithm_name, find_algorithm

@@ -1,7 +1,7 @@
 import pytest
 
 import covey
-from covey.cluster.planning.experiment import plan
+from covey.cluster.planning.training import plan
 from covey.common.config_file import read_config
 
 CLEAN = """algorithm = "ppo"

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import covey
 from covey.cli import main
-from covey.cluster.rundir.fitted_runs import refuse_to_resume_a_fit
+from covey.cluster.rundir.reading import refuse_to_resume_a_fit
 from tests import envs
 from tests.helpers import QUIET, ROOT, WAREHOUSE, finish, launch, reports_of, series, status_once
 

@@ -7,9 +7,9 @@ import pytest
 
 import covey
 from covey.cli import main
-from covey.cluster.planning import experiment
-from covey.cluster.planning.experiment import plan
+from covey.cluster.planning import training
 from covey.cluster.planning.presets import Preset, presets_of
+from covey.cluster.planning.training import plan
 from tests.envs import tiny_network
 from tests.helpers import ROOT, finish, launch, stopped_at
 
@@ -99,7 +99,7 @@ def test_a_resume_keeps_its_values_whatever_became_of_the_preset(fresh, monkeypa
     whole, stopped = covey.train(**fresh(**settings)), stopped_at(500, **fresh(**settings))
     with pytest.raises(covey.ConfigError, match="preset was 'cartpole', and is now 'off'"):
         covey.resume(stopped.dir, preset="off")
-    monkeypatch.setattr(experiment, "find_preset", lambda *args: Preset("other", (), {"gamma": 0.1}))
+    monkeypatch.setattr(training, "find_preset", lambda *args: Preset("other", (), {"gamma": 0.1}))
     resumed = covey.train(**fresh(**settings, dir=stopped.dir, resume=True))
     assert (resumed.weights_sha256, resumed.exact) == (whole.weights_sha256, True)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.cluster.observers.events import RunState
 from covey.cluster.rundir.manifest import Manifest
-from covey.cluster.schedules.schedule import Counters
+from covey.cluster.schedules.counters import Counters
 from covey.cluster.workers.fleet import Fleet
 
 _HEADLINES = {
@@ -16,12 +16,16 @@ _HEADLINES = {
 }
 
 
-class Standing:
+class RunStatus:
     def __init__(self, saved: Manifest | None, earlier: Mapping[str, Any]) -> None:
         """`earlier` is the status that the run had before this process took it up."""
         self.state: RunState = "running"
         self.reason = ""
         self.recoveries = max(earlier["recoveries"], saved.recoveries if saved else 0)
+        self.has_begun = False
+        """Until then, a mistake in the input leaves the directory as it was."""
+        self.details: dict[str, Any] = {}
+        """Further entries of the status."""
         self._fleet: Fleet | None = None
         self._headlines = {name: earlier[name] for name in _HEADLINES.values() if name in earlier}
         self.fall_back_to(saved)
@@ -30,11 +34,7 @@ class Standing:
         self.counters, self.updates = Counters.of(saved), saved.updates if saved else 0
 
     def follow(self, counters: Counters, updates: int, fleet: Fleet) -> None:
-        self.counters, self.updates, self._fleet = counters, updates, fleet
-
-    @property
-    def has_begun(self) -> bool:
-        return self._fleet is not None
+        self.counters, self.updates, self._fleet, self.has_begun = counters, updates, fleet, True
 
     def note(self, metrics: Mapping[str, Any]) -> None:
         self._headlines = self._headlines | {
@@ -42,7 +42,7 @@ class Standing:
         }
 
     def end(self, state: RunState, reason: str) -> None:
-        """The first ending stands."""
+        """Only the first call counts."""
         if self.state == "running":
             self.reason, self.state = reason, state
 
@@ -59,12 +59,13 @@ class Standing:
             "exact": not counters.inexact,
         }
 
-    def status(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         members = [member for member in self._fleet.members if member.identity] if self._fleet else []
         listed = [{"role": member.role, "index": member.index, **member.identity} for member in members]
         return {
             **self.numbers(),
             **self._headlines,
+            **self.details,
             "lost_transitions": self.counters.lost_transitions,
             "stale_transitions": self.counters.stale_transitions,
             "inexact_because": list(self.counters.inexact),

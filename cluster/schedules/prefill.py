@@ -7,7 +7,7 @@ import numpy as np
 
 from covey.actors.moments import Moments
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.schedules.schedule import Counters
+from covey.cluster.schedules.counters import Counters
 from covey.cluster.workers.fleet import Fleet
 from covey.common.errors import ConfigError
 from covey.learners.adders import NStepAdder

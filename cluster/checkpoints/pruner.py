@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 
-from covey.cluster.checkpoints.find import Found
+from covey.cluster.checkpoints.find import FoundCheckpoint
 from covey.cluster.checkpoints.retention import Retention, last_and_best, prune, sparing
 from covey.cluster.observers.reporter import Reporter
 from covey.cluster.planning.run_config import RunConfig
@@ -15,14 +15,14 @@ from covey.common.errors import suggest
 log = logging.getLogger("covey")
 
 
-class Keeper:
+class Pruner:
     def __init__(
         self,
         run: RunConfig,
         storage: Storage,
         reporter: Reporter,
         own_rule: Retention | None,
-        found: Found | None,
+        found: FoundCheckpoint | None,
     ) -> None:
         self._storage, self._reporter, self._is_own = storage, reporter, own_rule is not None
         self._spared = found.manifest.chosen_until if found else 0
@@ -39,7 +39,7 @@ class Keeper:
         return steps if self._is_own else self._spared
 
     def pruning(self, evaluations: Evaluations) -> Callable[[], None]:
-        """What to do once the checkpoint that is being cut now has been committed."""
+        """What to do once the checkpoint that is being saved now has been committed."""
         unscored_from = min((candidate.steps for candidate in evaluations.pending), default=math.inf)
         best = evaluations.best
         if self._unseen_metric and (tags := self._reporter.metrics_at(math.inf)):

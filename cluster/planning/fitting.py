@@ -1,5 +1,6 @@
 """From the user's settings and data to a checked description of a fit, before anything is written."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +11,18 @@ from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
+from covey.cluster.planning.experiment import stored_run_settings
+from covey.cluster.planning.merging import build, require_applicable, run_values
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.storage import lasting_name
+from covey.common import references
 from covey.common.errors import ConfigError
-from covey.common.settings import Settings, require_known
-from covey.common.state import Columns
+from covey.common.formats import fit_data, is_fit
+from covey.common.settings import Settings, plain
 from covey.learners.algorithm import Algorithm, FitSettings, fit_settings_of
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset
 from covey.learners.data.reading import Data, describe, header
-from covey.learners.policy_file import FORMAT, Description, PolicyFile
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
 RUN_SETTINGS = (
@@ -26,99 +30,110 @@ RUN_SETTINGS = (
     *("device", "deterministic", "learner_threads", "log_file", "tensorboard", "progress"),
 )
 """Those that a fit has a use for."""
+USAGE = "Name an algorithm and the data, as in `covey fit ppo episodes.parquet`."
 NO_ENV = "<not saved: it was fitted without one>"
 
 
 @dataclass(frozen=True)
 class FitPlan:
     algorithm: Algorithm
-    method: FitSettings
+    settings: FitSettings
     run: RunConfig
     dataset: Dataset
-    data: str
+    data: Data
     env: str
     env_args: dict[str, Any]
 
-    def stored(self) -> dict[str, Any]:
-        """The content of `config.toml`."""
-        names = {"algorithm": algorithm_name(type(self.algorithm)), "env": self.env, "data": self.data}
-        run = {name: value for name, value in self.run.values().items() if name in RUN_SETTINGS}
-        run.pop("dir", None)  # A run can be moved, and a URI can hold a password.
-        own = {
-            name: value
-            for name, value in stored_settings(self.algorithm).items()
-            if name not in self.method.online_only
-        }
-        return (
-            names
-            | {"steps": self.dataset.steps}
-            | run
-            | {"env_args": self.env_args}
-            | self.method.values()
-            | own
-        )
+    @property
+    def spaces(self) -> Spaces:
+        return self.dataset.spaces
 
-    def policy_file(self, weights: Columns) -> PolicyFile:
-        description = Description(
-            format=FORMAT,
-            algorithm=algorithm_name(type(self.algorithm)),
-            settings=stored_settings(self.algorithm),
-            spaces=self.dataset.spaces.to_json(),
-            env=self.env,
-            env_args=self.env_args,
-            action_mask=self.run.action_mask,
-            steps=self.dataset.steps,
-        )
-        return PolicyFile(description, weights)
+    def stored(self) -> dict[str, Any]:
+        run = stored_run_settings(self.run, self.algorithm)
+        own = stored_settings(self.algorithm)
+        return {
+            "algorithm": algorithm_name(type(self.algorithm)),
+            "env": self.env,
+            "data": _stored_data(self.data),
+            "steps": self.dataset.steps,
+            **{name: value for name, value in run.items() if name in RUN_SETTINGS},
+            "env_args": self.env_args,
+            **plain(self.settings.values()),
+            **{name: value for name, value in own.items() if name not in self.settings.online_only},
+        }
+
+
+def _stored_data(data: Data) -> str | list[str]:
+    items = [data] if isinstance(data, str | os.PathLike) else data
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        return describe(data)
+    paths = [lasting_name(os.fspath(item)) for item in items]
+    return paths[0] if len(paths) == 1 and ", " not in paths[0] else paths
 
 
 def refusals(kind: type[Algorithm]) -> dict[str, str]:
     """The settings that exist but cannot apply to a fit of this algorithm, each with the words for why."""
-    method = fit_settings_of(kind)
+    fitting = fit_settings_of(kind)
+    own = {*kind.model_fields, *fitting.model_fields}
     others: tuple[type[Settings], ...] = (*BUILT_IN.values(), *map(fit_settings_of, BUILT_IN.values()))
-    foreign = {name for other in others for name in other.model_fields} - {
-        *kind.model_fields,
-        *method.model_fields,
-    }
-    online = {*RunConfig.model_fields, *method.online_only} - set(RUN_SETTINGS)
+    foreign = {name for other in others for name in other.model_fields} - own
+    online = (RunConfig.model_fields.keys() - {*RUN_SETTINGS, *own}) | set(fitting.online_only)
     return dict.fromkeys(foreign, f"is not a setting of {kind.__name__}") | dict.fromkeys(
         online, "is for training online, and cannot apply to a fit"
     )
 
 
-def plan_fit(given: Mapping[str, Any], data: Data) -> FitPlan:
+def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     """`given` has the user's settings, `algorithm`, and perhaps `env` or the two spaces."""
-    settings = {name: value for name, value in given.items() if value is not None}
-    if "algorithm" not in settings:
-        raise ConfigError("Name an algorithm and the data, as in `covey fit ppo episodes.parquet`.")
+    settings = _without_findings(given)
+    if settings.get("algorithm") is None:
+        raise ConfigError(USAGE)
     kind, env = find_algorithm(settings.pop("algorithm")), settings.pop("env", None)
+    named_data = None if "data" in kind.model_fields else settings.pop("data", None)
+    if (data := named_data if data is None else data) is None:
+        raise ConfigError(USAGE)
     pair = [settings.pop(name) for name in ("observation_space", "action_space") if name in settings]
+    settings = {
+        name: value for name, value in settings.items() if value is not None or name in kind.model_fields
+    }
     for name, reason in refusals(kind).items():
-        if name in settings:
+        if settings.get(name) is not None:
             raise ConfigError(f"{name} {reason}. Leave it out.")
-    require_known(settings, [*RUN_SETTINGS, *kind.model_fields, *fit_settings_of(kind).model_fields])
-    algorithm, method, run = (_build(part, settings) for part in (kind, fit_settings_of(kind), RunConfig))
+    fitting = fit_settings_of(kind)
+    require_applicable(settings, kind, [*RUN_SETTINGS, *fitting.model_fields])
+    algorithm, own = build(kind, settings, given), build(fitting, settings, given)
+    run_settings = {name: value for name, value in settings.items() if name in RUN_SETTINGS}
+    run = build(RunConfig, run_values(run_settings, kind), given)
     algorithm.network_factory()
 
-    spaces, reference, env_args, is_atari = _setting(data, env, pair, run)
+    spaces, reference, env_args, is_atari = _task(data, env, pair, run)
     clip_rewards = is_atari if run.clip_rewards is None else run.clip_rewards
     run = run.replace(
         frame_stack=spaces.frame_stack, clip_rewards=clip_rewards, learner_threads=run.learner_threads or 1
     )
-    algorithm.fit(spaces, 1)
     algorithm = algorithm.normalizing(spaces)
-    dataset = Dataset(data, spaces, algorithm, clip_rewards)
-    method = method.sized(algorithm, dataset.steps)
-    return FitPlan(algorithm, method, run, dataset, describe(data), reference, env_args)
+    # Once to refuse the spaces before the data is read, and again when its length is known.
+    dataset = Dataset(data, spaces, algorithm.fit(spaces, 1), clip_rewards)
+    algorithm = algorithm.fit(spaces, dataset.steps)
+    return FitPlan(algorithm, own.sized(algorithm, dataset.steps), run, dataset, data, reference, env_args)
 
 
-def _build(kind: type[Any], settings: Mapping[str, Any]) -> Any:
-    return kind(**{name: value for name, value in settings.items() if name in kind.model_fields})
+def _without_findings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A fit's own `config.toml` also says what the fit found, which is no setting."""
+    settings = dict(given)
+    if is_fit(given):
+        del settings["steps"]
+        if given["data"] == describe([{}]):  # Trajectories in memory are not stored.
+            del settings["data"]
+        else:
+            settings["data"] = fit_data(given["data"])
+        if references.is_unsaved(given.get("env")):
+            settings.pop("env_args", None)
+            del settings["env"]
+    return settings
 
 
-def _setting(
-    data: Data, env: Any, pair: list[Any], run: RunConfig
-) -> tuple[Spaces, str, dict[str, Any], bool]:
+def _task(data: Data, env: Any, pair: list[Any], run: RunConfig) -> tuple[Spaces, str, dict[str, Any], bool]:
     """The spaces, the env that the policy is for with its arguments, and whether that is Atari."""
     if pair and (env is not None or len(pair) != 2 or not all(isinstance(space, Space) for space in pair)):
         raise ConfigError("Give either env, or both observation_space and action_space as Gymnasium spaces.")

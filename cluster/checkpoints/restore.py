@@ -1,0 +1,144 @@
+"""Restoring a checkpoint: building every worker, and giving each its part of the snapshot.
+
+A resume and a rollback both come through here. So does a new run, whose snapshot is empty.
+"""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from covey.cluster.checkpoints.changes import changed_settings, changes
+from covey.cluster.checkpoints.records import Snapshot, read_snapshot
+from covey.cluster.checkpoints.replay import SavedReplay, capacities, route
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.rundir.manifest import Manifest
+from covey.cluster.rundir.storage import Storage
+from covey.cluster.schedules.prefill import prefill
+from covey.cluster.schedules.registry import SCHEDULES
+from covey.cluster.schedules.schedule import InFlight, Schedule
+from covey.cluster.workers.building import build_actor, build_evaluator, build_learner, build_shard
+from covey.cluster.workers.fleet import START_TIMEOUT, Fleet
+from covey.cluster.workers.states import ActorState
+from covey.common.state import Columns
+from covey.learners.replay.credit import Credit
+from covey.learners.replay.shard import ITEMS
+from covey.learners.replay.spec import envs_by_shard
+
+log = logging.getLogger("covey")
+
+_NEW_ENVS = {"env", "env_args", "envs_per_actor", "native_envs", "schedule"}
+"""After a change of one of these, every env begins a new episode."""
+_NEW_LAYOUT = {"shards", "actors", "envs_per_actor", "lag", "schedule"}
+"""After a change of one of these, the replay's rows are divided among the shards anew."""
+
+
+@dataclass(frozen=True)
+class Restored:
+    schedule: Schedule
+    platform: dict[str, str]
+    """The device, processor and versions that the learner found."""
+    same_replay: bool
+    """Whether the shards hold the checkpoint's rows under the checkpoint's keys."""
+
+
+def restore(
+    experiment: Experiment, fleet: Fleet, storage: Storage, saved: Manifest | None, initial: Columns | None
+) -> Restored:
+    """`initial` has the weights to start from if nothing is `saved`."""
+    run, put = experiment.run, fleet.runtime.put
+    snapshot = read_snapshot(storage, saved, run.checkpoint_replay) if saved else Snapshot(weights=initial)
+    changed = changed_settings(saved, experiment) if saved else {}
+    lacks_replay = bool(saved and fleet.shards and not snapshot.shards)
+    actors = _actor_states(snapshot, run.actors, changed, lacks_replay)
+    counters = snapshot.counters
+    counters.start_rounds = [
+        counters.start_rounds[index] if state else counters.rounds for index, state in enumerate(actors)
+    ]
+
+    fleet.reset()
+    building = [
+        build_learner(experiment, fleet),
+        *(
+            build_actor(experiment, fleet, actor, counters.start_rounds[actor.index])
+            for actor in fleet.actors
+        ),
+    ]
+    replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
+    same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
+    recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
+    fleet.read_all(building, START_TIMEOUT)
+
+    learning = fleet.order(
+        fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
+    )
+    acting = [fleet.order(actor, "begin", actors[actor.index], snapshot.format) for actor in fleet.actors]
+    platform, *of_actors = fleet.read_all([learning, *acting], START_TIMEOUT + run.round_timeout)
+    for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
+        evaluator.setup_orders.append(build_evaluator(experiment, fleet, evaluator))
+
+    reasons = [str(change) for change in changed.values() if not change.keeps_exact]
+    reasons += [str(change) for change in changes(saved.platform, platform).values()] if saved else []
+    reasons += [reason for of_actor in of_actors for reason in of_actor]
+    if lacks_replay:
+        reasons.append("the replay was left out of the checkpoint, so it warms up again")
+    if not run.deterministic and platform["device"] != "cpu":
+        reasons.append("the GPU's kernels need not be deterministic")
+    if run.rules.inexact_because:  # Then no other reason is news.
+        counters.mark_inexact(run.rules.inexact_because)
+        reasons = []
+    for reason in dict.fromkeys(reasons):
+        log.warning("From here the run is not exact: %s.", reason)
+        counters.mark_inexact(reason)
+
+    in_flight = InFlight(
+        weights=[*map(put, snapshot.lagged_weights), learning.payloads[0]],
+        priorities=[due and put(due) for due in snapshot.priorities] if same_replay else (),
+    )
+    schedule = SCHEDULES[run.schedule](experiment, fleet, counters, in_flight, snapshot.updates)
+    schedule.evaluations.best = snapshot.best
+    for candidate in snapshot.evaluating:
+        schedule.evaluations.order(replace(candidate, weights=put(candidate.weights)))
+    return Restored(schedule, platform, same_replay)
+
+
+def _actor_states(
+    snapshot: Snapshot, count: int, changed: Collection[str], lacks_replay: bool
+) -> list[ActorState | None]:
+    """None for an actor that begins with new envs."""
+    kept = snapshot.actors[:count] if _NEW_ENVS.isdisjoint(changed) else []
+    if lacks_replay:  # Half-built items refer to frames that are gone.
+        kept = [replace(state, adder=None) for state in kept]
+    return [*kept, *[None] * (count - len(kept))]
+
+
+def _restore_shards(
+    experiment: Experiment, fleet: Fleet, snapshot: Snapshot, replay: SavedReplay, changed: Collection[str]
+) -> bool:
+    """Build and load the shards. Returns whether they are as they were saved."""
+    run, spec, counters = experiment.run, experiment.algorithm.replay(), snapshot.counters
+    if spec is None:
+        return False
+    count = len(fleet.shards)
+    is_same = sum(replay.capacities) == spec.capacity and _NEW_LAYOUT.isdisjoint(changed)
+    if is_same:
+        sizes, counters.shard_capacities = replay.own_sizes, replay.capacities
+    else:
+        sizes = replay.sizes(run.total_envs, count)
+        counters.shard_capacities = capacities(spec.capacity, envs_by_shard(run.total_envs, count), sizes)
+    counters.shard_sizes = list(map(min, sizes, counters.shard_capacities))
+    if not replay.states:
+        counters.credit = Credit()
+    elif not is_same:
+        replay = replay.with_priorities(snapshot.priorities, spec.priority_exponent or 0.0)
+
+    orders = []
+    for shard, capacity in zip(fleet.shards, counters.shard_capacities, strict=True):
+        orders.append(build_shard(experiment, fleet, shard, capacity, counters.rounds))
+        if is_same:
+            state = replay.states[shard.index]
+            orders.append(fleet.order(shard, "resume", state.live[ITEMS][0], state.generator))
+    fleet.read_all(orders, START_TIMEOUT)
+    for spans in replay.pieces():
+        routed = route(spans, run.total_envs, count)
+        fleet.read_all(fleet.order(fleet.shards[shard], "load", share) for shard, share in routed.items())
+    return is_same

@@ -1,0 +1,142 @@
+"""What training and fitting share once a directory is claimed: the log, status, observers and ending."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from covey.cluster.observers.events import Observer, Result, RunInfo
+from covey.cluster.observers.hub import Hub, file_observers
+from covey.cluster.observers.metrics_file import read_reports
+from covey.cluster.observers.reporter import Reporter
+from covey.cluster.observers.run_status import RunStatus
+from covey.cluster.planning.experiment import Plan
+from covey.cluster.rundir.claim import Claim
+from covey.cluster.rundir.logs import logging_to
+from covey.cluster.rundir.manifest import BEST, POLICY, Manifest
+from covey.cluster.rundir.reading import CONFIG, how_to_go_on, read_policy, read_written_status
+from covey.cluster.rundir.status import StatusFile
+from covey.cluster.rundir.storage import Storage, path_of
+from covey.common.errors import ConfigError
+from covey.common.interrupts import Interrupter, Signals
+from covey.learners.policy_file import PolicyFile, weights_sha256
+
+if TYPE_CHECKING:
+    from covey.learners.trained import TrainedPolicy
+
+log = logging.getLogger("covey")
+
+
+@dataclass
+class RunContext:
+    """What the driver, or a fit's loop, reports to."""
+
+    plan: Plan
+    claim: Claim
+    status: RunStatus
+    status_file: StatusFile
+    hub: Hub
+    reporter: Reporter
+    signals: Signals
+    stop: Callable[[str], None]
+    stop_reason: Callable[[], str | None]
+    result: Result | None = None
+    """Set when the run has ended."""
+
+    @property
+    def storage(self) -> Storage:
+        return self.claim.storage
+
+    def rewind(self, steps: int) -> None:
+        """Forget what was reported beyond `steps`."""
+        self.reporter.rewind(steps)
+        self.hub.send("on_rewind", steps)
+
+    def trained(self, file: PolicyFile) -> TrainedPolicy:
+        from covey.learners.trained import TrainedPolicy
+
+        algorithm = self.plan.algorithm
+        return TrainedPolicy(file, self.storage.location, algorithm.network, type(algorithm))
+
+
+def open_log(claim: Claim, plan: Plan, stack: ExitStack) -> None:
+    claim.storage.guard.patience = plan.run.storage_timeout
+    stack.enter_context(logging_to(claim.storage, plan.run.log_file, plan.run.progress))
+
+
+@contextmanager
+def lifecycle(
+    plan: Plan,
+    claim: Claim,
+    observers: Sequence[Observer],
+    interrupter: Interrupter | None,
+    saved: Manifest | None = None,
+    tensorboard: bool = True,
+) -> Iterator[RunContext]:
+    """Tells the status file and the observers that the run has begun, and how it ended."""
+    storage, own, outside = claim.storage, Interrupter(), interrupter or Interrupter()
+    with (signals := Signals(own)).handled():
+        earlier = read_written_status(storage)
+        status = RunStatus(saved, earlier)
+        hub = Hub([*file_observers(storage, tensorboard and plan.run.tensorboard), *observers], own.stop)
+        status_file = StatusFile(storage, status.to_json)
+        context = RunContext(
+            plan=plan,
+            claim=claim,
+            status=status,
+            status_file=status_file,
+            hub=hub,
+            reporter=Reporter(read_reports(storage), plan.run.log_every, partial(hub.send, "on_report")),
+            signals=signals,
+            stop=own.stop,
+            stop_reason=lambda: own.reason or outside.reason,
+        )
+        hub.send("on_start", RunInfo(storage.location, plan.stored(), own.stop))
+        is_refused = hurry = False
+        try:
+            yield context
+        except (KeyboardInterrupt, SystemExit):
+            hurry = True
+            status.end("stopped", "it was interrupted, and could not save first")
+            raise
+        except BaseException as error:
+            log.debug("The run failed.", exc_info=True)
+            is_refused = isinstance(error, ConfigError) and not status.has_begun
+            status.end("failed", f"{type(error).__name__}: {error}")
+            raise
+        finally:
+            status_file.close(earlier if is_refused else None)
+            context.result = result = _result(context)
+            hub.send("on_finish", result)
+            hub.close(hurry)
+            log.debug("The run has %s: %s.", status.state, status.reason)
+            if is_refused and claim.is_new:
+                storage.delete(CONFIG)  # The claim then clears the directory for the corrected command.
+            elif not is_refused and (
+                result.state == "stopped" or (result.state == "failed" and result.policy_path)
+            ):
+                log.info("Continue with: %s", how_to_go_on(plan.stored(), storage.location))
+
+
+def _result(context: RunContext) -> Result:
+    storage = context.storage
+    try:
+        is_ours = not context.claim.lock.is_lost
+        file = read_policy(storage) if is_ours and storage.exists(POLICY) else None
+        has_best = is_ours and storage.exists(BEST)
+    except (OSError, ConfigError) as error:  # It must not hide why the run ended.
+        log.warning("Could not read the policy back: %s", error)
+        file, has_best = None, False
+    return Result(
+        dir=storage.location,
+        **context.status.numbers(),
+        weights_sha256=weights_sha256(file.weights) if file else None,
+        policy_path=path_of(storage, POLICY) if file else None,
+        best_policy_path=path_of(storage, BEST) if has_best else None,
+        summary=context.reporter.summary(),
+        _load=lambda: context.trained(file or read_policy(storage)),
+    )

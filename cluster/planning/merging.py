@@ -1,0 +1,126 @@
+"""Merging settings. A flag, a key of a file and a keyword all come through here. The later one wins:
+
+1. the declared default, and the algorithm's `run_defaults` and defaults for the schedule   (`with_defaults`)
+2. the preset
+3. the run that is resumed, or the policy of `init_from`                                    (`with_inherited`)
+4. the config file                                                                          (`given_settings`)
+5. the values of an algorithm object
+6. flags and keywords
+
+`build` then hands each class of settings its own.
+"""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from covey.cluster.planning.presets import Preset
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.reading import find_policy
+from covey.common import references
+from covey.common.config_file import read_config
+from covey.common.errors import ConfigError
+from covey.common.formats import FORMAT_1_RUN_SETTINGS
+from covey.common.locations import Location
+from covey.common.settings import Settings, require_known
+from covey.learners.algorithm import Algorithm
+from covey.learners.registry import BUILT_IN, find_algorithm
+
+Kind = TypeVar("Kind", bound=Settings)
+
+
+def given_settings(
+    algorithm: Any = None, env: Any = None, config: Location | None = None, /, **keywords: Any
+) -> dict[str, Any]:
+    """All that the user has said, with `algorithm` and `env` among it."""
+    given = read_config(config) if config is not None else {}
+    if isinstance(algorithm, Algorithm):
+        given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
+        algorithm = type(algorithm)
+    given |= {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
+    return {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in _overlaid(given, keywords).items()
+    }
+
+
+def with_inherited(given: Mapping[str, Any], resumed: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`resumed` is the config of the run that goes on. Without one, `init_from` is inherited from."""
+    inherited = dict(resumed or _from_initial_policy(given))
+    before = inherited.get("schedule")
+    if str(given.get("schedule") or before).lower() != str(before).lower():
+        inherited.pop("lag", None)  # It means another thing in each schedule.
+    if given.get("env_args") == {}:  # The one way to be rid of them.
+        inherited.pop("env_args", None)
+    return _overlaid(inherited, given)
+
+
+def with_defaults(settings: Mapping[str, Any], kind: type[Algorithm], preset: Preset) -> dict[str, Any]:
+    rules = RunConfig.checked_alone(run_values(settings, kind)).rules
+    return {**kind.run_defaults, **rules.defaults(kind), **preset.settings, **settings, "preset": preset.name}
+
+
+def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """`over` wins, and in `env_args` it does so key by key."""
+    merged = {**under, **over}
+    if isinstance(under.get("env_args"), dict) and isinstance(over.get("env_args"), dict):
+        merged["env_args"] = under["env_args"] | over["env_args"]
+    return merged
+
+
+def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the weights of `init_from` depend on, and its env unless another is named."""
+    if not given.get("init_from"):
+        return {}
+    source = find_policy(str(given["init_from"])).description
+    kind = find_algorithm(given.get("algorithm", source.algorithm))
+    kept = {
+        name: source.settings[name]
+        for name in (*kind.fixed_settings, "gamma", "network")
+        if name in source.settings
+    }
+    kept |= {"algorithm": kind, "action_mask": source.action_mask}
+    if "env" not in given or references.is_named_by(given["env"], source.env):
+        kept |= {"env": source.env, "env_args": source.env_args}
+    return kept
+
+
+def built_in_names() -> set[str]:
+    return {name for kind in BUILT_IN.values() for name in kind.model_fields} | RunConfig.model_fields.keys()
+
+
+def require_applicable(settings: Mapping[str, Any], kind: type[Algorithm], known: Collection[str]) -> None:
+    """Each setting is the algorithm's, or among the `known` others."""
+    if clashes := FORMAT_1_RUN_SETTINGS & kind.model_fields.keys():
+        raise ConfigError(
+            f"{kind.__name__} declares {', '.join(sorted(clashes))}, which runs have too. Rename it."
+        )
+    known = [*known, *kind.model_fields]
+    for name in settings:
+        if name not in known and name in built_in_names():
+            raise ConfigError(f"{name} is not a setting of {kind.__name__}. Leave it out.")
+    require_known(settings, known)
+
+
+def run_values(settings: Mapping[str, Any], kind: type[Algorithm]) -> dict[str, Any]:
+    """The run's own. Where an algorithm's setting has the name of a newer run setting, it keeps that name."""
+    return {
+        name: value
+        for name, value in _values_of(RunConfig, settings).items()
+        if name not in kind.model_fields
+    }
+
+
+def _values_of(kind: type[Settings], settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in settings.items()
+        if name in kind.model_fields and (value is not None or kind.keeps_none(name))
+    }
+
+
+def build(kind: type[Kind], settings: Mapping[str, Any], given: Collection[str]) -> Kind:
+    """A setting that cannot apply is an error if the user has `given` it, and is otherwise dropped."""
+    own = _values_of(kind, settings)
+    dropped = kind.checked_alone(own).unused().keys() - set(given)
+    return kind(**{name: value for name, value in own.items() if name not in dropped})

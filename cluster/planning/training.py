@@ -1,0 +1,145 @@
+"""From the user's settings to a checked experiment, before anything starts."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from covey.actors.envs.batch import EnvRecipe
+from covey.actors.envs.probe import probe
+from covey.actors.envs.source import EnvSource
+from covey.actors.spaces import Spaces
+from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.merging import (
+    build,
+    built_in_names,
+    require_applicable,
+    run_values,
+    with_defaults,
+    with_inherited,
+)
+from covey.cluster.planning.presets import Preset, find_preset
+from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.reading import find_policy
+from covey.common.errors import ConfigError
+from covey.common.metrics import Metric
+from covey.common.settings import require_known
+from covey.common.state import Columns
+from covey.learners.algorithm import Algorithm
+from covey.learners.registry import algorithm_name, find_algorithm, stored_settings
+
+
+def plan(
+    given: Mapping[str, Any], resumed: Mapping[str, Any] | None = None, metrics: Sequence[Metric] = ()
+) -> Experiment:
+    """`given` has the user's settings, `algorithm` and `env`. `resumed` is a saved run's config."""
+    settings = with_inherited(given, resumed)
+    if "algorithm" not in settings or "env" not in settings:
+        require_known(settings, ["algorithm", "env", *built_in_names()])
+        raise ConfigError("Name an algorithm and an env, as in `covey train ppo CartPole-v1`.")
+    kind, env = find_algorithm(settings.pop("algorithm")), settings.pop("env")
+    require_applicable(settings, kind, RunConfig.model_fields)
+    chosen = RunConfig.checked_alone(run_values(settings, kind))
+    source = EnvSource.find(env, chosen.env_args)
+    if resumed:
+        preset = _kept_preset(resumed, chosen.preset)
+    else:
+        preset = find_preset(chosen.preset, algorithm_name(kind), source)
+    values = with_defaults(settings, kind, preset)
+    algorithm, run = build(kind, values, given), build(RunConfig, run_values(values, kind), given)
+    algorithm.network_factory()
+
+    found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack)
+    if found.vector_size not in (None, run.envs_per_actor) and "envs_per_actor" in settings:
+        raise ConfigError(
+            f"{source.name} makes a vector of {found.vector_size} envs, but envs_per_actor is "
+            f"{run.envs_per_actor}. Leave that out, or let the factory take a num_envs argument."
+        )
+    run = run.replace(envs_per_actor=found.vector_size or run.envs_per_actor)
+    run = run.replace(**_derived_defaults(run, algorithm, found.spaces, source))
+    algorithm = algorithm.normalizing(found.spaces).fit(found.spaces, run.anneal_steps or run.steps)
+    _require_consistent(run, algorithm)
+    return Experiment(
+        algorithm, run, EnvRecipe(source, found.spaces, run.native_envs, run.action_mask), tuple(metrics)
+    )
+
+
+def _kept_preset(resumed: Mapping[str, Any], choice: str) -> Preset:
+    """Only its name: the run has saved the values, and the preset may have changed since."""
+    name = resumed.get("preset", "off")
+    if choice not in ("auto", name):
+        raise ConfigError(
+            f"Cannot resume: preset was '{name}', and is now '{choice}'. A preset applies when a run is "
+            "created; to change a setting, give that setting."
+        )
+    return Preset(name)
+
+
+def initial_weights(experiment: Experiment) -> Columns | None:
+    if experiment.run.init_from is None:
+        return None
+    file, now = find_policy(experiment.run.init_from), stored_settings(experiment.algorithm)
+    Spaces.from_json(file.description.spaces).require_same(
+        experiment.spaces, ("observation_space", "action_space")
+    )
+    for name in Algorithm.fixed_settings:
+        if (before := file.description.settings.get(name)) != now.get(name):
+            raise ConfigError(
+                f"init_from has {name} = {before}, and this run {now.get(name)}. Leave {name} out."
+            )
+    return file.weights
+
+
+def _derived_defaults(
+    run: RunConfig, algorithm: Algorithm, spaces: Spaces, source: EnvSource
+) -> dict[str, Any]:
+    """Values for the settings whose default depends on the run. They are saved, and never derived again."""
+    tenth = min(250_000, max(5_000, run.steps // 10))
+    eval_every = run.eval_every or (tenth if run.stop_at_return is None else tenth // 5)
+    has_images = any(
+        part.channel_axes is not None and math.prod(part.shape) > 4_096 for part in spaces.parts.values()
+    )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    replay = algorithm.replay()
+    derived = {
+        "anneal_steps": run.steps,
+        "frame_stack": spaces.frame_stack,
+        "clip_rewards": source.is_atari,
+        "shards": 1 if replay else None,
+        "learner_threads": min(cores, 8) if has_images or max(algorithm.hidden, default=0) >= 1_024 else 1,
+        "eval_every": eval_every,
+        "checkpoint_every": tenth // eval_every * eval_every or tenth,
+        "log_every": max(1_000, run.steps // 1_000),
+    }
+    return {name: value for name, value in derived.items() if getattr(run, name) is None}
+
+
+def _require_consistent(run: RunConfig, algorithm: Algorithm) -> None:
+    replay = algorithm.replay()
+    if replay is None:
+        for name in ("shards", "checkpoint_replay", "sample_slack", "prefill"):
+            if getattr(run, name) != RunConfig.model_fields[name].default:
+                raise ConfigError(
+                    f"{name} has no effect with {type(algorithm).__name__}, which has no replay. "
+                    "Leave it out."
+                )
+        return
+    for name, instead in run.rules.unused_with_replay.items():
+        if getattr(run, name) != RunConfig.model_fields[name].default:
+            raise ConfigError(
+                f"{name} has no effect on a replay with schedule = '{run.schedule}'. {instead}."
+            )
+    least = math.ceil(run.envs_per_actor * run.rollout_steps * replay.samples_per_insert) + replay.batch_size
+    if run.sample_slack is not None and run.sample_slack < least:
+        raise ConfigError(
+            f"sample_slack = {run.sample_slack:,} would deadlock: actors would lack room for a rollout, "
+            f"and the learner a whole minibatch. Give at least {least:,}."
+        )
+    limits = {
+        "the number of envs": run.total_envs,
+        "the batch size": replay.batch_size,
+        "the replay capacity": replay.capacity,
+    }
+    for what, limit in limits.items():
+        if (run.shards or 1) > limit:
+            raise ConfigError(f"shards = {run.shards} is more than {what}, {limit}. Use fewer shards.")
