@@ -11,6 +11,7 @@ import pytest
 import covey
 from covey.cluster.rundir.manifest import File, committed
 from covey.cluster.rundir.storage import LocalStorage, open_storage
+from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
 from covey.common.state import read_tensors, write_tensors
 from tests.helpers import FULL_DQN, FULL_PPO, QUIET, series, stopped_at
 
@@ -274,3 +275,41 @@ def test_nothing_is_written_once_the_lock_is_given_up(run):
         pass
     with pytest.raises(PermissionError, match="no longer holds"):
         finished._context.storage.write("late", b"")
+
+
+@pytest.mark.parametrize("change", [{}, {"shards": 3}])
+def test_a_resume_reads_each_file_of_the_replay_once(run, monkeypatch, change):
+    read, names = LocalStorage.read, []
+    monkeypatch.setattr(LocalStorage, "read", lambda self, name: names.append(name) or read(self, name))
+    storage = open_storage(run)
+    pieces = [file.path for file in committed(storage)[-1].manifest(storage).pieces]
+    with covey.start(dir=run, resume=True, **change):
+        assert sorted(name for name in names if name.startswith("replay/")) == sorted(pieces) != []
+
+
+def test_a_chosen_checkpoint_with_a_damaged_replay_is_refused(run):
+    flip_a_bit(run / f"replay/{newest(run).name}-1-0.safetensors")
+    before = covey.status(run)
+    with pytest.raises(covey.CheckpointError, match="is corrupted"):
+        covey.resume(run, from_step=before["checkpoints"][-1])
+    assert covey.status(run) == before
+
+
+@pytest.mark.parametrize("at_steps", [1_700, 2_900])
+def test_after_the_replays_files_are_deleted_the_next_checkpoint_is_whole(original, run, at_steps):
+    with covey.start(dir=run, resume=True, steps=10_000) as live:
+        for report in live:
+            if report.steps >= at_steps and at_steps:
+                live.save()
+                shutil.rmtree(run / "replay")
+                at_steps = 0
+            if report.steps >= 2_900:
+                break
+    result = covey.resume(run, steps=3_000)
+    assert (result.weights_sha256, result.exact) == (original[1].weights_sha256, True)
+
+
+def test_a_key_that_is_new_in_the_learners_state_is_filled_in_only_for_an_older_format():
+    saved, fresh = {"a": {"old": 1}, "b": 2}, {"a": {"old": 0, "new": 0}, "b": 0, "c": 0}
+    assert with_new_keys(saved, fresh, 1) == {"a": {"old": 1, "new": 0}, "b": 2, "c": 0}
+    assert with_new_keys(saved, fresh, CHECKPOINT_FORMAT) == saved
