@@ -7,6 +7,7 @@ from typing import TypeVar
 from covey.cluster.checkpoints.find import FoundCheckpoint, find_checkpoint
 from covey.cluster.checkpoints.pruner import Pruner
 from covey.cluster.checkpoints.records import Facts
+from covey.cluster.checkpoints.repeats import RepeatCheck
 from covey.cluster.checkpoints.restore import restore
 from covey.cluster.checkpoints.retention import Retention, give_up_after
 from covey.cluster.checkpoints.save import Checkpointer, ReplayFilesLost
@@ -41,6 +42,7 @@ class Driver:
         self._storage, self._status = context.storage, context.status
         # This may refuse the run, so it comes before the checkpointer starts its thread.
         self._initial = initial_weights(experiment) if found is None else None
+        self._repeats = RepeatCheck(self._storage, found.manifest.rounds if found else None)
         self._checkpointer = Checkpointer(
             self._storage, experiment, fleet, lambda steps: context.hub.send("on_checkpoint", steps)
         )
@@ -108,11 +110,11 @@ class Driver:
         counters = restored.schedule.counters
         self._status.follow(counters, found.manifest.updates if found else 0, self._fleet)
         self._context.rewind(counters.steps)
-        self._schedule, self._platform, self._checked_steps = (
-            restored.schedule,
-            restored.platform,
-            counters.steps,
-        )
+        self._repeats.rewind(counters.rounds)
+        for reason in restored.newly_inexact:
+            log.warning("From here the run is not exact: %s.", reason)
+        self._schedule, self._platform = restored.schedule, restored.platform
+        self._checked_steps = counters.steps
         return restored.schedule
 
     def _find_checkpoint(self, until: CheckpointId) -> FoundCheckpoint | None:
@@ -168,9 +170,8 @@ class Driver:
             evaluations.order(Candidate(counters.rounds, counters.steps, schedule.in_flight.weights[-1]))
         self._read_evaluations(schedule, counters.rounds)
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
-        is_shard_starting = any(
-            shard.setup_orders for shard in self._fleet.shards
-        )  # It would hold a save up.
+        # A shard that is still starting would hold a save up.
+        is_shard_starting = any(shard.setup_orders for shard in self._fleet.shards)
         if self._is_checkpoint_due and not is_shard_starting and not self._is_over(schedule):
             self._save(schedule)
         elif self._checkpointer.has_ended:
@@ -187,6 +188,8 @@ class Driver:
         self._fleet.replacements = 0
         for settled in rounds:
             self._status.updates = settled.updates
+            if settled.digest:
+                self._repeats.check(settled.digest, self._status.counters)
             self._unseen |= self._context.reporter.round(settled, self._fleet, self._status.recoveries)
         self._status.note(self._unseen)
 
@@ -220,9 +223,14 @@ class Driver:
     def _save(self, schedule: Schedule) -> None:
         self._await_checkpoint()
         self._report(schedule.prepare_checkpoint())
+        if self._repeats.is_pending(schedule.counters.rounds):  # The checkpoint has to hold the verdict.
+            self._report(schedule.settle())
+        newest = self._checkpointer.newest
+        self._repeats.forget_before(newest.manifest.rounds if newest else 0)
         self._is_checkpoint_due = False
         facts = Facts(
             platform=self._platform,
+            sources=self._experiment.sources,
             recoveries=self._status.recoveries,
             chosen_until=self._pruner.chosen_until(schedule.counters.steps),
             passed=schedule.evaluations.passed,
@@ -272,6 +280,7 @@ class Driver:
 
     def close(self) -> None:
         self._checkpointer.close()
+        self._repeats.close()
 
     def abandon(self) -> None:
         """The run has failed. Let a checkpoint in progress, which is of an earlier round, come to its end."""

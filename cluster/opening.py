@@ -63,11 +63,7 @@ def _reopen(
     stack: ExitStack,
 ) -> Opened:
     claim = claim_existing(storage, stack)
-    before = read_run_config(storage)
-    refuse_to_resume_a_fit(before, storage.location)
-    if is_job() or caller_has_ray():  # The cluster at hand takes the place of the run's last one.
-        before.pop("address", None)
-    _require_same_algorithm(before, given)
+    before = saved_settings(storage, given)
     experiment = plan(given, before, metrics)
     preflight(experiment)
     open_log(claim, experiment, stack)
@@ -94,6 +90,16 @@ def _reopen(
         log.log(logging.INFO if change.keeps_exact else logging.DEBUG, "%s.", change)
     _warn_of_idle_steps(experiment)
     return Opened(experiment, claim, found=found)
+
+
+def saved_settings(storage: Storage, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The config that a training run goes on with."""
+    saved = read_run_config(storage)
+    refuse_to_resume_a_fit(saved, storage.location)
+    if is_job() or caller_has_ray():  # The cluster at hand takes the place of the run's last one.
+        saved.pop("address", None)
+    _require_same_algorithm(saved, given)
+    return saved
 
 
 def _require_same_algorithm(config: Mapping[str, Any], given: Mapping[str, Any]) -> None:

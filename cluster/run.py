@@ -16,10 +16,10 @@ from covey.cluster.observers.events import Report, Result
 from covey.cluster.observers.hub import ObserverLike, as_observer
 from covey.cluster.opening import Opened, open_training
 from covey.cluster.planning.experiment import policy_file
-from covey.cluster.rundir.reading import CONFIG, read_policy
+from covey.cluster.rundir.claim import writing_to
+from covey.cluster.rundir.reading import read_policy, write_run_config
 from covey.cluster.workers.fleet import Fleet
-from covey.common.config_file import format_config
-from covey.common.errors import CoveyError
+from covey.common.errors import CoveyError, TrainingError
 from covey.common.interrupts import Interrupter
 from covey.common.metrics import Metric
 
@@ -107,10 +107,11 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
         stack.callback(driver.close)
         try:
             driver.start()
-            if not opened.claim.is_new:  # Only now is it known that the new settings work.
-                storage.write(CONFIG, format_config(experiment.stored()))
-            if driver.newest_checkpoint:
-                publish(storage, driver.newest_checkpoint.manifest, experiment.run.storage_timeout)
+            with writing_to(storage, TrainingError):
+                if not opened.claim.is_new:  # Only now is it known that the new settings work.
+                    write_run_config(storage, experiment.stored())
+                if driver.newest_checkpoint:
+                    publish(storage, driver.newest_checkpoint.manifest, experiment.run.storage_timeout)
             yield driver
         except Exception:
             driver.abandon()

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from covey.actors.evaluation import Evaluation
-    from covey.api import evaluate, load_policy, resume, start, status, train
+    from covey.api import evaluate, load_policy, resume, start, status, train, verify
     from covey.cluster.observers.events import Report, Result
     from covey.cluster.run import Run
+    from covey.cluster.verification import Verification
     from covey.common.errors import CheckpointError, ConfigError, CoveyError, EnvError, TrainingError
     from covey.common.interrupts import Interrupter
     from covey.common.metrics import Metric
@@ -35,6 +36,7 @@ __all__ = [
     "Run",
     "TrainedPolicy",
     "TrainingError",
+    "Verification",
     "evaluate",
     "export",
     "fit",
@@ -45,6 +47,7 @@ __all__ = [
     "status",
     "to_rllib",
     "train",
+    "verify",
 ]
 
 # Every worker imports this package, so nothing is loaded until it is asked for.
@@ -52,10 +55,11 @@ _HOMES = {
     "common.errors": ("CheckpointError", "ConfigError", "CoveyError", "EnvError", "TrainingError"),
     "actors.evaluation": ("Evaluation",),
     "common.metrics": ("Metric",),
-    "api": ("evaluate", "load_policy", "resume", "start", "status", "train"),
+    "api": ("evaluate", "load_policy", "resume", "start", "status", "train", "verify"),
     "common.interrupts": ("Interrupter",),
     "cluster.observers.events": ("Report", "Result"),
     "cluster.run": ("Run",),
+    "cluster.verification": ("Verification",),
     "exporting": ("export", "to_rllib"),
     "offline": ("fit", "record"),
     "learners.dqn": ("DQN",),

@@ -1,3 +1,3 @@
-from covey.cli import main
+from covey.cli import console
 
-raise SystemExit(main())
+raise SystemExit(console())

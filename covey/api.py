@@ -14,6 +14,7 @@ from covey.actors.envs.source import EnvLike, EnvSource
 from covey.cluster.planning.merging import given_settings
 from covey.cluster.run import Run, running
 from covey.cluster.rundir.reading import find_policy, open_run, read_status
+from covey.cluster.verification import Verification, verify_run
 from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.locations import Location
@@ -83,6 +84,19 @@ def resume(dir: Location, **settings: Any) -> Result:
     """Continue a run. Settings, such as a larger `steps`, win over the saved ones."""
     open_run(dir)
     return train(dir=dir, resume=True, **settings)
+
+
+def verify(dir: Location, *, from_step: int | None = None, **settings: Any) -> Verification:
+    """Play a run again up to its last checkpoint, and compare every round. The run is left as it is.
+
+    Args:
+        from_step: A checkpoint's step, or 0 for the start. By default the checkpoint before the last.
+        settings: As for `resume`: such as `inline`, or an `env` that the run has no reference to.
+    """
+    if from_step is not None:
+        from_step = parse_count(from_step, "The step to verify from is a checkpoint's")
+    given = given_settings(settings.pop("algorithm", None), settings.pop("env", None), **settings)
+    return verify_run(open_run(dir), given, from_step)
 
 
 def status(dir: Location) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from covey.actors.spaces import Spaces
@@ -21,8 +22,12 @@ class Change:
     before: Any
     after: Any
     keeps_exact: bool = False
+    edited: str = ""
+    """For a change of code under the same name: which code."""
 
     def __str__(self) -> str:
+        if self.edited:
+            return f"the code of the {self.name} has changed ({self.edited})"
         before, after = ("unset" if value is None else repr(value) for value in (self.before, self.after))
         return f"{self.name} was {before}, and is now {after}"
 
@@ -38,15 +43,37 @@ def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Ch
     now = experiment.stored()
     defaults = plain({name: fields[name].default for name in now.keys() & fields.keys()})
     harmless = LEAVE_WEIGHTS_ALONE - type(experiment.algorithm).model_fields.keys()
-    return {
+    return _edits(manifest, experiment) | {
         name: replace(change, keeps_exact=name in harmless)
         for name, change in changes(defaults | manifest.config, now).items()
     }
 
 
+def _edits(manifest: Manifest, experiment: Experiment) -> dict[str, Change]:
+    edits, now = {}, experiment.stored()
+    for name, digests in experiment.sources.items():
+        before, after = manifest.config.get(name), now.get(name)
+        if name not in manifest.sources:  # Format 1 has only the file's name to go by.
+            if (
+                ".py:" in str(before)
+                and ".py:" in str(after)
+                and Path(str(before)).name != Path(str(after)).name
+            ):
+                edits[name] = Change(name, before, after, edited=f"{before} is now {after}")
+        elif differing := digests.keys() ^ manifest.sources[name].keys():
+            pieces = {(manifest.sources[name] | digests)[digest] for digest in differing}
+            edits[name] = Change(name, before, after, edited=", ".join(sorted(pieces)))
+    return edits
+
+
+def platform_changes(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """What an older format did not record is not compared."""
+    return [str(change) for name, change in changes(saved, now).items() if name in saved]
+
+
 def _is_same(name: str, before: Any, after: Any) -> bool:
     if name in _NAMES and before and after:
-        if is_unsaved(before) or is_unsaved(after):  # Nothing to compare by, so the user's word is taken.
+        if is_unsaved(before) or is_unsaved(after):  # Only their code can be compared.
             return True
         if ":" in before and ":" in after:  # The file may have moved.
             return bool(before.rpartition(":")[2] == after.rpartition(":")[2])
@@ -56,7 +83,7 @@ def _is_same(name: str, before: Any, after: Any) -> bool:
 def require_resumable(manifest: Manifest, experiment: Experiment) -> None:
     changed = changed_settings(manifest, experiment)
     for name in ("algorithm", "seed", *experiment.algorithm.fixed_settings):
-        if name in changed:
+        if name in changed and not changed[name].edited:
             raise ConfigError(
                 f"Cannot resume: {changed[name]}. What was saved depends on it; start a new run to change it."
             )

@@ -22,6 +22,7 @@ class Facts:
     """What the driver knows of the run besides its counters. The manifest has each under the same name."""
 
     platform: dict[str, str]
+    sources: dict[str, dict[str, str]]
     recoveries: int
     chosen_until: int
     passed: bool

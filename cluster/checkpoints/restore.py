@@ -3,11 +3,10 @@
 A resume and a rollback both come through here. So does a new run, whose snapshot is empty.
 """
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from covey.cluster.checkpoints.changes import changed_settings, changes
+from covey.cluster.checkpoints.changes import changed_settings, platform_changes
 from covey.cluster.checkpoints.records import Snapshot, read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay, capacities, route
 from covey.cluster.planning.experiment import Experiment
@@ -24,8 +23,6 @@ from covey.learners.replay.credit import Credit
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import envs_by_shard
 
-log = logging.getLogger("covey")
-
 _NEW_ENVS = {"env", "env_args", "envs_per_actor", "native_envs", "schedule"}
 """After a change of one of these, every env begins a new episode."""
 _NEW_LAYOUT = {"shards", "actors", "envs_per_actor", "lag", "schedule"}
@@ -36,7 +33,9 @@ _NEW_LAYOUT = {"shards", "actors", "envs_per_actor", "lag", "schedule"}
 class Restored:
     schedule: Schedule
     platform: dict[str, str]
-    """The device, processor and versions that the learner found."""
+    """The device, processor and versions that the workers found."""
+    newly_inexact: list[str]
+    """Why the run is not exact from here on, if that is news."""
     same_replay: bool
     """Whether the shards hold the checkpoint's rows under the checkpoint's keys."""
 
@@ -72,12 +71,14 @@ def restore(
         fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
     )
     acting = [fleet.order(actor, "begin", actors[actor.index], snapshot.format) for actor in fleet.actors]
-    platform, *of_actors = fleet.read_all([learning, *acting], START_TIMEOUT + run.round_timeout)
+    asking = [fleet.order(actor, "platform") for actor in fleet.actors]
+    of_learner, *of_actors = fleet.read_all([learning, *acting], START_TIMEOUT + run.round_timeout)
+    platform, unlike = _common_platform(of_learner, fleet.read_all(asking))
     for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
         evaluator.setup_orders.append(build_evaluator(experiment, fleet, evaluator))
 
     reasons = [str(change) for change in changed.values() if not change.keeps_exact]
-    reasons += [str(change) for change in changes(saved.platform, platform).values()] if saved else []
+    reasons += [*unlike, *(platform_changes(saved.platform, platform) if saved else [])]
     reasons += [reason for of_actor in of_actors for reason in of_actor]
     if lacks_replay:
         reasons.append("the replay was left out of the checkpoint, so it warms up again")
@@ -86,8 +87,8 @@ def restore(
     if run.rules.inexact_because:  # Then no other reason is news.
         counters.mark_inexact(run.rules.inexact_because)
         reasons = []
-    for reason in dict.fromkeys(reasons):
-        log.warning("From here the run is not exact: %s.", reason)
+    reasons = list(dict.fromkeys(reasons))
+    for reason in reasons:
         counters.mark_inexact(reason)
 
     in_flight = InFlight(
@@ -98,7 +99,23 @@ def restore(
     schedule.evaluations.best = snapshot.best
     for candidate in snapshot.evaluating:
         schedule.evaluations.order(replace(candidate, weights=put(candidate.weights)))
-    return Restored(schedule, platform, same_replay)
+    return Restored(schedule, platform, reasons, same_replay)
+
+
+def _common_platform(
+    learner: dict[str, str], actors: list[dict[str, str]]
+) -> tuple[dict[str, str], list[str]]:
+    """The first actor's with the learner's device, and how any other worker's differs."""
+    platform = {"device": learner["device"], **actors[0]}
+    if learner["device"] != "cpu":  # Then its processor computes nothing.
+        learner = {key: value for key, value in learner.items() if not key.startswith("processor")}
+    others = {"the learner": learner} | {f"actor {index}": own for index, own in enumerate(actors)}
+    return platform, [
+        f"the {key} of {name} is '{value}', and that of actor 0 is '{platform[key]}'"
+        for name, own in others.items()
+        for key, value in own.items()
+        if value != platform[key]
+    ]
 
 
 def _actor_states(

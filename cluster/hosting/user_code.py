@@ -5,7 +5,6 @@ import importlib.util
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
@@ -83,11 +82,11 @@ def _sources_of(top: str) -> Iterator[tuple[str, _Source]]:
     if spec is None:
         return
     if spec.submodule_search_locations is None:
-        if spec.origin and spec.origin.endswith(".py") and _is_users(Path(spec.origin)):
+        if spec.origin and spec.origin.endswith(".py") and references.is_users(Path(spec.origin)):
             yield from _read(top, Path(spec.origin))
     elif spec.origin or top in sys.modules:  # Or any folder that shares a name with a word would count.
         folders = [Path(folder) for folder in spec.submodule_search_locations]
-        if all(map(_is_users, folders)):
+        if all(map(references.is_users, folders)):
             for folder in folders:
                 yield from _package(top, folder)
 
@@ -115,8 +114,3 @@ def _read(name: str, file: Path) -> Iterator[tuple[str, _Source]]:
 def _portable(file: Path) -> Path:
     folder = references.job_folder_of(file)
     return file.relative_to(folder) if folder == Path.cwd() else file.absolute()
-
-
-def _is_users(path: Path) -> bool:
-    is_installed = {"site-packages", "dist-packages", "py_modules_files"} & set(path.parts)
-    return not is_installed and not path.is_relative_to(sysconfig.get_path("stdlib"))

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from covey.cluster.observers.events import Observer, Point, Report, Result, RunInfo
+from covey.common.locations import as_argument
 
 LINE_EVERY = 5.0
 _BARS = "▁▂▃▄▅▆▇█"
@@ -33,7 +34,7 @@ def sparkline(values: list[float], width: int) -> str:
 
 class Display(Observer):
     def __init__(self) -> None:
-        self._console = Console(highlight=False, markup=False)
+        self._console = Console(highlight=False, markup=False, emoji=False)
         self._live: Live | None = None
         self._budget = self._steps = 0
         self._latest: dict[str, float] = {}
@@ -54,7 +55,7 @@ class Display(Observer):
         if config.get("preset", "off") != "off":
             self._say(f"Settings that were not given come from the preset '{config['preset']}'.")
         if config["tensorboard"]:
-            self._watch_command = f"tensorboard --logdir {shlex.quote(run.dir)}"
+            self._watch_command = f"tensorboard --logdir {shlex.quote(as_argument(run.dir))}"
             self._say(f"Watch it with: {self._watch_command}")
         if self._console.is_terminal:
             self._live = Live(

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import operator
 
 from covey.cluster.observers.events import Observer, Report, Result
 from covey.cluster.rundir.journal import Journal
@@ -20,8 +21,10 @@ def read_reports(storage: Storage) -> list[Report]:
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
-            reports.append(Report(row.pop("step"), row))
-        except (ValueError, KeyError):
+            report = Report(operator.index(row.pop("step")), row)
+            _line(report)  # Raises for a value that is neither a number nor a text.
+            reports.append(report)
+        except (ValueError, KeyError, TypeError, AttributeError):
             log.warning("Line %d of %s is damaged, and is left out.", number, METRICS)
     return reports
 

@@ -1,5 +1,6 @@
 """TensorBoard event files, written without torch and through the run's storage."""
 
+import html
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -33,13 +34,13 @@ class TensorBoard(Observer):
     def on_rewind(self, steps: int) -> None:
         """A session's start makes TensorBoard drop all events from its step on."""
         self._write(step=steps + 1 if steps else 0, session_log=SessionLog(status=SessionLog.START))
-        text = f"```toml\n{format_config(self._config).decode()}```"
+        text = format_config(self._config).decode()
         self._write(step=steps, summary=Summary(value=[_text("config", text), _hparams(self._config)]))
         self._journal.flush()
 
     def on_report(self, report: Report) -> None:
         values = [
-            _text(tag, value) if isinstance(value, str) else Summary.Value(tag=tag, simple_value=value)
+            _text(tag, value) if isinstance(value, str) else Summary.Value(tag=_utf8(tag), simple_value=value)
             for tag, value in report.metrics.items()
         ]
         if report.video:
@@ -56,12 +57,18 @@ class TensorBoard(Observer):
         self._journal.flush(now=True)
 
 
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
 def _text(tag: str, text: str) -> Any:
     value = Summary.Value(
-        tag=tag, metadata=SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+        tag=_utf8(tag), metadata=SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
     )
     value.tensor.dtype = types_pb2.DT_STRING
-    value.tensor.string_val.append(text.encode())
+    value.tensor.string_val.append(
+        _utf8(f"<pre>{html.escape(text, quote=False)}</pre>")
+    )  # Or it is read as Markdown.
     return value
 
 

@@ -1,6 +1,6 @@
 """A checked description of a run or a fit, and the files that follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from covey.actors.envs.arguments import store_arguments
@@ -8,6 +8,7 @@ from covey.actors.envs.batch import EnvRecipe
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.merging import run_values
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.storage import lasting_name
 from covey.common.metrics import Metric
 from covey.common.settings import plain
@@ -41,6 +42,7 @@ class Experiment:
     run: RunConfig
     recipe: EnvRecipe
     metrics: tuple[Metric, ...] = ()
+    sources: Sources = field(default_factory=dict)
 
     @property
     def spaces(self) -> Spaces:

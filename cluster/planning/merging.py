@@ -12,11 +12,14 @@
 
 import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from covey.cluster.planning.presets import Preset
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.reading import find_policy
+from covey.cluster.rundir.storage import LocalStorage
+from covey.cluster.rundir.user_files import relocated
 from covey.common import references
 from covey.common.config_file import read_config
 from covey.common.errors import ConfigError
@@ -33,7 +36,8 @@ def given_settings(
     algorithm: Any = None, env: Any = None, config: Location | None = None, /, **keywords: Any
 ) -> dict[str, Any]:
     """All that the user has said, with `algorithm` and `env` among it."""
-    given = read_config(config) if config is not None else {}
+    # The file may be a run's own config.toml.
+    given = {} if config is None else relocated(LocalStorage(Path(config).parent), read_config(config))
     if isinstance(algorithm, Algorithm):
         given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
         algorithm = type(algorithm)

@@ -95,7 +95,7 @@ class RunConfig(Settings):
     wait_for_resources: Annotated[Real, Field(ge=0, le=10**7)] = 0.0
     """Seconds to wait for a cluster that is too small to grow."""
     actor_threads: Threads = 1
-    """Torch threads of each actor. The bits depend on it."""
+    """Torch and BLAS threads of each actor. The bits depend on it."""
     learner_threads: Threads | None = None
     """Torch threads of the learner. The bits depend on it. Default: 1, or up to 8 for a heavy network."""
 

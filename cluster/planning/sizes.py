@@ -1,5 +1,8 @@
 """Refusing runs that cannot fit in memory, before they start."""
 
+import itertools
+import math
+
 from covey.actors.spaces.actions import MASK
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.memory import gibibytes, machine_memory, require_replay_fits
@@ -47,8 +50,39 @@ def require_fits(experiment: Experiment, on_this_machine: bool) -> None:
         return
     if replay:
         require_replay_fits(replay.capacity, transition_bytes(experiment), "The replay")
+    _require_learner_fits(experiment)
     if not run.inline and run.actors * WORKER_BYTES > machine_memory():
         raise ConfigError(
             f"{run.actors} actors need at least {gibibytes(run.actors * WORKER_BYTES)}, and this machine has "
             f"{gibibytes(machine_memory())}. Use fewer actors with more envs_per_actor, or a cluster."
         )
+
+
+def _require_learner_fits(experiment: Experiment) -> None:
+    """By the least that the hidden layers of the default network take."""
+    algorithm, replay = experiment.algorithm, experiment.algorithm.replay()
+    if algorithm.network is not None:
+        return
+    parts = experiment.spaces.parts.values()
+    widths = [
+        sum(math.prod(part.encoded_shape) for part in parts if part.channel_axes is None),
+        *algorithm.hidden,
+    ]
+    weights = sum(before * after for before, after in itertools.pairwise(widths))
+    rows = replay.batch_size if replay else 0
+    # Float32: a weight has a gradient and Adam's two moments, and an activation has a gradient.
+    for_weights, for_batch = 4 * 4 * weights, 4 * 2 * rows * sum(algorithm.hidden)
+    if for_weights + for_batch > machine_memory() and not _has_gpu(experiment):
+        batch = f", and {gibibytes(for_batch)} for a batch of {rows:,}" if rows else ""
+        raise ConfigError(
+            f"The learner needs at least {gibibytes(for_weights)} for {weights:,} weights "
+            f"({widths[0]:,} inputs, hidden = {list(algorithm.hidden)}){batch}. This machine has "
+            f"{gibibytes(machine_memory())}. "
+            f"Lower hidden{' or the batch size' if rows else ''}, or make the observation smaller."
+        )
+
+
+def _has_gpu(experiment: Experiment) -> bool:
+    import torch
+
+    return experiment.run.device != "cpu" and torch.cuda.is_available()

@@ -20,8 +20,10 @@ from covey.cluster.planning.merging import (
 )
 from covey.cluster.planning.presets import Preset, find_preset
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.sources import sources_of
 from covey.cluster.rundir.reading import find_policy
-from covey.common.errors import ConfigError
+from covey.common import references
+from covey.common.errors import ConfigError, explaining_exits
 from covey.common.metrics import Metric
 from covey.common.settings import require_known
 from covey.common.state import Columns
@@ -33,6 +35,7 @@ def plan(
     given: Mapping[str, Any], resumed: Mapping[str, Any] | None = None, metrics: Sequence[Metric] = ()
 ) -> Experiment:
     """`given` has the user's settings, `algorithm` and `env`. `resumed` is a saved run's config."""
+    references.forget_edited_files()
     settings = with_inherited(given, resumed)
     if "algorithm" not in settings or "env" not in settings:
         require_known(settings, ["algorithm", "env", *built_in_names()])
@@ -49,7 +52,8 @@ def plan(
     algorithm, run = build(kind, values, given), build(RunConfig, run_values(values, kind), given)
     algorithm.network_factory()
 
-    found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack)
+    with explaining_exits():
+        found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack)
     if found.vector_size not in (None, run.envs_per_actor) and "envs_per_actor" in settings:
         raise ConfigError(
             f"{source.name} makes a vector of {found.vector_size} envs, but envs_per_actor is "
@@ -59,8 +63,13 @@ def plan(
     run = run.replace(**_derived_defaults(run, algorithm, found.spaces, source))
     algorithm = algorithm.normalizing(found.spaces).fit(found.spaces, run.anneal_steps or run.steps)
     _require_consistent(run, algorithm)
+    sources = sources_of(source, algorithm)
     return Experiment(
-        algorithm, run, EnvRecipe(source, found.spaces, run.native_envs, run.action_mask), tuple(metrics)
+        algorithm,
+        run,
+        EnvRecipe(source, found.spaces, run.native_envs, run.action_mask),
+        tuple(metrics),
+        sources,
     )
 
 

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from covey.cluster.rundir.lock import LOCK, Lock, acquire
-from covey.cluster.rundir.reading import CONFIG, how_to_go_on, is_run, read_run_config
+from covey.cluster.rundir.reading import CONFIG, how_to_go_on, is_run, read_run_config, write_run_config
 from covey.cluster.rundir.storage import Storage, open_storage
-from covey.common.config_file import format_config
-from covey.common.errors import ConfigError, TrainingError
+from covey.common.errors import ConfigError, CoveyError, TrainingError
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,26 @@ def claim_new(
         lock = _locked(storage, stack)
         require_empty(storage)
         stack.enter_context(_gone_if_refused(storage, absent))
-        storage.write(CONFIG, format_config(config))
+        write_run_config(storage, config)
     return Claim(storage, lock, is_new=True)
 
 
 def claim_existing(storage: Storage, stack: ExitStack) -> Claim:
-    return Claim(storage, _locked(storage, stack), is_new=False)
+    with writing_to(storage, ConfigError):
+        lock = _locked(storage, stack)
+        storage.write(CONFIG, storage.read(CONFIG))  # Finds a full disk before any worker starts.
+    return Claim(storage, lock, is_new=False)
+
+
+@contextmanager
+def writing_to(storage: Storage, kind: type[CoveyError]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(
+            f"Cannot write to {storage.location}: {error.strerror or error}. Mend that, or copy the run to "
+            "another place and resume it there."
+        ) from None
 
 
 @contextmanager

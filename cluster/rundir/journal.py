@@ -3,7 +3,7 @@
 import logging
 import time
 
-from covey.cluster.rundir.storage import LocalStorage, Storage
+from covey.cluster.rundir.storage import LocalStorage, NotOurs, Storage
 
 log = logging.getLogger("covey")
 
@@ -40,6 +40,8 @@ class Journal:
             return
         try:
             self._write_out()
+        except NotOurs:  # The run reports that itself.
+            self._unwritten.clear()
         except OSError as error:
             if not self._is_failing:
                 log.warning(self._complaint, self._name, error)
@@ -50,7 +52,11 @@ class Journal:
 
     def _write_out(self) -> None:
         if isinstance(self._storage, LocalStorage):
-            with (self._storage.root / self._name).open("ab", buffering=0) as file:
+            self._storage.guard.check()
+            path = self._storage.root / self._name
+            if "/" in self._name:
+                path.parent.mkdir(exist_ok=True)
+            with path.open("ab", buffering=0) as file:
                 size = file.tell()
                 if file.write(self._unwritten) != len(self._unwritten):
                     file.truncate(size)

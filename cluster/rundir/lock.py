@@ -159,7 +159,7 @@ class _Lease:
 
     def _is_ours(self) -> bool:
         lease = _read_lease(self._storage)
-        return lease is None or lease["token"] == self._token
+        return lease is not None and lease["token"] == self._token
 
     def _renew(self) -> None:
         owner = {"token": self._token, "host": socket.gethostname(), "pid": os.getpid()}

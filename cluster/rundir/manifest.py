@@ -92,6 +92,8 @@ class Manifest(Stored):
     config: dict[str, Any]
     spaces: dict[str, Any]
     platform: dict[str, str]
+    sources: dict[str, dict[str, str]]
+    """Digests of the code of the env, the network and the algorithm. Empty if they are not known."""
     policy: File
     best: File | None
     learner: File

@@ -4,16 +4,18 @@ import json
 import logging
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from covey.cluster.rundir.lock import is_held
 from covey.cluster.rundir.manifest import BEST, POLICY, at_step, committed
 from covey.cluster.rundir.storage import Storage, open_folder_of, open_storage, path_of
+from covey.cluster.rundir.user_files import relocated, remember_paths
 from covey.common import references
-from covey.common.config_file import parse_config
+from covey.common.config_file import format_config, parse_config
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.formats import is_fit
-from covey.common.locations import Location, split_query
+from covey.common.locations import Location, as_argument, split_query
 from covey.common.settings import parse_count
 from covey.learners.policy_file import PolicyFile, weights_sha256
 
@@ -49,12 +51,24 @@ def open_run(location: Location) -> Storage:
 
 
 def read_run_config(storage: Storage) -> dict[str, Any]:
-    return parse_config(storage.read(CONFIG), path_of(storage, CONFIG))
+    where = path_of(storage, CONFIG)
+    config = parse_config(storage.read(CONFIG), where)
+    if "algorithm" not in config:
+        raise ConfigError(
+            f"{where} is empty or cut short: it names no algorithm. Put it back from a copy. The field "
+            "'config' in a checkpoint's manifest.json has the same settings."
+        )
+    return relocated(storage, config)
+
+
+def write_run_config(storage: Storage, config: Mapping[str, Any]) -> None:
+    storage.write(CONFIG, format_config(config))
+    remember_paths(storage, config)
 
 
 def how_to_go_on(config: Mapping[str, Any], location: str) -> str:
     """The command that continues the run, or trains on from the fit."""
-    location = f"./{location}" if location.startswith("-") else location
+    location = as_argument(location)
     if not is_fit(config):
         return shlex.join(["covey", "resume", location])
     env = [config["algorithm"], "ENV"] if references.is_unsaved(config["env"]) else []
@@ -110,13 +124,13 @@ def read_policy(storage: Storage, checkpoint: str | int = "last") -> PolicyFile:
     name = {"last": POLICY, "best": BEST}.get(str(checkpoint).lower())
     if name is None:
         steps = parse_count(checkpoint, "checkpoint is 'last', 'best' or a step")
-        return at_step(storage, steps).policy(storage)
+        return _relocated(storage, at_step(storage, steps).policy(storage))
     if not storage.exists(name):
         when = (
             "with the first checkpoint" if name == POLICY else "with the first checkpoint after an evaluation"
         )
         raise CheckpointError(f"{storage.location} has no {name}. It is written {when}.")
-    return PolicyFile.from_bytes(storage.read(name), path_of(storage, name))
+    return _relocated(storage, PolicyFile.from_bytes(storage.read(name), path_of(storage, name)))
 
 
 def find_policy(location: Location, checkpoint: str | int = "last") -> PolicyFile:
@@ -128,4 +142,13 @@ def find_policy(location: Location, checkpoint: str | int = "last") -> PolicyFil
     storage, name = open_folder_of(location)
     if not storage.exists(name):
         raise ConfigError(f"There is no file {path_of(storage, name)}.")
-    return PolicyFile.from_bytes(storage.read(name), path_of(storage, name))
+    return _relocated(storage, PolicyFile.from_bytes(storage.read(name), path_of(storage, name)))
+
+
+def _relocated(storage: Storage, file: PolicyFile) -> PolicyFile:
+    described = file.description
+    moved = relocated(storage, {"algorithm": described.algorithm, "env": described.env})
+    return replace(
+        file,
+        description=described.model_copy(update=moved | {"settings": relocated(storage, described.settings)}),
+    )

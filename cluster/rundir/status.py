@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from covey.cluster.rundir.reading import STATUS
-from covey.cluster.rundir.storage import LocalStorage, Storage
+from covey.cluster.rundir.storage import LocalStorage, NotOurs, Storage
 
 log = logging.getLogger("covey")
 
@@ -35,6 +35,8 @@ class StatusFile:
                 self._storage.write(
                     STATUS, json.dumps(status, indent=1).encode(), durable=status["state"] != "running"
                 )
+            except NotOurs:  # The run reports that itself.
+                return
             except OSError as error:
                 if not self._is_failing:
                     log.warning("Could not write %s, and will try again: %s", STATUS, error)

@@ -109,6 +109,7 @@ class LocalStorage:
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
+            self.guard.check()
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate, Evaluations
 from covey.cluster.schedules.schedule import InFlight, RoundResult
@@ -24,9 +25,11 @@ from covey.learners.replay.spec import apportion
 
 @dataclass(frozen=True)
 class _Ordered:
+    round: int
     steps: int
     episodes: int
     tally: Tally
+    digests: list[str]
     shards: list[Order]
     learner: Order
 
@@ -71,7 +74,10 @@ class Lockstep:
         learning = fleet.order(fleet.learner, "learn", progress, moments, *data, payloads=2)
         self._weights.append(learning.payloads[0])
         self._priorities.append(learning.payloads[1])
-        self._ordered.append(_Ordered(counters.steps, counters.episodes, tally, sampling, learning))
+        digests = [report.digest for report in reports]
+        self._ordered.append(
+            _Ordered(counters.rounds, counters.steps, counters.episodes, tally, digests, sampling, learning)
+        )
         counters.rounds += 1
         return settled
 
@@ -109,8 +115,10 @@ class Lockstep:
             updated: LearnerReport = self._fleet.read(ordered.learner)
             if updated.inexact_because:
                 self.counters.mark_inexact(updated.inexact_because)
+            digest = RoundDigest(ordered.round, ordered.steps, ordered.digests, updated.digest)
+            tally = ordered.tally | updated.tally
             settled.append(
-                RoundResult(ordered.steps, ordered.episodes, updated.updates, ordered.tally | updated.tally)
+                RoundResult(ordered.steps, ordered.episodes, updated.updates, tally, digest=digest)
             )
         return settled
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Evaluations
 from covey.cluster.workers.fleet import Fleet, Member
@@ -22,6 +23,8 @@ class RoundResult:
     tally: Tally
     totals: dict[str, int] = field(default_factory=dict)
     """By tag, counts since the run began."""
+    digest: RoundDigest | None = None
+    """None from a schedule whose rounds cannot be played again."""
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.actors.rollout import Rollout
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.memory import exempt_imports_from_collection
+from covey.cluster.workers.platform import describe_platform
+from covey.cluster.workers.process import exempt_imports_from_collection
 from covey.cluster.workers.reports import ActorReport
 from covey.cluster.workers.runtime import Handle, WorkerLost
 from covey.cluster.workers.states import ActorState
+from covey.common.digests import digest_of
 from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
 from covey.common.metrics import Gauges, Tally
 from covey.common.seeding import Globals, derive_seed
@@ -69,6 +71,9 @@ class ActorWorker:
         self._globals.set_state(state.globals)
         return inexact_because
 
+    def platform(self) -> dict[str, str]:
+        return describe_platform()
+
     def act(self, progress: Progress, weights: Columns) -> tuple[ActorReport, Any]:
         """One rollout, whose items are the payload."""
         return self._collect(progress, weights)
@@ -116,9 +121,8 @@ class ActorWorker:
             tally["charts/episodic_length"] = (sum(lengths), len(finished))
         if chance is not None:
             tally["charts/epsilon"] = (float(epsilon.mean()), 1)
-        return ActorReport(
-            rollout.steps, len(finished), crashes, {}, self._moments(rollout), tally, {}
-        ), items
+        moments, digest = self._moments(rollout), _digest(rollout)
+        return ActorReport(rollout.steps, len(finished), crashes, {}, moments, tally, {}, digest), items
 
     def _push(self, push: Push, *request: Any) -> tuple[dict[int, int], dict[int, WorkerLost]]:
         """Returns how many items went to each shard, and the shards that did not take them."""
@@ -161,3 +165,9 @@ class ActorWorker:
     def close(self) -> None:
         with self._globals.active():
             self._envs.close()
+
+
+def _digest(rollout: Rollout) -> str:
+    finals = (column for final in rollout.finals.values() for column in final.values())
+    flags = (rollout.terminated, rollout.truncated, rollout.valid)
+    return digest_of([*rollout.inputs.values(), *finals, rollout.action, rollout.reward, *flags])

@@ -1,8 +1,6 @@
 """The learner: merges the actors' statistics, makes a round's updates, and gives the new weights."""
 
 import copy
-import importlib.metadata
-import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +9,11 @@ import torch
 
 from covey.actors.moments import Moments
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.memory import exempt_imports_from_collection, keep_freed_memory
+from covey.cluster.workers.platform import describe_platform
+from covey.cluster.workers.process import exempt_imports_from_collection, keep_freed_memory
 from covey.cluster.workers.reports import LearnerReport
 from covey.cluster.workers.states import LearnerState
+from covey.common.digests import digest_of
 from covey.common.errors import TrainingError
 from covey.common.formats import with_new_keys
 from covey.common.metrics import Gauges, tally_of
@@ -64,16 +64,8 @@ class LearnerWorker:
             self._learner = self._algorithm.learner(self._updater, self._generator)
         if state is not None:
             self._restore(state, format)
-        is_gpu = self._device.type == "cuda"
-        processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-        versions = {
-            name: importlib.metadata.version(name) for name in ("covey", "gymnasium", "numpy", "torch")
-        }
-        return {
-            "device": torch.cuda.get_device_name() if is_gpu else "cpu",
-            "processor": processor,
-            **versions,
-        }, self._weights()
+        device = torch.cuda.get_device_name() if self._device.type == "cuda" else "cpu"
+        return {"device": device, **describe_platform()}, self._weights()
 
     def _restore(self, state: LearnerState, format: int) -> None:
         fresh = self.snapshot()[1]
@@ -103,7 +95,9 @@ class LearnerWorker:
         }
         tally |= tally_of(numbers)
         priorities = None if learned.priorities is None else _by_shard(learned.priorities, data)
-        return LearnerReport(updater.updates, tally, updater.inexact_reason), self._weights(), priorities
+        weights = self._weights()
+        report = LearnerReport(updater.updates, tally, updater.inexact_reason, digest_of(weights.values()))
+        return report, weights, priorities
 
     def _weights(self) -> Columns:
         weights = self._policy.get_weights()

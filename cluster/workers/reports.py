@@ -17,6 +17,8 @@ class ActorReport:
     tally: Tally
     unreachable: dict[int, str]
     """The shards that did not take their items, and why."""
+    digest: str = ""
+    """Of the rollout."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class LearnerReport:
     """Since the run began."""
     tally: Tally
     inexact_because: str | None
+    digest: str
+    """Of the new weights."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from covey.cluster.planning.memory import explaining_memory
 from covey.common import references
+from covey.common.errors import explaining_exits
 
 
 class WorkerLost(Exception):
@@ -68,6 +70,10 @@ class Host:
         self._recovery = -1
 
     def call(self, recovery: int, method: str, payloads: int, *args: Any) -> tuple[Any, ...]:
+        with explaining_exits(), explaining_memory():
+            return self._call(recovery, method, payloads, *args)
+
+    def _call(self, recovery: int, method: str, payloads: int, *args: Any) -> tuple[Any, ...]:
         started = time.perf_counter()
         if method == "reset":
             self._reset(recovery)

@@ -1,16 +1,19 @@
 """The `covey` command. This file imports nothing heavy, so that `covey --help` answers at once."""
 
 import importlib
+import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import TextIO
 
 from covey.common.errors import ConfigError, CoveyError, suggest
 
 COMMANDS = {
     "train": ("training", "train an agent: covey train ppo CartPole-v1"),
     "resume": ("training", "continue a run from its newest checkpoint"),
+    "verify": ("training", "play a stretch of a run again, and compare the bits"),
     "status": ("inspecting", "show where a run stands"),
     "eval": ("policies", "play greedy episodes with a run's policy"),
     "check": ("inspecting", "try an environment in seconds, without Ray"),
@@ -20,6 +23,9 @@ COMMANDS = {
     "submit": ("submitting", "run a command on a Ray cluster, as a job"),
 }
 """Each command's module, and its summary."""
+
+_SIGPIPE = 13
+"""Windows has no such name."""
 
 _HELP = "\n".join(
     [
@@ -33,6 +39,24 @@ _HELP = "\n".join(
         "`covey COMMAND --help` lists a command's flags, and `covey --version` gives the version.",
     ]
 )
+
+
+def console() -> int:
+    """The command as a process of its own, whose string hashes it pins: a set's order depends on them."""
+    if (
+        "PYTHONHASHSEED" not in os.environ
+        and os.name == "posix"
+        and sys.argv[1:2]
+        and sys.argv[1] in COMMANDS
+    ):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, "PYTHONHASHSEED": "0"})
+    try:
+        status = main()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+        return 128 + _SIGPIPE
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,6 +80,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except Exception:
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) and _is_closed(sys.stdout):
+            raise
         traceback.print_exc()
         return 1
+
+
+def _is_closed(stream: TextIO) -> bool:
+    """Whether its reader has gone. An env's own pipe can break too, and that is an error like any."""
+    try:
+        print(file=stream, flush=True)
+    except BrokenPipeError:
+        return True
+    return False

@@ -116,7 +116,7 @@ def _is_relative(location: str) -> bool:
 def _checked(command: Sequence[str]) -> dict[str, Any]:
     """The settings of a command that trains, as far as they can be known here."""
     name, *arguments = command
-    if name == "resume":
+    if name in ("resume", "verify"):
         given = training.peek(training.resume_parser(), arguments)
         if _is_relative(given.get("run", "")):
             raise ConfigError(

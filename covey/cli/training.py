@@ -1,4 +1,4 @@
-"""`covey train` and `covey resume`. Their flags depend on the algorithm, so that is found first."""
+"""`covey train`, `resume` and `verify`. Their flags depend on the algorithm, so that is found first."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -110,3 +110,33 @@ def run_resume(arguments: Sequence[str]) -> int:
     given = read_flags(resume_parser(), arguments, (saved | first).get("algorithm"), is_new=False)
     api.resume(given.pop("run"), **given)
     return 0
+
+
+def run_verify(arguments: Sequence[str]) -> int:
+    parser = Parser(
+        "verify",
+        "Play a run again up to its last checkpoint, and compare every round. It changes nothing in the run. "
+        "The exit status is 1 if a round differs.",
+    )
+    parser.add_argument("run", metavar="RUN", help="the run's directory")
+    parser.add_argument(
+        "--from",
+        dest="from_step",
+        metavar="STEP",
+        help="a checkpoint's step, or 0 for the start; default: the checkpoint before the last",
+    )
+    for name in ("env", "network", "algorithm"):
+        parser.add_argument(
+            f"--{name}", metavar="file.py:Name", help=f"the {name}, if the run cannot find it"
+        )
+    placing = {"inline", "address", "device"}
+    parser.add_settings(
+        "where it runs; default: as the run did",
+        RunConfig,
+        None,
+        skip=RunConfig.model_fields.keys() - placing,
+    )
+    given = parser.read(arguments)
+    verification = api.verify(given.pop("run"), **given)
+    print(verification)
+    return 0 if verification else 1

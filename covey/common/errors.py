@@ -2,7 +2,9 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class CoveyError(Exception):
@@ -37,3 +39,16 @@ def require_extra(purpose: str, extra: str, *modules: str) -> None:
         raise ConfigError(
             f"{purpose} needs covey's '{extra}' extra. In covey's checkout, run: pip install '.[{extra}]'"
         )
+
+
+@contextmanager
+def explaining_exits() -> Iterator[None]:
+    """Around users' code, whose `sys.exit(0)` would pass for a run that ended well."""
+    try:
+        yield
+    except SystemExit as exit_:
+        frame = traceback.extract_tb(exit_.__traceback__)[-1]
+        raise TrainingError(
+            f"{frame.filename}, line {frame.lineno}, called sys.exit({exit_.code!r}). An env ends an "
+            "episode by returning terminated, and an observer can stop the run."
+        ) from exit_

@@ -53,7 +53,7 @@ StoredKind = TypeVar("StoredKind", bound=Stored)
 
 
 def _manifest_from_1(fields: State) -> State:
-    return {"lost_transitions": 0, "stale_transitions": 0, **fields}
+    return {"lost_transitions": 0, "stale_transitions": 0, "sources": {}, **fields}
 
 
 _UPGRADES: dict[tuple[Part, int], Callable[[State], State]] = {

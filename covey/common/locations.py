@@ -39,3 +39,8 @@ def open_uri(uri: str) -> tuple[Any, str]:
 
 def has_real_folders(filesystem: Any) -> bool:
     return filesystem.type_name not in ("s3", "gcs", "abfs")
+
+
+def as_argument(location: str) -> str:
+    """So that a command does not take it for a flag."""
+    return f"./{location}" if location.startswith("-") else location

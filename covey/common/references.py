@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import sys
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +20,8 @@ _JOB_FOLDER = re.compile(r".*/working_dir_files/[^/]+")
 _loaded: dict[str, str] = {}
 """For each file that this process has loaded, as it was written, the name of its module."""
 _adopted: dict[str, str] = {}
+_texts: dict[str, tuple[Path, bytes]] = {}
+"""By module, the file that it was loaded from and what that held."""
 
 
 def unsaved(value: object) -> str:
@@ -100,6 +103,20 @@ def refer(value: Any) -> str:
     return lasting(f"{file}:{name}") if loose else f"{module.__name__}:{name}"
 
 
+def is_users(path: Path) -> bool:
+    """Whether it lies outside the installed libraries."""
+    is_installed = {"site-packages", "dist-packages", "py_modules_files"} & set(path.parts)
+    return not is_installed and not path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def forget_edited_files() -> None:
+    """So that a run that is planned now gets the code that is there now."""
+    for name, (path, text) in list(_texts.items()):
+        if not path.is_file() or path.read_bytes() != text:
+            del _texts[name]
+            sys.modules.pop(name, None)
+
+
 def loaded_files() -> dict[str, str]:
     return dict(_loaded)
 
@@ -123,20 +140,39 @@ def _load_file(path: Path) -> ModuleType:
     _add_to_path(os.getcwd())
     root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
     if root != path.parent:  # Part of a package, whose other modules it may import.
-        _add_to_path(str(root))
-        return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
-    _add_to_path(str(path.parent))  # For the file's own imports of its neighbours.
+        _add_before_cwd(str(root))
+        module = importlib.import_module(
+            ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        )
+        if not path.samefile(module.__file__ or os.devnull):
+            raise ConfigError(
+                f"{path} cannot be loaded, since {module.__name__} is imported from {module.__file__}. "
+                f"Use a new process in {root}."
+            )
+        return module
+    _add_before_cwd(str(path.parent))  # For the file's own imports of its neighbours.
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    text = path.read_bytes()
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        # Not through the loader, whose cached bytecode misses an edit within the same second.
+        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
+    _texts[name] = path, text
     return module
 
 
 def _add_to_path(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)
+
+
+def _add_before_cwd(folder: str) -> None:
+    """The working directory may be another copy of the project, whose modules have the same names."""
+    if folder not in sys.path:
+        sys.path.insert(
+            min(place for place, entry in enumerate(sys.path) if entry in ("", os.getcwd())), folder
+        )

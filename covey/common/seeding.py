@@ -1,13 +1,16 @@
 """Every random stream of a run, derived from its one seed."""
 
+import functools
 import hashlib
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 from covey.common.state import State
 
@@ -30,7 +33,7 @@ def derive_generator(seed: int, *path: int | str) -> np.random.Generator:
 
 
 class Globals:
-    """One worker's own `random`, `np.random` and torch generators, and torch's thread count.
+    """One worker's own `random`, `np.random` and torch generators, and its torch and BLAS thread counts.
 
     Users' environments and networks draw from these. Swapping them in around each call makes workers
     that share a process behave as if each had its own, and leaves the caller's untouched.
@@ -46,6 +49,10 @@ class Globals:
         with _SWAPPING:
             outer = _read_globals()
             outer_threads = _swap_threads(self._threads)
+            outer_blas = [(blas, blas.get_num_threads()) for blas in _blas_libraries(len(sys.modules))]
+            _set_blas_threads(
+                (blas, self._threads) for blas, threads in outer_blas if threads != self._threads
+            )
             if self._state is None:
                 _seed_globals(self._seed)
             else:
@@ -56,12 +63,24 @@ class Globals:
                 self._state = _read_globals()
                 _write_globals(outer)
                 _swap_threads(outer_threads)
+                _set_blas_threads((blas, threads) for blas, threads in outer_blas if threads != self._threads)
 
     def get_state(self) -> State | None:
         return self._state
 
     def set_state(self, state: State | None) -> None:
         self._state = state
+
+
+@functools.lru_cache(maxsize=1)
+def _blas_libraries(modules: int) -> list[Any]:
+    """The search is slow, so it is repeated only when the number of imported `modules` has changed."""
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def _set_blas_threads(counts: Iterable[tuple[Any, int]]) -> None:
+    for blas, threads in counts:
+        blas.set_num_threads(threads)
 
 
 # The driver does without torch, so torch's part applies only where something has imported it.

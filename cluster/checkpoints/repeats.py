@@ -1,0 +1,69 @@
+"""Comparing each round that is played again, after a rollback or a resume, with the first time."""
+
+import logging
+
+from covey.cluster.observers.events import Observer
+from covey.cluster.observers.hub import Hub
+from covey.cluster.rundir.digests import DIGESTS, DigestFile, RoundDigest, read_digests
+from covey.cluster.rundir.storage import Storage
+from covey.cluster.schedules.counters import Counters
+
+log = logging.getLogger("covey")
+
+
+class RepeatCheck:
+    """It sees what no look at an env can: native state, threads, clocks, another processor."""
+
+    def __init__(self, storage: Storage, from_round: int | None) -> None:
+        """`from_round` is that of the checkpoint that the run goes on from. None if it starts afresh."""
+        self._earlier: dict[int, RoundDigest] = {}
+        """By round, what the run gave while it was exact."""
+        if from_round is None:  # Its settings and its code may be other ones now.
+            storage.delete(DIGESTS)
+        else:
+            self._earlier = {old.round: old for old in read_digests(storage, from_round) if old.exact}
+        self._checked = -1
+        self._writer = Hub([_Writer(DigestFile(storage))], stop=lambda reason: None)
+
+    def is_pending(self, rounds: int) -> bool:
+        """Whether any of the first `rounds` rounds has been played before, and has yet to be compared."""
+        return self._checked + 1 < rounds and self._checked + 1 in self._earlier
+
+    def rewind(self, rounds: int) -> None:
+        self._checked = rounds - 1
+
+    def check(self, digest: RoundDigest, counters: Counters) -> None:
+        self._checked, earlier = digest.round, self._earlier.get(digest.round)
+        if earlier and not counters.inexact and (worker := earlier.first_difference(digest)):
+            reason = (
+                f"round {digest.round:,} (step {earlier.steps:,}) was played again, and {worker} gave "
+                "another result. `covey check` finds the usual causes in an env"
+            )
+            log.warning("From here the run is not exact: %s.", reason)
+            counters.mark_inexact(reason)
+        digest = digest._replace(exact=not counters.inexact)
+        if digest.exact:
+            self._earlier[digest.round] = digest
+        self._writer.send("on_digest", digest)
+
+    def forget_before(self, round_: int) -> None:
+        """No rollback will go that far back. It also has the digests so far uploaded."""
+        self._earlier = {number: digest for number, digest in self._earlier.items() if number >= round_}
+        self._writer.send("on_checkpoint", 0)
+
+    def close(self) -> None:
+        self._writer.send("on_checkpoint", 0)
+        self._writer.close(hurry=False)
+
+
+class _Writer(Observer):
+    """On an observer's thread, since an upload can be slow."""
+
+    def __init__(self, file: DigestFile) -> None:
+        self._file = file
+
+    def on_digest(self, digest: RoundDigest) -> None:
+        self._file.append(digest)
+
+    def on_checkpoint(self, steps: int) -> None:
+        self._file.flush()
