@@ -59,10 +59,10 @@ def steady(algorithm: str, actors: int, seconds: float = 12, **more: Any) -> dic
         tempfile.TemporaryDirectory() as folder,
         covey.start(algorithm, Sleepy, actors=actors, dir=folder, **settings) as run,
     ):
-        standing, marks = run._standing, []
+        status, marks = run._context.status, []
         for report in run:
-            used = report.steps - standing.counters.stale_transitions
-            marks.append((time.perf_counter(), used, standing.updates, time.process_time()))
+            used = report.steps - status.counters.stale_transitions
+            marks.append((time.perf_counter(), used, status.updates, time.process_time()))
             if len(marks) > 4 and marks[-1][0] - marks[1][0] > seconds + 2:
                 break
     start = next(mark for mark in marks[1:] if mark[0] >= marks[1][0] + 2)

@@ -1,6 +1,7 @@
 """TensorBoard event files, written without torch and through the run's storage."""
 
 import html
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -66,9 +67,9 @@ def _text(tag: str, text: str) -> Any:
         tag=_utf8(tag), metadata=SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
     )
     value.tensor.dtype = types_pb2.DT_STRING
-    value.tensor.string_val.append(
-        _utf8(f"<pre>{html.escape(text, quote=False)}</pre>")
-    )  # Or it is read as Markdown.
+    if not re.fullmatch(r"[^\W_]+( [^\W_]+)*", text):  # Anything but plain words would be read as Markdown.
+        text = f"<pre>{html.escape(text, quote=False)}</pre>"
+    value.tensor.string_val.append(_utf8(text))
     return value
 
 

@@ -105,7 +105,7 @@ def test_defaults_follow_a_resume_that_changes_the_schedule_or_the_fleet():
     assert resumed("ppo", {}, {"schedule": "async"}).lag == 4
     assert resumed("ppo", {"schedule": "async"}, {"schedule": "lockstep"}).lag == 1
     assert resumed("ppo", {"schedule": "async", "lag": 2}, {"schedule": "async"}).lag == 2
-    assert resumed("dqn", {"lag": 0}, {"schedule": "async"}).is_async
+    assert resumed("dqn", {"lag": 0}, {"schedule": "async"}).schedule == "async"
     assert resumed("dqn", {"schedule": "async"}, {"envs_per_actor": 64}).sample_slack is None
 
 

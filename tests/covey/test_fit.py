@@ -208,6 +208,7 @@ def test_a_fit_is_an_ordinary_run(cli, algorithm):
         "policy.safetensors",
         "metrics.jsonl",
         "experiment.log",
+        "paths.json",
         "events.out",
     }
     assert [step for step, _ in series("b", "losses/grad_norm")] == [1, 2, 3]
