@@ -102,10 +102,10 @@ def write_project(folder):
     return folder
 
 
-def local_twin(command, folder, **options):
+def local_twin(command, folder, flag, **options):
     """The hash of a run on this machine from the same config.toml, and of as many steps."""
     twin, steps = f"{folder}-twin", covey.status(folder)["steps"]
-    config = ["--config", folder / "config.toml", "--address", "local"]
+    config = ["--config", folder / "config.toml", "--address", "local", flag]
     ended(command("train", *config, "--steps", steps, "--dir", twin, **options))
     return covey.status(twin)["weights_sha256"]
 
@@ -129,8 +129,9 @@ def whole_again(folder, before, lost):
     return status_once(folder, is_whole)
 
 
+@pytest.mark.parametrize("twin", ["--inline", pytest.param("--no-inline", marks=SLOW)])
 def test_a_run_over_two_nodes_has_the_local_hash_though_a_node_and_the_users_files_go(
-    cluster, command, tmp_path
+    cluster, command, tmp_path, twin
 ):
     folder, project = tmp_path / "run", write_project(tmp_path / "project")
     settings = [*flags(OWN), *ENDLESS, "--checkpoint-every", 1_000, "--dir", folder]
@@ -157,7 +158,7 @@ def test_a_run_over_two_nodes_has_the_local_hash_though_a_node_and_the_users_fil
     status = covey.status(folder)
     assert status["exact"]
     assert status["recoveries"] >= 1
-    assert status["weights_sha256"] == local_twin(command, folder, cwd=write_project(project))
+    assert status["weights_sha256"] == local_twin(command, folder, twin, cwd=write_project(project))
     assert cluster.token not in output
     assert not any(cluster.token.encode() in file.read_bytes() for file in folder.glob("*.*"))
 

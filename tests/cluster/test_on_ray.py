@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import signal
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -218,7 +219,9 @@ def test_a_slow_learner_holds_the_actors_back(fresh):
     assert run.result.updates * 32 / (inserted - 200) == pytest.approx(0.5, abs=0.01)
 
 
-def test_the_warehouse_trains_with_both_algorithms_and_no_wrapper(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("inline", [True, pytest.param(False, marks=SLOW)], ids=["inline", "on Ray"])
+def test_the_warehouse_trains_with_both_algorithms_and_no_wrapper(tmp_path, monkeypatch, capsys, inline):
+    monkeypatch.setattr(covey, "train", partial(covey.train, inline=inline))
     monkeypatch.chdir(tmp_path)
     runpy.run_path(ROOT / "examples/warehouse.py", run_name="__main__")
     printed = capsys.readouterr().out

@@ -180,7 +180,7 @@ def test_two_shards_become_three_with_the_same_items_and_priorities(fresh, steps
     ],
 )
 def test_safe_changes_are_reported_and_the_changed_run_resumes_exactly(fresh, tmp_path, capsys, change):
-    folder = stopped_at(1_000, **fresh(**FULL_DQN, steps=5_000, checkpoint_every=400)).dir
+    folder = stopped_at(1_000, **fresh(**FULL_DQN, steps=2_400, checkpoint_every=400)).dir
     straight = covey.resume(shutil.copytree(folder, tmp_path / "copy"), **change)
     assert f"{next(iter(change))} was" in capsys.readouterr().err
     stopped_at(1_500, dir=folder, resume=True, **change)
