@@ -17,7 +17,7 @@ from covey.cluster.observers.hub import ObserverLike, as_observer
 from covey.cluster.opening import Opened, open_training
 from covey.cluster.planning.experiment import policy_file
 from covey.cluster.rundir.claim import writing_to
-from covey.cluster.rundir.reading import read_policy, write_run_config
+from covey.cluster.rundir.reading import how_to_go_on, read_policy, write_run_config
 from covey.cluster.workers.fleet import Fleet
 from covey.common.errors import CoveyError, TrainingError
 from covey.common.interrupts import Interrupter
@@ -98,7 +98,7 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
         yield None
         return
     with ExitStack() as stack:
-        runtime = connect(experiment.run)
+        runtime = connect(experiment.run, how_to_go_on(experiment.stored(), storage.location))
         stack.callback(runtime.close)
         context.signals.install()  # Ray has put its own in place.
         fleet = Fleet(runtime, experiment.run)

@@ -123,6 +123,11 @@ def finish(process, timeout=300):
         process.kill()
 
 
+def hash_of_a(seed):
+    """`hash("a")` in a Python that was started with this PYTHONHASHSEED."""
+    return int(finish(launch("-S", "-c", "print(hash('a'))", env=os.environ | {"PYTHONHASHSEED": str(seed)})))
+
+
 def wait_until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (value := condition()):

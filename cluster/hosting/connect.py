@@ -9,7 +9,12 @@ import cloudpickle
 
 from covey.cluster.hosting.job import is_job
 from covey.cluster.hosting.joining import joined, require_address
-from covey.cluster.hosting.local_ray import caller_has_ray, local_ray
+from covey.cluster.hosting.local_ray import (
+    caller_has_ray,
+    fixed_hash_seed,
+    local_ray,
+    without_unhandled_errors,
+)
 from covey.cluster.hosting.placement import demands, total
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.planning.experiment import Experiment
@@ -22,7 +27,7 @@ log = logging.getLogger("covey")
 
 
 def preflight(experiment: Experiment) -> None:
-    """Every refusal that needs no cluster."""
+    """Makes the checks that need no running Ray."""
     run = experiment.run
     if run.address:
         require_address(run.address)
@@ -55,26 +60,37 @@ def _address(run: RunConfig) -> str | None:
     return os.environ["RAY_ADDRESS"] if is_job() else run.address or None
 
 
-def connect(run: RunConfig) -> Runtime:
+def connect(run: RunConfig, resume_command: str | None = None) -> Runtime:
+    """`resume_command` is shown to the user if Ray itself dies."""
     if run.inline:
         return InlineRuntime()
-    code = UserCode()
+    code, advice = UserCode(), f"Continue with: {resume_command}" if resume_command else "Try again."
     with ExitStack() as stack:
-        if not caller_has_ray():
-            address = _address(run)
-            stack.enter_context(joined(address) if address else _private_ray(run))
+        stack.enter_context(without_unhandled_errors())
+        worker_variables = fixed_hash_seed()
+        if caller_has_ray():
+            pass
+        elif address := _address(run):
+            stack.enter_context(joined(address))
+        else:
+            stack.enter_context(_private_ray(run, advice))
+            worker_variables = {}  # They inherit them. A runtime env would start each process anew.
+        from covey.cluster.hosting.node_health import NodeHealth
         from covey.cluster.hosting.ray_runtime import RayRuntime
         from covey.cluster.hosting.reservation import reserved
 
-        return RayRuntime(stack.enter_context(reserved(run)), code, stack.pop_all())
+        health = NodeHealth(advice)
+        reservation = stack.enter_context(reserved(run, health))
+        return RayRuntime(reservation, code, worker_variables, health, stack.pop_all())
 
 
-def _private_ray(run: RunConfig) -> AbstractContextManager[None]:
-    """It declares all that the run asks for, but for GPUs and memory, so a cluster's config runs here too."""
+def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:
+    """It declares all that the run asks for, except GPUs and memory, so a cluster's config runs here too."""
     if os.environ.get("RAY_ADDRESS") and not run.address:
         log.warning("RAY_ADDRESS is set, but this run stays on this machine. --address joins a cluster.")
     needed = total(demands(run, cluster_has_gpu=False))
     # Ray starts a process ahead for each CPU, so one for each worker lets them start side by side.
     workers = run.actors + 1 + (run.shards or 0) + bool(run.eval_every)
     named = {name: math.ceil(n) for name, n in needed.items() if name not in ("CPU", "GPU", "memory")}
-    return local_ray(max(workers, math.ceil(needed.get("CPU", 0))), named)
+    crash = f"Error: The run's process was killed, or Ray died and ended it. Checkpoints are safe. {advice}"
+    return local_ray(max(workers, math.ceil(needed.get("CPU", 0))), named, crash)

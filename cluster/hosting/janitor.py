@@ -1,22 +1,38 @@
 """Clears a private Ray away, even after a SIGKILL of the driver, which Ray's agents outlive by a minute.
 
-It runs as a process of its own, reads the ids of Ray's processes, and acts when its input closes.
+It runs as a process of its own, reads the ids of Ray's processes, and acts when the driver is done or dead.
 """
 
-import itertools
+import os
 import shutil
 import sys
+import threading
 from contextlib import suppress
 
 import psutil
 
 
-def main(folder: str) -> None:
+def main(folder: str, driver: int, crash_message: str) -> None:
     processes: set[psutil.Process] = set()
-    # A fork of the driver can hold the input open, so a driver that ends well says so.
-    for line in itertools.takewhile(lambda line: line != "done\n", sys.stdin):
-        with suppress(psutil.NoSuchProcess):
-            processes.add(psutil.Process(int(line)))  # From here on, psutil notices an id that is used again.
+    is_done = threading.Event()
+
+    def read() -> None:
+        # Unbuffered, since Python aborts at its exit if a thread still holds the lock of `sys.stdin`.
+        for line in open(0, "rb", buffering=0, closefd=False):  # noqa: SIM115
+            if line == b"done\n":
+                return is_done.set()
+            with suppress(psutil.NoSuchProcess):
+                processes.add(psutil.Process(int(line)))  # psutil notices if the id is later used again.
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    # A fork of the driver can hold the input open, so its end is not the only sign of the driver's death.
+    while reader.is_alive() and os.getppid() == driver:
+        reader.join(0.5)
+    reader.join(0.5)
+    if crash_message and not is_done.is_set():
+        with suppress(OSError):  # The terminal may have gone too.
+            print(crash_message, file=sys.stderr, flush=True)
     for process in list(processes):
         with suppress(psutil.NoSuchProcess):
             processes.update(process.children(recursive=True))
@@ -28,4 +44,4 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])

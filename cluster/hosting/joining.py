@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from covey.cluster.hosting.job import ask_for_time_to_stop, is_job
-from covey.cluster.hosting.local_ray import without_chatter
+from covey.cluster.hosting.ray_internals import without_death_notices
 from covey.cluster.hosting.shipping import stage_covey
 from covey.common.errors import ConfigError
 from covey.common.interrupts import impatiently
@@ -48,7 +48,7 @@ def joined(address: str) -> Iterator[None]:
     import ray
 
     with ExitStack() as stack:
-        stack.enter_context(without_chatter())
+        stack.enter_context(without_death_notices())
         stack.callback(ray.shutdown)
         with impatiently(), tempfile.TemporaryDirectory() as folder:
             # A job's workers get the covey of its driver through the job's own runtime env, or the image.

@@ -1,6 +1,5 @@
 """A private Ray on this machine: loopback only, behind a token, silent to other hosts, gone afterwards."""
 
-import importlib
 import logging
 import os
 import secrets
@@ -9,13 +8,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 
+from covey.cluster.hosting import ray_internals
+
 _LONGEST_TEMP_ROOT = 20
-"""Ray puts sockets some 70 characters below it, and a socket's path must fit 107 bytes."""
+"""Ray puts sockets some 70 characters below the temporary folder, and a socket's path must fit 107 bytes."""
+
+_NO_METRICS = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 
 
 @contextmanager
@@ -32,6 +35,18 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def without_unhandled_errors() -> AbstractContextManager[None]:
+    """A rollback drops calls that have failed, and Ray would print each one's error."""
+    name = "RAY_IGNORE_UNHANDLED_ERRORS"
+    return environment({} if name in os.environ else {name: "1"})
+
+
+def fixed_hash_seed() -> dict[str, str]:
+    """The variable that makes every worker hash strings alike, and so order a set of them alike."""
+    own = os.environ.get("PYTHONHASHSEED", "").strip()
+    return {"PYTHONHASHSEED": own if own.isascii() and own.isdigit() and int(own) < 2**32 else "0"}
+
+
 def caller_has_ray() -> bool:
     ray = sys.modules.get("ray")
     return bool(ray and ray.is_initialized())
@@ -41,8 +56,7 @@ def private_folder() -> str:
     """For Ray's files, and to be the HOME of its processes."""
     root = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="covey-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
-    # With this file in its HOME, Ray does not ask cloud metadata addresses where it is.
-    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    Path(folder, ray_internals.BOOTSTRAP_FILE).write_text("{}")
     return folder
 
 
@@ -59,20 +73,24 @@ def private_settings(folder: str) -> dict[str, str]:
 
 
 @contextmanager
-def local_ray(cpus: int, resources: Mapping[str, float] | None = None) -> Iterator[None]:
+def local_ray(
+    cpus: int, resources: Mapping[str, float] | None = None, crash_message: str = ""
+) -> Iterator[None]:
+    """`crash_message` is printed if this process dies meanwhile, as when Ray's native code ends it."""
     with ExitStack() as stack:
         folder = private_folder()
-        tell_janitor = stack.enter_context(janitor_of(folder))
-        stack.callback(_reread_environment)
-        stack.enter_context(environment(private_settings(folder)))
-        _reread_environment()
+        tell_janitor = stack.enter_context(janitor_of(folder, crash_message))
+        stack.callback(ray_internals.reload_settings)  # The caller may go on to start a Ray of their own.
+        stack.enter_context(environment(private_settings(folder) | _NO_METRICS))
+        ray_internals.load_private_settings()
         import ray
 
-        stack.enter_context(without_chatter())
+        stack.enter_context(ray_internals.without_death_notices())
         stack.callback(ray.shutdown)
-        stack.callback(tell_janitor)  # First, since a worker whose raylet has gone is no descendant.
+        stack.callback(tell_janitor)  # Before the shutdown, after which workers are no longer descendants.
         homes = {"HOME": folder, "PYTHONUSERBASE": site.getuserbase(), "COVEY_HOME": str(Path.home())}
-        with environment(homes), _without_idle_services():
+        # Workers inherit this environment, so the ones that Ray starts ahead can be used.
+        with environment(homes | fixed_hash_seed()), ray_internals.without_idle_services():
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -80,55 +98,22 @@ def local_ray(cpus: int, resources: Mapping[str, float] | None = None) -> Iterat
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
             )
         tell_janitor()
         yield
 
 
 @contextmanager
-def _without_idle_services() -> Iterator[None]:
-    """Ray has no switch for its API server and monitors. Here nothing uses them, and they slow the start."""
-    node = importlib.import_module("ray._private.node").Node
-    idle = ("start_api_server", "start_monitor", "start_log_monitor")
-    starters = {name: getattr(node, name) for name in idle if hasattr(node, name)}
-    try:
-        for name in starters:
-            setattr(node, name, lambda *args, **keywords: None)
-        yield
-    finally:
-        for name, starter in starters.items():
-            setattr(node, name, starter)
-
-
-def _reread_environment() -> None:
-    """Ray reads these settings once. It may have been imported before, and may be used again after."""
-    if "ray" not in sys.modules:
-        return
-    raylet, constants = (
-        importlib.import_module(f"ray.{name}") for name in ("_raylet", "_private.ray_constants")
-    )
-    vars(constants).update(
-        ENABLE_RAY_CLUSTER=constants.env_bool(
-            constants.ENABLE_RAY_CLUSTERS_ENV_VAR, not constants.IS_WINDOWS_OR_OSX
-        ),
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV=constants.env_bool("RAY_ENABLE_UV_RUN_RUNTIME_ENV", True),
-    )
-    raylet.Config.initialize("")
-    raylet.AuthenticationTokenLoader.instance().reset_cache()
-
-
-@contextmanager
-def janitor_of(folder: str) -> Iterator[Callable[[], None]]:
-    """Gives a function that tells it of Ray's processes as they are now."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), folder]
+def janitor_of(folder: str, crash_message: str = "") -> Iterator[Callable[[], None]]:
+    """Starts janitor.py. Yields a function that sends it the ids of Ray's current processes."""
+    script = str(Path(__file__).with_name("janitor.py"))
+    command = [sys.executable, "-P", script, folder, str(os.getpid()), crash_message]
     janitor = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
 
     def tell() -> None:
-        family = psutil.Process().children(recursive=True)
-        for member in family:
-            if member.pid != janitor.pid and _belongs_to(member, folder):
-                print(member.pid, file=janitor.stdin, flush=True)
+        for process in psutil.Process().children(recursive=True):
+            if process.pid != janitor.pid and _belongs_to(process, folder):
+                print(process.pid, file=janitor.stdin, flush=True)
 
     try:
         yield tell
@@ -136,22 +121,11 @@ def janitor_of(folder: str) -> Iterator[Callable[[], None]]:
         janitor.communicate("done\n", timeout=60)
 
 
-@contextmanager
-def without_chatter() -> Iterator[None]:
-    """Ray prints a page about each worker that dies, whatever it is told. Covey reports that itself."""
-    worker = vars(importlib.import_module("ray._private.worker"))
-    before, worker["_worker_logs_enabled"] = worker.get("_worker_logs_enabled", True), False
-    try:
-        yield
-    finally:
-        worker["_worker_logs_enabled"] = before
-
-
 def _belongs_to(process: psutil.Process, folder: str) -> bool:
     """Whether it is, or descends from, a process that was started with this Ray's folder."""
     try:
-        line = [process, *process.parents()]
-        ours = line[: line.index(psutil.Process())]
-        return any(folder in word for member in ours for word in member.cmdline())
+        ancestry = [process, *process.parents()]
+        below_driver = ancestry[: ancestry.index(psutil.Process())]
+        return any(folder in word for member in below_driver for word in member.cmdline())
     except (psutil.Error, ValueError):
         return False

@@ -7,7 +7,7 @@ import pickle
 import socket
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ import cloudpickle
 import ray
 from ray import exceptions
 
+from covey.cluster.hosting.node_health import NodeHealth
 from covey.cluster.hosting.reservation import Reservation
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.workers.runtime import Call, Handle, Host, Receipt, WorkerLost
@@ -23,7 +24,7 @@ from covey.common.errors import TrainingError
 MAX_PRINTED_LINES = 100
 
 
-class _Raised(Exception):
+class _WorkerError(Exception):
     """Carries a worker's exception to the driver, even one that does not survive pickling."""
 
     def unpack(self) -> Exception:
@@ -36,7 +37,9 @@ class _Raised(Exception):
         return error
 
 
-class _Notes(logging.Handler):
+class _LogBuffer(logging.Handler):
+    """A worker's log lines, until the next receipt takes them to the driver."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lines: list[tuple[int, str]] = []
@@ -48,13 +51,13 @@ class _Notes(logging.Handler):
 class _Tee:
     """Passes writes on to Ray's own log file, and keeps the first lines for the driver."""
 
-    def __init__(self, stream: Any, notes: _Notes) -> None:
-        self._stream, self._notes, self._line = stream, notes, ""
+    def __init__(self, stream: Any, log: _LogBuffer) -> None:
+        self._stream, self._log, self._line = stream, log, ""
 
     def write(self, text: str) -> int:
         *complete, self._line = (self._line[-1_000:] + text).split("\n")
-        room = MAX_PRINTED_LINES - len(self._notes.lines)
-        self._notes.lines += [(logging.INFO, line) for line in complete[: max(0, room)] if line.strip()]
+        room = MAX_PRINTED_LINES - len(self._log.lines)
+        self._log.lines += [(logging.INFO, line) for line in complete[: max(0, room)] if line.strip()]
         return int(self._stream.write(text) or 0)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -65,18 +68,20 @@ class _Tee:
 
 
 class Worker:
+    """The Ray actor. It hosts a worker of any role."""
+
     def __init__(self, name: str, code: UserCode) -> None:
         if home := os.environ.pop("COVEY_HOME", None):
             os.environ["HOME"] = home
         # Torch's threads would spin for milliseconds on a core that an actor needs. Read when torch loads.
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
         code.install()
-        self._name, self._host, self._notes = name, Host(), _Notes()
+        self._name, self._host, self._log = name, Host(), _LogBuffer()
         logger = logging.getLogger("covey")
-        logger.addHandler(self._notes)
+        logger.addHandler(self._log)
         logger.setLevel(logging.INFO)
         logger.propagate = False
-        sys.stdout, sys.stderr = _Tee(sys.stdout, self._notes), _Tee(sys.stderr, self._notes)
+        sys.stdout, sys.stderr = _Tee(sys.stdout, self._log), _Tee(sys.stderr, self._log)
 
     def call(self, recovery: int, method: str, payloads: int, *args: Any) -> Any:
         try:
@@ -85,35 +90,39 @@ class Worker:
             pickled = b""
             with contextlib.suppress(Exception):  # The traceback's text then stands in for it.
                 pickled = cloudpickle.dumps(error) if isinstance(error, Exception) else b""
-            raise _Raised(self._name, pickled, traceback.format_exc()) from None
+            raise _WorkerError(self._name, pickled, traceback.format_exc()) from None
         if method == "reset":  # A host can hold several nodes.
             node = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
             receipt = replace(receipt, value=receipt.value | {"node": node})
-        if self._notes.lines:
-            receipt, self._notes.lines = replace(receipt, log=self._notes.lines), []
+        if self._log.lines:
+            receipt, self._log.lines = replace(receipt, log=self._log.lines), []
         return (receipt, *rest) if payloads else receipt
 
 
 @contextlib.contextmanager
-def _translated(name: str, timeout: float) -> Iterator[None]:
+def _translated(name: str, timeout: float, health: NodeHealth) -> Iterator[None]:
+    """Turns Ray's errors into `WorkerLost`, or into the exception that the worker raised."""
+    health.poll()
     try:
         yield
     except exceptions.GetTimeoutError:
+        health.check()
         raise WorkerLost(f"{name} did not answer within {timeout:g} s") from None
     except exceptions.RayError as error:
+        health.check()
         cause: BaseException = error
         while isinstance(cause, exceptions.RayTaskError):  # A failed argument fails the call that awaits it.
             cause = cause.cause
-        if isinstance(cause, _Raised):
+        if isinstance(cause, _WorkerError):
             raise cause.unpack() from None
-        if not isinstance(cause, _LOSSES):
+        if not isinstance(cause, _WORKER_LOST_ERRORS):
             raise
         raise WorkerLost(
             f"{name} or a worker that it depends on was lost ({type(cause).__name__})"
         ) from error
 
 
-_LOSSES = (
+_WORKER_LOST_ERRORS = (
     exceptions.RayActorError,
     exceptions.ActorUnschedulableError,
     exceptions.NodeDiedError,
@@ -124,13 +133,14 @@ _LOSSES = (
 
 
 @dataclass(frozen=True)
-class _Pending:
+class _RayCall:
     name: str
     reference: Any
     payloads: Sequence[Any]
+    health: NodeHealth
 
     def receipt(self, timeout: float) -> Receipt:
-        with _translated(self.name, timeout):
+        with _translated(self.name, timeout, self.health):
             receipt: Receipt = ray.get(self.reference, timeout=timeout)
             return receipt
 
@@ -139,38 +149,54 @@ class _Pending:
 class _RayHandle:
     name: str
     actor: Any
+    health: NodeHealth
 
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
+        self.health.poll()
         if not payloads:
-            return _Pending(self.name, self.actor.call.remote(recovery, method, 0, *args), ())
+            return _RayCall(self.name, self.actor.call.remote(recovery, method, 0, *args), (), self.health)
         receipt, *rest = self.actor.call.options(num_returns=1 + payloads).remote(
             recovery, method, payloads, *args
         )
-        return _Pending(self.name, receipt, rest)
+        return _RayCall(self.name, receipt, rest, self.health)
 
 
 class RayRuntime:
-    def __init__(self, reservation: Reservation, code: UserCode, connection: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        reservation: Reservation,
+        code: UserCode,
+        worker_variables: Mapping[str, str],
+        health: NodeHealth,
+        connection: contextlib.ExitStack,
+    ) -> None:
         """`connection` ends whatever covey started for this run."""
-        self._reservation, self._code, self._connection = reservation, ray.put(code), connection
+        self._reservation, self._code = reservation, ray.put(code)
+        self._health, self._connection = health, connection
         options: Any = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
+        if worker_variables:
+            options["runtime_env"] = {"env_vars": dict(worker_variables)}
         self._class: Any = ray.remote(**options)(Worker)
 
     def spawn(self, name: str, role: str) -> Handle:
+        self._health.check()
         placed = self._class.options(**self._reservation.options(name, role))
-        return _RayHandle(name, placed.remote(name, self._code))
+        return _RayHandle(name, placed.remote(name, self._code), self._health)
 
     def kill(self, handle: _RayHandle) -> None:
-        ray.kill(handle.actor)
+        if not self._health.dead_process():
+            ray.kill(handle.actor)
 
     def put(self, value: Any) -> Any:
+        self._health.poll()
         return ray.put(value)
 
     def fetch(self, payload: Any, timeout: float) -> Any:
-        with _translated("the object store", timeout):
+        with _translated("the object store", timeout, self._health):
             return ray.get(payload, timeout=timeout)
 
-    def ready(self, calls: Sequence[_Pending], timeout: float) -> list[int]:
+    def ready(self, calls: Sequence[_RayCall], timeout: float) -> list[int]:
+        self._health.poll()
         references = [call.reference for call in calls]
         ray.wait(references, timeout=timeout)
         done = set(ray.wait(references, num_returns=len(references), timeout=0)[0])

@@ -11,7 +11,9 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from covey.cluster.hosting.node_health import NodeHealth
 from covey.cluster.hosting.placement import Demand, Resources, demands, describe, inventory, shortage, total
+from covey.cluster.hosting.ray_internals import free_resources_by_node
 from covey.cluster.planning.run_config import RunConfig
 from covey.common.errors import ConfigError
 from covey.common.interrupts import impatiently
@@ -19,7 +21,7 @@ from covey.common.interrupts import impatiently
 log = logging.getLogger("covey")
 
 RELEASE_SECONDS = 5.0
-"""What a run that has just ended held may count as taken for this long."""
+"""Ray may take this long to free the resources of a run that has just ended."""
 PLACING_SECONDS = 20.0
 """For Ray to place workers for which there seems to be room."""
 
@@ -59,7 +61,7 @@ class Reservation:
         placed.pop(name, None)
         peers = collections.Counter(placed.values())
         placed[name] = min(working, key=lambda node: (peers[node], -nodes[node].get("memory", 0)))
-        # Ray passes over a soft wish of an actor without resources, and takes any node.
+        # For an actor without resources, Ray ignores a soft affinity and takes any node.
         return NodeAffinitySchedulingStrategy(placed[name], soft=False)
 
 
@@ -68,7 +70,7 @@ def _nodes() -> dict[str, Resources]:
 
 
 @contextmanager
-def reserved(run: RunConfig) -> Iterator[Reservation]:
+def reserved(run: RunConfig, health: NodeHealth) -> Iterator[Reservation]:
     context = ray.get_runtime_context()
     callers = ray.util.get_current_placement_group()
     if callers and context.should_capture_child_tasks_in_placement_group:  # As in a trial of Ray Tune.
@@ -90,24 +92,26 @@ def reserved(run: RunConfig) -> Iterator[Reservation]:
             _await(group, wanted, run)
         yield Reservation(wanted, group)
     finally:
-        ray.util.remove_placement_group(group)
+        if not health.dead_process():
+            ray.util.remove_placement_group(group)
 
 
 def _await(group: PlacementGroup, wanted: Sequence[Demand], run: RunConfig) -> None:
-    started, has_told = time.monotonic(), False
+    started, has_warned = time.monotonic(), False
     while not group.wait(1):
-        free = list(ray._private.state.available_resources_per_node().values())  # type: ignore[no-untyped-call]
+        by_node = free_resources_by_node()
+        free = by_node or [ray.available_resources()]
         lack = shortage(wanted, list(_nodes().values())) or shortage(wanted, free, " free")
         patience = max(run.wait_for_resources, RELEASE_SECONDS if lack else PLACING_SECONDS)
         if group.wait(1):  # It may be this very group that has just taken the room.
             return
         if time.monotonic() - started > patience:
             needs = ", ".join(f"{d.who} with {describe(d.each)}" for d in wanted if d.count and d.each)
-            unpacked = f"The run needs {needs}, which do not fit together: "
-            raise _refusal(lack or f"{unpacked}{inventory(free, total(wanted), ' free')}.", run)
-        if lack and run.wait_for_resources and not has_told:
+            room = f": {inventory(by_node, total(wanted), ' free')}" if by_node else " on the cluster's nodes"
+            raise _refusal(lack or f"The run needs {needs}, which do not fit together{room}.", run)
+        if lack and run.wait_for_resources and not has_warned:
             log.warning("%s Waiting up to %g s for more.", lack, run.wait_for_resources)
-            has_told = True
+            has_warned = True
 
 
 def _refusal(lack: str, run: RunConfig) -> ConfigError:

@@ -7,6 +7,7 @@ import os
 import shutil
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from covey.common.errors import ConfigError
@@ -15,9 +16,18 @@ MAX_UPLOAD_BYTES = 100 * 2**20
 """The Jobs server's limit."""
 
 _PARTS = ("actors", "learners", "cluster")
-_NEVER = {".git", ".ray", ".ssh", ".aws", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
-_MARKS = ({"pyvenv.cfg"}, {"conda-meta"}, {"config.toml", "status.json"})
-"""What a virtual environment, a conda environment and a run have in them, whatever they are called."""
+_NEVER_UPLOADED = {
+    ".git",
+    ".ray",
+    ".ssh",
+    ".aws",
+    "__pycache__",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+}
+_SKIPPED_FOLDER_FILES = ({"pyvenv.cfg"}, {"conda-meta"}, {"config.toml", "status.json"})
+"""The files that mark a folder as a virtual environment, a conda environment or a run."""
 
 
 def stage_covey(folder: Path) -> list[str]:
@@ -59,20 +69,31 @@ def _files(root: Path, named: Collection[Path]) -> Iterator[Path]:
 
 
 def _walk(folder: Path, rules: Sequence[Callable[[Path], bool]], above: Sequence[Path]) -> Iterator[Path]:
-    from ray._private.runtime_env.packaging import get_excludes_from_ignore_files
-
     entries = sorted(folder.iterdir())
     names = {entry.name for entry in entries}
-    if above and (folder.resolve() in above or any(mark <= names for mark in _MARKS)):
+    if above and (folder.resolve() in above or any(mark <= names for mark in _SKIPPED_FOLDER_FILES)):
         return
-    rules = [*rules, *get_excludes_from_ignore_files(folder, include_gitignore=True)]
+    rules = [*rules, *_ignore_rules(folder)]
     for entry in entries:
-        if entry.name in _NEVER or any(rule(entry) for rule in rules):
+        if entry.name in _NEVER_UPLOADED or any(rule(entry) for rule in rules):
             continue
         if entry.is_dir():
             yield from _walk(entry, rules, [*above, folder.resolve()])
         elif entry.is_file():
             yield entry
+
+
+def _ignore_rules(folder: Path) -> Iterator[Callable[[Path], bool]]:
+    """One for each ignore file in `folder`. It tells whether a path below that folder is left out."""
+    from pathspec import GitIgnoreSpec
+
+    def matches(patterns: GitIgnoreSpec, path: Path) -> bool:
+        return patterns.match_file(path.relative_to(folder))
+
+    for file in (folder / ".gitignore", folder / ".rayignore"):
+        if file.is_file():
+            lines = file.read_text(errors="surrogateescape").splitlines()
+            yield partial(matches, GitIgnoreSpec.from_lines(lines))
 
 
 def _too_large(root: Path, sizes: dict[Path, int]) -> ConfigError:

@@ -19,7 +19,8 @@ from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from covey.cluster.hosting.job import STOP_SECONDS, STOP_WAIT
 from covey.cluster.hosting.joining import ANSWER_SECONDS, TOKEN_ADVICE
-from covey.cluster.hosting.local_ray import environment
+from covey.cluster.hosting.local_ray import environment, fixed_hash_seed
+from covey.cluster.hosting.ray_internals import JOB_CLIENT_LOGGER, job_client
 from covey.cluster.hosting.shipping import pack, stage_covey
 from covey.common.errors import ConfigError, CoveyError
 
@@ -29,16 +30,8 @@ REQUEST_SECONDS = 120.0
 OUTAGE_SECONDS = 120.0
 """How long a job is followed through a server that does not answer."""
 
-_UNREACHED = (OSError, RuntimeError, ValueError, KeyError)
+_REQUEST_ERRORS = (OSError, RuntimeError, ValueError, KeyError)
 """What Ray's client raises for no answer, an error's status, and an answer that is not Ray's."""
-
-
-class _Client(JobSubmissionClient):
-    """Ray's own waits without end."""
-
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-        answer = 2 * ANSWER_SECONDS if endpoint == "/api/version" else REQUEST_SECONDS
-        return super()._do_request(method, endpoint, timeout=(ANSWER_SECONDS, answer), **options)
 
 
 @contextmanager
@@ -47,7 +40,7 @@ def _explained(address: str, kind: type[CoveyError], what: str, advice: str) -> 
         yield
     except AuthenticationError:
         raise ConfigError(f"The Ray cluster at {address} did not let us in. {TOKEN_ADVICE}") from None
-    except _UNREACHED as error:
+    except _REQUEST_ERRORS as error:
         raise kind(f"{what} at {address}: {str(error).rstrip('.')}. {advice}") from None
 
 
@@ -55,7 +48,7 @@ def submit(
     address: str, command: Sequence[str], root: Path, named: Collection[Path], ships_covey: bool
 ) -> "Job":
     """Run `covey *command` in a copy of `root`. The token travels in a header, and is no part of the job."""
-    for name in ("ray", "ray.dashboard.modules.dashboard_sdk"):  # They tell of every package by its hash.
+    for name in ("ray", JOB_CLIENT_LOGGER):  # They log every uploaded package.
         logging.getLogger(name).setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "working_dir.zip")
@@ -65,16 +58,16 @@ def submit(
             raise ConfigError(f"Cannot upload {root}: {error}. List that file in .rayignore.") from None
         runtime_env: dict[str, Any] = {
             "working_dir": str(archive),
-            "env_vars": {STOP_WAIT: str(STOP_SECONDS)},
+            "env_vars": {STOP_WAIT: str(STOP_SECONDS), **fixed_hash_seed()},
         }
         if ships_covey:
             runtime_env["py_modules"] = stage_covey(Path(folder))
         advice = "Give the address of the head's dashboard, which is on port 8265 as a rule."
-        with (
-            environment({"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": address}),  # Or they would win.
+        with (  # Ray's client prefers these variables to its argument.
+            environment({"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": address}),
             _explained(address, ConfigError, "Found no Ray Jobs server", advice),
         ):
-            client = _Client(address)
+            client = job_client(address, ANSWER_SECONDS, REQUEST_SECONDS)
         name = f"covey-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         advice = f"`ray job list` shows whether it has {name} all the same."
         with _explained(address, CoveyError, "Could not hand the job to the cluster", advice):
@@ -86,8 +79,8 @@ def submit(
 class Job:
     def __init__(self, client: JobSubmissionClient, address: str, name: str) -> None:
         self._client, self._address, self.name = client, address, name
-        self._pieces: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
-        """Parts of the log, each with its place, since a new connection starts from the top."""
+        self._log_chunks: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
+        """Parts of the log, each with its offset, since a new connection starts from the top."""
         self._shown = 0
 
     @property
@@ -98,17 +91,17 @@ class Job:
     def follow(self, show: Callable[[str], None]) -> int:
         """Show the log until the job ends, and give its exit status."""
         tail: threading.Thread | None = None
-        while not (details := self._patiently(self._client.get_job_info)).status.is_terminal():
+        while not (details := self._with_retries(self._client.get_job_info)).status.is_terminal():
             if not (tail and tail.is_alive()):
                 tail = threading.Thread(target=self._tail, name="covey-job-log", daemon=True)
                 tail.start()
             time.sleep(0.5)
-            self._show_news(show)
-        self._pieces.put((0, self._patiently(self._client.get_job_logs)))
-        self._show_news(show)
+            self._show_new_output(show)
+        self._log_chunks.put((0, self._with_retries(self._client.get_job_logs)))
+        self._show_new_output(show)
         return _exit_status(details)
 
-    def _patiently(self, ask: Callable[[str], Any]) -> Any:
+    def _with_retries(self, ask: Callable[[str], Any]) -> Any:
         deadline = time.monotonic() + OUTAGE_SECONDS
         with _explained(
             self._address, CoveyError, "Lost sight of the job", f"It may go on.\n{self.commands}"
@@ -116,17 +109,17 @@ class Job:
             while True:
                 try:
                     return ask(self.name)
-                except _UNREACHED as error:
+                except _REQUEST_ERRORS as error:
                     if isinstance(error, AuthenticationError) or time.monotonic() > deadline:
                         raise
                 time.sleep(2)
 
     def _tail(self) -> None:
         async def read() -> None:
-            place = 0
+            offset = 0
             async for text in self._client.tail_job_logs(self.name):
-                self._pieces.put((place, text))
-                place += len(text)
+                self._log_chunks.put((offset, text))
+                offset += len(text)
 
         try:
             asyncio.run(read())
@@ -134,10 +127,10 @@ class Job:
             log.debug("The stream of the log broke off: %r.", error)
             time.sleep(2)
 
-    def _show_news(self, show: Callable[[str], None]) -> None:
-        while not self._pieces.empty():
-            place, text = self._pieces.get()
-            if news := text[max(0, self._shown - place) :]:
+    def _show_new_output(self, show: Callable[[str], None]) -> None:
+        while not self._log_chunks.empty():
+            offset, text = self._log_chunks.get()
+            if news := text[max(0, self._shown - offset) :]:
                 show(news)
                 self._shown += len(news)
 

@@ -158,7 +158,7 @@ class Fleet:
                 patience = max(0.1, deadline - time.monotonic()) if member.identity else START_TIMEOUT
                 self.read(order, patience)
             except WorkerLost:
-                log.warning("Replacing %s.", member.name)
+                log.info("Replacing %s.", member.name)
                 self.runtime.kill(member.handle)
                 member.handle, member.identity = self.runtime.spawn(member.name, member.role), {}
                 starting.append(self.order(member, "reset"))

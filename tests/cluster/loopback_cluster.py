@@ -72,6 +72,7 @@ class LoopbackCluster:
             "HOME": self._home,
             "PYTHONUSERBASE": site.getuserbase(),
             "PYTHONUNBUFFERED": "1",
+            "PYTHONHASHSEED": "random",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         }
         self.token = self.environment["RAY_AUTH_TOKEN"]

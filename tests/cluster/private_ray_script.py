@@ -6,15 +6,25 @@ import sys
 
 import gymnasium as gym
 import psutil
-import ray  # Before covey can prepare for it.
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import covey
+from covey.cluster.hosting import local_ray, ray_internals
 
 
 class Mine(CartPoleEnv):
     pass
 
+
+def missing(module, name):
+    raise AttributeError(name)
+
+
+if sys.argv[2] == "without its private API":
+    ray_internals._private = missing
+    with local_ray.local_ray(cpus=0):  # So the run's Ray is the second of this process.
+        pass
+import ray  # noqa: E402  Before the run can prepare for it.
 
 gym.register("Mine-v0", entry_point="__main__:Mine", max_episode_steps=50)
 before = dict(os.environ)

@@ -12,7 +12,7 @@ import pytest
 import covey
 from covey.common.config_file import read_config
 from tests.cluster.loopback_cluster import LoopbackCluster
-from tests.helpers import FULL, FULL_DQN, QUIET, finish, flags, launch, status_once, wait_until
+from tests.helpers import FULL, FULL_DQN, QUIET, finish, flags, hash_of_a, launch, status_once, wait_until
 
 SLOW = pytest.mark.slow
 ENDLESS = ["--steps", "1e9", "--anneal-steps", "1e6", "--eval-every", 0, "--no-tensorboard"]
@@ -29,6 +29,7 @@ class Maze(CartPoleEnv):
         super().__init__()
         self.pause = pause
         print("made with", covey.__file__, importlib.metadata.distribution("covey").locate_file(""))
+        print("a hashes to", hash("a"))
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
@@ -159,6 +160,7 @@ def test_a_run_over_two_nodes_has_the_local_hash_though_a_node_and_the_users_fil
     assert status["exact"]
     assert status["recoveries"] >= 1
     assert status["weights_sha256"] == local_twin(command, folder, twin, cwd=write_project(project))
+    assert set(re.findall(r"\[actor \d\] a hashes to (\S+)", output)) == {str(hash_of_a(0))}
     assert cluster.token not in output
     assert not any(cluster.token.encode() in file.read_bytes() for file in folder.glob("*.*"))
 
@@ -310,7 +312,10 @@ def test_a_job_trains_after_its_files_are_deleted_and_a_new_job_resumes_it(
 
     (write_project(project) / "notes.txt").write_text("With this, Ray unpacks it at another path.")
     steps = status["steps"] + 1_000
-    output = ended(command(*submitting, "--", "resume", folder, "--steps", steps, cwd=project))
+    output = ended(
+        command(*submitting, "--", "resume", folder, "--steps", steps, cwd=project, PYTHONHASHSEED="7")
+    )
+    assert set(re.findall(r"\[actor \d\] a hashes to (\S+)", output)) == {str(hash_of_a(7))}
     assert output.count("Resuming from step") == 1
     assert re.search(r"\[actor 1\] made with \S*py_modules_files\S* \S*py_modules_files", output)
     assert "Ray deletes" not in output

@@ -13,7 +13,7 @@ import pytest
 import ray
 
 import covey
-from covey.cluster.hosting.ray_runtime import _Notes, _Tee
+from covey.cluster.hosting.ray_runtime import _LogBuffer, _Tee
 from covey.cluster.workers import fleet
 from covey.cluster.workers.runtime import Host, StaleCall
 from tests.envs import Counter, Faulty, HangsOnce
@@ -24,6 +24,7 @@ from tests.helpers import (
     ROOT,
     WAREHOUSE,
     alive,
+    hash_of_a,
     series,
     status_once,
     stopped_at,
@@ -145,15 +146,17 @@ def test_an_exception_in_the_learner_is_never_retried(fresh):
     assert covey.status(settings["dir"])["recoveries"] == 0
 
 
-def test_an_env_registered_only_here_reaches_the_actors_and_so_does_its_output_the_log(train):
+def test_an_env_registered_only_here_reaches_the_actors_and_so_does_its_output_the_log(train, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "7")  # Ray is up already, with another.
+
     class Chatty(Counter):
         def __init__(self, word):
             super().__init__()
-            print(word, os.environ["HOME"])
+            print(word, os.environ["HOME"], hash("a"))
 
     gym.register("Chatty-v0", Chatty, kwargs={"word": "hello"})
     result = train("ppo", "Chatty-v0", steps=100, inline=False)
-    assert f"[actor 0] hello {Path.home()}" in Path(result.dir, "experiment.log").read_text()
+    assert f"[actor 0] hello {Path.home()} {hash_of_a(7)}" in Path(result.dir, "experiment.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -186,7 +189,7 @@ def test_a_call_from_before_a_recovery_is_refused():
 
 def test_a_workers_stdout_is_still_the_stream_that_it_was(tmp_path):
     with (tmp_path / "out").open("w", encoding="utf-8") as stream:
-        tee = _Tee(stream, notes := _Notes())
+        tee = _Tee(stream, notes := _LogBuffer())
         tee.writelines(["one\n"])
         print("two", file=tee, flush=True)
         assert (tee.encoding, tee.writable(), tee.fileno()) == ("utf-8", True, stream.fileno())

@@ -63,6 +63,7 @@ def test_a_signal_then_a_resume_give_the_same_bits_and_one_step_axis(train, tmp_
     status = covey.status(folder)
     if number == signal.SIGKILL:
         assert status["state"] == "failed"
+        assert f"covey resume {folder}" in output
     else:
         assert (process.returncode, status["state"], status["checkpoints"][-1]) == (
             128 + number,
@@ -99,7 +100,8 @@ def can_isolate():
 @pytest.mark.skipif(
     not can_isolate(), reason="needs strace, iproute2 and the right to make a network namespace"
 )
-def test_the_local_ray_keeps_to_loopback_needs_its_token_and_leaves_nothing(tmp_path):
+@pytest.mark.parametrize("api", ["as it is", pytest.param("without its private API", marks=SLOW)])
+def test_the_local_ray_keeps_to_loopback_needs_its_token_and_leaves_nothing(tmp_path, api):
     # In a network of its own, so that a probe which this test is there to catch reaches nobody.
     isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     traced = [
@@ -117,6 +119,7 @@ def test_the_local_ray_keeps_to_loopback_needs_its_token_and_leaves_nothing(tmp_
         sys.executable,
         Path(__file__).with_name("private_ray_script.py"),
         tmp_path / "run",
+        api,
     ]
     done = subprocess.run(command, env=own_environment(), capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -1,0 +1,62 @@
+"""Noticing that Ray has died on the driver's node, before Ray's native code ends the driver for it."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import ray
+
+from covey.common.errors import TrainingError
+
+POLL_SECONDS = 0.1
+
+
+class NodeHealth:
+    """Watches this node's raylet, and the GCS server if the driver started it."""
+
+    def __init__(self, advice: str) -> None:
+        """`advice` ends the error's message."""
+        self._advice, self._polled = advice, 0.0
+        self._processes = _vital_processes()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that reaches a worker, inside a handle, watches nothing."""
+        return vars(self) | {"_processes": {}}
+
+    def dead_process(self) -> str | None:
+        return next((name for name, process in self._processes.items() if not _is_alive(process)), None)
+
+    def check(self) -> None:
+        if name := self.dead_process():
+            raise TrainingError(
+                f"Ray's {name} process on this machine has died, so the run cannot go on. It may have been "
+                f"killed for lack of memory. Checkpoints are safe. {self._advice}"
+            ) from None
+
+    def poll(self) -> None:
+        """Like `check`, and cheap enough to come before every call of Ray."""
+        if time.monotonic() - self._polled > POLL_SECONDS:
+            self.check()
+            self._polled = time.monotonic()
+
+
+def _vital_processes() -> dict[str, psutil.Process]:
+    node, found = ray.get_runtime_context().get_node_id(), {}
+    for process in psutil.process_iter(["name"]):
+        with suppress(psutil.Error):  # It has ended meanwhile, or is another user's.
+            if process.info["name"] == "raylet" and any(node in word for word in process.cmdline()):
+                found["raylet"] = process
+    with suppress(psutil.Error):
+        if "raylet" in found and found["raylet"].parent() == psutil.Process():
+            for child in psutil.Process().children():
+                if _is_alive(child) and child.name() == "gcs_server":
+                    found["gcs_server"] = child
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

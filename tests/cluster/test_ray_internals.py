@@ -1,0 +1,163 @@
+"""Ray's private API is used in one module, and covey copes when any of it has gone."""
+
+import ast
+import os
+import re
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+import ray
+from ray.job_submission import JobSubmissionClient
+
+import covey
+from covey.cluster.hosting import job, ray_internals, reservation
+from covey.cluster.hosting.local_ray import environment, local_ray
+from tests.helpers import ROOT
+
+PRIVATE = re.compile(
+    r"\bray(\.\w+)*\.(_(?!_version__)\w|dashboard\b)|\b(_raylet|__ray_\w+__|_system_config|_do_request)\b"
+)
+
+
+def private_uses(source):
+    """In imports, attributes, keywords, definitions and strings."""
+    for node in ast.walk(ast.parse(source)):
+        words = []
+        if isinstance(node, ast.ImportFrom):
+            words = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import | ast.Attribute | ast.Constant):
+            words = [ast.unparse(node)]
+        elif isinstance(node, ast.FunctionDef):
+            words = [node.name]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).startswith("ray."):
+            words = [f"ray.{keyword.arg}" for keyword in node.keywords]
+        yield from filter(PRIVATE.search, words)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import ray._private.state",
+        "from ray import _raylet",
+        "from ray.dashboard.modules.job import common",
+        "ray.util._hidden()",
+        "actor.__ray_call__.remote()",
+        "ray.init(_temp_dir='a')",
+        "import_module('ray._common.utils')",
+        "class Client(Base):\n def _do_request(self): ...",
+    ],
+)
+def test_the_search_finds_each_kind_of_private_use(source):
+    assert list(private_uses(source))
+
+
+def test_no_other_module_uses_rays_private_api():
+    folders = ("actors", "cluster", "covey", "examples", "learners")
+    files = {file.resolve() for folder in folders for file in (ROOT / folder).rglob("*.py")}
+    assert [file.name for file in files if any(private_uses(file.read_text()))] == ["ray_internals.py"]
+
+
+@pytest.fixture
+def changed_ray(monkeypatch):
+    """A Ray that has renamed all of its private names. It must not be started."""
+
+    def missing(module, name):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    monkeypatch.setattr(ray_internals, "_private", missing)
+    monkeypatch.setattr(ray_internals, "_first_token", None)
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+
+
+def test_a_ray_that_was_imported_too_early_to_be_confined_is_refused(changed_ray, fresh):
+    settings, before = fresh(inline=False), dict(os.environ)
+    with pytest.raises(covey.ConfigError, match=r"imported before.*loopback.*--inline"):
+        covey.train("ppo", "CartPole-v1", **settings)
+    assert not settings["dir"].exists()
+    assert [name for name in os.environ.keys() - before.keys() if name.startswith("RAY_")] == []
+
+
+def test_a_second_private_ray_keeps_the_token_that_ray_has_read(changed_ray, monkeypatch):
+    monkeypatch.setattr(ray_internals, "_first_token", "first")
+    with environment({"RAY_AUTH_TOKEN": "second"}):
+        ray_internals.load_private_settings()
+        assert os.environ["RAY_AUTH_TOKEN"] == "first"
+
+
+def test_a_ray_that_would_not_keep_to_loopback_is_refused(changed_ray, monkeypatch):
+    monkeypatch.setattr(ray_internals, "_first_token", "first")
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "192.0.2.1")
+    with pytest.raises(covey.ConfigError, match=r"would listen on 192\.0\.2\.1"), local_ray(1):
+        pass
+
+
+def test_the_api_server_may_start_only_while_a_file_keeps_it_from_cloud_metadata(changed_ray, monkeypatch):
+    with ray_internals.without_idle_services():
+        pass
+    monkeypatch.setattr(ray_internals, "_first_token", "first")
+    monkeypatch.setattr(ray_internals, "BOOTSTRAP_FILE", "a_file_that_ray_does_not_read.yaml")
+    with pytest.raises(covey.ConfigError, match="cloud metadata"), local_ray(1):
+        pass
+
+
+def test_the_installed_ray_needs_no_fallback(caplog):
+    caplog.set_level("DEBUG", "covey")
+    node = sys.modules["ray._private.node"].Node
+    starter = node.start_api_server
+    with ray_internals.without_idle_services(), ray_internals.without_death_notices():
+        assert node.start_api_server is not starter
+    assert node.start_api_server is starter
+    assert ray_internals.reload_settings()
+    assert caplog.messages == []
+
+
+def test_rays_notices_are_let_through_if_they_cannot_be_hidden(changed_ray, caplog):
+    caplog.set_level("DEBUG", "covey")
+    with ray_internals.without_death_notices():
+        assert "hide its notices" in caplog.text
+
+
+def test_a_job_that_cannot_ask_for_time_to_stop_names_the_variable(changed_ray, monkeypatch, caplog):
+    monkeypatch.setenv(ray_internals.JOB_CONFIG, '{"metadata": {"job_submission_id": "a"}}')
+    job.ask_for_time_to_stop()
+    assert f"Set {job.STOP_WAIT}" in caplog.text
+
+
+@pytest.mark.parametrize("has_changed", [False, True])
+def test_a_silent_jobs_server_is_given_up(request, monkeypatch, has_changed):
+    if has_changed:
+        request.getfixturevalue("changed_ray")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setenv("RAY_API_SERVER_ADDRESS", address)
+        monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
+        with pytest.raises(
+            OSError, match="no answer within" if has_changed else "timed out|Failed to connect"
+        ):
+            ray_internals.job_client(address, 0.1, 0.1)
+
+
+def test_a_job_client_with_another_signature_still_answers(monkeypatch):
+    monkeypatch.setattr(JobSubmissionClient, "_do_request", lambda self, request: None)
+    monkeypatch.setattr(JobSubmissionClient, "__init__", lambda self, address: None)
+    monkeypatch.setattr(JobSubmissionClient, "get_job_logs", lambda self, name: {"a": "its log"}[name])
+    client = ray_internals.job_client("http://127.0.0.1:1", 30, 30)
+    assert client.get_job_logs("a") == "its log"
+    with pytest.raises(KeyError):
+        client.get_job_logs("b")
+
+
+@pytest.mark.parametrize(
+    ("free", "message"), [(1, "needs 2 CPUs, and the cluster has 1 free"), (2, "do not fit together on the")]
+)
+def test_a_full_cluster_is_described_by_its_total(changed_ray, monkeypatch, free, message):
+    monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": free})
+    monkeypatch.setattr(reservation, "_nodes", lambda: {"node": {"CPU": 8}})
+    monkeypatch.setattr(reservation, "RELEASE_SECONDS", 0)
+    monkeypatch.setattr(reservation, "PLACING_SECONDS", 0)
+    run, unplaced = reservation.RunConfig(), SimpleNamespace(wait=lambda seconds: False)
+    with pytest.raises(covey.ConfigError, match=message):
+        reservation._await(unplaced, reservation.demands(run, False), run)
