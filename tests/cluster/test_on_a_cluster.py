@@ -103,10 +103,13 @@ def write_project(folder):
     return folder
 
 
-def local_twin(command, folder, flag, **options):
+def local_twin(command, folder, inline, **options):
     """The hash of a run on this machine from the same config.toml, and of as many steps."""
     twin, steps = f"{folder}-twin", covey.status(folder)["steps"]
-    config = ["--config", folder / "config.toml", "--address", "local", flag]
+    config = ["--config", folder / "config.toml", "--address", "local"]
+    if inline:  # Which takes no address.
+        (folder / "twin.toml").write_text(re.sub(r"(?m)^address = .*", "", config[1].read_text()))
+        config = ["--config", folder / "twin.toml", "--inline"]
     ended(command("train", *config, "--steps", steps, "--dir", twin, **options))
     return covey.status(twin)["weights_sha256"]
 
@@ -130,9 +133,9 @@ def whole_again(folder, before, lost):
     return status_once(folder, is_whole)
 
 
-@pytest.mark.parametrize("twin", ["--inline", pytest.param("--no-inline", marks=SLOW)])
+@pytest.mark.parametrize("inline", [True, pytest.param(False, marks=SLOW)], ids=["inline twin", "Ray twin"])
 def test_a_run_over_two_nodes_has_the_local_hash_though_a_node_and_the_users_files_go(
-    cluster, command, tmp_path, twin
+    cluster, command, tmp_path, inline
 ):
     folder, project = tmp_path / "run", write_project(tmp_path / "project")
     settings = [*flags(OWN), *ENDLESS, "--checkpoint-every", 1_000, "--dir", folder]
@@ -159,7 +162,7 @@ def test_a_run_over_two_nodes_has_the_local_hash_though_a_node_and_the_users_fil
     status = covey.status(folder)
     assert status["exact"]
     assert status["recoveries"] >= 1
-    assert status["weights_sha256"] == local_twin(command, folder, twin, cwd=write_project(project))
+    assert status["weights_sha256"] == local_twin(command, folder, inline, cwd=write_project(project))
     assert set(re.findall(r"\[actor \d\] a hashes to (\S+)", output)) == {str(hash_of_a(0))}
     assert cluster.token not in output
     assert not any(cluster.token.encode() in file.read_bytes() for file in folder.glob("*.*"))

@@ -40,7 +40,7 @@ def workers_of(folder):
     return {(worker["role"], worker["index"]): worker["pid"] for worker in status["workers"]}
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+@pytest.mark.parametrize("algorithm", ["dqn", pytest.param("ppo", marks=SLOW)])
 def test_ray_and_inline_give_the_same_bits_and_another_seed_gives_others(train, fresh, algorithm):
     settings = {**FULL[algorithm], "hidden": [256, 256], "steps": 3_000}
     with covey.start(**fresh(**settings, inline=False)) as run:

@@ -151,6 +151,7 @@ assert "ray" not in sys.modules
     assert process.returncode == 0, output
 
 
+@SLOW
 def test_a_short_round_of_chaos():
     process = launch(ROOT / "benchmarks/chaos.py", "--kills", 3, "--kills-per-run", 3, "--seed", 1)
     output = finish(process, timeout=550)
