@@ -141,7 +141,7 @@ def test_sampled_choices_follow_the_policys_distribution(task, tmp_path):
     case = max(cases, key=lambda case: 0 if case[1] is None else np.concatenate(case[1], axis=None).sum())
     choices = module.spaces.choices
     every = np.array(list(np.ndindex(*choices.sizes)))
-    inputs = {name: row.expand(len(every), *row.shape[1:]) for name, row in policy._inputs(*case).items()}
+    inputs = {name: torch.tensor(row.repeat(len(every), 0)) for name, row in policy._inputs(*case).items()}
     chances = module.assess(inputs, torch.tensor(every).squeeze(1))[0].exp().detach().numpy()
     assert (chances > 0.02).sum() > 2
     columns = {name: column.repeat(draws, 0) for name, column in columns_of(policy, [case]).items()}

@@ -10,7 +10,7 @@ from covey.actors.spaces import Spaces
 from covey.learners.data.reading import read_rollouts
 from tests.helpers import QUIET
 
-pytest.importorskip("ray.rllib")
+pytest.importorskip("tree", reason="needs the rllib extra")
 pytestmark = pytest.mark.slow
 
 
