@@ -1,6 +1,6 @@
 """Running means and variances for normalization: measured by the actors, merged by the learner."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,11 @@ from covey.actors.rollout import Rollout
 from covey.common.state import Array
 
 RETURN = "return"
+
+
+def is_far_from_zero(mean: Any, variance: Any) -> Any:
+    """Whether values, as float32, would keep under 12 bits of how they vary. For arrays or tensors."""
+    return mean * mean > 2**24 * variance
 
 
 class Moments(NamedTuple):
@@ -19,6 +24,20 @@ class Moments(NamedTuple):
     def of(cls, rows: Array) -> "Moments":
         rows = rows.astype(np.float64)
         return cls(len(rows), rows.mean(axis=0), rows.var(axis=0))
+
+    @classmethod
+    def of_observations(cls, rows: Array) -> "Moments":
+        """As a normalizer will see them: float64 is rounded to float32, unless that would lose too much."""
+        if rows.dtype != np.float64:
+            return cls.of(rows)
+        shifted = cls.of(rows - rows[0])  # So a constant has a variance of exactly 0.
+        mean, variance = rows[0] + shifted.mean, shifted.variance
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounded = cls.of(rows.astype(np.float32))
+        is_lossy = is_far_from_zero(mean, variance) | (variance < 1e-30) | (variance > 1e30)
+        return cls(
+            len(rows), np.where(is_lossy, mean, rounded.mean), np.where(is_lossy, variance, rounded.variance)
+        )
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets together (Chan, Golub and LeVeque, 1979)."""

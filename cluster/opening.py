@@ -51,6 +51,8 @@ def open_training(
     claim = claim_new(experiment.run.dir, names, experiment.stored(), stack)
     open_log(claim, experiment, stack)
     _warn_of_idle_steps(experiment)
+    for warning in experiment.warnings:
+        log.warning(warning)
     warn_if_vanishing(claim.storage)
     return Opened(experiment, claim)
 

@@ -86,7 +86,9 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
                     f"{name} has shape {tuple(column.shape[1:])}, but the policy takes {part.shape}. Give it "
                     "the env's own observations, with no connector that flattens them."
                 )
-            inputs[name] = column.float() if column.is_floating_point() else column
+            inputs[name] = (
+                column.float() if column.is_floating_point() and part.dtype != np.float64 else column
+            )
         if spaces.masked:
             if MASK not in batch:
                 raise ConfigError(

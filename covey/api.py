@@ -195,4 +195,4 @@ def recipe_for(trained: TrainedPolicy, env: EnvLike | None, env_args: Mapping[st
     source = EnvSource.find(described.env if env is None else env, {**inherited, **(env_args or {})})
     spaces = probe(source, action_mask=described.action_mask, frame_stack=own.frame_stack).spaces
     own.require_same(spaces, ("observation_space", "action_space"))
-    return EnvRecipe(source, spaces, use_mask=described.action_mask)
+    return EnvRecipe(source, spaces.encoded(own.encoding), use_mask=described.action_mask)

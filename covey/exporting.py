@@ -88,15 +88,16 @@ def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any) -> byt
 
 def _as_onnx(trained: TrainedPolicy, stochastic: bool) -> bytes:
     from covey.actors.serving.graph import PolicyGraph
-    from covey.actors.serving.model import SPACES_KEY
+    from covey.actors.serving.model import SPACES_KEY, VERSION_KEY
     from covey.actors.serving.onnx_model import OnnxModel
     from covey.actors.serving.self_check import require_agreement, trial_inputs
     from covey.actors.serving.tracing import to_onnx
 
     graph, generator = PolicyGraph(trained._module, stochastic), derive_generator(0, "export")
+    spaces = graph.policy.spaces
     # The env's and the network's references stay out, since they can be paths.
     metadata = {
-        SPACES_KEY: json.dumps(graph.policy.spaces.to_json()),
+        SPACES_KEY: json.dumps(spaces.to_json() | {VERSION_KEY: spaces.encoding.version}),
         "covey.steps": str(trained.steps),
         "covey.weights_sha256": trained.weights_sha256,
     }

@@ -83,6 +83,7 @@ class TD3(Algorithm):
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 30_000, "envs_per_actor": 8, "rollout_steps": 16}
     fixed_settings: ClassVar[tuple[str, ...]] = (*Algorithm.fixed_settings, "gamma")
     fit_settings: ClassVar[type[FitSettings]] = TD3FitSettings
+    takes_float64: ClassVar[bool] = True
 
     normalize_rewards: bool = True
     exploration_std: Fraction = 0.3

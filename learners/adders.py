@@ -212,5 +212,6 @@ def _require_shifted(name: str, stacks: Array, successors: Array, depth: int) ->
     if not np.array_equal(stacks[:, 1:], successors[:, :-1]):
         raise EnvError(
             f"frame_stack={depth} declares that {name} is a stack of frames, newest last, but a step did "
-            "not shift it by one frame. Pass frame_stack=1 to store whole observations."
+            "not shift it by one frame. Pass frame_stack=1 to store whole observations, or stack frames with "
+            "gymnasium.wrappers.FrameStackObservation."
         )

@@ -18,6 +18,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from covey.actors.noise import NoiseSource
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
+from covey.actors.spaces.observations import Encoding
 from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.settings import Count, Real, Settings
@@ -123,10 +124,15 @@ class Algorithm(Settings):
         "activation",
         "normalize_observations",
         "normalize_rewards",
+        "raw_observations",
+        "numerics_version",
     )
     """The settings that saved state depends on, which a resume cannot change."""
     fit_settings: ClassVar[type[FitSettings] | None] = None
     """The settings of its `fitter`. None if it cannot learn offline."""
+    takes_float64: ClassVar[bool] = False
+    """Whether its parts can take float64 inputs, as they can if only `Policy.encode` reads them. A subclass
+    that builds a part of its own has to say so again."""
 
     gamma: Fraction = 0.99
     """The discount per step."""
@@ -154,6 +160,12 @@ class Algorithm(Settings):
     unless the network is your own."""
     normalize_rewards: bool = False
     """Divide rewards by the running spread of the discounted return."""
+    raw_observations: bool = False
+    """Give your own network the env's values in their own shape, with integers as int64: no scaling, no
+    one-hot."""
+    numerics_version: Annotated[Count, Field(ge=1, le=2)] = 2
+    """1 scales observations, actions and rewards, and runs your own network, as covey 0.1.0 did. Its runs
+    and policies keep that."""
 
     @abstractmethod
     def policy(self, spaces: Spaces) -> Policy: ...
@@ -202,7 +214,7 @@ class Algorithm(Settings):
             return self.replace(normalize_observations=can and self.network is None)
         if self.normalize_observations and not can:
             raise ConfigError(
-                "normalize_observations has no effect on pixels and discrete parts. Leave it out."
+                "normalize_observations has no effect on pixels and discrete or raw parts. Leave it out."
             )
         return self
 
@@ -239,6 +251,28 @@ class Algorithm(Settings):
                 "network must be a class or function that takes the input shape and gives a module."
             )
         return factory  # type: ignore[no-any-return]
+
+
+def encoded_for(algorithm: Algorithm, spaces: Spaces) -> Spaces:
+    """`spaces` as this algorithm's policy takes them."""
+    version = algorithm.numerics_version
+    float64 = version > 1 and bool(algorithm.normalize_observations) and _takes_float64(type(algorithm))
+    return spaces.encoded(Encoding(version, float64, algorithm.raw_observations))
+
+
+def adapted(algorithm: Algorithm, spaces: Spaces) -> tuple[Algorithm, Spaces]:
+    """The algorithm with `normalize_observations` decided, and an env's spaces encoded for it."""
+    if algorithm.raw_observations and algorithm.network is None:
+        raise ConfigError("raw_observations has no effect without your own network. Leave it out.")
+    algorithm = algorithm.normalizing(encoded_for(algorithm, spaces))
+    return algorithm, encoded_for(algorithm, spaces)
+
+
+def _takes_float64(kind: type[Algorithm]) -> bool:
+    """A subclass's own policy or learner may feed the inputs to float32 layers, whatever its base says."""
+    names = {"takes_float64", "policy", "adder", "learner", "fitter", "appraise"}
+    nearest = next(base for base in kind.__mro__ if names & vars(base).keys())
+    return bool(vars(nearest).get("takes_float64"))
 
 
 def fit_settings_of(kind: type[Algorithm]) -> type[FitSettings]:

@@ -15,6 +15,7 @@ from covey.actors.spaces.observations import BadValue
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.seeding import Globals
 from covey.common.state import Columns, require_like
+from covey.learners.algorithm import encoded_for
 from covey.learners.policy_file import PolicyFile, weights_sha256
 from covey.learners.registry import find_algorithm
 
@@ -32,7 +33,8 @@ class TrainedPolicy:
         except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"In {where}, the field 'spaces' cannot be read: {error!r}.") from None
         with Globals(0).active():
-            self._module = find_algorithm(algorithm or described.algorithm)(**settings).policy(spaces).eval()
+            built = find_algorithm(algorithm or described.algorithm)(**settings)
+            self._module = built.policy(encoded_for(built, spaces)).eval()
         require_like(file.weights, self._module.get_weights(), where)
         self._module.set_weights(file.weights)
         self._file = file

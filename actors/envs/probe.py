@@ -7,6 +7,7 @@ import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
+from covey.actors.diagnosis import wrapper_warnings
 from covey.actors.envs.plain import close_quietly
 from covey.actors.envs.source import AnyEnv, EnvSource
 from covey.actors.spaces import Spaces
@@ -20,6 +21,7 @@ class Probe:
     spaces: Spaces
     vector_size: int | None
     """How many envs the source makes at once, if it makes vector envs."""
+    warnings: tuple[str, ...] = ()
 
 
 def probe(
@@ -51,7 +53,7 @@ def probe(
     if not (isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)):
         raise ConfigError(f"{source.name}.reset() must return (observation, info), with info a dict.")
     spaces = Spaces(observation_space, action_space, action_mask and reset[1].get(MASK) is not None, stack)
-    return Probe(spaces, env.num_envs if isinstance(env, VectorEnv) else None)
+    return Probe(spaces, env.num_envs if isinstance(env, VectorEnv) else None, wrapper_warnings(env))
 
 
 def _space(env: AnyEnv, source: EnvSource, name: str) -> gym.Space[Any]:

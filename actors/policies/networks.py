@@ -1,5 +1,6 @@
 """From raw observation parts to features: the encoding, and the default networks."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from covey.actors.policies.modes import frozen_blocks
 from covey.actors.policies.normalizer import Normalizer
 from covey.actors.spaces.observations import Part
 from covey.common.errors import ConfigError
@@ -44,33 +46,35 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": ReLU, "tanh": Tanh, "
 
 
 class PartEncoder(nn.Module):
-    """One raw part as float32 of its `encoded_shape`. Images stay bytes until here, on the device."""
+    """One part as a tensor of its `encoded_shape`. Images stay bytes until here, on the device."""
 
     offsets: Tensor
 
-    def __init__(self, part: Part, normalize: bool) -> None:
+    def __init__(self, part: Part, normalize: bool, any_scale: bool) -> None:
         super().__init__()
         self.part = part
         self._shape = part.encoded_shape
-        self.normalizer = Normalizer(part.shape) if normalize and part.continuous else None
+        self.normalizer = Normalizer(part.shape, any_scale) if normalize and part.continuous else None
         if part.sizes is not None and part.start is not None:
             sizes = part.sizes.ravel()
             offsets = np.cumsum(sizes) - sizes - part.start.ravel()
             self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
 
     def forward(self, raw: Tensor) -> Tensor:
-        part = self.part
+        part, normalizer = self.part, self.normalizer
+        if part.raw_bounds is not None:
+            return raw.float() if part.dtype.kind == "f" else raw.long()
         if part.sizes is not None:
             hot = raw.reshape(raw.shape[0], -1).long() + self.offsets
             return torch.zeros(raw.shape[0], *self._shape, device=raw.device).scatter(1, hot, 1.0)
-        if self.normalizer is not None:
-            raw = self.normalizer(raw.float())
+        if normalizer is not None:
+            raw = normalizer.forward(raw)
         if part.channel_axes is not None:
             channels = tuple(axis + 1 for axis in part.channel_axes)
             raw = raw.movedim(channels, tuple(range(1, len(channels) + 1))).reshape(-1, *self._shape)
             raw = _channels_last(raw)
         values = raw.float()
-        if self.normalizer is None and part.scale != 1:
+        if normalizer is None and part.scale != 1:
             values = values * part.scale if raw.is_floating_point() else values.mul_(part.scale)
         return values if part.shape else values.unsqueeze(1)
 
@@ -140,14 +144,17 @@ class DefaultNetwork(nn.Module):
 class UserNetwork(nn.Module):
     """The user's module. It gets one tensor, or for a nested observation a dict of them by dotted key."""
 
-    def __init__(self, parts: Sequence[Part], factory: NetworkFactory) -> None:
+    def __init__(self, parts: Sequence[Part], factory: NetworkFactory, unshare: bool) -> None:
+        """With `unshare`, it copies a module that the factory hands out again and again."""
         super().__init__()
         self._keys = [".".join(map(str, part.path)) for part in parts] if parts[0].path else None
         self.module = factory(self._arrange([part.encoded_shape for part in parts]))
         if not isinstance(self.module, nn.Module):
             raise ConfigError(f"network must return a torch.nn.Module, not a {type(self.module).__name__}.")
-        shapes = [(2, *part.encoded_shape) for part in parts]
-        trial = self._arrange([torch.linspace(0, 1, math.prod(shape)).reshape(shape) for shape in shapes])
+        self.covey_frozen_blocks = frozen_blocks(self.module, parent_trains=True)
+        """For `frozen_blocks`, which could no longer tell after the trial below."""
+        modes = {layer: layer.training for layer in self.module.modules()}
+        trial = self._arrange([_trial_batch(part) for part in parts])
         with torch.no_grad():
             features = self.module.eval()(trial)
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
@@ -165,12 +172,29 @@ class UserNetwork(nn.Module):
                     "Two copies of the network with one state_dict give different outputs in eval mode. "
                     "Keep random tensors with register_buffer, and layers in an nn.ModuleList."
                 )
+        if unshare and _tensors(self.module) & _tensors(twin):
+            self.module, self.covey_frozen_blocks = copy.deepcopy((self.module, self.covey_frozen_blocks))
+            for layer, was_training in modes.items():  # The original is the user's, and is left as it was.
+                layer.training = was_training
 
     def _arrange(self, values: Sequence[Any]) -> Any | Mapping[str, Any]:
         return values[0] if self._keys is None else dict(zip(self._keys, values, strict=True))
 
     def forward(self, encoded: Sequence[Tensor]) -> Any:
         return self.module(self._arrange(encoded))
+
+
+def _trial_batch(part: Part) -> Tensor:
+    shape = (2, *part.encoded_shape)
+    values = torch.linspace(0, 1, math.prod(shape)).reshape(shape)
+    if part.raw_bounds is None:
+        return values
+    inside = np.clip(values.numpy(), *part.raw_bounds)
+    return torch.tensor(inside.astype(np.float32 if part.dtype.kind == "f" else np.int64))
+
+
+def _tensors(module: nn.Module) -> set[Tensor]:
+    return {*module.parameters(), *module.buffers()}
 
 
 def orthogonal(module: nn.Module, gain: float) -> None:

@@ -1,25 +1,62 @@
 """Running statistics as part of a policy, so that they travel and are saved with its weights."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.actors.moments import Moments
+from covey.actors.moments import Moments, is_far_from_zero
+
+EPSILON = 1e-8
+"""Added to a variance, so that a value which never varies gives 0."""
+MAX_FLOAT32_VARIANCE = 1e30
+CLIP = 10
 
 
 class Normalizer(nn.Module):
+    """Standardizes in float32, which is fast. An element that float32 would spoil is *extreme*: it is far
+    from 0 for its spread, or its spread is tiny or huge. With `any_scale`, those are done in float64.
+    """
+
     samples: Tensor
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], any_scale: bool = False) -> None:
         super().__init__()
         self.register_buffer("samples", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self._any_scale, self._has_extremes = any_scale, False
+        self.register_load_state_dict_post_hook(Normalizer.refresh)  # type: ignore[no-untyped-call]
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean.float()) * torch.rsqrt(self.variance.float() + 1e-8)).clamp(-10, 10)
+        """From [batch, *shape] of any dtype to float32."""
+        standardized = (values.float() - self.mean.float()) * torch.rsqrt(self.variance.float() + EPSILON)
+        # A compiled update outlives the statistics that it was traced with, so it takes no shortcut.
+        if self._has_extremes or (self._any_scale and _is_traced_for_training(values)):
+            standardized = torch.where(self._is_extreme(), self._precisely(values), standardized)
+        return standardized.clamp(-CLIP, CLIP)
+
+    def _is_extreme(self) -> Tensor:
+        mean, variance = self.mean, self.variance
+        is_off_scale = (variance < EPSILON) | (variance > MAX_FLOAT32_VARIANCE)
+        is_extreme: Tensor = (variance > 0) & (is_off_scale | is_far_from_zero(mean, variance))
+        return is_extreme
+
+    def _precisely(self, values: Tensor) -> Tensor:
+        gain = torch.rsqrt(self.variance + self.variance.clamp_max(EPSILON))
+        gain = torch.where(self.variance > 0, gain, 0.0)
+        if values.dtype != torch.float32:
+            return ((values.double() - self.mean) * gain).float()
+        # The values never become float64, which the runtimes of an exported policy may lack.
+        rounded = self.mean.float()
+        return (values - rounded - (self.mean - rounded.double()).float()) * gain.clamp_max(1e38).float()
+
+    def refresh(self, *_: Any) -> None:
+        """Call it after the statistics have been overwritten in place."""
+        self._has_extremes = self._any_scale and not self.mean.is_meta and bool(self._is_extreme().any())
 
     def spread(self) -> Tensor:
         """The standard deviation, kept away from 0 for values that hardly vary."""
@@ -30,3 +67,8 @@ class Normalizer(nn.Module):
         own = Moments(float(self.samples), self.mean.cpu().numpy(), self.variance.cpu().numpy())
         for buffer, value in zip((self.samples, self.mean, self.variance), own.merge(moments), strict=True):
             buffer.copy_(torch.tensor(np.asarray(value, np.float64)))
+        self.refresh()
+
+
+def _is_traced_for_training(values: Tensor) -> bool:
+    return torch.overrides.has_torch_function((values,)) and not torch.compiler.is_exporting()

@@ -44,7 +44,7 @@ class Architecture:
         parts = list(self.spaces.parts.values())
         if self.network is None:
             return DefaultNetwork(parts, self.hidden, self.activation)
-        return UserNetwork(parts, self.network)
+        return UserNetwork(parts, self.network, unshare=self.spaces.encoding.version > 1)
 
 
 class Policy(nn.Module, ABC):
@@ -58,7 +58,7 @@ class Policy(nn.Module, ABC):
         self.spaces = architecture.spaces
         self.noise_size = self.spaces.actions.size
         encoders = {
-            name: PartEncoder(part, architecture.normalize_observations)
+            name: PartEncoder(part, architecture.normalize_observations, self.spaces.encoding.version > 1)
             for name, part in self.spaces.parts.items()
         }
         self._encoders = list(encoders.items())
@@ -99,3 +99,5 @@ class Policy(nn.Module, ABC):
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         for name, tensor in self.state_dict().items():
             tensor.copy_(torch.from_numpy(np.array(weights[name])))
+        for normalizer in self.normalizers().values():
+            normalizer.refresh()

@@ -1,5 +1,8 @@
 """A policy from end to end as one module: raw float32 inputs to the env's own action, and the value."""
 
+import warnings
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -30,6 +33,12 @@ class PolicyGraph(nn.Module):
             )
         spaces, actions = policy.spaces, policy.spaces.actions
         _require_exact_in_float32(spaces)
+        for loss in _float32_losses(policy):
+            warnings.warn(
+                f"Exported and served policies take float32 inputs, and {loss}. Have the env subtract an "
+                "offset, or use policy.act, which keeps the env's precision.",
+                stacklevel=4,
+            )
         self.policy, self.stochastic = policy, stochastic
         self.decoder = _Offset(actions) if isinstance(actions, Choices) else _Rescale(actions)
         self._reward_scale = policy.reward_scale()
@@ -105,6 +114,31 @@ def _at_most(bound: Array) -> Array:
     largest = float(np.finfo(FLOAT).max)
     rounded = np.clip(bound, -largest, largest).astype(FLOAT)
     return np.where(rounded > bound, np.nextafter(rounded, FLOAT.type(-largest)), rounded)
+
+
+def _float32_losses(policy: Policy) -> Iterator[str]:
+    """In words, each part that the policy tells apart more finely than float32 can."""
+    normalizers = policy.normalizers() if policy.spaces.encoding.version > 1 else {}
+    for name, part in policy.spaces.parts.items():
+        if np.can_cast(part.dtype, FLOAT):
+            continue
+        if name in normalizers:
+            mean, spread = (
+                normalizers[name].mean.numpy().ravel(),
+                normalizers[name].variance.sqrt().numpy().ravel(),
+            )
+            with np.errstate(over="ignore", invalid="ignore"):
+                step = np.nan_to_num(np.spacing((np.abs(mean) + spread).astype(FLOAT)), nan=np.inf)
+            # Whole numbers lose nothing to steps of 1.
+            is_lossy = (spread > 0) & (step > spread / 100) & ((step > 1) | (part.dtype.kind == "f"))
+            if is_lossy.any():
+                at = np.argmax(is_lossy)
+                yield (
+                    f"'{name}' varies by {spread[at]:.3g} around {mean[at]:.10g}, where float32 has steps of "
+                    f"{step[at]:.3g}"
+                )
+        elif part.raw_bounds and np.abs(np.array(part.raw_bounds, np.float64)).max() > LARGEST_WHOLE:
+            yield f"'{name}' can exceed {LARGEST_WHOLE:,}, beyond which float32 skips whole numbers"
 
 
 def _require_exact_in_float32(spaces: Spaces) -> None:

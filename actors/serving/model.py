@@ -11,6 +11,8 @@ from covey.common.state import Columns
 EPSILON, ACTION, VALUE = "epsilon", "action", "value"
 SPACES_KEY = "covey.spaces"
 """The entry of an ONNX file's metadata that marks it as a policy."""
+VERSION_KEY = "numerics_version"
+"""Within that entry."""
 
 
 class TensorSpec(NamedTuple):

@@ -79,30 +79,66 @@ def _flatten(mask: Any) -> Array:
 
 
 class Continuous:
-    """Box actions. [-1, 1] spans each bounded dimension; an unbounded one is not rescaled."""
+    """Box actions: the env gets `middle + reach * action`, clipped to its bounds.
 
-    def __init__(self, space: spaces.Box) -> None:
+    [-1, 1] spans a dimension with two bounds. Any other is not stretched, but is moved inside its bound.
+    """
+
+    def __init__(self, space: spaces.Box, version: int = 2) -> None:
         self.space = space
         self.size = space.low.size
         self.low, self.high = space.low.astype(np.float64), space.high.astype(np.float64)
-        # Many envs write "unbounded" as the largest float.
-        bounded = (self.low > -1e30) & (self.high < 1e30)
-        low, high = np.where(bounded, self.low, -1.0), np.where(bounded, self.high, 1.0)
+        self._is_whole, self._is_strict = space.low.dtype.kind != "f", version > 1
+        infinity = _stands_for_infinity(space.low.dtype) if version > 1 else 1e30
+        has_low, has_high = self.low > -infinity, self.high < infinity
+        low, high = np.where(has_low & has_high, self.low, -1.0), np.where(has_low & has_high, self.high, 1.0)
         self.middle, self.reach = (low + high) / 2, (high - low) / 2
+        if version > 1:
+            # Beside a large bound, a step of 1 would be lost to rounding.
+            precision = 64 * float(np.finfo(np.float64 if self._is_whole else space.low.dtype).eps)
+            for is_moved, bound, inward in (
+                (has_low & ~has_high & (self.low > -1), self.low, 1),
+                (has_high & ~has_low & (self.high < 1), self.high, -1),
+            ):
+                edge = np.where(is_moved, bound, 0)
+                self.reach = np.where(is_moved, np.maximum(1, precision * np.abs(edge)), self.reach)
+                self.middle = np.where(is_moved, edge + inward * self.reach, self.middle)
+            least, most = _castable_range(space.low.dtype)
+            self.low, self.high = self.low.clip(least, most), self.high.clip(least, most)
 
     def decode(self, actions: Array) -> Array:
         scaled = self.middle + self.reach * actions.reshape(len(actions), *self.space.shape)
-        if self.space.low.dtype.kind != "f":
+        if self._is_whole:
             scaled = np.rint(scaled)
         decoded: Array = np.clip(scaled, self.low, self.high).astype(self.space.dtype)
+        if self._is_whole and self._is_strict:  # Float64 rounds bounds beyond 2**53.
+            decoded = np.clip(decoded, self.space.low, self.space.high)
         return decoded
 
 
-def actions_of(space: spaces.Space[Any]) -> Choices | Continuous:
+def _stands_for_infinity(dtype: np.dtype[Any]) -> float:
+    """Many envs write "unbounded" as their type's largest value, and Gymnasium does so for integers."""
+    if dtype.kind == "f":
+        return 1e30 if dtype.itemsize > 2 else float(np.finfo(dtype).max)
+    return np.iinfo(dtype).max / 2 if dtype.itemsize >= 4 else np.inf
+
+
+def _castable_range(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The float64 values that become `dtype` without overflow."""
+    if dtype.kind == "b":
+        return 0.0, 1.0
+    if dtype.kind == "f":
+        largest = float(np.finfo(dtype if dtype.itemsize < 8 else np.float64).max)
+        return -largest, largest
+    limits = np.iinfo(dtype)
+    return float(limits.min), float(np.floor(np.nextafter(float(limits.max + 1), 0)))
+
+
+def actions_of(space: spaces.Space[Any], version: int) -> Choices | Continuous:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return Choices(space)
     if isinstance(space, spaces.Box):
-        return Continuous(space)
+        return Continuous(space, version)
     raise ConfigError(
         f"The action space is a {type(space).__name__} space, which covey cannot act in. "
         "Use Discrete, MultiDiscrete, MultiBinary or Box."

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,18 @@ class BadValue(Exception):
         self.field, self.problem, self.row = field, problem, row
 
 
+@dataclass(frozen=True)
+class Encoding:
+    """How a run turns its env's values into a policy's, and back. The algorithm's settings decide it."""
+
+    version: int = 2
+    """The algorithm's `numerics_version`."""
+    float64: bool = False
+    """Whether float64 parts stay so until they are standardized."""
+    raw: bool = False
+    """Whether the network gets the env's own values."""
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """One leaf of an observation space."""
@@ -29,7 +41,7 @@ class Part:
     path: tuple[Any, ...]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    """How it is stored: floats as float32, all else as the space has it."""
+    """How it is stored: floats as float32 unless the encoding keeps float64, all else as the space has it."""
     sizes: Array | None = None
     """For a discrete part, the number of values of each element."""
     start: Array | None = None
@@ -38,6 +50,9 @@ class Part:
     """For an image, the axes that are not its height and width."""
     continuous: bool = False
     """Whether observation normalization applies."""
+    raw_bounds: tuple[Array, Array] | None = None
+    """For a part that reaches the network unchanged, its lowest and highest values."""
+    is_binary: bool = False
 
     @property
     def name(self) -> str:
@@ -46,6 +61,8 @@ class Part:
     @property
     def encoded_shape(self) -> tuple[int, ...]:
         """What a network is given: one-hot if discrete, [channels, height, width] for an image."""
+        if self.raw_bounds is not None:
+            return self.shape
         if self.sizes is not None:
             return (int(self.sizes.sum()),)
         if self.channel_axes is None:
@@ -89,6 +106,8 @@ class Part:
         """Raise for the first row that is not finite, or is outside a discrete space."""
         if self.sizes is not None and self.start is not None:
             good, problem = (batch >= self.start) & (batch < self.start + self.sizes), "is outside its space"
+        elif self.is_binary:
+            good, problem = (batch == 0) | (batch == 1), "is outside its space"
         elif self.dtype.kind == "f":
             good, problem = np.isfinite(batch), "is NaN or infinite"
         else:
@@ -98,8 +117,10 @@ class Part:
             raise BadValue(self.name, f"{problem} ({batch[where]})", row=int(where[0]))
 
 
-def parts_of(space: spaces.Space[Any], stacked: bool = False) -> list[Part]:
-    parts = list(_leaves(space, (), stacked))
+def parts_of(space: spaces.Space[Any], stacked: bool, encoding: Encoding) -> list[Part]:
+    parts = list(_leaves(space, (), stacked, encoding))
+    if encoding.raw:
+        parts = [_as_raw(part, part.within(space)) for part in parts]
     if not parts:
         raise ConfigError(f"The observation space {space} is empty. Give it at least one value.")
     if len({part.name for part in parts}) < len(parts):
@@ -113,7 +134,17 @@ def parts_of(space: spaces.Space[Any], stacked: bool = False) -> list[Part]:
     return parts
 
 
-def _leaves(space: spaces.Space[Any], path: tuple[Any, ...], stacked: bool) -> Iterator[Part]:
+def _as_raw(part: Part, space: spaces.Space[Any]) -> Part:
+    if part.sizes is not None and part.start is not None:
+        bounds = (part.start, part.start + part.sizes - 1)
+    else:
+        bounds = (space.low, space.high) if isinstance(space, spaces.Box) else (np.array(0), np.array(1))
+    return replace(part, scale=1.0, continuous=False, raw_bounds=bounds)
+
+
+def _leaves(
+    space: spaces.Space[Any], path: tuple[Any, ...], stacked: bool, encoding: Encoding
+) -> Iterator[Part]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, child in children:
@@ -121,15 +152,15 @@ def _leaves(space: spaces.Space[Any], path: tuple[Any, ...], stacked: bool) -> I
                 raise ConfigError(
                     f"The observation has the key {key!r}. Use strings or whole numbers as keys."
                 )
-            yield from _leaves(child, (*path, key), stacked)
+            yield from _leaves(child, (*path, key), stacked, encoding)
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
         yield Part(path, sizes.shape, sizes.dtype, sizes, np.asarray(space.start, np.int64))
     elif isinstance(space, spaces.MultiBinary):
-        yield Part(path, space.shape, np.dtype(np.int8))
+        yield Part(path, space.shape, np.dtype(np.int8), is_binary=encoding.version > 1)
     elif isinstance(space, spaces.Box):
         if space.low.size:
-            yield _box_part(space, path, stacked)
+            yield _box_part(space, path, stacked, encoding)
     else:
         name = ".".join(map(str, ("observation", *path)))
         raise ConfigError(
@@ -138,19 +169,16 @@ def _leaves(space: spaces.Space[Any], path: tuple[Any, ...], stacked: bool) -> I
         )
 
 
-def _box_part(space: spaces.Box, path: tuple[Any, ...], stacked: bool) -> Part:
+def _box_part(space: spaces.Box, path: tuple[Any, ...], stacked: bool, encoding: Encoding) -> Part:
     dtype = np.dtype(np.float32 if space.low.dtype.kind == "f" else space.low.dtype)
     channel_axes = _channel_axes(space.shape, dtype, stacked)
     largest = max(abs(float(space.low.min())), abs(float(space.high.max())))
     is_pixels = (channel_axes is not None or dtype == np.uint8) and 0 < largest < 2**16
-    return Part(
-        path,
-        space.shape,
-        dtype,
-        scale=1 / largest if is_pixels else 1.0,
-        channel_axes=channel_axes,
-        continuous=channel_axes is None or (dtype.kind == "f" and not is_pixels),
-    )
+    continuous = channel_axes is None or (not is_pixels and (dtype.kind == "f" or encoding.version > 1))
+    if encoding.float64 and continuous and dtype.kind == "f" and space.low.itemsize > dtype.itemsize:
+        dtype = np.dtype(np.float64)
+    scale = 1 / largest if is_pixels else 1.0
+    return Part(path, space.shape, dtype, scale=scale, channel_axes=channel_axes, continuous=continuous)
 
 
 def _is_channels_first(first: int, middle: int, last: int) -> bool:

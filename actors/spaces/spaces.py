@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from covey.actors.spaces.actions import MASK, Choices, actions_of
-from covey.actors.spaces.observations import BadValue, parts_of
+from covey.actors.spaces.observations import BadValue, Encoding, parts_of
 from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns, State
 
@@ -22,11 +22,13 @@ class Spaces:
         action_space: spaces.Space[Any],
         masked: bool = False,
         frame_stack: int = 1,
+        encoding: Encoding | None = None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.masked, self.frame_stack = masked, frame_stack
-        self.parts = {part.name: part for part in parts_of(observation_space, stacked=frame_stack > 1)}
-        self.actions = actions_of(action_space)
+        self.encoding = encoding or Encoding()
+        self.parts = {part.name: part for part in parts_of(observation_space, frame_stack > 1, self.encoding)}
+        self.actions = actions_of(action_space, self.encoding.version)
         if masked and not isinstance(self.actions, Choices):
             raise ConfigError(
                 "The env gives info['action_mask'], which cannot apply to Box actions. "
@@ -38,6 +40,10 @@ class Spaces:
                     f"frame_stack={frame_stack} declares that observations are stacks of {frame_stack} "
                     f"frames, but {name} has shape {part.shape}. Wrap the env in FrameStackObservation."
                 )
+
+    def encoded(self, encoding: Encoding) -> "Spaces":
+        """The same spaces under another encoding."""
+        return Spaces(self.observation_space, self.action_space, self.masked, self.frame_stack, encoding)
 
     @property
     def choices(self) -> Choices:

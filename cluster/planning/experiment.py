@@ -43,6 +43,8 @@ class Experiment:
     recipe: EnvRecipe
     metrics: tuple[Metric, ...] = ()
     sources: Sources = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    """About the env, for when the log is open."""
 
     @property
     def spaces(self) -> Spaces:

@@ -19,7 +19,7 @@ from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.formats import fit_data, is_fit
 from covey.common.settings import Settings, plain
-from covey.learners.algorithm import Algorithm, FitSettings, fit_settings_of
+from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settings_of
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset
 from covey.learners.data.reading import Data, describe, header
@@ -111,7 +111,7 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     run = run.replace(
         frame_stack=spaces.frame_stack, clip_rewards=clip_rewards, learner_threads=run.learner_threads or 1
     )
-    algorithm = algorithm.normalizing(spaces)
+    algorithm, spaces = adapted(algorithm, spaces)
     # Once to refuse the spaces before the data is read, and again when its length is known.
     dataset = Dataset(data, spaces, algorithm.fit(spaces, 1), clip_rewards)
     algorithm = algorithm.fit(spaces, dataset.steps)

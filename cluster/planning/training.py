@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from covey.actors.diagnosis import require_stacked
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
@@ -27,7 +28,7 @@ from covey.common.errors import ConfigError, explaining_exits
 from covey.common.metrics import Metric
 from covey.common.settings import require_known
 from covey.common.state import Columns
-from covey.learners.algorithm import Algorithm
+from covey.learners.algorithm import Algorithm, adapted
 from covey.learners.registry import algorithm_name, find_algorithm, stored_settings
 
 
@@ -61,16 +62,14 @@ def plan(
         )
     run = run.replace(envs_per_actor=found.vector_size or run.envs_per_actor)
     run = run.replace(**_derived_defaults(run, algorithm, found.spaces, source))
-    algorithm = algorithm.normalizing(found.spaces).fit(found.spaces, run.anneal_steps or run.steps)
+    algorithm, spaces = adapted(algorithm, found.spaces)
+    algorithm = algorithm.fit(spaces, run.anneal_steps or run.steps)
     _require_consistent(run, algorithm)
-    sources = sources_of(source, algorithm)
-    return Experiment(
-        algorithm,
-        run,
-        EnvRecipe(source, found.spaces, run.native_envs, run.action_mask),
-        tuple(metrics),
-        sources,
-    )
+    recipe = EnvRecipe(source, spaces, run.native_envs, run.action_mask)
+    # A replay checks each frame as it stores it.
+    if spaces.frame_stack > 1 and "frame_stack" in given and not resumed and algorithm.replay() is None:
+        require_stacked(recipe)
+    return Experiment(algorithm, run, recipe, tuple(metrics), sources_of(source, algorithm), found.warnings)
 
 
 def _kept_preset(resumed: Mapping[str, Any], choice: str) -> Preset:

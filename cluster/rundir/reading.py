@@ -14,7 +14,7 @@ from covey.cluster.rundir.user_files import relocated, remember_paths
 from covey.common import references
 from covey.common.config_file import format_config, parse_config
 from covey.common.errors import CheckpointError, ConfigError
-from covey.common.formats import is_fit
+from covey.common.formats import is_fit, upgraded_settings
 from covey.common.locations import Location, as_argument, split_query
 from covey.common.settings import parse_count
 from covey.learners.policy_file import PolicyFile, weights_sha256
@@ -58,7 +58,7 @@ def read_run_config(storage: Storage) -> dict[str, Any]:
             f"{where} is empty or cut short: it names no algorithm. Put it back from a copy. The field "
             "'config' in a checkpoint's manifest.json has the same settings."
         )
-    return relocated(storage, config)
+    return relocated(storage, upgraded_settings(config))
 
 
 def write_run_config(storage: Storage, config: Mapping[str, Any]) -> None:

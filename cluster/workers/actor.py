@@ -150,7 +150,8 @@ class ActorWorker:
             else:
                 values = rollout.inputs[name][:-1]
             if rollout.steps:
-                moments[name] = Moments.of(values[rollout.valid])
+                measure = Moments.of if name == RETURN else Moments.of_observations
+                moments[name] = measure(values[rollout.valid])
         return moments
 
     def snapshot(self) -> tuple[None, ActorState]:

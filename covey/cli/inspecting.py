@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey import api
+from covey.actors.diagnosis import network_inputs
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.check import check_env
 from covey.actors.envs.probe import probe
@@ -19,7 +20,8 @@ def _print_table(rows: Mapping[str, Any]) -> None:
     width = max(map(len, rows)) + 2
     for label, value in rows.items():
         if value is not None:
-            print(f"{label:{width}}{value:,}" if type(value) is int else f"{label:{width}}{value}")
+            text = f"{value:,}" if type(value) is int else str(value)
+            print(f"{label:{width}}" + text.replace("\n", "\n" + " " * width))
 
 
 def run_status(arguments: Sequence[str]) -> int:
@@ -69,8 +71,9 @@ def run_check(arguments: Sequence[str]) -> int:
     parser.add_argument("--no-action-mask", action="store_true", help="leave info['action_mask'] out")
     given = parser.read(arguments)
     source, use_mask = EnvSource.find(given["env"], given.get("env_args")), "no_action_mask" not in given
-    spaces = probe(source, action_mask=use_mask).spaces
-    findings = check_env(EnvRecipe(source, spaces, use_mask=use_mask))
+    found = probe(source, action_mask=use_mask)
+    spaces, findings = found.spaces, check_env(EnvRecipe(source, found.spaces, use_mask=use_mask))
+    findings.warnings += found.warnings
     fitting, refusals = [], []
     for name, kind in BUILT_IN.items():
         try:
@@ -90,6 +93,7 @@ def run_check(arguments: Sequence[str]) -> int:
                 if part.channel_axes is not None
             )
             or None,
+            "network gets": "\n".join(network_inputs(spaces)),
             "frame stack": spaces.frame_stack if spaces.frame_stack > 1 else None,
             "actions": spaces.action_space,
             "action mask": answers[spaces.masked],

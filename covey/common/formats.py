@@ -22,7 +22,7 @@ NEWEST: dict[Part, int] = {
     "actor": CHECKPOINT_FORMAT,
     "schedule": CHECKPOINT_FORMAT,
     "shard": CHECKPOINT_FORMAT,
-    "policy": 1,
+    "policy": 2,
     "recording": 1,
 }
 
@@ -53,11 +53,27 @@ StoredKind = TypeVar("StoredKind", bound=Stored)
 
 
 def _manifest_from_1(fields: State) -> State:
-    return {"lost_transitions": 0, "stale_transitions": 0, "sources": {}, **fields}
+    return {"lost_transitions": 0, "stale_transitions": 0, "sources": {}, **_upgrading(fields, "config")}
+
+
+def _policy_from_1(fields: State) -> State:
+    return _upgrading(fields, "settings")
+
+
+def _upgrading(fields: State, key: str) -> State:
+    return {**fields, key: upgraded_settings(fields[key])} if isinstance(fields.get(key), dict) else fields
+
+
+def upgraded_settings(stored: Mapping[str, Any]) -> State:
+    """A run's or a policy's settings. Those without a `numerics_version` were stored by covey 0.1.0."""
+    if "numerics_version" in stored:
+        return dict(stored)
+    return {"raw_observations": False, "numerics_version": 1, **stored}
 
 
 _UPGRADES: dict[tuple[Part, int], Callable[[State], State]] = {
     ("manifest", 1): _manifest_from_1,
+    ("policy", 1): _policy_from_1,
 }
 """By part and format, what turns it into the next format. Where there is none, nothing changed."""
 

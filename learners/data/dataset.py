@@ -104,5 +104,5 @@ class Statistics:
         if algorithm.normalize_rewards:
             values[RETURN] = discounted_so_far(rollout, self._carried, algorithm.gamma)
         for name, column in values.items():
-            moments = Moments.of(column[:, 0])
+            moments = (Moments.of if name == RETURN else Moments.of_observations)(column[:, 0])
             self.moments[name] = self.moments[name].merge(moments) if name in self.moments else moments

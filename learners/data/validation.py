@@ -98,7 +98,7 @@ def _flags(batch: Rows, column: str, shape: tuple[int, ...] = ()) -> Array:
 def _observations(batch: Rows, column: str, part: Part) -> Array:
     field, values = field_name(column, part.path), batch.numbers(column, part.shape, part.path)
     if part.dtype.kind == "f":
-        return _finite(values, field, np.float32)
+        return _finite(values, field, part.dtype.type)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(part.dtype, copy=False)
     require(cast == values, field, f"does not fit its space's {part.dtype}", values)

@@ -137,9 +137,12 @@ class DQNLearner:
         """The online network's best actions, as it would act: without dropout."""
         if not self._online.training:
             return self._online.action_values(inputs).argmax(1, keepdim=True)
+        in_training = [module for module in self._online.modules() if module.training]
         self._online.eval()
         choice = self._choose(inputs)
         self._online.train()
+        for module in set(self._online.modules()).difference(in_training):  # Frozen blocks.
+            module.training = False
         return choice
 
     def _updates_until_target_moves(self) -> int:

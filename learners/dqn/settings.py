@@ -73,6 +73,7 @@ class DQN(Algorithm):
         "prioritized",
     )
     fit_settings: ClassVar[type[FitSettings] | None] = DQNFitSettings
+    takes_float64: ClassVar[bool] = True
 
     max_grad_norm: float = 10.0
     hidden: tuple[int, ...] = (128, 128)

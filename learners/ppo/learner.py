@@ -1,5 +1,6 @@
 """PPO's updates: advantages from fresh values, then shuffled epochs against the behaviour policy."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import cast
@@ -18,6 +19,11 @@ from covey.learners.ppo.settings import PPO
 from covey.learners.returns import discounted_sums
 from covey.learners.update.updater import Updater
 
+log = logging.getLogger("covey")
+
+MAX_SPREAD = 10
+"""Of a Gaussian policy. Beyond it, over nine in ten actions are clipped to a bound."""
+
 
 def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
     """The squared error, which gains nothing once a value has moved `clip` from the old one (0: no limit)."""
@@ -31,6 +37,7 @@ class PPOLearner:
     def __init__(self, settings: PPO, updater: Updater, generator: np.random.Generator) -> None:
         self._settings, self._updater, self._generator = settings, updater, generator
         self._policy = cast(ActorCritic, updater.policy)
+        self._has_warned = False
 
     def learn(self, data: Sequence[Segment], progress: Progress) -> Learned:
         settings, segment = self._settings, Segment.join(data)
@@ -55,15 +62,40 @@ class PPOLearner:
         )
         estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan)
         rows |= estimates
+        with self._updater.fixed_batch_norm(lambda: self._pass_over(inputs, rows, plan["indices"][-1])):
+            self._run_epochs(inputs, rows, plan)
+        self._warn_of_spread()
+        return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
+
+    def _run_epochs(self, inputs: Tensors, rows: Tensors, plan: Tensors) -> None:
+        target_kl = self._settings.target_kl
         for indices, weights in zip(plan["indices"], plan["weights"], strict=True):
             divergences = []
             for index, weight in zip(indices, weights, strict=True):
                 seen, batch = (_select(columns, index) for columns in (inputs, rows))
                 outputs = self._updater.step(self._loss, seen, batch, weight, plan["clip"])
                 divergences.append(outputs["losses/approx_kl"])
-            if settings.target_kl and float(torch.stack(divergences).mean()) > settings.target_kl:
+            if target_kl and float(torch.stack(divergences).mean()) > target_kl:
                 break
-        return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
+
+    def _pass_over(self, inputs: Tensors, rows: Tensors, indices: Tensor) -> None:
+        for index in indices if indices.shape[1] > 1 else ():  # One row has no variance.
+            self._policy.assess(_select(inputs, index), rows["action"].index_select(0, index))
+
+    def _warn_of_spread(self) -> None:
+        """An entropy bonus pays for a wider Gaussian without end, since clipping hides what that costs."""
+        settings = self._settings
+        log_std = getattr(getattr(self._policy, "distribution", None), "log_std", None)
+        if self._has_warned or not isinstance(log_std, Tensor):
+            return
+        if (spread := float(log_std.detach().max().exp())) > MAX_SPREAD * max(1, settings.initial_std):
+            self._has_warned = True
+            cause = "entropy_weight" if settings.entropy_weight else "learning_rate"
+            log.warning(
+                "The actions' standard deviation has grown to %.3g, where [-1, 1] spans the bounds, so they "
+                "are nearly all noise. Lower %s, which is %g.",
+                *(spread, cause, getattr(settings, cause)),
+            )
 
     @torch.no_grad()
     def _upload_and_value(self, inputs: Columns, *more: Columns) -> tuple[Tensors, Tensor, list[Tensors]]:

@@ -42,6 +42,7 @@ class PPO(Algorithm):
     async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
     fixed_settings: ClassVar[tuple[str, ...]] = (*Algorithm.fixed_settings, "shared_tower")
     fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
+    takes_float64: ClassVar[bool] = True
 
     normalize_rewards: bool = True
     gae_lambda: Fraction = 0.95

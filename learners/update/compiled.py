@@ -98,12 +98,14 @@ class CompiledUpdates:
         self._checked: set[Any] = set()
         self.inexact_reason: str | None = None
 
-    def step(self, group: ParameterGroup, loss: Loss, batch: tuple[Any, ...], rate: float) -> Tensors | None:
-        """None if this update has to be made eagerly."""
+    def step(
+        self, group: ParameterGroup, loss: Loss, batch: tuple[Any, ...], rate: float, modes: int
+    ) -> Tensors | None:
+        """None if this update has to be made eagerly. `modes` differs if other layers are in eval mode."""
         if self._is_off:
             return None
         tensors: list[Tensor] = []
-        key = (group.name, identity(loss), signature(batch, tensors))
+        key = (group.name, modes, identity(loss), signature(batch, tensors))
         weights = group.adam.weights
         if weights.is_cuda:  # A CUDA graph would keep the first value of a tensor that is on the host.
             tensors = [tensor.to(weights.device, non_blocking=True) for tensor in tensors]

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import nn
 
+from covey.actors.policies.normalizer import Normalizer
 from covey.common.state import State
 from covey.learners.update import torch_internals
 
@@ -18,6 +19,7 @@ class TargetNetwork(Generic[Module]):
     def __init__(self, online: Module) -> None:
         self._online = online
         self.network = copy.deepcopy(online).requires_grad_(False).eval()
+        self._normalizers = [part for part in self.network.modules() if isinstance(part, Normalizer)]
 
     def copy(self) -> None:
         """Take the online network's weights."""
@@ -31,6 +33,7 @@ class TargetNetwork(Generic[Module]):
         torch_internals.lerp_each(list(self.network.parameters()), list(self._online.parameters()), rate)
         for own, online in zip(self.network.buffers(), self._online.buffers(), strict=True):
             own.copy_(online)
+        self._refresh()
 
     def get_state(self) -> State:
         return {name: tensor.cpu().numpy().copy() for name, tensor in self.network.state_dict().items()}
@@ -38,3 +41,8 @@ class TargetNetwork(Generic[Module]):
     def set_state(self, state: State) -> None:
         for name, tensor in self.network.state_dict().items():
             tensor.copy_(torch.tensor(state[name]))
+        self._refresh()
+
+    def _refresh(self) -> None:
+        for normalizer in self._normalizers:
+            normalizer.refresh()

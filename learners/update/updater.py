@@ -1,13 +1,15 @@
 """The update step, which every algorithm's loss goes through: backward, clipping and Adam."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from covey.actors.policies.modes import batch_norms, frozen_blocks, has_modes
 from covey.actors.policies.policy import Policy, Tensors
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.metrics import Tally, add_to
@@ -59,6 +61,13 @@ class Updater:
         watch: Callable[[Update], None] | None = None,
         compile: bool = False,
     ) -> None:
+        self._is_legacy = settings.numerics_version == 1
+        self._with_modes: list[nn.Module] = []
+        """What is in train mode during a step, but for its parts in `_kept_in_eval`."""
+        self._kept_in_eval: list[nn.Module] = []
+        if settings.network is not None or (has_modes(policy) and not self._is_legacy):
+            self._with_modes.append(policy)
+            self._kept_in_eval += [] if self._is_legacy else frozen_blocks(policy)
         self.policy = policy.eval()
         self.rate = settings.learning_rate
         self.updates = 0
@@ -71,8 +80,6 @@ class Updater:
         """The policy, and by optimizer the modules that are no part of it."""
         self._groups = {POLICY: ParameterGroup(POLICY, _trainable(policy), settings, self.device)}
         self._compiled = CompiledUpdates(self._modules, settings, self) if compile else None
-        # Only a user's modules can hold dropout or batch norm, and switching modes is not free.
-        self._with_modes: list[nn.Module] = [policy] if settings.network is not None else []
 
     def add_optimizer(
         self,
@@ -93,8 +100,10 @@ class Updater:
         settings = self._settings.replace(**{key: value for key, value in given.items() if value is not None})
         known = {module for root in self._modules.values() for module in root.modules()}
         if outside := [module for module in modules if module not in known]:
-            self._modules[name] = nn.ModuleList(outside).to(self.device).eval()
-            self._with_modes.append(self._modules[name])
+            added = self._modules[name] = nn.ModuleList(outside)
+            self._with_modes += [added] if has_modes(added) else []
+            self._kept_in_eval += [block for block in frozen_blocks(added) if block not in known]
+            added.to(self.device).eval()
         parameters = _trainable(nn.ModuleList(modules))
         self._groups[name] = ParameterGroup(name, parameters, settings, self.device)
         taken = set(parameters)
@@ -148,6 +157,30 @@ class Updater:
         """One update of the policy on `loss_function(*batch)`. Returns its further outputs."""
         return self._step(self._groups[POLICY], 1.0, loss_function, batch)
 
+    @contextmanager
+    def fixed_batch_norm(self, forward: Callable[[], object]) -> Iterator[None]:
+        """Steps in this block use the policy's running statistics, as the actors did, and leave them alone.
+
+        A probability ratio needs that. After the block, `forward` should run the policy on the round's data,
+        from which the statistics then learn. Without batch norm, it is not called.
+        """
+        before = self._kept_in_eval
+        frozen = {part for block in before for part in block.modules()}
+        is_needed = self._with_modes and not self._is_legacy
+        layers = [layer for layer in batch_norms(self.policy) if layer not in frozen] if is_needed else []
+        self._kept_in_eval = before + layers
+        try:
+            yield
+            if layers:
+                for layer in layers:
+                    layer.train()
+                with torch.no_grad():
+                    forward()
+        finally:
+            self._kept_in_eval = before
+            for layer in layers:
+                layer.eval()
+
     def _step(self, group: ParameterGroup, rate_factor: float, loss: Loss, batch: tuple[Any, ...]) -> Tensors:
         if not group.parameters:
             raise ConfigError(
@@ -157,7 +190,9 @@ class Updater:
         rate = self.rate * rate_factor
         for module in self._with_modes:
             module.train()
-        outputs = self._compiled and self._compiled.step(group, loss, batch, rate)
+        for module in self._kept_in_eval:
+            module.eval()
+        outputs = self._compiled and self._compiled.step(group, loss, batch, rate, len(self._kept_in_eval))
         outputs = outputs or group.step_eagerly(loss, batch, rate)
         for module in self._with_modes:
             module.eval()

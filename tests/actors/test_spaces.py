@@ -130,7 +130,7 @@ def test_epsilon_greedy_explores_evenly_among_the_legal_actions(epsilon):
 
 def test_unbounded_and_whole_number_actions():
     open_ended = Continuous(spaces.Box(np.float32([-np.inf, 0, -1]), np.float32([np.inf, np.inf, 3])))
-    assert open_ended.decode(np.array([[-7, 7, 7], [7, -7, 0]])).tolist() == [[-7, 7, 3], [7, 0, 1]]
+    assert open_ended.decode(np.array([[-7, 7, 7], [7, -7, 0]])).tolist() == [[-7, 8, 3], [7, 0, 1]]
     assert Continuous(spaces.Box(0, 4, (1,), np.int64)).decode(np.array([[-2], [0.3], [2]])).tolist() == [
         [0],
         [3],

@@ -1,0 +1,38 @@
+"""Train mode and eval mode: which modules have them, and which must stay in eval mode."""
+
+from torch import nn
+
+_MODELESS = (
+    nn.Linear,
+    nn.Conv2d,
+    nn.Sequential,
+    nn.ModuleList,
+    nn.Flatten,
+    nn.ELU,
+    nn.SiLU,
+    nn.ParameterDict,
+)
+
+
+def has_modes(module: nn.Module) -> bool:
+    """False if it is known to compute the same in both modes, so that the cost of switching can be saved."""
+    kinds = {type(part) for part in module.modules()}
+    return not all(kind in _MODELESS or kind.__module__.startswith("covey.actors.") for kind in kinds)
+
+
+def frozen_blocks(module: nn.Module, parent_trains: bool = False) -> list[nn.Module]:
+    """The parts that are in eval mode and have nothing to train. Call it before the mode is first set.
+
+    A layer without parameters, such as dropout, counts only if it was put into eval mode on its own.
+    """
+    if (known := getattr(module, "covey_frozen_blocks", None)) is not None:
+        return list(known)
+    trains = [parameter.requires_grad for parameter in module.parameters()]
+    if not module.training and not any(trains) and (trains or parent_trains):
+        return [module]
+    return [block for child in module.children() for block in frozen_blocks(child, module.training)]
+
+
+def batch_norms(module: nn.Module) -> list[nn.Module]:
+    """The layers that keep running statistics."""
+    return [part for part in module.modules() if getattr(part, "track_running_stats", False)]
