@@ -223,7 +223,7 @@ class Driver:
     def _save(self, schedule: Schedule) -> None:
         self._await_checkpoint()
         self._report(schedule.prepare_checkpoint())
-        if self._repeats.is_pending(schedule.counters.rounds):  # The checkpoint has to hold the verdict.
+        if self._repeats.is_pending(schedule.counters.rounds):  # A difference must reach the checkpoint.
             self._report(schedule.settle())
         newest = self._checkpointer.newest
         self._repeats.forget_before(newest.manifest.rounds if newest else 0)

@@ -39,13 +39,13 @@ class Opened:
 def open_training(
     given: Mapping[str, Any], resume: bool, from_step: int | None, metrics: Sequence[Metric], stack: ExitStack
 ) -> Opened:
-    """`stack` takes the lock and the log."""
+    """The lock and the log are closed with `stack`."""
     if resume and not given.get("dir"):
         raise ConfigError("resume needs dir, to know which run to continue.")
     if resume and is_run(storage := open_storage(given["dir"])):
         return _reopen(storage, given, from_step, metrics, stack)
     experiment = plan(given, metrics=metrics)
-    initial_weights(experiment)  # For its refusals. The driver reads them again.
+    initial_weights(experiment)  # Only to check them. The driver reads them again.
     preflight(experiment)
     names = (algorithm_name(type(experiment.algorithm)).rpartition(":")[2], experiment.recipe.source.name)
     claim = claim_new(experiment.run.dir, names, experiment.stored(), stack)

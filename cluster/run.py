@@ -100,7 +100,7 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
     with ExitStack() as stack:
         runtime = connect(experiment.run, how_to_go_on(experiment.stored(), storage.location))
         stack.callback(runtime.close)
-        context.signals.install()  # Ray has put its own in place.
+        context.signals.install()  # Starting Ray has replaced the signal handlers.
         fleet = Fleet(runtime, experiment.run)
         stack.callback(lambda: fleet.dismiss(politely=context.status.state != "running"))
         driver = Driver(experiment, fleet, context, opened.found, retention)
@@ -120,7 +120,7 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
 
 @contextmanager
 def _ending_in_a_checkpoint(run: Run) -> Iterator[None]:
-    """However the user's loop ends, unless the run itself has failed."""
+    """Write a checkpoint however the user's loop ends, unless the run itself has failed."""
     try:
         yield
     except (Exception, SystemExit, GeneratorExit) as error:

@@ -36,7 +36,7 @@ def last_and_best(count: int, metric: str, direction: Literal["max", "min", "off
         ]
         if direction == "off" or not scored:
             return list(checkpoints[-count:])
-        # Of equals the oldest wins: a later one may only have inherited the value.
+        # The oldest wins a tie, since a later checkpoint may merely carry its score forward.
         _, best = (max if direction == "max" else min)(scored, key=lambda pair: pair[0])
         return [*checkpoints[-count:], best]
 

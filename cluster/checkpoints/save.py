@@ -122,11 +122,11 @@ class Checkpointer:
         return self._job is not None and self._job.done()
 
     def wait(self) -> None:
-        """Until the checkpoint in progress is committed. Raises what kept it from that."""
+        """Wait until the checkpoint in progress is committed. Raises its error if it failed."""
         if self._job is None:
             return
         run, written = self._experiment.run, -1
-        while written < self._files_written and not self._job.done():  # A large replay takes long, but moves.
+        while written < self._files_written and not self._job.done():  # Wait as long as files get written.
             written = self._files_written
             wait([self._job], timeout=2 * run.round_timeout + 2 * run.storage_timeout)
         if not self._job.done():

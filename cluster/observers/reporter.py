@@ -69,7 +69,7 @@ class Reporter:
         return {tag: count / (now - then) for tag, count in speeds.items()} | shares
 
     def evaluation(self, steps: int, result: EvaluatorReport) -> None:
-        """One that was under way at a checkpoint is played again after it, but reported only once."""
+        """An evaluation that a resume or a rollback repeats is reported only once."""
         if not self.has_evaluation(steps):
             self.emit(Report(steps, result.metrics, result.video))
 

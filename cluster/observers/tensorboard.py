@@ -74,7 +74,7 @@ def _text(tag: str, text: str) -> Any:
 
 
 def _hparams(config: Mapping[str, Any]) -> Any:
-    """In the run's own file, so that the hparams page compares the runs by their real metrics."""
+    """Written to the run's own event file, so that the hparams page shows its real metrics."""
     start = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
     for name, value in config.items():
         if isinstance(value, bool):

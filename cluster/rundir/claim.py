@@ -35,7 +35,7 @@ class Claim:
 def claim_new(
     location: str | None, names: Sequence[str], config: Mapping[str, Any], stack: ExitStack
 ) -> Claim:
-    """Without a `location`, the directory is named after `names` and the time. `stack` takes the lock."""
+    """Without a `location`, the directory is named after `names` and the time. `stack` holds the lock."""
     absent = _absent_folders(location or "runs")
     storage = open_storage(location or _new_name(names))
     if not location:
@@ -78,7 +78,7 @@ def _explained(storage: Storage) -> Iterator[None]:
 
 
 def _absent_folders(location: str) -> list[Path]:
-    """Those that a run there would create, the innermost first."""
+    """The folders that a run there would create, the innermost first."""
     path = Path(location).expanduser().absolute()
     folders = [] if "://" in location else [path, *path.parents]
     return [folder for folder in folders if not os.path.lexists(folder)]
@@ -86,7 +86,7 @@ def _absent_folders(location: str) -> list[Path]:
 
 @contextmanager
 def _gone_if_refused(storage: Storage, created: Sequence[Path]) -> Iterator[None]:
-    """A run that is refused before it begins loses its config. What is left of it goes here."""
+    """Remove a run that was refused before it began, which its missing config shows."""
     try:
         yield
     except ConfigError:
@@ -100,7 +100,7 @@ def _gone_if_refused(storage: Storage, created: Sequence[Path]) -> Iterator[None
 
 
 def _locked(storage: Storage, stack: ExitStack) -> Lock:
-    """Threads that outlive the run, and a run that was taken over, can no longer write."""
+    """Take the lock, and refuse every write to `storage` once it is released or lost."""
     lock = acquire(storage)
     storage.guard.may_write = lambda: not lock.is_lost
     stack.callback(setattr, storage.guard, "may_write", lambda: False)

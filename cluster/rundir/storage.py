@@ -78,7 +78,7 @@ def open_folder_of(file: Location) -> tuple[Storage, str]:
 
 
 def lasting_name(location: str) -> str:
-    """Fit to be stored and shown: a URI without its password, or a path that holds from any directory."""
+    """The form to store and show: a URI without its password, or an absolute path."""
     if "://" in location:
         return without_password(location)
     return str(Path(location).expanduser().absolute())

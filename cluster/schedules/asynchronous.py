@@ -69,7 +69,7 @@ class Asynchronous:
         return [self._settled()]
 
     def prepare_checkpoint(self) -> list[RoundResult]:
-        """Or the learner's snapshot would be ahead of the weights."""
+        """Wait for the learner, whose snapshot would otherwise be newer than the saved weights."""
         return self.settle()
 
     def tolerate(self, lost: WorkerLost) -> None:

@@ -54,7 +54,7 @@ class RolloutFeed:
         self._waiting: collections.deque[_Waiting] = collections.deque()
 
     def admits(self, actor: int, batches: int) -> bool:
-        # Whatever actors made beyond this would only grow old in the queue.
+        # More rollouts than this would go stale in the queue.
         return len(self._waiting) + batches * self._size < min(2, self._lag + 1) * self._size
 
     def prepare(self, actor: Member) -> Deliver:

@@ -157,7 +157,7 @@ class ActorWorker:
     def snapshot(self) -> tuple[None, ActorState]:
         return None, ActorState(
             envs=self._envs.get_state(),
-            adder=copy.deepcopy(self._adder.get_state()),  # Inline, acting goes on as it is written.
+            adder=copy.deepcopy(self._adder.get_state()),  # Inline, it changes while it is written.
             noise=self._noise.get_state(),
             discounted=self._discounted.copy(),
             globals=self._globals.get_state(),

@@ -61,7 +61,7 @@ class Fleet:
         self.replacements = 0
         """Workers replaced without a rollback, which the driver has yet to count as recoveries."""
         self.evaluations_lost = 0
-        """In a row, across recoveries."""
+        """How many evaluations in a row have lost their evaluator. A rollback does not reset it."""
         self.busy: collections.Counter[str] = collections.Counter()
         """Seconds of work by role, summed over its workers."""
         counts = {

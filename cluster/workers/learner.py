@@ -60,7 +60,7 @@ class LearnerWorker:
             require_like(self._policy.get_weights(), weights, "the network")
             self._policy.set_weights(weights)
         self._policy.absorb(recorded)
-        with self._globals.active():  # Only now, since it may copy the weights.
+        with self._globals.active():  # After the weights are set: it may copy them.
             self._learner = self._algorithm.learner(self._updater, self._generator)
         if state is not None:
             self._restore(state, format)
@@ -69,7 +69,7 @@ class LearnerWorker:
 
     def _restore(self, state: LearnerState, format: int) -> None:
         fresh = self.snapshot()[1]
-        fresh.optimizer.pop("compiled", None)  # A resume may switch that on.
+        fresh.optimizer.pop("compiled", None)  # Absent if the resume has just switched compile on.
         template = {"optimizer": fresh.optimizer, "algorithm": fresh.algorithm, "generator": fresh.generator}
         saved = with_new_keys(vars(state), template, format)
         require_like(saved, template, "the checkpoint's learner")
@@ -112,7 +112,7 @@ class LearnerWorker:
     def snapshot(self) -> tuple[int, LearnerState]:
         return self._updater.updates, LearnerState(
             optimizer=self._updater.get_state(),
-            algorithm=copy.deepcopy(self._learner.get_state()),  # Inline, learning goes on as it is written.
+            algorithm=copy.deepcopy(self._learner.get_state()),  # Inline, it changes while it is written.
             generator=dict(self._generator.bit_generator.state),
             globals=self._globals.get_state(),
         )

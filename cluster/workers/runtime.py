@@ -43,7 +43,7 @@ class Call(Protocol):
 
 class Handle(Protocol):
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
-        """With `payloads`, the method returns a tuple: the receipt's value, and then that many."""
+        """With `payloads`, the method returns a tuple: the receipt's value, then that many payloads."""
 
 
 class Runtime(Protocol):
@@ -57,7 +57,7 @@ class Runtime(Protocol):
     def fetch(self, payload: Any, timeout: float) -> Any: ...
 
     def ready(self, calls: Sequence[Any], timeout: float) -> list[int]:
-        """The places of the calls that have ended, well or not. It waits for the first, up to `timeout`."""
+        """The indices of the calls that have finished or failed. It waits up to `timeout` for the first."""
 
     def close(self) -> None: ...
 

@@ -132,7 +132,9 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
             f"{source} is no file here, and runs are not uploaded. Give init_from a policy file, "
             "or name the run as the cluster sees it."
         )
-    if source or (settings.get("resume") and "algorithm" not in settings):  # Another run has the rest.
+    if source or (
+        settings.get("resume") and "algorithm" not in settings
+    ):  # The other settings come from a saved run.
         return _each_checked(settings)
     try:
         given = training.read_flags(

@@ -99,7 +99,7 @@ def run_train(arguments: Sequence[str]) -> int:
         storage = open_storage(settings["dir"]) if settings.get("resume") and "dir" in settings else None
         settings = with_inherited(settings, read_run_config(storage) if storage and is_run(storage) else None)
     if "algorithm" not in settings and "config" in first:
-        api.train(config=first["config"])  # For its message, which knows of misspelt keys.
+        api.train(config=first["config"])  # It raises, and names a misspelt key.
     api.train(**read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True))
     return 0
 

@@ -36,7 +36,7 @@ FORMAT_1_RUN_SETTINGS = frozenset(
     round_timeout storage_timeout max_recoveries log_every log_file tensorboard progress
     """.split()  # noqa: SIM905
 )
-"""No algorithm may declare these. One may already have the name of any later run setting, and keeps it."""
+"""An algorithm may not declare these. It keeps any name that a later run setting takes."""
 
 
 class NewerFormat(CheckpointError):

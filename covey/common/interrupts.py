@@ -52,7 +52,7 @@ class Signals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """Afterwards the signal takes its usual course, so that a script does not go on to its next run."""
+        """On exit a received signal is raised as usual, so that a script does not go on to its next run."""
         before = [signal.getsignal(number) for number in _SIGNALS]
         self.install()
         try:

@@ -49,7 +49,7 @@ class Metric:
 
 
 def tally_of(numbers: Mapping[str, SupportsFloat]) -> Tally:
-    """Each that is finite, with a weight of 1."""
+    """The finite numbers as a tally, each with a weight of 1."""
     return {tag: (number, 1) for tag, value in numbers.items() if math.isfinite(number := float(value))}
 
 

@@ -18,7 +18,7 @@ _FILE_MODULE = "_covey_file_"
 _JOB_FOLDER = re.compile(r".*/working_dir_files/[^/]+")
 
 _loaded: dict[str, str] = {}
-"""For each file that this process has loaded, as it was written, the name of its module."""
+"""The module name of each file that this process has loaded, by the path that the reference gave."""
 _adopted: dict[str, str] = {}
 _texts: dict[str, tuple[Path, bytes]] = {}
 """By module, the file that it was loaded from and what that held."""
@@ -34,7 +34,7 @@ def is_unsaved(value: object) -> bool:
 
 
 def name_in(reference: str) -> str:
-    """What stays the same when the file moves, or the object is passed where it was named before."""
+    """The name without its file or module, which stays the same when the file moves."""
     return reference.rpartition(":")[2].strip(" >")
 
 
@@ -122,7 +122,7 @@ def loaded_files() -> dict[str, str]:
 
 
 def adopt(files: Mapping[str, str]) -> None:
-    """Let paths mean here what they meant in the process that gave its `loaded_files`."""
+    """In a worker: load these paths as the modules that they are in the driver, from its `loaded_files`."""
     _adopted.update(files)
 
 

@@ -143,7 +143,7 @@ class Settings(BaseModel):
 
 
 def _only_sets_default(field: FieldInfo, inherited: FieldInfo) -> bool:
-    """Not if it has another type or limits of its own, or a default that the inherited limits refuse."""
+    """False if the field has another type, its own limits, or a default that the inherited ones refuse."""
     declared = inherited.rebuild_annotation()
     if field.metadata or declared == field.annotation or _bare(declared) != field.annotation:
         return False

@@ -44,7 +44,7 @@ def encode(state: Mapping[str, Any]) -> bytes:
     return write_tensors(tensors, _outline(state, "", tensors))
 
 
-# These two are no closures: a recursive one is a cycle, which keeps its arrays until a full collection.
+# These two are not nested: a recursive closure is a reference cycle, and would keep its arrays alive.
 
 
 def _outline(value: Any, path: str, tensors: Columns) -> Any:
