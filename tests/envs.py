@@ -1,7 +1,7 @@
 """Tiny envs whose right answers are known."""
 
 import os
-import threading
+import socket
 import time
 from pathlib import Path
 
@@ -141,14 +141,17 @@ class GlobalDice(Counter):
 
 
 class Unseeded(Counter):
-    """Cannot be reproduced or restored: its chance comes from the system, and it holds a lock."""
+    """Cannot be reproduced or restored: its chance comes from the system, and it holds a socket."""
 
     def __init__(self):
         super().__init__(length=50)
-        self.lock = threading.Lock()
+        self.link = socket.socket(socket.AF_UNIX)
 
     def observe(self):
-        return np.array([np.random.default_rng().random()], np.float32)
+        return np.array([int.from_bytes(os.urandom(3)) / 2**24], np.float32)
+
+    def close(self):
+        self.link.close()
 
 
 class Bandit(gym.Env):

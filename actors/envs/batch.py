@@ -1,4 +1,4 @@
-"""One actor's envs: steps them, checks what they give, and keeps the score."""
+"""One actor's envs: steps them, checks what they give, and counts their returns."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.plain import PlainEnvs
+from covey.actors.envs.restore.format1 import upgrade_envs
+from covey.actors.envs.restore.snapshots import Saved, Snapshots
 from covey.actors.envs.source import EnvSource
 from covey.actors.envs.step import Backend, Step, Watch
 from covey.actors.envs.vector import VectorEnvs
@@ -50,7 +53,8 @@ class EnvBatch:
     """`count` envs, or as many as a factory of vector envs makes. Call `start` or `set_state` first.
 
     With `once`, as for evaluation, an env need not go on after its first episode. Unless
-    `tolerant`, an env's exception is passed on at once.
+    `tolerant`, an env's exception is passed on at once. `entropy_seed` replaces `seed` for the
+    generators that envs make without one.
     """
 
     def __init__(
@@ -63,9 +67,13 @@ class EnvBatch:
         watch: Watch | None = None,
         once: bool = False,
         tolerant: bool = True,
+        entropy_seed: int | None = None,
     ) -> None:
         self._recipe, self._owner, self._once, self._tolerant = recipe, owner, once, tolerant
-        self._backend = self._open(count, seed, first_index, watch)
+        self.entropy = Entropy(seed if entropy_seed is None else entropy_seed, first_index)
+        with self.entropy:
+            self._backend = self._open(count, seed, first_index, watch)
+        self._snapshots: Snapshots | None = None
         self.count = self._backend.count
         self.inputs: Columns = {}
         self.crashes = 0
@@ -77,13 +85,13 @@ class EnvBatch:
     def _open(self, count: int, seed: int, first_index: int, watch: Watch | None) -> Backend:
         recipe = self._recipe
         source, first = recipe.source, [recipe.source.make(count, recipe.native)]
-        common = (recipe.spaces, seed, first_index, recipe.use_mask, self._crashed, watch)
+        common = (recipe.spaces, seed, first_index, recipe.use_mask, self._crashed, watch, self.entropy)
 
         def make() -> Any:
             return first.pop() if first else source.make(count, recipe.native)
 
         if type(vector := first[0]) is SyncVectorEnv:
-            # Apart, its envs can be seeded by episode, and restored.
+            # Taken out of the vector, its envs can be seeded by episode, and replayed.
             makers = _makers_of(vector, lambda: source.make(count))
             made, vector.envs = dict(enumerate(vector.envs)), []
 
@@ -96,16 +104,35 @@ class EnvBatch:
             return VectorEnvs(make, *common)
         return PlainEnvs(lambda index: make(), count, *common, self._once)
 
-    def start(self) -> None:
-        with self._locating(ahead=0):
+    def start(self) -> list[str]:
+        """Returns why a run on these envs is not exact, if that is plain already."""
+        with self._locating(ahead=0), self.entropy:
             self.inputs = self._backend.start()
             self._recipe.spaces.check(self.inputs)
+        if not self._once:
+            self._snapshots = Snapshots(self._backend.envs, self._recipe.source.factory)
+        return self._inexact_because()
+
+    @property
+    def snapshots(self) -> Snapshots:
+        assert self._snapshots is not None
+        return self._snapshots
+
+    def audit(self) -> list[str]:
+        """Call after each round. Returns why a run on these envs is not exact, resumed or not."""
+        self.snapshots.audit.after_round(self._backend.envs)
+        return self._inexact_because()
+
+    def _inexact_because(self) -> list[str]:
+        reasons = self._snapshots.audit.reasons if self._snapshots else []
+        return [f"{self._recipe.source.name} is not reproducible: {reason}" for reason in reasons]
 
     def step(self, actions: Array) -> Step:
         """Take the policy's actions, and leave what it sees next in `inputs`."""
         spaces = self._recipe.spaces
         try:
-            step = self._backend.step(spaces.actions.decode(actions))
+            with self.entropy:
+                step = self._backend.step(spaces.actions.decode(actions))
             self._check(step)
         except BadValue as bad:
             raise self._located(bad, ahead=1) from None
@@ -178,19 +205,31 @@ class EnvBatch:
 
     def get_state(self) -> State:
         counters = {name: array.copy() for name, array in self._counters().items()}
-        return {"backend": self._backend.get_state(), "inputs": self.inputs, **counters}
+        backend = self._backend.get_state()
+        backend |= {"snapshot": self.snapshots.save(self._backend.envs), "entropy": self.entropy.get_state()}
+        return {"backend": backend, "inputs": self.inputs, **counters}
 
     def set_state(self, state: State) -> list[str]:
         """Returns why the restore is not exact, if it is not. Envs that are lost begin a new episode."""
-        self.inputs = {name: np.array(column) for name, column in state["inputs"].items()}
+        state = upgrade_envs(state)
+        self.start()
+        opening, self.inputs = (
+            self.inputs,
+            {name: np.array(column) for name, column in state["inputs"].items()},
+        )
         for name, array in self._counters().items():
             array[:] = state[name]
-        with self._locating(ahead=0):
-            restarted, doubts = self._backend.set_state(state["backend"], self.inputs, self.returns)
+        saved = Saved.of(state["backend"]["snapshot"])
+        with self._locating(ahead=0), self.entropy:
+            restarted, reasons = self._backend.set_state(
+                state["backend"], self.snapshots, saved, opening, self.inputs, self.returns
+            )
             self._recipe.spaces.check(self.inputs)
         self.returns[restarted] = self.lengths[restarted] = 0
+        self.snapshots.audit.resume(saved.inexact)
         name = self._recipe.source.name
-        return [f"{name} could not be restored: {doubt}" for doubt in dict.fromkeys(doubts)]
+        unrestored = [f"{name} could not be restored: {reason}" for reason in dict.fromkeys(reasons)]
+        return [*unrestored, *self._inexact_because()]
 
     def close(self) -> None:
         self._backend.close()

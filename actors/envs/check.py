@@ -9,11 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.actors.envs.restore.snapshots import WAY_OUT
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, Choices
 from covey.common.errors import EnvError
 from covey.common.seeding import Globals
-from covey.common.state import Array, Columns
+from covey.common.state import Array, Columns, decode, encode
 
 ENVS = 2
 MAX_STEPS = 2_000
@@ -65,8 +66,24 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
             trace.append(_step(envs, actions[-1]))
             seconds += time.perf_counter() - started
         findings.steps_per_second, findings.episodes = len(actions) * envs.count / seconds, len(envs.finished)
+        envs.get_state()  # A checkpoint looks at all that the envs hold.
+        reasons, unseeded = envs.audit(), list(envs.entropy.places)
+        cautions = envs.snapshots.audit.cautions()
 
-    _try_again(recipe, opening, actions, trace, findings)
+    findings.warnings += [f"A run will not be exact. {reason}." for reason in reasons]
+    _try_again(recipe, opening, actions, trace, findings, reasons)
+    if (
+        unseeded
+        and findings.is_reproducible
+        and not _repeats_on_other_entropy(recipe, opening, actions, trace)
+    ):
+        findings.is_reproducible = False
+        findings.warnings.append(
+            f"It draws from a generator without a seed, made at {' or '.join(unseeded)}. In a run covey "
+            "seeds that, but elsewhere the same seed gives other results. "
+            "Call super().reset(seed=seed), and draw from self.np_random."
+        )
+    findings.warnings += cautions
     findings.warnings += outside.values()
     if not findings.episodes:
         findings.warnings.append(
@@ -83,7 +100,12 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
 
 
 def _try_again(
-    recipe: EnvRecipe, opening: int, actions: list[Array], trace: list[int], findings: Findings
+    recipe: EnvRecipe,
+    opening: int,
+    actions: list[Array],
+    trace: list[int],
+    findings: Findings,
+    known: list[str],
 ) -> None:
     """The first half of the actions on new envs, and the second on envs that are restored from those."""
     half = len(actions) // 2
@@ -91,28 +113,38 @@ def _try_again(
         envs = _open(recipe)
         envs.start()
         is_same = _digest(*envs.inputs.values()) == opening and _repeats(envs, actions[:half], trace[:half])
-        saved = envs.get_state()
+        saved = decode(encode(envs.get_state()), "the check")
         envs.close()
     findings.is_reproducible = is_same
-    if is_same:
-        with Globals(0).active():
-            envs = _open(recipe)
-            doubts = envs.set_state(saved)
-        with worker.active(), closing(envs):
-            findings.is_restorable = not doubts and _repeats(envs, actions[half:], trace[half:])
-        if not findings.is_restorable:
-            findings.warnings.append(
-                f"A resume will not be exact. {' '.join(doubts) or 'A restored copy went another way'}."
-            )
-    else:
+    if not is_same:
+        findings.is_restorable = False
         findings.warnings.append(
             "The same seed and actions gave other results. "
             "Call super().reset(seed=seed), and draw from self.np_random."
         )
+        return
+    with Globals(0).active():
+        envs = _open(recipe)
+        reasons = [reason for reason in envs.set_state(saved) if reason not in known]
+    with worker.active(), closing(envs):
+        if not reasons and not known and not _repeats(envs, actions[half:], trace[half:]):
+            reasons.append(
+                f"A restored copy went another way, through state that covey cannot see. {WAY_OUT}"
+            )
+    findings.is_restorable = not reasons and not known
+    findings.warnings += [f"A resume will not be exact. {reason}." for reason in reasons]
 
 
-def _open(recipe: EnvRecipe) -> EnvBatch:
-    return EnvBatch(recipe, ENVS, seed=0, owner="the check", tolerant=False)
+def _repeats_on_other_entropy(
+    recipe: EnvRecipe, opening: int, actions: list[Array], trace: list[int]
+) -> bool:
+    with Globals(0).active(), closing(_open(recipe, entropy_seed=1)) as envs:
+        envs.start()
+        return _digest(*envs.inputs.values()) == opening and _repeats(envs, actions, trace)
+
+
+def _open(recipe: EnvRecipe, entropy_seed: int = 0) -> EnvBatch:
+    return EnvBatch(recipe, ENVS, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed)
 
 
 def _digest(*arrays: Array) -> int:

@@ -8,13 +8,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from covey.actors.envs import capture
+from covey.actors.envs.entropy import Entropy
+from covey.actors.envs.restore import format1
+from covey.actors.envs.restore.snapshots import WAY_OUT, Saved, Snapshots
 from covey.actors.envs.step import OnCrash, Step, Watch
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
 from covey.common.seeding import derive_seed
-from covey.common.state import Array, Columns, State
+from covey.common.state import Array, Columns, State, take
 
 log = logging.getLogger("covey")
 
@@ -34,20 +36,26 @@ class PlainEnvs:
         use_mask: bool,
         on_crash: OnCrash,
         watch: Watch | None,
+        entropy: Entropy,
         once: bool,
     ) -> None:
-        self.count = count
+        self.count, self._entropy = count, entropy
         self._make, self._spaces, self._seed, self._first_index = make, spaces, seed, first_index
         self._mask_key = MASK if use_mask else None
         self._on_crash, self._watch, self._once = on_crash, watch, once
+        self._episode = [-1] * count
         self._envs = [self._build(index) for index in range(count)]
         self._playing = list(range(count))
-        self._episode = [-1] * count
         self._clock = 0
         self._began = [0] * count
         self._actions: collections.deque[Array] = collections.deque()
 
+    @property
+    def envs(self) -> list[Env]:
+        return self._envs
+
     def _build(self, index: int) -> Env:
+        self._entropy.begin(index, -2 - self._episode[index])  # A number that no episode has.
         env = self._make(index)
         # Envs that sample their own spaces would otherwise draw from the clock.
         for name in ("observation_space", "action_space"):
@@ -68,12 +76,16 @@ class PlainEnvs:
         while True:  # Ends when the reset works or `on_crash` raises.
             self._episode[index] += 1
             try:
-                result = self._envs[index].reset(seed=self._derive(index, self._episode[index]))
+                result = self._reset(index)
             except Exception as error:
                 self._rebuild(index, error)
             else:
                 self._write(inputs, index, index, *result)
                 return
+
+    def _reset(self, index: int) -> tuple[Any, Any]:
+        self._entropy.begin(index, self._episode[index])
+        return self._envs[index].reset(seed=self._derive(index, self._episode[index]))
 
     def _write(
         self, inputs: Columns, row: int, index: int, observation: Any, info: Any, over: bool = False
@@ -88,13 +100,17 @@ class PlainEnvs:
 
     def _rebuild(self, index: int, error: Exception) -> None:
         self._on_crash([index], error)
+        self._replace(index)
+
+    def _replace(self, index: int) -> None:
         close_quietly(self._envs[index])
         self._envs[index] = self._build(index)
 
     def step(self, actions: Array) -> Step:
-        self._remember(actions)
+        self._log_actions(actions)
         step = Step.blank(self._spaces.empty(self.count), self.count)
         for index in self._playing:
+            self._entropy.env = index
             try:
                 result = self._envs[index].step(actions[index])
             except Exception as error:
@@ -132,7 +148,7 @@ class PlainEnvs:
             if part.start is not None:
                 inputs[name][idle] = part.start
 
-    def _remember(self, actions: Array) -> None:
+    def _log_actions(self, actions: Array) -> None:
         self._clock += 1
         self._actions.append(actions.copy())  # An env may change the action that it is given.
         while len(self._actions) > min(self._clock - min(self._began), MAX_LOGGED_ACTIONS):
@@ -141,90 +157,100 @@ class PlainEnvs:
     def get_state(self) -> State:
         history = np.array(self._actions)
         envs = []
-        for index, env in enumerate(self._envs):
+        for index in range(self.count):
             length = self._clock - self._began[index]
-            saved: State = {
-                "episode": self._episode[index],
-                "length": length,
-                "numbers": capture.numbers(env),
-            }
+            episode: State = {"episode": self._episode[index], "length": length}
             if length <= len(history):
-                saved["actions"] = history[len(history) - length :, index] if length else []
-            try:
-                saved["attributes"] = capture.capture(env)
-            except capture.NotPlain as reason:
-                saved["not_plain"] = str(reason)
-            envs.append(saved)
+                episode["actions"] = history[len(history) - length :, index] if length else []
+            envs.append(episode)
         return {"envs": envs}
 
-    def set_state(self, state: State, inputs: Columns, returns: Array) -> tuple[list[int], list[str]]:
-        restarted, doubts = [], []
-        self._clock = max(saved["length"] for saved in state["envs"])
-        for index, saved in enumerate(state["envs"]):
-            self._episode[index], self._began[index] = saved["episode"], self._clock - saved["length"]
-            if self._replays_whole(index, saved, inputs, float(returns[index])) or self._fill_in(
-                index, saved
-            ):
-                continue
-            if problem := self._replay(index, saved, inputs, float(returns[index])):
-                doubts.append(
-                    f"{problem}, and {saved.get('not_plain', 'its attributes could not be put back')}"
-                )
+    def set_state(
+        self,
+        state: State,
+        snapshots: Snapshots,
+        saved: Saved,
+        opening: Columns,
+        inputs: Columns,
+        returns: Array,
+    ) -> tuple[list[int], list[str]]:
+        episodes = state["envs"]
+        mismatches: dict[int, str | None] = {}
+
+        def replay(index: int, is_reset: bool = False) -> None:
+            self._episode[index] = episodes[index]["episode"]
+            shown = take(opening, [index]) if is_reset else None
+            mismatches[index] = self._replay(index, episodes[index], shown, inputs, float(returns[index]))
+
+        for index, episode in enumerate(episodes):
+            is_reset = self._episode[index] == episode["episode"]
+            if saved.envs[index].replay:
+                replay(index, is_reset)
+            elif (
+                saved.digests is None and not is_reset
+            ):  # Format 1 finds objects only where a reset puts them.
+                self._episode[index] = episode["episode"]
+                self._reset(index)
+        unsaved = snapshots.restore(self._envs, saved)
+        for index in unsaved:
+            self._replace(index)
+            replay(index)
+        unsaved |= {index: env.unsaved for index, env in enumerate(saved.envs) if env.unsaved}
+        differences = snapshots.differences(self._envs, saved)
+
+        restarted, reasons = [], differences.get(None, [])
+        self._clock = max(episode["length"] for episode in episodes)
+        for index, episode in enumerate(episodes):
+            self._episode[index], self._began[index] = episode["episode"], self._clock - episode["length"]
+            self._entropy.set_state(index, episode["episode"], state["entropy"])
+            mismatch, found = mismatches.get(index), differences.get(index, [])
+            unverified = unsaved.get(index) or saved.envs[index].hidden
+            if saved.digests is None and index in unsaved and not mismatch:
+                found = format1.differences(episode["numbers"], self._envs[index])
+            if mismatch and unverified:
+                reasons.append(f"{mismatch}, and {unverified}. {WAY_OUT}")
+            elif found and index in unsaved and saved.digests is not None:
+                reasons.append(unsaved[index])
+            reasons += found
+            if mismatch and (unverified or found):
                 restarted.append(index)
                 self._begin(index, inputs)
-            elif changed := _differences(saved["numbers"], capture.numbers(self._envs[index])):
-                doubts.append(
-                    f"{changed} outlives an episode, so replaying the episode did not bring it back"
-                )
-        self._recall(
+        self._restore_action_log(
             [
-                [] if index in restarted else saved.get("actions", [])
-                for index, saved in enumerate(state["envs"])
+                [] if index in restarted else episode.get("actions", [])
+                for index, episode in enumerate(episodes)
             ]
         )
-        return restarted, doubts
+        return restarted, reasons
 
-    def _replays_whole(self, index: int, saved: State, inputs: Columns, earned: float) -> bool:
-        """An env with objects of its own is best replayed, since only that keeps their identity."""
-        if "attributes" not in saved or not capture.has_objects(saved["attributes"]):
-            return False
-        return not self._replay(index, saved, inputs, earned) and capture.matches(
-            self._envs[index], saved["attributes"]
-        )
+    def _replay(
+        self, index: int, episode: State, shown: Columns | None, inputs: Columns, earned: float
+    ) -> str | None:
+        """Play the episode again from its seed. Returns what went wrong, if anything.
 
-    def _fill_in(self, index: int, saved: State) -> bool:
-        if "attributes" not in saved:
-            return False
-        env = self._envs[index]
-        env.reset(seed=self._derive(index, saved["episode"]))
-        if capture.restore_verified(env, saved["attributes"]):
-            return True
-        close_quietly(env)
-        self._envs[index] = self._build(index)
-        return False
-
-    def _replay(self, index: int, saved: State, inputs: Columns, earned: float) -> str | None:
-        """Play the episode again from its seed. Returns what went wrong, if anything."""
-        if "actions" not in saved:
+        `shown` is the first observation, if the env has already been reset for this episode.
+        """
+        if "actions" not in episode:
             return f"its episode is longer than the {MAX_LOGGED_ACTIONS:,} actions that are logged"
-        env, total, seen = self._envs[index], 0.0, self._spaces.empty(1)
+        env, total, seen = self._envs[index], 0.0, shown or self._spaces.empty(1)
         mismatch = "its seed and actions did not lead to the same observation and return"
+        self._entropy.env = index
         try:
-            observation, info = env.reset(seed=self._derive(index, saved["episode"]))
-            for action in np.array(saved["actions"]):
+            if shown is None:
+                self._write(seen, 0, index, *self._reset(index))
+            for action in np.array(episode["actions"]):
                 observation, reward, terminated, truncated, info = env.step(action)
                 total += np.asarray(reward).item()
                 if terminated or truncated:
                     return mismatch
-            self._write(seen, 0, index, observation, info)
-        except Exception as error:
-            close_quietly(env)
-            self._envs[index] = self._build(index)
+            if len(episode["actions"]):
+                self._write(seen, 0, index, observation, info)
+        except Exception as error:  # The actions may be illegal without the state that is put back next.
             return f"replaying its actions raised {error!r}"
         same = total == earned and all(np.array_equal(seen[name][0], inputs[name][index]) for name in seen)
         return None if same else mismatch
 
-    def _recall(self, logs: list[Any]) -> None:
+    def _restore_action_log(self, logs: list[Any]) -> None:
         """Rebuild the shared action history from each env's own, aligned at the newest."""
         longest = max(logs, key=len)
         self._actions.clear()
@@ -238,10 +264,6 @@ class PlainEnvs:
     def close(self) -> None:
         for env in self._envs:
             close_quietly(env)
-
-
-def _differences(saved: dict[str, str], now: dict[str, str]) -> str:
-    return ", ".join(name for name, value in saved.items() if now.get(name) != value)
 
 
 def close_quietly(env: Any) -> None:

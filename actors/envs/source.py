@@ -20,7 +20,7 @@ from gymnasium.envs.registration import (
 )
 from gymnasium.vector import VectorEnv
 
-from covey.actors.envs.arguments import read_argument
+from covey.actors.envs.arguments import ArgumentCopier, read_argument
 from covey.actors.envs.atari import is_atari, make_atari
 from covey.common import references
 from covey.common.errors import ConfigError, require_extra, suggest
@@ -45,6 +45,7 @@ class EnvSource:
     """What a run stores to find the env again."""
     maker: EnvSpec | Callable[..., AnyEnv]
     args: Mapping[str, Any] = field(default_factory=dict)
+    _copier: ArgumentCopier = field(default_factory=ArgumentCopier, repr=False, compare=False)
 
     @classmethod
     def find(cls, env: EnvLike, args: Mapping[str, Any] | None = None) -> "EnvSource":
@@ -73,12 +74,17 @@ class EnvSource:
         return getattr(self.maker, "__name__", type(self.maker).__name__)
 
     @property
+    def factory(self) -> Any:
+        """The class, function or entry point that makes the env."""
+        return self.maker.entry_point if isinstance(self.maker, EnvSpec) else self.maker
+
+    @property
     def is_atari(self) -> bool:
         return isinstance(self.maker, EnvSpec) and is_atari(self.maker)
 
     def make(self, count: int = 1, native: bool = False) -> AnyEnv:
         """One env, or a vector of `count` if the maker gives vectors or `native` finds a native one."""
-        maker, args = self.maker, dict(self.args)
+        maker, args = self.maker, self._copier.copy(self.args)
         if not isinstance(maker, EnvSpec):
             if "num_envs" in _parameters(maker):
                 args.setdefault("num_envs", count)

@@ -1,11 +1,12 @@
 """What one step of many envs gives, and the interface of the two ways to take it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from covey.actors.envs.restore.snapshots import Saved, Snapshots
 from covey.common.state import Array, Columns, State
 
 
@@ -39,16 +40,30 @@ OnCrash = Callable[[list[int], Exception], None]
 class Backend(Protocol):
     count: int
 
+    @property
+    def envs(self) -> Sequence[Any]:
+        """The objects that a checkpoint saves."""
+
     def start(self) -> Columns:
         """Begin a new episode in every env."""
 
     def step(self, actions: Array) -> Step: ...
 
-    def get_state(self) -> State: ...
+    def get_state(self) -> State:
+        """All but the state of `envs`."""
 
-    def set_state(self, state: State, inputs: Columns, returns: Array) -> tuple[list[int], list[str]]:
+    def set_state(
+        self,
+        state: State,
+        snapshots: Snapshots,
+        saved: Saved,
+        opening: Columns,
+        inputs: Columns,
+        returns: Array,
+    ) -> tuple[list[int], list[str]]:
         """Put the envs back where they showed `inputs` and had earned `returns`.
 
+        `start` has just given `opening`.
         Envs that cannot be put back begin a new episode, and their rows of `inputs` are overwritten.
         Returns those envs, and every reason why the restore is not known to be exact.
         """

@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from covey.actors.envs import capture
+from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.plain import close_quietly
+from covey.actors.envs.restore.snapshots import WAY_OUT, Saved, Snapshots
 from covey.actors.envs.step import OnCrash, Step, Watch
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
@@ -30,7 +31,10 @@ def _autoreset_mode(env: Vector) -> AutoresetMode:
 
 
 class _CopiesItsLast(gym.Wrapper[Any, Any, Any, Any]):
-    """SAME_STEP autoreset keeps an episode's last observation and info uncopied, across the reset."""
+    """Copies an episode's last observation and mask, which SAME_STEP autoreset would let a reset overwrite.
+
+    Checkpoints hold this class's name.
+    """
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -68,13 +72,19 @@ class VectorEnvs:
         use_mask: bool,
         on_crash: OnCrash,
         watch: Watch | None,
+        entropy: Entropy,
     ) -> None:
+        self._entropy = entropy
         self._make, self._spaces, self._seed, self._first_index = make, spaces, seed, first_index
         self._use_mask, self._on_crash, self._watch = use_mask, on_crash, watch
         self._env = self._build()
         self.count, self._mode = self._env.num_envs, _autoreset_mode(self._env)
         self._starts = 0
         self._resetting = np.zeros(self.count, np.bool_)
+
+    @property
+    def envs(self) -> list[Vector]:
+        return [self._env]
 
     def _build(self) -> Vector:
         env = self._make()
@@ -94,6 +104,7 @@ class VectorEnvs:
         self._resetting = np.zeros(self.count, np.bool_)
         while True:  # Ends when the reset works or `on_crash` raises.
             self._starts += 1
+            self._entropy.begin(0, self._starts)
             try:
                 observation, info = self._env.reset(seed=self._start_seed())
             except Exception as error:
@@ -181,24 +192,30 @@ class VectorEnvs:
                 watch(actions[index], observation, float(step.reward[index]), ended, _own_info(source, index))
 
     def get_state(self) -> State:
-        state: State = {"starts": self._starts, "resetting": self._resetting.copy()}
-        try:
-            state["attributes"] = capture.capture(self._env)
-        except capture.NotPlain as reason:
-            state["not_plain"] = str(reason)
-        return state
+        return {"starts": self._starts, "resetting": self._resetting.copy()}
 
-    def set_state(self, state: State, inputs: Columns, returns: Array) -> tuple[list[int], list[str]]:
+    def set_state(
+        self,
+        state: State,
+        snapshots: Snapshots,
+        saved: Saved,
+        opening: Columns,
+        inputs: Columns,
+        returns: Array,
+    ) -> tuple[list[int], list[str]]:
+        """A vector env has no seed for each episode, so nothing of it can be replayed."""
         self._starts, self._resetting = state["starts"], np.array(state["resetting"])
-        if "attributes" in state:
-            self._env.reset(seed=self._start_seed())
-            if capture.restore_verified(self._env, state["attributes"]):
-                return [], []
-            close_quietly(self._env)
-            self._env = self._build()
+        self._entropy.set_state(0, self._starts, state["entropy"])
+        (env,) = saved.envs
+        problem = env.unsaved or env.hidden or env.simulator or snapshots.restore(self.envs, saved).get(0)
+        if problem is None:
+            return [], [
+                reason for found in snapshots.differences(self.envs, saved).values() for reason in found
+            ]
+        close_quietly(self._env)
+        self._env = self._build()
         inputs.update(self.start())
-        reason = state.get("not_plain", "its attributes could not be put back")
-        return list(range(self.count)), [f"it is a vector env, and {reason}"]
+        return list(range(self.count)), [f"it is a vector env, and {problem}. {WAY_OUT}"]
 
     def close(self) -> None:
         close_quietly(self._env)

@@ -53,6 +53,8 @@ class Counters:
         self.episodes += report.episodes
         self.env_errors += report.env_errors
         add_to(tally, report.tally)
+        for reason in report.inexact_because:
+            self.mark_inexact(reason)
         if report.env_errors:
             self.mark_inexact("an env raised, and its episode was cut short")
 

@@ -61,8 +61,7 @@ class ActorWorker:
         """Start afresh, or from a checkpoint of `format`. Returns any reasons why that is not exact."""
         with self._globals.active():
             if state is None:
-                self._envs.start()
-                return []
+                return self._envs.start()
             inexact_because = self._envs.set_state(state.envs)
         if state.adder is not None:
             self._adder.set_state(with_new_keys(state.adder, self._adder.get_state(), format))
@@ -112,6 +111,7 @@ class ActorWorker:
                 extras = rollout.extras | self._algorithm.appraise(self._policy, rollout)
                 rollout = dataclasses.replace(rollout, extras=extras)
             items = self._adder.add(rollout)
+            reasons = tuple(self._envs.audit())
         finished, self._envs.finished = self._envs.finished, []
         crashes, self._envs.crashes = self._envs.crashes, 0
         tally: Tally = self._gauges.take()
@@ -122,7 +122,8 @@ class ActorWorker:
         if chance is not None:
             tally["charts/epsilon"] = (float(epsilon.mean()), 1)
         moments, digest = self._moments(rollout), _digest(rollout)
-        return ActorReport(rollout.steps, len(finished), crashes, {}, moments, tally, {}, digest), items
+        report = ActorReport(rollout.steps, len(finished), crashes, {}, moments, tally, {}, digest, reasons)
+        return report, items
 
     def _push(self, push: Push, *request: Any) -> tuple[dict[int, int], dict[int, WorkerLost]]:
         """Returns how many items went to each shard, and the shards that did not take them."""
@@ -155,8 +156,10 @@ class ActorWorker:
         return moments
 
     def snapshot(self) -> tuple[None, ActorState]:
+        with self._globals.active():  # An env's `state_dict` is the user's code.
+            envs = self._envs.get_state()
         return None, ActorState(
-            envs=self._envs.get_state(),
+            envs=envs,
             adder=copy.deepcopy(self._adder.get_state()),  # Inline, it changes while it is written.
             noise=self._noise.get_state(),
             discounted=self._discounted.copy(),

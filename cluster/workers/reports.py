@@ -19,6 +19,7 @@ class ActorReport:
     """The shards that did not take their items, and why."""
     digest: str = ""
     """Of the rollout."""
+    inexact_because: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

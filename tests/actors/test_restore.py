@@ -1,15 +1,13 @@
 """A restored env must go on exactly as the original does."""
 
-import collections
-import enum
-import random
+import socket
 import threading
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
-from covey.actors.envs import capture, plain
+from covey.actors.envs import plain
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.check import random_actions
 from covey.common.seeding import Globals
@@ -90,20 +88,32 @@ def stepped(env, steps):
 def test_an_env_that_cannot_be_restored_starts_afresh_and_says_why():
     twin, (doubt,) = restored(stepped(Unseeded, 5), recipe_of(Unseeded))
     assert "did not lead to the same observation" in doubt
-    assert "Unseeded.lock is a lock" in doubt
+    assert "Unseeded.link holds a socket" in doubt
     assert twin.lengths.tolist() == twin.returns.tolist() == [0, 0]
+
+
+class Locked(Alternating):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
 
 
 class Opaque(Counter):
     def __init__(self, length=3):
         super().__init__(length)
-        self.lock = threading.Lock()
+        self.link = socket.socket(socket.AF_UNIX)
+
+    def close(self):
+        self.link.close()
 
 
-def test_state_that_outlives_an_episode_is_noticed():
-    twin, (doubt,) = restored(stepped(Opaque, 5), recipe_of(Opaque))
-    assert "Opaque.total outlives an episode" in doubt
-    assert twin.lengths.tolist() == [2, 2]
+@pytest.mark.parametrize("env", [Locked, Opaque])
+def test_state_that_outlives_an_episode_is_put_back_beside_what_is_opaque(env):
+    envs = stepped(env, 11)
+    twin, reasons = restored(envs, recipe_of(env))
+    assert reasons == []
+    assert [each.total for each in twin._backend.envs] == [11, 11]
+    go_on_alike(recipe_of(env), 30, stretch=7)
 
 
 def test_the_action_log_is_capped(monkeypatch):
@@ -114,58 +124,6 @@ def test_the_action_log_is_capped(monkeypatch):
     envs = stepped(endless, 30)
     assert len(envs._backend._actions) == 10
     assert "longer than the 10 actions" in restored(envs, recipe_of(endless))[1][0]
-
-
-class Heading(enum.Enum):
-    UP = 1
-    DOWN = 2
-
-
-class Things:
-    def __init__(self):
-        self.heading, self.robot = Heading.UP, Counter()
-
-
-def test_plain_state_keeps_its_types_and_its_aliases():
-    old, new = Things(), Things()
-    old.heading, old.robot.total, old.shelf = Heading.DOWN, np.int8(3), [float("inf"), None]
-    old.index = {(1, 2): old.shelf, "robot": old.robot}
-    old.recent, old.dice = collections.deque([np.ones(2, order="F")], maxlen=2), random.Random(4)
-    old.counts = collections.defaultdict(int, a=2)
-    assert capture.restore_verified(new, decode(encode(capture.capture(old)), "a test"))
-    assert new.index[1, 2] is new.shelf == old.shelf
-    assert new.index["robot"] is new.robot
-    assert (new.heading, type(new.robot.total), new.recent.maxlen) == (Heading.DOWN, np.int8, 2)
-    assert new.dice.random() == old.dice.random()
-    assert (new.counts["a"], new.counts["b"]) == (2, 0)
-
-
-class Slotted:
-    __slots__ = ("__dict__", "hidden")
-
-
-def with_closure():
-    count = [0]
-    return lambda: count
-
-
-GRID = np.zeros((2, 2))
-
-
-@pytest.mark.parametrize(
-    "value", [threading.Lock(), [GRID, GRID[0]], Slotted(), with_closure(), iter([1]), {1, 2}]
-)
-def test_what_is_not_fully_understood_is_not_saved(value):
-    things = Things()
-    things.value = value
-    with pytest.raises(capture.NotPlain):
-        capture.capture(things)
-
-
-def test_a_restore_never_creates_an_object_of_the_users():
-    old = Things()
-    old.other = Counter()
-    assert not capture.restore_verified(Things(), capture.capture(old))
 
 
 class Level:
@@ -193,7 +151,4 @@ class Levels(gym.Env):
 
 def test_objects_that_envs_share_keep_their_content_and_identity():
     go_on_alike(recipe_of(Levels), 20, stretch=4)
-    old, new = Things(), Things()
-    old.level, new.level = LEVELS[2], LEVELS[0]
-    assert capture.restore_verified(new, capture.capture(old))
     assert [level.pay for level in LEVELS] == [1, 2, 3]

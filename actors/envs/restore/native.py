@@ -1,0 +1,162 @@
+"""Reading objects whose state is not in their attributes: simulators, files, iterators, compiled classes."""
+
+import enum
+import functools
+import gc
+import inspect
+import io
+import mmap
+import types
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from covey.actors.envs.restore.kinds import kind_of, name_of, package_of
+
+
+class Visibility(enum.IntEnum):
+    """How much of an object a fingerprint covers."""
+
+    FULL = 0
+    SIMULATOR = 1
+    """Enough to tell that a replay went right, but only a replay brings back the rest."""
+    HIDDEN = 2
+    """Nothing. A replay has to reach the same observation and return."""
+    UNREADABLE = 3
+    """Nothing, though it is known to hold state. Only `load_state_dict` can vouch for it."""
+
+
+Reading = tuple[Visibility, list[Any]]
+
+_MUJOCO_STATE = (
+    *("time", "qpos", "qvel", "act", "qacc_warmstart", "ctrl", "qfrc_applied", "xfrc_applied"),
+    *("mocap_pos", "mocap_quat", "userdata", "eq_active", "plugin_state", "xpos"),
+)
+_VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
+
+
+def _mujoco_data(data: Any) -> Reading:
+    return Visibility.SIMULATOR, [np.asarray(getattr(data, name, 0)).tobytes() for name in _MUJOCO_STATE]
+
+
+def _box2d_world(world: Any) -> Reading:
+    bodies = [
+        (*body.position, body.angle, *body.linearVelocity, body.angularVelocity, body.mass, body.awake)
+        for body in world.bodies
+    ]
+    return Visibility.SIMULATOR, [*world.gravity, bodies]
+
+
+def _frame(frame: Any) -> Reading:
+    columns = [frame] if frame.ndim == 1 else [column for _, column in frame.items()]
+    return Visibility.FULL, [np.asarray(part) for part in (*frame.axes, *columns)]
+
+
+_READERS: dict[str, Callable[[Any], Reading]] = {
+    "mujoco.MjData": _mujoco_data,
+    "mujoco.MjModel": lambda model: (Visibility.SIMULATOR, [model.__getstate__()]),
+    "Box2D.b2World": _box2d_world,
+    "Box2D.b2Vec2": lambda vector: (Visibility.FULL, [vector.x, vector.y]),
+    "ale_py.ALEInterface": lambda ale: (
+        Visibility.SIMULATOR,
+        [ale.getRAM().tobytes(), ale.getEpisodeFrameNumber()],
+    ),
+    "pygame.Surface": lambda surface: (Visibility.FULL, [surface.get_size(), surface.get_buffer().raw]),
+    "pandas.DataFrame": _frame,
+    "pandas.Series": _frame,
+    "pandas.Index": lambda index: (Visibility.FULL, [np.asarray(index)]),
+    "jaxlib.ArrayImpl": lambda array: (Visibility.FULL, [array.shape, np.asarray(array).tobytes()]),
+    "_hashlib.HASH": lambda hasher: (Visibility.FULL, [hasher.digest()]),
+    "_blake2.blake2b": lambda hasher: (Visibility.FULL, [hasher.digest()]),
+    "_blake2.blake2s": lambda hasher: (Visibility.FULL, [hasher.digest()]),
+    "random.SystemRandom": lambda source: (Visibility.UNREADABLE, []),
+    "_queue.SimpleQueue": lambda queue: (Visibility.FULL if queue.empty() else Visibility.UNREADABLE, []),
+    "_thread._local": lambda local: (Visibility.FULL, [dict(local.__dict__)]),
+    "_csv.writer": lambda writer: (Visibility.FULL, []),
+}
+
+
+def wrapped_by(value: Any) -> Any:
+    """The function inside a cache or a compiler, such as `functools.cache` and `numba.njit`, or None."""
+    kind = kind_of(value)
+    if kind.family != "native" or not callable(value) or not kind.get_dict:
+        return None
+    return kind.get_dict(value).get("__wrapped__")
+
+
+def read(value: Any) -> Reading:
+    """How far the object can be seen into, and the values that make up what is seen."""
+    cls, kind = type(value), kind_of(value)
+    names = [f"{package_of(base.__module__)}.{base.__name__}" for base in cls.__mro__]
+    if reader := next((_READERS[name] for name in names if name in _READERS), None):
+        return reader(value)
+    if any(name.startswith("Box2D.") for name in names):
+        # The world is read instead, since touching a body that it has destroyed would crash the process.
+        return Visibility.SIMULATOR, [{k: v for k, v in kind.attributes(value).items() if k != "this"}]
+    if (function := wrapped_by(value)) is not None:
+        return Visibility.FULL, [function]
+    if cls is types.GeneratorType:
+        frame = value.gi_frame
+        if frame is None:
+            return Visibility.FULL, []
+        # The referents include what a `for` in it loops over, which is none of its variables.
+        held = [item for item in gc.get_referents(value) if type(item) is not types.FrameType]
+        return Visibility.FULL, [frame.f_lasti, *held]
+    if cls in (types.BuiltinFunctionType, types.MethodWrapperType):
+        return Visibility.FULL, [value.__name__, value.__self__]
+    if cls in _VIEWS or cls in (staticmethod, classmethod, property):
+        return Visibility.FULL, gc.get_referents(value)
+    if issubclass(cls, weakref.ref):
+        return Visibility.FULL, [weakref.ref.__call__(value)]
+    if cls in weakref.ProxyTypes:
+        return Visibility.FULL, []  # What it stands for lives only while something else holds it.
+    if cls is functools.partial:
+        return Visibility.FULL, [value.func, value.args, value.keywords]
+    if issubclass(cls, io.IOBase) and package_of(cls.__module__) == "_io":
+        return _file(value)
+    if cls is mmap.mmap:
+        return Visibility.HIDDEN, [value.tell()]
+    if issubclass(cls, BaseException):
+        return Visibility.FULL, [value.args, kind.attributes(value)]
+    return _by_protocol(value)
+
+
+def _file(file: Any) -> Reading:
+    if type(file) in (io.StringIO, io.BytesIO):
+        return Visibility.FULL, [] if file.closed else [file.getvalue(), file.tell()]
+    if file.closed or not file.readable():
+        return Visibility.FULL, []  # A log.
+    return (Visibility.FULL, [file.tell()]) if file.seekable() else (Visibility.HIDDEN, [])
+
+
+def _by_protocol(value: Any) -> Reading:
+    """Ask as pickle would, but only a library's own code. Nothing is ever built from the answer."""
+    kind = kind_of(value)
+    base, own = kind.base, [kind.attributes(value)] if kind.cls is not kind.base else []
+    if base is not object and package_of(base.__module__) not in ("_socket", "_ssl", "_ctypes"):
+        for name in ("__getstate__", "__reduce__"):
+            method = inspect.getattr_static(kind.cls if _is_pybind(base) else base, name, None)
+            if method is None or method is vars(object).get(name):
+                continue
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    state = method.__get__(value)()
+            except (TypeError, NotImplementedError, RuntimeError):  # Ways to say that it cannot be pickled.
+                continue
+            if name == "__reduce__" and type(state) is tuple:
+                state = (name_of(state[0]), *state[1:])
+            return Visibility.FULL, [state, *own]
+    try:
+        with memoryview(value) as view:
+            if not set(view.format) & set("&PzZX"):  # Addresses differ between processes.
+                return Visibility.FULL, [view.tobytes()]
+    except (TypeError, ValueError, BufferError):
+        pass  # It shows no memory either.
+    return Visibility.UNREADABLE if hasattr(kind.cls, "__next__") else Visibility.HIDDEN, []
+
+
+def _is_pybind(base: type) -> bool:
+    return base.__name__ == "pybind11_object"

@@ -1,0 +1,113 @@
+"""Immutable values of the standard library and NumPy, taken apart into simpler ones and built again."""
+
+import datetime
+import decimal
+import itertools
+import pathlib
+import re
+import struct
+import types
+import zoneinfo
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+SCALARS = frozenset({type(None), bool, int, float, str})
+
+_TIME = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
+_DATE = ("year", "month", "day")
+_PATHS = (pathlib.PurePosixPath, pathlib.PureWindowsPath, type(pathlib.Path()))
+
+_Codec = tuple[Callable[[Any], Any], Callable[..., Any]]
+
+
+def _by_attributes(make: Callable[..., Any], *names: str) -> _Codec:
+    return lambda value: [getattr(value, name) for name in names], make
+
+
+def _with_fold(kind: type, *names: str) -> _Codec:
+    return _by_attributes(lambda *parts: kind(*parts[:-1], fold=parts[-1]), *names)
+
+
+def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [
+            (name, describe_dtype(dtype.fields[name][0]), dtype.fields[name][1]) for name in dtype.names
+        ]
+        return ("record", tuple(fields), dtype.itemsize)
+    if dtype.subdtype is not None:
+        return ("block", describe_dtype(dtype.subdtype[0]), dtype.subdtype[1])
+    return "T" if dtype.kind == "T" else dtype.str
+
+
+def make_dtype(description: Any) -> np.dtype[Any]:
+    if isinstance(description, str):
+        return np.dtype(description)
+    form, inner, size = description
+    if form == "block":
+        return np.dtype((make_dtype(inner), tuple(size)))
+    names, formats, offsets = ([field[part] for field in inner] for part in range(3))
+    spec: Any = {"names": names, "formats": [*map(make_dtype, formats)], "offsets": offsets, "itemsize": size}
+    made: np.dtype[Any] = np.dtype(spec)
+    return made
+
+
+def _make_number(description: Any, data: bytes) -> Any:
+    dtype = make_dtype(description)
+    return np.frombuffer(data, dtype).copy()[0] if data else dtype.type()
+
+
+_CODECS: dict[type, _Codec] = {
+    int: (lambda value: [hex(value)], lambda text: int(text, 16)),
+    float: (lambda value: [struct.pack("<d", value)], lambda data: struct.unpack("<d", data)[0]),
+    complex: _by_attributes(complex, "real", "imag"),
+    range: _by_attributes(range, "start", "stop", "step"),
+    slice: _by_attributes(slice, "start", "stop", "step"),
+    types.EllipsisType: (lambda value: [], lambda: ...),
+    decimal.Decimal: (lambda value: [str(value)], decimal.Decimal),
+    datetime.date: _by_attributes(datetime.date, *_DATE),
+    datetime.time: _with_fold(datetime.time, *_TIME),
+    datetime.datetime: _with_fold(datetime.datetime, *_DATE, *_TIME),
+    datetime.timedelta: _by_attributes(datetime.timedelta, "days", "seconds", "microseconds"),
+    datetime.timezone: (lambda value: value.__getinitargs__(), datetime.timezone),
+    zoneinfo.ZoneInfo: _by_attributes(zoneinfo.ZoneInfo, "key"),
+    re.Pattern: _by_attributes(re.compile, "pattern", "flags"),
+    np.dtype: (lambda value: [describe_dtype(value)], make_dtype),
+    np.generic: (lambda value: [describe_dtype(value.dtype), value.tobytes()], _make_number),
+    **{kind: (lambda value: [str(value)], kind) for kind in _PATHS},
+}
+_MAKERS = {kind.__name__: make for kind, (_, make) in _CODECS.items()}
+
+
+def codec_of(kind: type) -> type | None:
+    """The class whose codec serves `kind`, if it is a value's."""
+    if kind in _CODECS:
+        return kind
+    is_numpys = str(kind.__module__).startswith("numpy")
+    return next((base for base in (np.generic, np.dtype) if is_numpys and issubclass(kind, base)), None)
+
+
+def take_apart(codec: type, value: Any) -> list[Any]:
+    return list(_CODECS[codec][0](value))
+
+
+def build(name: str, parts: list[Any]) -> Any:
+    return _MAKERS[name](*parts)
+
+
+_SEQUENCES: tuple[Any, ...] = ([], (), range(0), "", "é")
+ITERATORS: dict[type, Callable[..., Any]] = {
+    **{type(iter(sequence)): iter for sequence in _SEQUENCES},
+    **{kind: kind for kind in (itertools.count, itertools.cycle, itertools.repeat, enumerate)},
+}
+"""Iterators that say where they are through `__reduce__`, and what makes each."""
+
+
+def build_iterator(name: str, arguments: tuple[Any, ...], state: tuple[Any, ...]) -> Any:
+    made = {make.__name__: make for make in ITERATORS.values()}[name](*arguments)
+    if type(made) not in ITERATORS:
+        raise TypeError(f"a {type(made).__name__} is no plain iterator")
+    if state:
+        made.__setstate__(*state)
+    return made
