@@ -177,7 +177,7 @@ class Driver:
         elif self._checkpointer.has_ended:
             self._await_checkpoint()
         metrics, self._unseen = self._unseen, {}
-        return Report(counters.steps, metrics)
+        return Report(counters.steps, metrics, wall_time=self._status.wall_time())
 
     def _is_over(self, schedule: Schedule) -> bool:
         spent = schedule.counters.steps >= self._run.steps
@@ -197,6 +197,7 @@ class Driver:
         for steps, result in schedule.evaluations.read(round_):
             self._context.reporter.evaluation(steps, result)
             self._unseen |= result.metrics
+        self._status.note_best(schedule.evaluations.best)
         self._status.note(self._unseen)
 
     def _conclude(self, schedule: Schedule) -> None:

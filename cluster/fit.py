@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from covey.cluster.lifecycle import RunContext, lifecycle, open_log
-from covey.cluster.observers.display import number
+from covey.cluster.observers.display import duration, number
 from covey.cluster.observers.events import Observer, Report, Result
 from covey.cluster.planning.experiment import policy_file
 from covey.cluster.planning.fitting import FitPlan
@@ -27,7 +27,7 @@ log = logging.getLogger("covey")
 
 SAVE_EVERY = 60.0
 """Seconds after which an epoch's end writes the policy, so that a long fit that is killed leaves one."""
-MAX_LINES = 20
+MAX_LINES = 15
 """The console shows about so many of the epochs. The log has them all."""
 
 
@@ -66,8 +66,9 @@ class _FitLoop:
         else:
             status.end("finished", f"it made its {self._fitter.epochs:,} epochs")
         log.info("%s after %s updates: %s.", status.state.capitalize(), f"{status.updates:,}", status.reason)
-        path = path_of(self._context.storage, POLICY)
-        log.info("Losses do not say how well it plays; `covey eval` does. Policy: %s", path)
+        log.info("Losses do not say how well it plays; `covey eval` does.")
+        log.info("Time: %s", duration(status.wall_time()))
+        log.info("Policy: %s", path_of(self._context.storage, POLICY))
 
     def _learn(self) -> str | None:
         """Returns why it stopped early, if it did."""

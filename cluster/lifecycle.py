@@ -80,8 +80,8 @@ def lifecycle(
     """Tells the status file and the observers that the run has begun, and how it ended."""
     storage, own, outside = claim.storage, Interrupter(), interrupter or Interrupter()
     with (signals := Signals(own)).handled():
-        earlier = read_written_status(storage)
-        status = RunStatus(saved, earlier)
+        earlier, reports = read_written_status(storage), read_reports(storage)
+        status = RunStatus(saved, earlier, reports)
         hub = Hub([*file_observers(storage, tensorboard and plan.run.tensorboard), *observers], own.stop)
         status_file = StatusFile(storage, status.to_json)
         context = RunContext(
@@ -90,7 +90,7 @@ def lifecycle(
             status=status,
             status_file=status_file,
             hub=hub,
-            reporter=Reporter(read_reports(storage), plan.run.log_every, partial(hub.send, "on_report")),
+            reporter=Reporter(reports, plan.run.log_every, partial(hub.send, "on_report"), status.wall_time),
             signals=signals,
             stop=own.stop,
             stop_reason=lambda: own.reason or outside.reason,

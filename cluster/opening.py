@@ -89,7 +89,9 @@ def _reopen(
         experiment = _with_positive_rate(experiment, saved.steps, "learning_rate" in changed)
     log.info("Resuming from step %s.", f"{saved.steps:,}")
     for change in changed.values():
-        log.log(logging.INFO if change.keeps_exact else logging.DEBUG, "%s.", change)
+        log.log(
+            logging.INFO if change.keeps_exact and change.name != "progress" else logging.DEBUG, "%s.", change
+        )
     _warn_of_idle_steps(experiment)
     return Opened(experiment, claim, found=found)
 

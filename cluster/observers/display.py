@@ -1,11 +1,13 @@
 """Progress for people: a live display in a terminal, plain lines anywhere else, and a closing summary."""
 
 import datetime
+import math
 import shlex
 import time
 
 import numpy as np
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -16,12 +18,31 @@ from covey.cluster.observers.events import Observer, Point, Report, Result, RunI
 from covey.common.locations import as_argument
 
 LINE_EVERY = 5.0
+COLUMNS, LINES = 80, 24
+"""The closing summary fits a terminal of this size."""
+_RETURNS = ("charts/episodic_return", "eval/episodic_return")
+_FIRST_SHOWN = ("train/", "eval/", "losses/", "charts/episodic_length", "charts/SPS", "utilization/", "")
+"""How the tags begin, in the order in which they get the room that the returns leave."""
 _BARS = "▁▂▃▄▅▆▇█"
 _ROLES = {"actor": "actors", "learner": "learner", "shard": "shards", "evaluator": "evaluator"}
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 1_000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def short_count(count: float) -> str:
+    return (
+        f"{count / 1e6:.3g}M"
+        if count >= 999_500
+        else f"{count / 1e3:.3g}k"
+        if count >= 1_000
+        else f"{count:g}"
+    )
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 59.95 else str(datetime.timedelta(seconds=round(seconds)))
 
 
 def sparkline(values: list[float], width: int) -> str:
@@ -126,40 +147,58 @@ class Display(Observer):
             self._live.stop()
         if result.state == "failed":
             return
+        closing = _closing_lines(result, self._watch_command)
+        # A stopped run's resume command follows, and then the prompt.
+        following = [f"Continue with: covey resume '{result.dir}'", " "]
+        room = LINES - sum(math.ceil(cell_len(line) / COLUMNS) for line in [*closing, *following])
         if result.summary:
-            self._console.print(
-                _summary_table(result), width=None if self._console.is_terminal else 120, crop=False
-            )
-        self._say(
-            f"{result.state.capitalize()} after {result.steps:,} steps and {result.updates:,} updates: "
-            f"{result.reason}."
+            self._console.print(_summary_table(result, room), width=min(COLUMNS, self._console.width))
+        for line in closing:
+            self._say(line)
+
+
+def _closing_lines(result: Result, watch_command: str) -> list[str]:
+    trained, evaluated = (result.summary.get(tag) for tag in _RETURNS)
+    returns = [f"{number(trained.last.value)} in training"] if trained else []
+    if evaluated:
+        returns.append(
+            f"{number(evaluated.last.value)} in evaluation (best {number(evaluated.highest.value)})"
         )
-        lines = {
-            "Last policy": result.policy_path,
-            "Best policy": result.best_policy_path,
-            "TensorBoard": self._watch_command,
-        }
-        for label, text in lines.items():
-            if text:
-                self._say(f"{label}: {text}")
+    labelled = {
+        "Return": ", ".join(returns),
+        "Time": result.wall_time and duration(result.wall_time),
+        "Last policy": result.policy_path,
+        "Best policy": result.best_policy_path,
+        "TensorBoard": watch_command,
+    }
+    return [
+        f"{result.state.capitalize()} after {result.steps:,} steps and {result.updates:,} updates: "
+        f"{result.reason}.",
+        *(f"{label}: {text}" for label, text in labelled.items() if text),
+    ]
 
 
-def _summary_table(result: Result) -> Table:
+def _summary_table(result: Result, lines: int) -> Table:
+    """As many metrics as fit in `lines`, with the returns last."""
+
+    def rank(tag: str) -> tuple[bool, bool, int]:
+        is_constant = result.summary[tag].lowest.value == result.summary[tag].highest.value
+        place = next(place for place, start in enumerate(_FIRST_SHOWN) if tag.startswith(start))
+        return tag not in _RETURNS, is_constant and place > 0, place
+
     def cells(point: Point) -> tuple[str, Text]:
-        steps = point.steps
-        at = (
-            f"{steps / 1e6:.3g}M"
-            if steps >= 999_500
-            else f"{steps / 1e3:.3g}k"
-            if steps >= 1_000
-            else str(steps)
-        )
-        return number(point.value), Text(at, style="dim")
+        return number(point.value), Text(short_count(point.steps), style="dim")
 
+    shown = sorted(result.summary, key=rank)[
+        : max(len(_RETURNS), lines - 3)
+    ]  # Less the head and the caption.
+    left_out = len(result.summary) - len(shown)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False, padding=(0, 0))
-    table.add_column("metric", overflow="fold")
+    table.caption, table.caption_justify = f"{left_out} more in metrics.jsonl" if left_out else None, "left"
+    table.add_column("metric")
     for title in ("last", "at", "lowest", "at", "highest", "at"):
         table.add_column(title, justify="left" if title == "at" else "right", no_wrap=True)
-    for tag in sorted(result.summary, key=lambda tag: (not tag.endswith("episodic_return"), tag.lower())):
-        table.add_row(tag, *(cell for point in result.summary[tag] for cell in cells(point)))
+    for tag in sorted(shown, key=lambda tag: (tag in _RETURNS, tag.lower())):
+        name = Text(tag, no_wrap=True, overflow="ellipsis")
+        table.add_row(name, *(cell for point in result.summary[tag] for cell in cells(point)))
     return table

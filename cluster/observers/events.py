@@ -30,6 +30,8 @@ class Report:
     """By TensorBoard tag. What was not measured is absent."""
     video: bytes | None = field(default=None, repr=False)
     """A GIF of an evaluation episode."""
+    wall_time: float | None = field(default=None, compare=False)
+    """Seconds that the run had taken when this was reported, summed over its resumes."""
 
 
 class Point(NamedTuple):
@@ -71,6 +73,8 @@ class Result:
     best_policy_path: str | None
     summary: Mapping[str, Summary] = field(repr=False)
     _load: Callable[[], TrainedPolicy] = field(repr=False, compare=False)
+    wall_time: float = field(default=0.0, compare=False)
+    """Seconds that the run has taken, summed over its resumes."""
 
     @functools.cached_property
     def policy(self) -> TrainedPolicy:

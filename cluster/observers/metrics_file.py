@@ -21,7 +21,8 @@ def read_reports(storage: Storage) -> list[Report]:
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
-            report = Report(operator.index(row.pop("step")), row)
+            steps, wall_time = operator.index(row.pop("step")), row.pop("wall_time", None)
+            report = Report(steps, row, wall_time=None if wall_time is None else float(wall_time))
             _line(report)  # Raises for a value that is neither a number nor a text.
             reports.append(report)
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -33,7 +34,8 @@ def _line(report: Report) -> bytes:
     finite = {
         tag: value for tag, value in report.metrics.items() if isinstance(value, str) or math.isfinite(value)
     }
-    return json.dumps({"step": report.steps, **finite}).encode() + b"\n"
+    timed = {} if report.wall_time is None else {"wall_time": report.wall_time}
+    return json.dumps({"step": report.steps, **timed, **finite}).encode() + b"\n"
 
 
 class MetricsFile(Observer):

@@ -3,6 +3,7 @@
 import collections
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from covey.cluster.observers.events import Report, Summary, summarize
 from covey.cluster.schedules.evaluations import RETURN_TAG
@@ -20,8 +21,14 @@ def crosses(interval: int | None, before: int, after: int) -> bool:
 
 
 class Reporter:
-    def __init__(self, history: Iterable[Report], every: int | None, send: Callable[[Report], None]) -> None:
-        self._history, self._every, self._send = list(history), every, send
+    def __init__(
+        self,
+        history: Iterable[Report],
+        every: int | None,
+        send: Callable[[Report], None],
+        wall_time: Callable[[], float],
+    ) -> None:
+        self._history, self._every, self._send, self._wall_time = list(history), every, send, wall_time
         self._tally: Tally = {}
         self._reported_steps = 0
         self._last: RoundResult | None = None
@@ -33,7 +40,7 @@ class Reporter:
 
     def emit(self, report: Report) -> None:
         self._history.append(Report(report.steps, report.metrics))
-        self._send(report)
+        self._send(replace(report, wall_time=self._wall_time()))
 
     def round(self, settled: RoundResult, fleet: Fleet, recoveries: int) -> dict[str, float | str]:
         """Returns the round's own metrics."""

@@ -1,12 +1,15 @@
 """Where a run stands: the content of `status.json`."""
 
+import math
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from covey.cluster.observers.events import RunState
+from covey.cluster.observers.events import Report, RunState
 from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.schedules.counters import Counters
+from covey.cluster.schedules.evaluations import Candidate
 from covey.cluster.workers.fleet import Fleet
 
 _HEADLINES = {
@@ -17,8 +20,8 @@ _HEADLINES = {
 
 
 class RunStatus:
-    def __init__(self, saved: Manifest | None, earlier: Mapping[str, Any]) -> None:
-        """`earlier` is the status that the run had before this process took it up."""
+    def __init__(self, saved: Manifest | None, earlier: Mapping[str, Any], reports: Sequence[Report]) -> None:
+        """`earlier` and `reports` are what the run had written before this process took it up."""
         self.state: RunState = "running"
         self.reason = ""
         self.recoveries = max(earlier["recoveries"], saved.recoveries if saved else 0)
@@ -28,7 +31,18 @@ class RunStatus:
         """Further entries of the status."""
         self._fleet: Fleet | None = None
         self._headlines = {name: earlier[name] for name in _HEADLINES.values() if name in earlier}
+        self._best = {name: earlier[name] for name in ("best_return", "best_steps") if name in earlier}
+        # A crash can lose the status, which is not synced.
+        self._spent: float = max(
+            [earlier.get("wall_time", 0), *(report.wall_time or 0 for report in reports)]
+        )
+        self._opened_at, self._ended_at = time.monotonic(), math.inf
         self.fall_back_to(saved)
+
+    def wall_time(self) -> float:
+        """Seconds, summed over resumes. One that finds nothing to do adds none."""
+        now = min(time.monotonic(), self._ended_at)
+        return round(self._spent + (now - self._opened_at if self.has_begun else 0), 3)
 
     def fall_back_to(self, saved: Manifest | None) -> None:
         self.counters, self.updates = Counters.of(saved), saved.updates if saved else 0
@@ -41,10 +55,13 @@ class RunStatus:
             name: metrics[tag] for tag, name in _HEADLINES.items() if tag in metrics
         }
 
+    def note_best(self, best: Candidate | None) -> None:
+        self._best = {"best_return": best.score, "best_steps": best.steps} if best else {}
+
     def end(self, state: RunState, reason: str) -> None:
         """Only the first call counts."""
         if self.state == "running":
-            self.reason, self.state = reason, state
+            self.reason, self.state, self._ended_at = reason, state, time.monotonic()
 
     def numbers(self) -> dict[str, Any]:
         counters = self.counters
@@ -57,6 +74,7 @@ class RunStatus:
             "recoveries": self.recoveries,
             "env_errors": counters.env_errors,
             "exact": not counters.inexact,
+            "wall_time": self.wall_time(),
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -65,6 +83,7 @@ class RunStatus:
         return {
             **self.numbers(),
             **self._headlines,
+            **self._best,
             **self.details,
             "lost_transitions": self.counters.lost_transitions,
             "stale_transitions": self.counters.stale_transitions,

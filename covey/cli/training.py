@@ -100,7 +100,8 @@ def run_train(arguments: Sequence[str]) -> int:
         settings = with_inherited(settings, read_run_config(storage) if storage and is_run(storage) else None)
     if "algorithm" not in settings and "config" in first:
         api.train(config=first["config"])  # It raises, and names a misspelt key.
-    api.train(**read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True))
+    given = read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True)
+    api.train(**{"progress": with_config(given).get("progress", True)} | given)  # Not the resumed run's.
     return 0
 
 
@@ -108,7 +109,7 @@ def run_resume(arguments: Sequence[str]) -> int:
     first = peek(resume_parser(), arguments)
     saved = read_run_config(open_run(first["run"])) if "run" in first else {}
     given = read_flags(resume_parser(), arguments, (saved | first).get("algorithm"), is_new=False)
-    api.resume(given.pop("run"), **given)
+    api.resume(given.pop("run"), **{"progress": True} | given)  # Quiet is asked of a command, not of a run.
     return 0
 
 

@@ -292,3 +292,35 @@ def test_an_outage_of_the_store_is_reported_once_and_loses_no_record(caplog):
     store.write = mock.Mock()
     journal.flush(now=True)
     store.write.assert_called_once_with("metrics.jsonl", b"aaa")
+
+
+def test_wall_time_is_summed_over_resumes_and_outlives_a_lost_status(fresh):
+    seen = []
+    first = stopped_at(500, **fresh(**FULL_PPO, steps=1_000, log_every=1, observers=[seen.append]))
+    before = [row["wall_time"] for row in reports_of(first.dir)]
+    assert before == [report.wall_time for report in seen]
+    assert 0 < before[-1] <= first.wall_time == covey.status(first.dir)["wall_time"]
+    Path(first.dir, "status.json").unlink()
+    covey.resume(first.dir)
+    times, spent = [row["wall_time"] for row in reports_of(first.dir)], covey.status(first.dir)["wall_time"]
+    assert times[: len(before)] == before and len(times) > len(before)
+    assert times == sorted(times) and times[-1] <= spent
+    assert covey.resume(first.dir).wall_time == spent  # There was nothing to do.
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_the_closing_summary_fits_80_by_24_and_ends_with_what_matters(fresh, capsys, monkeypatch, algorithm):
+    monkeypatch.setenv("COLUMNS", "80")
+    metrics = [covey.Metric(f"{n} " + "long " * 20, "action", lambda step: -1.234e-5) for n in range(9)]
+    watching = {"progress": True, "tensorboard": True, "eval_every": 100, "eval_lag": 0, "eval_episodes": 1}
+    result = stopped_at(600, **fresh(**FULL[algorithm], **watching, metrics=metrics))
+    out, err = capsys.readouterr()
+    lines = out[out.index("metric ") :].splitlines()
+    assert sum(-(-len(line) // 80) for line in [*lines, err.splitlines()[-1]]) == 23
+    *table, _, returns, spent, last, best, _ = lines
+    assert max(map(len, table)) <= 80
+    assert [row.split()[0] for row in table[-3:-1]] == ["charts/episodic_return", "eval/episodic_return"]
+    assert table[-1].startswith(f"{len(result.summary) - len(table) + 3} more in metrics.jsonl")
+    assert f"{result.summary['eval/episodic_return'].last.value:g} in evaluation" in returns
+    assert spent.startswith("Time: ")
+    assert (last, best) == (f"Last policy: {result.policy_path}", f"Best policy: {result.best_policy_path}")

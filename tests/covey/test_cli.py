@@ -204,3 +204,12 @@ def test_a_video_without_pygame_names_the_extra(train, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygame", None)
     with pytest.raises(covey.ConfigError, match="A video of CartPole-v1 needs covey's 'video' extra"):
         covey.evaluate(policy, episodes=1, video=tmp_path / "a.gif")
+
+
+@pytest.mark.parametrize("command", ["resume a", "train --resume --dir a"])
+def test_no_progress_holds_for_one_command_and_not_for_the_run(cli, command):
+    quiet = "--inline --eval-every 0 --no-progress"
+    assert cli(f"train ppo CartPole-v1 --steps 1 --anneal-steps 1e4 {quiet} --dir a") == (0, "", "")
+    _, out, err = cli(f"{command} --steps 2k")
+    assert "Finished after" in out and "progress" not in err
+    assert cli(f"{command} --steps 4k --no-progress") == (0, "", "")
