@@ -1,27 +1,28 @@
-"""Greedy episodes on seeded envs of their own."""
+"""Episodes on seeded envs of their own, greedy or sampled."""
 
-import io
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium.error import DependencyNotInstalled
-from gymnasium.vector import VectorEnv
+import torch
 
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
-from covey.actors.spaces.actions import MASK
-from covey.common.errors import ConfigError, require_extra
 from covey.common.metrics import Gauges, Metric, means
 from covey.common.seeding import derive_seed
 
 ENVS_AT_ONCE = 32
-MAX_VIDEO_FRAMES = 1_000
-MAX_VIDEO_SIDE = 400
+EPSILON = 0.05
+"""How often DQN acts at random when it samples, as in `policy.act`."""
+NOISE_STEPS = 16
+
+Look = Callable[[Any], None]
+"""Is shown the first env after its reset, and after each step."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,16 @@ def run_episodes(
     seed: int,
     max_steps: int,
     metrics: Sequence[Metric] = (),
+    stochastic: bool = False,
+    at_once: int = ENVS_AT_ONCE,
+    look: Look | None = None,
 ) -> Evaluation:
     """Each env plays one episode. Counting the first episodes to end would favour short ones."""
     gauges = Gauges(metrics, ("action", "episode"), "eval/")
     results: list[tuple[float, int]] = []
     capped = 0
     while len(results) < episodes:
-        count = min(episodes - len(results), ENVS_AT_ONCE)
+        count = min(episodes - len(results), at_once)
         watch = gauges.watch if gauges.metrics else None
         envs = EnvBatch(
             recipe,
@@ -78,8 +82,14 @@ def run_episodes(
             envs.start()
             player, playing = Player(policy), np.arange(envs.count) < count
             returns, lengths = np.zeros(envs.count), np.zeros(envs.count, np.int64)
-            for _ in range(max_steps):
-                _, step = player.play(envs)
+            numbers = range(len(results), len(results) + envs.count)
+            noises = _noise(policy, seed, numbers) if stochastic else itertools.repeat(None)
+            if look:
+                look(envs.envs[0])
+            for noise in itertools.islice(noises, max_steps):
+                _, step = player.play(envs, noise)
+                if look:
+                    look(envs.envs[0])
                 returns += step.reward * playing
                 lengths += playing
                 playing &= ~(step.terminated | step.truncated)
@@ -91,51 +101,9 @@ def run_episodes(
     return Evaluation(all_returns, all_lengths, capped, means(gauges.take()))
 
 
-def render_gif(policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int) -> bytes:
-    """The start of the first episode that `run_episodes` plays on plain envs with this seed, as a GIF."""
-    from PIL import Image
-
-    spaces, env, player = recipe.spaces, _renderable(recipe), Player(policy)
-    with closing(env):
-        observation, info = env.reset(seed=derive_seed(derive_seed(seed, "eval"), "env", 0, 0))
-        frames, ended = [], False
-        for step in itertools.count():
-            pixels = _render(env, recipe)
-            if not isinstance(pixels, np.ndarray):
-                raise ConfigError(f"{recipe.source.name} renders no RGB array, so there is nothing to film.")
-            frame = Image.fromarray((pixels * 255 if pixels.dtype.kind == "f" else pixels).astype(np.uint8))
-            frame.thumbnail((MAX_VIDEO_SIDE, MAX_VIDEO_SIDE))
-            frames.append(frame.quantize(64, Image.Quantize.FASTOCTREE) if frame.mode != "L" else frame)
-            if ended or step >= min(max_steps, MAX_VIDEO_FRAMES):
-                break
-            inputs = spaces.empty(1)
-            spaces.write(inputs, 0, observation, info.get(MASK) if spaces.masked else None)
-            observation, _, terminated, truncated, info = env.step(
-                spaces.actions.decode(player.act(inputs).action)[0]
-            )
-            ended = terminated or truncated
-        milliseconds = max(20, 1000 // (env.metadata.get("render_fps") or 30))
-    gif = io.BytesIO()
-    frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
-    return gif.getvalue()
-
-
-def _render(env: Any, recipe: EnvRecipe) -> Any:
-    try:
-        return env.render()
-    except DependencyNotInstalled:
-        require_extra(f"A video of {recipe.source.name}", "video", "pygame")
-        raise
-
-
-def _renderable(recipe: EnvRecipe) -> Any:
-    source = replace(recipe.source, args={**recipe.source.args, "render_mode": "rgb_array"})
-    try:
-        with source.explaining_arguments():
-            env = source.make()
-    except ConfigError:
-        raise ConfigError(f"For a video, {source.name} has to take render_mode='rgb_array'.") from None
-    if isinstance(env, VectorEnv):
-        env.close()
-        raise ConfigError("A video needs a single env, not a vector env. Name one with --env.")
-    return env
+def _noise(policy: Policy, seed: int, episodes: range) -> Iterator[torch.Tensor]:
+    """Each episode has a stream of its own, so it goes the same way however many are played at once."""
+    players = [Player(policy, NormalNoise(derive_seed(seed, "eval noise", episode))) for episode in episodes]
+    chance = np.full((NOISE_STEPS, 1), EPSILON)
+    while True:
+        yield from torch.cat([player.draw_noise(chance) for player in players], dim=1)

@@ -5,20 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from covey.actors.envs.adapters.wrappers import WrapperLike
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvLike, EnvSource
+from covey.actors.spaces import Spaces
 from covey.cluster.planning.merging import given_settings
+from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.run import Run, running
 from covey.cluster.rundir.reading import find_policy, open_run, read_status
 from covey.cluster.verification import Verification, verify_run
 from covey.common import references
-from covey.common.errors import ConfigError
+from covey.common.errors import ConfigError, require_extra
 from covey.common.locations import Location
-from covey.common.metrics import Metric
+from covey.common.metrics import Metric, metrics_of_info
 from covey.common.seeding import Globals
 from covey.common.settings import parse_count
 from covey.learners.algorithm import Algorithm
@@ -157,26 +161,56 @@ def evaluate(
     max_steps: int = 30_000,
     metrics: Sequence[Metric] = (),
     video: Location | None = None,
+    stochastic: bool | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
+    info_metrics: Sequence[str] | None = None,
+    envs: int | None = None,
+    render: bool = False,
 ) -> Evaluation:
-    """Play greedy episodes, each cut short after `max_steps`.
+    """Play episodes, each cut short after `max_steps`. What is left as None is as in the run's evaluations.
 
     Args:
-        env: By default the one that the policy was trained on, with its `env_args`.
-        video: A GIF file to write the first episode to.
+        env: By default the one that the policy was trained on, with its `env_args` and `eval_env_args`.
+        video: A `.gif` or `.mp4` file to write the first episode to.
+        stochastic: Sample the actions, in place of taking the best. DQN acts at random 5% of the time.
+        wrappers: In place of the run's, which apply to any `env`.
+        info_metrics: Entries of an episode's last info, whose means go into the result's `metrics`.
+        envs: The most envs that are open at once.
+        render: Show the episodes, one after another.
     """
     episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
-    if video is not None and (Path(video).suffix.lower() != ".gif" or not Path(video).parent.is_dir()):
-        raise ConfigError(f"video must be a .gif file in a folder that exists, not {video}.")
+    suffix = None if video is None else Path(video).suffix.lower()
+    if video is not None and (suffix not in (".gif", ".mp4") or not Path(video).parent.is_dir()):
+        raise ConfigError(f"video must be a .gif or .mp4 file in a folder that exists, not {video}.")
+    if suffix == ".mp4":
+        require_extra("An .mp4 video", "video", "av")
     trained = as_trained(policy)
-    from covey.actors.evaluation import render_gif, run_episodes
+    from covey.actors import rendering
+    from covey.actors.evaluation import run_episodes
 
-    module, recipe = trained._module, recipe_for(trained, env, env_args)
-    with Globals(seed % 2**32).active():
-        result = run_episodes(module, recipe, episodes, seed, max_steps, metrics)
+    module, described = trained._module, trained._file.description
+    at_once = (
+        described.eval_envs if envs is None else parse_count(envs, "envs is a whole number of at least 1", 1)
+    )
+    stochastic = described.eval_stochastic if stochastic is None else stochastic
+    keys = _checked("info_metrics", described.info_metrics if info_metrics is None else info_metrics)
+    metrics = [*metrics, *metrics_of_info(keys, metrics)]
+    recipe = recipe_for(trained, env, env_args, wrappers, evaluation=True)
+    with Globals(0).active():
+        played, look = rendering.on_screen(recipe) if render else (recipe, None)
+    with Globals(seed % 2**32).active(), rendering.drawing(f"Rendering {recipe.source.name}"):
+        result = run_episodes(
+            module, played, episodes, seed, max_steps, metrics, stochastic, 1 if render else at_once, look
+        )
     if video is not None:
+        encode = rendering.render_gif if suffix == ".gif" else rendering.render_mp4
         with Globals(seed % 2**32).active():
-            Path(video).write_bytes(render_gif(module, recipe, seed, max_steps))
+            Path(video).write_bytes(encode(module, recipe, seed, max_steps, stochastic))
     return result
+
+
+def _checked(setting: str, value: Any) -> Any:
+    return getattr(RunConfig(**{setting: value}), setting)
 
 
 def playing_counts(episodes: Any, max_steps: Any, seed: Any) -> tuple[int, int, int]:
@@ -187,12 +221,25 @@ def playing_counts(episodes: Any, max_steps: Any, seed: Any) -> tuple[int, int, 
     )
 
 
-def recipe_for(trained: TrainedPolicy, env: EnvLike | None, env_args: Mapping[str, Any] | None) -> EnvRecipe:
+def recipe_for(
+    trained: TrainedPolicy,
+    env: EnvLike | None,
+    env_args: Mapping[str, Any] | None,
+    wrappers: Sequence[WrapperLike] | None = None,
+    evaluation: bool = False,
+) -> EnvRecipe:
     """An env that the policy fits. Only the one that it was trained on inherits its `env_args`."""
     own, described = trained._module.spaces, trained._file.description
     is_same = env is None or references.is_named_by(env, described.env)
-    inherited = described.env_args if is_same else {}
-    source = EnvSource.find(described.env if env is None else env, {**inherited, **(env_args or {})})
-    spaces = probe(source, action_mask=described.action_mask, frame_stack=own.frame_stack).spaces
+    inherited = described.env_args | (described.eval_env_args if evaluation else {}) if is_same else {}
+    source = EnvSource.find(
+        described.env if env is None else env,
+        {**inherited, **(env_args or {})},
+        _checked("wrappers", described.wrappers if wrappers is None else wrappers),
+        described.action_mask_from,
+    )
+    source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)
+    spaces = probe(source, action_mask=described.action_mask, frame_stack=1).spaces
     own.require_same(spaces, ("observation_space", "action_space"))
-    return EnvRecipe(source, spaces.encoded(own.encoding), use_mask=described.action_mask)
+    spaces = Spaces(own.observation_space, own.action_space, spaces.masked, own.frame_stack, own.encoding)
+    return EnvRecipe(source, spaces, use_mask=described.action_mask)

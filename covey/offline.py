@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from covey.actors.envs.adapters.wrappers import WrapperLike
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.source import EnvLike
 from covey.api import AlgorithmLike, as_trained, playing_counts, recipe_for
@@ -46,6 +47,7 @@ def record(
     greedy: bool = False,
     env_args: Mapping[str, Any] | None = None,
     max_steps: int = 30_000,
+    wrappers: Sequence[WrapperLike] | None = None,
 ) -> Evaluation:
     """Play episodes into a new Parquet file, each cut short after `max_steps`. Gives their returns.
 
@@ -54,6 +56,7 @@ def record(
         env: By default the one that the policy was trained on, with its `env_args`.
         epsilon: For DQN, the chance of a random action; 0.1 by default. PPO samples from its distribution.
         greedy: Always take the best action.
+        wrappers: In place of the run's.
     """
     episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     chance = (_Exploration() if epsilon is None else _Exploration(epsilon=epsilon)).epsilon
@@ -66,7 +69,7 @@ def record(
     if epsilon is not None and (greedy or isinstance(trained._module, ActorCritic)):
         reason = "with greedy" if greedy else "with PPO, which samples from its own distribution"
         raise ConfigError(f"epsilon has no effect {reason}. Leave it out.")
-    recipe = recipe_for(trained, env, env_args)
+    recipe = recipe_for(trained, env, env_args, wrappers)
     source, spaces = recipe.source, recipe.spaces
     recording = Recording(
         format=FORMAT,
@@ -74,6 +77,8 @@ def record(
         env=source.reference,
         env_args=store_arguments(source.args),
         is_atari=source.is_atari,
+        wrappers=[wrapper.reference for wrapper in source.wrappers],
+        action_mask_from=source.mask_from,
     )
     recorder = Recorder(trained._module, recipe, seed, None if greedy else chance)
     with Globals(seed % 2**32).active(), closing(recorder.batches(episodes, max_steps)) as batches:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import Field
+
 from covey.common.formats import NEWEST, Stored, parse_stored
 from covey.common.state import Array, Columns, read_tensors, write_tensors
 
@@ -20,6 +22,14 @@ class Description(Stored):
     env_args: dict[str, Any]
     action_mask: bool
     steps: int
+    wrappers: list[str] = Field(default=[])
+    action_mask_from: str = "info"
+    eval_env_args: dict[str, Any] = Field(default={})
+    eval_stochastic: bool = False
+    eval_envs: int = 32
+    info_metrics: list[str] = Field(default=[])
+    spare_env_index: int = 0
+    """The first `env_index` that the run itself never hands out, for playing the policy beside it."""
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """A trained policy as users hold it: one observation in, one action out."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from covey.actors.envs.adapters.masks import INFO, METHOD, gymnasium_form, mask_in, mask_path
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.actors.policies.policy import to_tensors
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.actions import MASK
-from covey.actors.spaces.observations import BadValue
+from covey.actors.spaces.actions import MASK, row_of
+from covey.actors.spaces.observations import BadValue, Part
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.seeding import Globals
 from covey.common.state import Columns, require_like
@@ -38,6 +40,8 @@ class TrainedPolicy:
         require_like(file.weights, self._module.get_weights(), where)
         self._module.set_weights(file.weights)
         self._file = file
+        origin = described.action_mask_from
+        self._mask_path = None if origin in (INFO, METHOD) else mask_path(spaces.observation_space, origin)
         self._player = Player(self._module, NormalNoise(seed))
         self.observation_space, self.action_space = spaces.observation_space, spaces.action_space
         self.steps = described.steps
@@ -47,15 +51,27 @@ class TrainedPolicy:
     def weights_sha256(self) -> str:
         return weights_sha256(self._file.weights)
 
-    @torch.inference_mode()
     def act(self, observation: Any, mask: Any = None, *, greedy: bool = True, epsilon: float = 0.05) -> Any:
         """An action of the env's own space, and a legal one if `mask` is `info["action_mask"]`.
 
         With `greedy=False`, PPO samples from its distribution, and DQN acts at random with chance `epsilon`.
         """
-        noise = None if greedy else self._player.draw_noise(np.array([float(epsilon)]))
-        choice = self._player.act(self._inputs(observation, mask), noise)
-        return self._module.spaces.actions.decode(choice.action)[0]
+        return row_of(self._act(self._inputs(observation, mask), greedy, epsilon), 0)
+
+    def act_batch(
+        self, observations: Any, masks: Any = None, *, greedy: bool = True, epsilon: float = 0.05
+    ) -> Any:
+        """As `act`, for many envs in one pass. The actions are batched as a vector env takes them.
+
+        `observations` and `masks` are each batched as a vector env gives them, or are a list.
+        """
+        return self._act(self._batch_inputs(observations, masks), greedy, epsilon)
+
+    @torch.inference_mode()
+    def _act(self, inputs: Columns, greedy: bool, epsilon: float) -> Any:
+        rows = len(next(iter(inputs.values())))
+        noise = None if greedy else self._player.draw_noise(np.full(rows, float(epsilon)))
+        return self._module.spaces.actions.decode(self._player.act(inputs, noise).action)
 
     @torch.inference_mode()
     def value(self, observation: Any, mask: Any = None) -> float:
@@ -65,19 +81,63 @@ class TrainedPolicy:
 
     def _inputs(self, observation: Any, mask: Any) -> Columns:
         spaces = self._module.spaces
-        if spaces.masked and mask is None:
-            warnings.warn(
-                "This policy was trained with action masks. Without mask=info['action_mask'], every action "
-                "counts as legal.",
-                stacklevel=4,
-            )
         try:
             inputs = spaces.empty(1)
             for name, part in spaces.parts.items():
                 inputs[name][0] = part.read(observation)
-            if mask is not None:
-                inputs[MASK] = np.array([spaces.choices.read_mask(mask)])
-            spaces.check(inputs)
+            if mask is None and self._mask_path is not None:
+                mask = mask_in(observation, self._mask_path)
+            return self._with_masks(inputs, None if mask is None else [mask])
         except BadValue as bad:
-            raise ConfigError(f"The {bad}. Give one observation, as the env returns it.") from None
+            raise ConfigError(
+                f"The {bad}. Give one observation, as the env returns it. act_batch takes several."
+            ) from None
+
+    def _batch_inputs(self, observations: Any, masks: Any) -> Columns:
+        spaces, is_list = self._module.spaces, isinstance(observations, list)
+        try:
+            rows = len(observations) if is_list else _rows(next(iter(spaces.parts.values())), observations)
+            if not rows:
+                raise BadValue("batch", "is empty")
+            inputs = spaces.empty(rows)
+            for name, part in spaces.parts.items():
+                inputs[name][:] = (
+                    list(map(part.read, observations)) if is_list else part.read(observations, (rows,))
+                )
+            if masks is None and (path := self._mask_path) is not None:
+                masks = (
+                    [mask_in(one, path) for one in observations] if is_list else mask_in(observations, path)
+                )
+            if masks is not None:
+                if not isinstance(masks, Mapping | tuple) and (np.isscalar(masks) or len(masks) != rows):
+                    raise BadValue("masks", f"must be one for each of the {rows} observations")
+                masks = [row_of(masks, row) for row in range(rows)]
+            return self._with_masks(inputs, masks)
+        except BadValue as bad:
+            where = "The" if bad.row is None else f"In row {bad.row}, the"
+            raise ConfigError(f"{where} {bad}. Give a vector env's batch, or a list.") from None
+
+    def _with_masks(self, inputs: Columns, masks: list[Any] | None) -> Columns:
+        spaces = self._module.spaces
+        if masks is not None:
+            choices = spaces.choices
+            if self._file.description.action_mask_from == METHOD:
+                masks = [gymnasium_form(mask, spaces.action_space) for mask in masks]
+            inputs[MASK] = np.array([choices.read_mask(mask) for mask in masks])
+        elif spaces.masked:
+            is_method = self._file.description.action_mask_from == METHOD
+            origin = "env.action_masks()" if is_method else "info['action_mask']"
+            warnings.warn(
+                f"This policy was trained with action masks. Without mask={origin}, every action counts as "
+                "legal.",
+                stacklevel=4,
+            )
+        spaces.check(inputs)
         return inputs
+
+
+def _rows(part: Part, observations: Any) -> int:
+    try:
+        return len(part.within(observations))
+    except (KeyError, IndexError, TypeError):
+        raise BadValue(part.name, "is missing, or is no batch") from None

@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import shlex
 from contextlib import ExitStack
 
 # Before NumPy and torch load. Their threads would take the cores of pytest's other workers.
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 import covey
+from covey.cli import main
 from covey.cluster.hosting.local_ray import caller_has_ray, environment, local_ray
 from tests.helpers import QUIET
 
@@ -91,6 +93,18 @@ def fresh(tmp_path):
         return {"dir": tmp_path / f"run{next(numbers)}", "inline": True, "eval_every": 0, **QUIET, **settings}
 
     return make
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs a line of covey's in an empty folder, and gives its exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        status = main(shlex.split(line))
+        return status, "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from covey.actors.envs.vector import VectorEnvs
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import EnvError
+from covey.common.seeding import derive_seed
 from covey.common.state import Array, Columns, State
 
 log = logging.getLogger("covey")
@@ -84,15 +85,22 @@ class EnvBatch:
 
     def _open(self, count: int, seed: int, first_index: int, watch: Watch | None) -> Backend:
         recipe = self._recipe
-        source, first = recipe.source, [recipe.source.make(count, recipe.native)]
+
+        def make_new(index: int = 0) -> Any:
+            own_seed = derive_seed(seed, "factory", first_index + index)
+            # Batches that play once follow one another, so each can have the same indices.
+            env_index = index if self._once else first_index + index
+            return recipe.source.make(count, recipe.native, own_seed, env_index)
+
+        first = [make_new()]
         common = (recipe.spaces, seed, first_index, recipe.use_mask, self._crashed, watch, self.entropy)
 
-        def make() -> Any:
-            return first.pop() if first else source.make(count, recipe.native)
+        def make(index: int = 0) -> Any:
+            return first.pop() if first else make_new(index)
 
         if type(vector := first[0]) is SyncVectorEnv:
             # Taken out of the vector, its envs can be seeded by episode, and replayed.
-            makers = _makers_of(vector, lambda: source.make(count))
+            makers = _makers_of(vector, make_new)
             made, vector.envs = dict(enumerate(vector.envs)), []
 
             def make_own(index: int) -> Any:
@@ -102,7 +110,7 @@ class EnvBatch:
             return PlainEnvs(make_own, len(made), *common, self._once)
         if isinstance(vector, VectorEnv):
             return VectorEnvs(make, *common)
-        return PlainEnvs(lambda index: make(), count, *common, self._once)
+        return PlainEnvs(make, count, *common, self._once)
 
     def start(self) -> list[str]:
         """Returns why a run on these envs is not exact, if that is plain already."""
@@ -112,6 +120,11 @@ class EnvBatch:
         if not self._once:
             self._snapshots = Snapshots(self._backend.envs, self._recipe.source.factory)
         return self._inexact_because()
+
+    @property
+    def envs(self) -> Sequence[Any]:
+        """Each env, or the one vector env."""
+        return self._backend.envs
 
     @property
     def snapshots(self) -> Snapshots:

@@ -89,14 +89,6 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
         findings.warnings.append(
             f"No episode ended in {len(actions):,} steps. If none ever does, add a time limit."
         )
-    if (
-        not recipe.spaces.masked
-        and recipe.use_mask
-        and any(part.path[-1:] == (MASK,) for part in recipe.spaces.parts.values())
-    ):
-        findings.warnings.append(
-            "The observation has an action_mask, but only info['action_mask'] is applied."
-        )
 
 
 def _try_again(

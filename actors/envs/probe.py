@@ -8,6 +8,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 from covey.actors.diagnosis import wrapper_warnings
+from covey.actors.envs.adapters.masks import MaskInInfo, mask_origins
 from covey.actors.envs.plain import close_quietly
 from covey.actors.envs.source import AnyEnv, EnvSource
 from covey.actors.spaces import Spaces
@@ -30,17 +31,13 @@ def probe(
     with Globals(0).active():
         with source.explaining_arguments():
             env = source.make(count)
-        if not isinstance(env, gym.Env | VectorEnv):
-            raise ConfigError(
-                f"{source.name} gave a {type(env).__name__}, not a gymnasium.Env or a Gymnasium vector env. "
-                "An env of the old `gym` package has to be ported or wrapped first."
-            )
         try:
             observation_space, action_space = (
                 _space(env, source, name) for name in ("observation", "action")
             )
             stack = frame_stack or _declared_stack(env)
-            Spaces(observation_space, action_space)  # Refuses a space before the env has to give a value.
+            _require_usable(env, observation_space, action_space)
+            other_masks = mask_origins(env)
             reset = env.reset(seed=0)
         except TypeError as error:
             if "reset() got an unexpected keyword" not in str(error):
@@ -53,7 +50,28 @@ def probe(
     if not (isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)):
         raise ConfigError(f"{source.name}.reset() must return (observation, info), with info a dict.")
     spaces = Spaces(observation_space, action_space, action_mask and reset[1].get(MASK) is not None, stack)
-    return Probe(spaces, env.num_envs if isinstance(env, VectorEnv) else None, wrapper_warnings(env))
+    warnings = wrapper_warnings(env)
+    if action_mask and not spaces.masked and other_masks:
+        warnings += (
+            "The env seems to have an action mask, which is not applied. To apply it, give "
+            f"--action-mask-from {other_masks[0]}. --no-action-mask ends this warning.",
+        )
+    return Probe(spaces, env.num_envs if isinstance(env, VectorEnv) else None, warnings)
+
+
+def _require_usable(env: AnyEnv, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    """Refuses a space before the env has to give a value."""
+    try:
+        Spaces(observation_space, action_space)
+    except ConfigError as refusal:
+        is_minigrid = any(base.__name__ == "MiniGridEnv" for base in type(env.unwrapped).__mro__)
+        if is_minigrid and str(refusal).startswith("observation.mission"):
+            raise ConfigError(
+                "observation.mission is text, which covey cannot feed to a network. Add --wrapper "
+                "minigrid.wrappers:ImgObsWrapper to keep only the view, or minigrid.wrappers:FlatObsWrapper "
+                "if the task depends on the mission."
+            ) from None
+        raise
 
 
 def _space(env: AnyEnv, source: EnvSource, name: str) -> gym.Space[Any]:
@@ -69,6 +87,6 @@ def _declared_stack(env: Any) -> int:
     if type(env) is SyncVectorEnv:
         env = env.envs[0]
     transparent = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.RecordEpisodeStatistics)
-    while isinstance(env, transparent):
+    while isinstance(env, (*transparent, MaskInInfo)):
         env = env.env
     return env.stack_size if isinstance(env, FrameStackObservation) else 1

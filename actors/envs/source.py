@@ -1,40 +1,32 @@
 """From whatever the user names as an environment to something that makes it, in any process."""
 
-import dataclasses
-import importlib
-import importlib.util
 import inspect
+import numbers
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import (
-    EnvSpec,
-    find_highest_version,
-    get_env_id,
-    load_env_creator,
-    parse_env_id,
-)
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from covey.actors.envs.adapters.masks import INFO, with_mask_in_info
+from covey.actors.envs.adapters.pools import with_seeded_pool
+from covey.actors.envs.adapters.wrappers import NamedWrapper, WrapperLike
 from covey.actors.envs.arguments import ArgumentCopier, read_argument
 from covey.actors.envs.atari import is_atari, make_atari
+from covey.actors.envs.registry import creator_of, find_maker
 from covey.common import references
-from covey.common.errors import ConfigError, require_extra, suggest
+from covey.common.errors import ConfigError, suggest
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[..., AnyEnv]
 
-_EXTRAS = {
-    "ale_py": ("atari", "ale_py", "cv2"),
-    "gymnasium.envs.box2d": ("box2d", "Box2D", "pygame"),
-    "gymnasium.envs.mujoco": ("mujoco", "mujoco", "imageio"),
-    "minatar": ("minatar", "minatar"),
-}
-"""The module of an entry point, its extra, and the modules that the extra brings."""
+TIME_LIMIT = "max_episode_steps"
+OFFERED = ("seed", "env_index", "evaluation")
+"""What a factory is given if it has a parameter of that name, with no default and no value in `env_args`."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +37,21 @@ class EnvSource:
     """What a run stores to find the env again."""
     maker: EnvSpec | Callable[..., AnyEnv]
     args: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: tuple[NamedWrapper, ...] = ()
+    mask_from: str = INFO
+    evaluation: bool = False
+    first_env_index: int = 0
+    """Added to each `env_index`, to keep clear of the envs that others hold."""
     _copier: ArgumentCopier = field(default_factory=ArgumentCopier, repr=False, compare=False)
 
     @classmethod
-    def find(cls, env: EnvLike, args: Mapping[str, Any] | None = None) -> "EnvSource":
+    def find(
+        cls,
+        env: EnvLike,
+        args: Mapping[str, Any] | None = None,
+        wrappers: Sequence[WrapperLike] = (),
+        mask_from: str = INFO,
+    ) -> "EnvSource":
         if isinstance(env, gym.Env | VectorEnv):
             raise ConfigError(
                 "Every actor makes its own envs, so covey needs a way to make one, not an instance. "
@@ -59,13 +62,20 @@ class EnvSource:
                 f"This run's env has no import reference: {env}. Pass it again, as env= in Python "
                 "or as --env file.py:Name."
             )
-        args = {key: read_argument(key, value) for key, value in (args or {}).items()}
-        maker = _find_maker(env) if isinstance(env, str) else env
+        maker = find_maker(env) if isinstance(env, str) else env
         if not isinstance(maker, EnvSpec) and not callable(maker):
             raise ConfigError(
                 f"{env!r} is not an env. Give a Gymnasium id, a class, or a function that makes one."
             )
-        return cls(references.refer(env), maker, args)
+        found = tuple(map(NamedWrapper.find, wrappers))
+        return cls(references.refer(env), maker, {}, found, mask_from).with_args(args or {})
+
+    def with_args(self, args: Mapping[str, Any]) -> "EnvSource":
+        """With these on top of its own."""
+        read = {key: read_argument(key, value) for key, value in args.items()}
+        if TIME_LIMIT in read and (isinstance(self.maker, EnvSpec) or TIME_LIMIT not in self.parameters):
+            read[TIME_LIMIT] = _time_limit(read[TIME_LIMIT])
+        return replace(self, args={**self.args, **read})
 
     @property
     def name(self) -> str:
@@ -82,13 +92,47 @@ class EnvSource:
     def is_atari(self) -> bool:
         return isinstance(self.maker, EnvSpec) and is_atari(self.maker)
 
-    def make(self, count: int = 1, native: bool = False) -> AnyEnv:
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        if isinstance(self.maker, EnvSpec):
+            return _parameters(creator_of(self.maker.entry_point or self.maker.vector_entry_point))
+        return _parameters(self.maker)
+
+    @property
+    def asks_for(self) -> list[str]:
+        given = {*self.args, *(self.maker.kwargs if isinstance(self.maker, EnvSpec) else ())}
+        return [
+            name
+            for name, parameter in self.parameters.items()
+            if name in OFFERED and name not in given and parameter.default is parameter.empty
+        ]
+
+    def make(self, count: int = 1, native: bool = False, seed: int = 0, env_index: int = 0) -> AnyEnv:
         """One env, or a vector of `count` if the maker gives vectors or `native` finds a native one."""
-        maker, args = self.maker, self._copier.copy(self.args)
+        offered = dict(zip(OFFERED, (seed, self.first_env_index + env_index, self.evaluation), strict=True))
+        args = self._copier.copy(self.args) | {name: offered[name] for name in self.asks_for}
+        env = self._make_bare(args, count, native and not self.wrappers and self.mask_from == INFO)
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise ConfigError(
+                f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env or a Gymnasium vector env. "
+                "An env of the old `gym` package has to be ported or wrapped first."
+            )
+        env = with_seeded_pool(env)
+        try:
+            for wrapper in self.wrappers:
+                env = wrapper.apply(env)
+            wrapped: AnyEnv = with_mask_in_info(env, self.mask_from)
+        except Exception:
+            env.close()
+            raise
+        return wrapped
+
+    def _make_bare(self, args: dict[str, Any], count: int, native: bool) -> Any:
+        maker = self.maker
         if not isinstance(maker, EnvSpec):
-            if "num_envs" in _parameters(maker):
+            if "num_envs" in self.parameters:
                 args.setdefault("num_envs", count)
-            return maker(**args)
+            return _call_with_time_limit(maker, args)
         if is_atari(maker):
             return make_atari(maker, args)
         if maker.entry_point is None or (native and _has_native_twin(maker, args)):
@@ -100,12 +144,13 @@ class EnvSource:
         """Turn an error over `env_args` into the mistake that it is."""
         try:
             yield
+        except ConfigError:
+            raise
         except TypeError as error:
-            wrong = [key for key in self.args if f"unexpected keyword argument '{key}'" in str(error)]
+            wrong = [key for key in self.args if _is_unexpected(key, error)]
             if not wrong and "required positional argument" not in str(error):
                 raise
-            maker = _creator(self.maker.entry_point) if isinstance(self.maker, EnvSpec) else self.maker
-            hint = suggest(wrong[0], _parameters(maker)) if wrong else " Give it with --env-arg key=value."
+            hint = suggest(wrong[0], self.parameters) if wrong else " Give it with --env-arg key=value."
             cause = f"takes no argument '{wrong[0]}'" if wrong else f"cannot be made: {error}"
             raise ConfigError(f"{self.name} {cause}.{hint}") from None
         except (LookupError, ValueError, AssertionError) as error:
@@ -118,74 +163,45 @@ class EnvSource:
             ) from error
 
 
-def _parameters(maker: Callable[..., Any]) -> list[str]:
+def _parameters(maker: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        return list(inspect.signature(maker).parameters)
+        return inspect.signature(maker).parameters
     except ValueError:  # Classes of extension modules have no signature.
-        return []
+        return {}
 
 
-def _creator(entry_point: Any) -> Any:
-    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+def _is_unexpected(key: str, error: TypeError) -> bool:
+    return f"unexpected keyword argument '{key}'" in str(error)
+
+
+def _time_limit(value: Any) -> int | None:
+    """None leaves an id's own limit, and -1 lifts it, as in `gymnasium.make`."""
+    if value is None:
+        return None
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and (value >= 1 or value == -1) and value % 1 == 0):
+        raise ConfigError(
+            f"The env argument {TIME_LIMIT} is {value!r}. Give a whole number of at least 1, without quotes."
+        )
+    return int(value)
+
+
+def _call_with_time_limit(maker: Callable[..., Any], args: dict[str, Any]) -> Any:
+    """A maker that takes `max_episode_steps` gets it. For any other it is a time limit, as for an id."""
+    try:
+        return maker(**args)
+    except TypeError as error:
+        takes_none = "takes no arguments" in str(error)  # A class without an __init__.
+        if TIME_LIMIT not in args or not (_is_unexpected(TIME_LIMIT, error) or takes_none):
+            raise
+    limit, env = args.pop(TIME_LIMIT), maker(**args)
+    if limit in (None, -1) or not isinstance(env, gym.Env | VectorEnv):
+        return env
+    return NamedWrapper(f"TimeLimit (for {TIME_LIMIT})", gym.wrappers.TimeLimit, None, (limit,)).apply(env)
 
 
 def _has_native_twin(spec: EnvSpec, args: Mapping[str, Any]) -> bool:
     """Whether a native vector env exists that would be the same env, with these arguments."""
-    if spec.vector_entry_point is None or spec.additional_wrappers:
+    if spec.vector_entry_point is None or spec.additional_wrappers or args.get(TIME_LIMIT, 1) in (None, -1):
         return False
-    return {*args, *spec.kwargs} <= set(_parameters(_creator(spec.vector_entry_point)))
-
-
-def _find_maker(name: str) -> Any:
-    place, _, last = name.rpartition(":")
-    if not place:
-        return _find_spec(name)
-    module = references.load_module(place)
-    if hasattr(module, last.split(".")[0]):
-        return references.load(name)
-    return _find_spec(last, also=dir(module))
-
-
-def _find_spec(env_id: str, also: list[str] | None = None) -> EnvSpec:
-    if env_id not in gym.registry:
-        _register_family(env_id)
-    spec = gym.registry.get(env_id) or _newest_version(env_id)
-    if spec is None:
-        raise ConfigError(
-            f"There is no environment '{env_id}'.{suggest(env_id, [*gym.registry, *(also or [])])} "
-            "Name your own as module:Id, module:Class or file.py:Class."
-        )
-    for module in _EXTRAS:
-        if isinstance(spec.entry_point, str) and spec.entry_point.startswith(module):
-            require_extra(env_id, *_EXTRAS[module])
-    # A worker's __main__ is not the user's script, so such a class has to travel by value.
-    in_script = {
-        key: _creator(entry)
-        for key in ("entry_point", "vector_entry_point")
-        if isinstance(entry := getattr(spec, key), str) and entry.startswith("__main__:")
-    }
-    return dataclasses.replace(spec, **in_script)
-
-
-def _newest_version(env_id: str) -> EnvSpec | None:
-    try:
-        namespace, name, version = parse_env_id(env_id)
-    except gym.error.Error:
-        return None
-    if version is not None:
-        return None
-    return gym.registry.get(get_env_id(namespace, name, find_highest_version(namespace, name)))
-
-
-def _register_family(env_id: str) -> None:
-    """Import the package whose ids look like this one, since only then are they registered."""
-    if env_id.lower().startswith("ale/") or "NoFrameskip" in env_id:
-        require_extra(env_id, *_EXTRAS["ale_py"])
-        importlib.import_module("ale_py")
-    elif env_id.lower().startswith("minatar/") and not any(
-        key.startswith("MinAtar/") for key in gym.registry
-    ):
-        require_extra(env_id, *_EXTRAS["minatar"])
-        importlib.import_module("minatar.gym").register_envs()
-    elif env_id.endswith(("-v0", "-v4")) and importlib.util.find_spec("ale_py"):
-        importlib.import_module("ale_py")  # Its older ids have nothing else to know them by.
+    return {*args, *spec.kwargs} <= set(_parameters(creator_of(spec.vector_entry_point)))

@@ -1,5 +1,6 @@
 """Between what a policy gives (indices from 0, or numbers near [-1, 1]) and the env's own actions."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,16 @@ class Choices:
         has_choice = np.logical_or.reduceat(masks, self.offsets, axis=1)
         if not has_choice.all():
             raise BadValue(MASK, "has no legal action", row=int(np.argwhere(~has_choice)[0, 0]))
+
+
+def row_of(batch: Any, row: int) -> Any:
+    """One env's share of a batch, which is an array, a list, or dicts and tuples of those."""
+    if isinstance(batch, Mapping):  # In a vector env's info, `_key` says which envs gave `key`.
+        keys = [key for key in batch if not (str(key).startswith("_") and str(key)[1:] in batch)]
+        return {
+            key: row_of(batch[key], row) for key in keys if f"_{key}" not in batch or batch[f"_{key}"][row]
+        }
+    return tuple(row_of(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]
 
 
 def _flatten(mask: Any) -> Array:

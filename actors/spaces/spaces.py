@@ -109,7 +109,7 @@ class Spaces:
             if ours[field] != theirs[field]:
                 raise ConfigError(
                     f"The env does not fit the run: {field} was {getattr(self, field)}, and is now "
-                    f"{getattr(other, field)}. Use the env and env_args that the run was trained with."
+                    f"{getattr(other, field)}. Use the env, env_args and wrappers that it was trained with."
                 )
 
 

@@ -10,10 +10,11 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
 from covey.cluster.rundir.manifest import Manifest
 from covey.common.errors import ConfigError
-from covey.common.references import is_unsaved
+from covey.common.references import is_unsaved, name_in, split_call
 from covey.common.settings import plain
 
 _NAMES = ("algorithm", "env", "network")
+_DEFINE_THE_SCORE = {"env", "wrappers", "action_mask_from", "eval_stochastic", "eval_max_steps"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,19 @@ def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Ch
     }
 
 
+def evaluates_another_task(manifest: Manifest, experiment: Experiment) -> bool:
+    """Whether the scores from before the resume cannot be compared with those from now on."""
+    changed = changed_settings(manifest, experiment).keys() - type(experiment.algorithm).model_fields.keys()
+    if changed & _DEFINE_THE_SCORE:
+        return True
+    return _evaluation_args(manifest.config) != _evaluation_args(experiment.stored())
+
+
+def _evaluation_args(config: Mapping[str, Any]) -> dict[str, Any]:
+    own = config.get("eval_env_args")  # An algorithm may have a setting of that name.
+    return {**config.get("env_args", {}), **(own if isinstance(own, dict) else {})}
+
+
 def _edits(manifest: Manifest, experiment: Experiment) -> dict[str, Change]:
     edits, now = {}, experiment.stored()
     for name, digests in experiment.sources.items():
@@ -72,12 +86,19 @@ def platform_changes(saved: Mapping[str, str], now: Mapping[str, str]) -> list[s
 
 
 def _is_same(name: str, before: Any, after: Any) -> bool:
+    if name == "wrappers" and isinstance(before, list) and isinstance(after, list):
+        return len(before) == len(after) and all(map(_is_same_wrapper, before, after))
     if name in _NAMES and before and after:
         if is_unsaved(before) or is_unsaved(after):  # Only their code can be compared.
             return True
         if ":" in before and ":" in after:  # The file may have moved.
             return bool(before.rpartition(":")[2] == after.rpartition(":")[2])
     return bool(before == after)
+
+
+def _is_same_wrapper(before: Any, after: Any) -> bool:
+    (old, old_call), (new, new_call) = split_call(str(before)), split_call(str(after))
+    return is_unsaved(old) or is_unsaved(new) or (name_in(old), old_call) == (name_in(new), new_call)
 
 
 def require_resumable(manifest: Manifest, experiment: Experiment) -> None:

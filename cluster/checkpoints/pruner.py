@@ -41,7 +41,7 @@ class Pruner:
     def pruning(self, evaluations: Evaluations) -> Callable[[], None]:
         """What to do once the checkpoint that is being saved now has been committed."""
         unscored_from = min((candidate.steps for candidate in evaluations.pending), default=math.inf)
-        best = evaluations.best
+        best, since = evaluations.best, 0 if self._is_own else evaluations.task_since
         if self._unseen_metric and (tags := self._reporter.metrics_at(math.inf)):
             if self._unseen_metric not in tags:
                 log.warning(
@@ -52,7 +52,7 @@ class Pruner:
             self._unseen_metric = None
 
         def metrics_at(steps: int) -> dict[str, float | str]:
-            metrics = self._reporter.metrics_at(steps)
+            metrics = self._reporter.metrics_at(steps, after=since)
             if best and best.steps == steps and best.score is not None:
                 metrics[RETURN_TAG] = best.score  # Known even if the metrics file is lost.
             return metrics

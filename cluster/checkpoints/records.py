@@ -41,6 +41,7 @@ class Snapshot:
     """For each of the last rounds, those that the shards have yet to apply."""
     evaluating: Sequence[Candidate] = ()
     best: Candidate | None = None
+    task_since: int = 0
     learner: LearnerState | None = None
     actors: Sequence[ActorState] = ()
     shards: Sequence[ShardState] = ()
@@ -71,6 +72,7 @@ def write_snapshot(
             {"round": c.round, "steps": c.steps, "weights": c.weights} for c in snapshot.evaluating
         ],
         "best": best and {"round": best.round, "score": best.score},
+        "task_since": snapshot.task_since,
     }
     return Manifest(
         format=CHECKPOINT_FORMAT,
@@ -114,6 +116,7 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
         priorities=schedule["priorities"],
         evaluating=[Candidate(c["round"], c["steps"], c["weights"]) for c in schedule["evaluating"]],
         best=best,
+        task_since=schedule.get("task_since", 0),
         learner=_record(LearnerState, read_state("learner", manifest.learner)),
         actors=[_record(ActorState, read_state("actor", file)) for file in manifest.actors],
         shards=[_record(ShardState, read_state("shard", shard.file)) for shard in shards],

@@ -6,7 +6,7 @@ A resume and a rollback both come through here. So does a new run, whose snapsho
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from covey.cluster.checkpoints.changes import changed_settings, platform_changes
+from covey.cluster.checkpoints.changes import changed_settings, evaluates_another_task, platform_changes
 from covey.cluster.checkpoints.records import Snapshot, read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay, capacities, route
 from covey.cluster.planning.experiment import Experiment
@@ -23,7 +23,7 @@ from covey.learners.replay.credit import Credit
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import envs_by_shard
 
-_NEW_ENVS = {"env", "env_args", "envs_per_actor", "native_envs", "schedule"}
+_NEW_ENVS = {"env", "env_args", "wrappers", "action_mask_from", "envs_per_actor", "native_envs", "schedule"}
 """After a change of one of these, every env begins a new episode."""
 _NEW_LAYOUT = {"shards", "actors", "envs_per_actor", "lag", "schedule"}
 """After a change of one of these, the replay's rows are divided among the shards anew."""
@@ -96,8 +96,12 @@ def restore(
         priorities=[due and put(due) for due in snapshot.priorities] if same_replay else (),
     )
     schedule = SCHEDULES[run.schedule](experiment, fleet, counters, in_flight, snapshot.updates)
-    schedule.evaluations.best = snapshot.best
-    for candidate in snapshot.evaluating:
+    best, schedule.evaluations.task_since = snapshot.best, snapshot.task_since
+    if saved and evaluates_another_task(saved, experiment):
+        best, schedule.evaluations.task_since = best and replace(best, score=None), counters.steps
+    schedule.evaluations.best = best
+    # The best policy of another task has to earn its place again, on this one.
+    for candidate in [*([best] if best and best.score is None else []), *snapshot.evaluating]:
         schedule.evaluations.order(replace(candidate, weights=put(candidate.weights)))
     return Restored(schedule, platform, reasons, same_replay)
 

@@ -49,6 +49,7 @@ class _Ordered:
     in_flight: InFlight
     evaluating: list[Candidate]
     best: Candidate | None
+    task_since: int
     learner: Order
     actors: list[Order]
     shards: list[Order]
@@ -97,6 +98,7 @@ class Checkpointer:
             schedule.in_flight,
             schedule.evaluations.pending,
             schedule.evaluations.best,
+            schedule.evaluations.task_since,
             fleet.order(fleet.learner, "snapshot", payloads=1),
             [fleet.order(actor, "snapshot", payloads=1) for actor in schedule.checkpointed_actors],
             [
@@ -186,6 +188,7 @@ class Checkpointer:
                 replace(candidate, weights=fetch(candidate.weights)) for candidate in ordered.evaluating
             ],
             best=ordered.best,
+            task_since=ordered.task_since,
             learner=fetch(ordered.learner.payloads[0]),
             actors=[fetch(order.payloads[0]) for order in ordered.actors],
             shards=[fetch(order.payloads[0]) for order in ordered.shards],

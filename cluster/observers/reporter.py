@@ -85,11 +85,11 @@ class Reporter:
             report.steps == steps and RETURN_TAG in report.metrics for report in reversed(self._history)
         )
 
-    def metrics_at(self, steps: float) -> dict[str, float | str]:
+    def metrics_at(self, steps: float, after: int = 0) -> dict[str, float | str]:
         return {
             tag: value
             for report in self._history[:]
-            if report.steps <= steps
+            if after < report.steps <= steps
             for tag, value in report.metrics.items()
         }
 

@@ -1,10 +1,13 @@
 """A checked description of a run or a fit, and the files that follow from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from covey.actors.envs.adapters.masks import INFO
+from covey.actors.envs.adapters.wrappers import refer_to_wrapper
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.batch import EnvRecipe
+from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.merging import run_values
 from covey.cluster.planning.run_config import RunConfig
@@ -16,6 +19,9 @@ from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm
 from covey.learners.policy_file import FORMAT, Description, PolicyFile
 from covey.learners.registry import algorithm_name, stored_settings
+
+_PLAYING = ("wrappers", "action_mask_from", "eval_env_args", "eval_stochastic", "eval_envs", "info_metrics")
+"""The settings that a policy file keeps, so that `covey eval` and `covey record` play as the run did."""
 
 
 class Plan(Protocol):
@@ -50,25 +56,47 @@ class Experiment:
     def spaces(self) -> Spaces:
         return self.recipe.spaces
 
+    @property
+    def evaluation_recipe(self) -> EnvRecipe:
+        source = self.recipe.source.with_args(self.run.eval_env_args)
+        source = replace(source, evaluation=True, first_env_index=self.run.total_envs)
+        return replace(self.recipe, source=source)
+
     def stored(self) -> dict[str, Any]:
         names = {"algorithm": algorithm_name(type(self.algorithm)), "env": self.recipe.source.reference}
         return names | stored_run_settings(self.run, self.algorithm) | stored_settings(self.algorithm)
 
 
+def source_of(env: Any, run: RunConfig) -> EnvSource:
+    mask_from = run.action_mask_from if run.action_mask else INFO
+    return EnvSource.find(env, run.env_args, run.wrappers, mask_from)
+
+
 def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
-    values = run_values(run.values(), type(algorithm)) | {"env_args": store_arguments(run.env_args)}
+    values = run_values(run.values() | _stored_env_settings(run), type(algorithm))
     values.pop("dir", None)  # A run can be moved, and a URI can hold a password.
     values |= {name: lasting_name(str(values[name])) for name in ("init_from", "prefill") if name in values}
     return plain(values)
 
 
+def _stored_env_settings(run: RunConfig) -> dict[str, Any]:
+    return {
+        "env_args": store_arguments(run.env_args),
+        "eval_env_args": store_arguments(run.eval_env_args),
+        "wrappers": list(map(refer_to_wrapper, run.wrappers)),
+    }
+
+
 def policy_file(plan: Plan, weights: Columns, steps: int) -> PolicyFile:
-    stored = plan.stored()
+    stored, run = plan.stored(), plan.run
+    playing = plain(dict(run) | _stored_env_settings(run))
     description = Description(
         format=FORMAT,
         settings=stored_settings(plan.algorithm),
         spaces=plan.spaces.to_json(),
         steps=steps,
         **{key: stored[key] for key in ("algorithm", "env", "env_args", "action_mask")},
+        **{key: playing[key] for key in _PLAYING},
+        spare_env_index=run.total_envs + run.eval_envs,
     )
     return PolicyFile(description, weights)

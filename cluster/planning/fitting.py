@@ -9,9 +9,8 @@ from gymnasium import Space
 
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.probe import probe
-from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
-from covey.cluster.planning.experiment import stored_run_settings
+from covey.cluster.planning.experiment import source_of, stored_run_settings
 from covey.cluster.planning.merging import build, require_applicable, run_values
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.storage import lasting_name
@@ -26,10 +25,20 @@ from covey.learners.data.reading import Data, describe, header
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
 RUN_SETTINGS = (
-    *("seed", "dir", "env_args", "action_mask", "frame_stack", "clip_rewards"),
+    *(
+        "seed",
+        "dir",
+        "env_args",
+        "wrappers",
+        "action_mask",
+        "action_mask_from",
+        "frame_stack",
+        "clip_rewards",
+    ),
     *("device", "deterministic", "learner_threads", "log_file", "tensorboard", "progress"),
 )
 """Those that a fit has a use for."""
+_NEED_AN_ENV = ("env_args", "wrappers", "action_mask_from")
 USAGE = "Name an algorithm and the data, as in `covey fit ppo episodes.parquet`."
 NO_ENV = "<not saved: it was fitted without one>"
 
@@ -107,6 +116,10 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     algorithm.network_factory()
 
     spaces, reference, env_args, is_atari = _task(data, env, pair, run)
+    if env is None and not pair:  # The policy is for the recording's env, as that was wrapped.
+        recording = header(data)[1][0]
+        origin = recording.action_mask_from if spaces.masked else None
+        run = run.replace(wrappers=recording.wrappers, **({"action_mask_from": origin} if origin else {}))
     clip_rewards = is_atari if run.clip_rewards is None else run.clip_rewards
     run = run.replace(
         frame_stack=spaces.frame_stack, clip_rewards=clip_rewards, learner_threads=run.learner_threads or 1
@@ -128,7 +141,8 @@ def _without_findings(given: Mapping[str, Any]) -> dict[str, Any]:
         else:
             settings["data"] = fit_data(given["data"])
         if references.is_unsaved(given.get("env")):
-            settings.pop("env_args", None)
+            for name in _NEED_AN_ENV:
+                settings.pop(name, None)
             del settings["env"]
     return settings
 
@@ -139,11 +153,12 @@ def _task(data: Data, env: Any, pair: list[Any], run: RunConfig) -> tuple[Spaces
         raise ConfigError("Give either env, or both observation_space and action_space as Gymnasium spaces.")
     columns, recordings = header(data)
     if env is not None:
-        source = EnvSource.find(env, run.env_args)
+        source = source_of(env, run)
         spaces = probe(source, action_mask=run.action_mask, frame_stack=run.frame_stack).spaces
         return spaces, source.reference, store_arguments(run.env_args), source.is_atari
-    if run.env_args:
-        raise ConfigError("env_args has no effect without env. Name the env too, or leave it out.")
+    for name in _NEED_AN_ENV:
+        if getattr(run, name) != RunConfig.model_fields[name].default:
+            raise ConfigError(f"{name} has no effect without env. Name the env too, or leave it out.")
     masked = run.action_mask and schema.MASKS in columns
     if pair:
         return Spaces(pair[0], pair[1], masked, run.frame_stack or 1), NO_ENV, {}, False

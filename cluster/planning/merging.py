@@ -21,7 +21,7 @@ from covey.cluster.rundir.reading import find_policy
 from covey.cluster.rundir.storage import LocalStorage
 from covey.cluster.rundir.user_files import relocated
 from covey.common import references
-from covey.common.config_file import read_config
+from covey.common.config_file import ARGUMENT_TABLES, read_config
 from covey.common.errors import ConfigError
 from covey.common.formats import FORMAT_1_RUN_SETTINGS
 from covey.common.locations import Location
@@ -54,8 +54,9 @@ def with_inherited(given: Mapping[str, Any], resumed: Mapping[str, Any] | None =
     before = inherited.get("schedule")
     if str(given.get("schedule") or before).lower() != str(before).lower():
         inherited.pop("lag", None)  # It means another thing in each schedule.
-    if given.get("env_args") == {}:  # The one way to be rid of them.
-        inherited.pop("env_args", None)
+    for name in ARGUMENT_TABLES:
+        if given.get(name) == {}:  # The one way to be rid of them.
+            inherited.pop(name, None)
     return _overlaid(inherited, given)
 
 
@@ -65,10 +66,11 @@ def with_defaults(settings: Mapping[str, Any], kind: type[Algorithm], preset: Pr
 
 
 def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """`over` wins, and in `env_args` it does so key by key."""
+    """`over` wins, and in env arguments it does so key by key."""
     merged = {**under, **over}
-    if isinstance(under.get("env_args"), dict) and isinstance(over.get("env_args"), dict):
-        merged["env_args"] = under["env_args"] | over["env_args"]
+    for name in ARGUMENT_TABLES:
+        if isinstance(under.get(name), dict) and isinstance(over.get(name), dict):
+            merged[name] = under[name] | over[name]
     return merged
 
 
@@ -84,6 +86,8 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
         if name in source.settings
     }
     kept |= {"algorithm": kind, "action_mask": source.action_mask}
+    shaping = {"wrappers": source.wrappers, "action_mask_from": source.action_mask_from}
+    kept |= {name: value for name, value in shaping.items() if name not in kind.model_fields}
     if "env" not in given or references.is_named_by(given["env"], source.env):
         kept |= {"env": source.env, "env_args": source.env_args}
     return kept

@@ -1,9 +1,10 @@
 """The settings that covey ships for well-known envs: `presets/ALGORITHM/NAME.toml` in the package."""
 
 import importlib.resources
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from covey.actors.envs.adapters.wrappers import NamedWrapper
 from covey.actors.envs.source import EnvSource
 from covey.common.config_file import parse_config
 from covey.common.errors import ConfigError, suggest
@@ -15,6 +16,9 @@ class Preset:
     envs: tuple[str, ...] = ()
     """The ids that it is picked for. "Atari" stands for every game."""
     settings: dict[str, Any] = field(default_factory=dict)
+    env_wrappers: tuple[str, ...] = ()
+    """The wrappers that it was tuned with, and is picked for. It does not apply them."""
+    warnings: tuple[str, ...] = ()
 
 
 def presets_of(algorithm: str) -> dict[str, Preset]:
@@ -22,7 +26,8 @@ def presets_of(algorithm: str) -> dict[str, Preset]:
     presets = {}
     for file in sorted(folders[algorithm].iterdir() if algorithm in folders else (), key=str):
         name, settings = file.name.removesuffix(".toml"), parse_config(file.read_bytes(), str(file))
-        presets[name] = Preset(name, tuple(settings.pop("envs")), settings)
+        envs, wrappers = settings.pop("envs"), settings.pop("env_wrappers", ())
+        presets[name] = Preset(name, tuple(envs), settings, tuple(wrappers))
     return presets
 
 
@@ -30,7 +35,14 @@ def find_preset(choice: str, algorithm: str, source: EnvSource) -> Preset:
     """`choice` is the `preset` setting."""
     presets = presets_of(algorithm)
     if choice == "auto":
-        return next((preset for preset in presets.values() if _id_of(source) in preset.envs), Preset())
+        own = next((preset for preset in presets.values() if _id_of(source) in preset.envs), Preset())
+        if own.envs and (difference := _difference(source, own)):
+            warning = (
+                f"The preset '{own.name}' is off, since {difference}, which may make it another task. "
+                f"--preset {own.name} applies it anyway, and --no-preset ends this warning."
+            )
+            return Preset(warnings=(warning,))
+        return own
     if choice != "off" and choice not in presets:
         raise ConfigError(
             f"{algorithm} has no preset '{choice}'.{suggest(choice, presets)} "
@@ -40,7 +52,20 @@ def find_preset(choice: str, algorithm: str, source: EnvSource) -> Preset:
 
 
 def _id_of(source: EnvSource) -> str | None:
-    """None unless it is a registered env as it stands. Arguments can make it another task altogether."""
-    if callable(source.maker) or source.args.keys() - {"render_mode"}:
+    if callable(source.maker):
         return None
     return "Atari" if source.is_atari else source.name
+
+
+def _difference(source: EnvSource, preset: Preset) -> str | None:
+    """How the env differs from the one that the preset was tuned on."""
+    if arguments := sorted(source.args.keys() - {"render_mode"}):
+        return f"the env has arguments ({', '.join(arguments)})"
+    tuned = tuple(map(NamedWrapper.find, preset.env_wrappers))
+    if [replace(wrapper, reference="") for wrapper in source.wrappers] == [
+        replace(wrapper, reference="") for wrapper in tuned
+    ]:
+        return None
+    if tuned:
+        return f"it was tuned with other wrappers ({', '.join(preset.env_wrappers)})"
+    return "the env has wrappers"

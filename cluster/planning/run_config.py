@@ -25,6 +25,26 @@ def _preset_name(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) or callable(value) else value
+
+
+def _wrapper(value: Any) -> Any:
+    if not (isinstance(value, str) or callable(value)):
+        raise ValueError("must be a wrapper's name, or a class or function that takes the env")
+    return value
+
+
+def _mask_origin(value: Any) -> Any:
+    origin, dot, key = str(value).strip().partition(".")
+    if (origin.lower(), bool(dot)) not in {("info", False), ("method", False), ("observation", bool(key))}:
+        raise ValueError("must be info, observation, observation.KEY, or method for env.action_masks()")
+    return origin.lower() + dot + key
+
+
+Wrappers = Annotated[tuple[Annotated[Any, BeforeValidator(_wrapper)], ...], BeforeValidator(_listed)]
+
+
 class RunConfig(Settings):
     """Intervals and budgets count env steps, and fire at the first round that reaches them."""
 
@@ -45,10 +65,16 @@ class RunConfig(Settings):
 
     env_args: dict[str, Any] = Field(default={})
     """Keyword arguments for the env. As a flag: --env-arg KEY=VALUE, once for each."""
+    wrappers: Wrappers = ()
+    """Wrappers around each env, innermost first: module:Name, file.py:Name or the name of one of
+    Gymnasium's, with any literal arguments in brackets. As a flag: --wrapper REF, once for each."""
     native_envs: bool = True
     """Use the env's native vector form if it has one."""
     action_mask: bool = True
-    """Apply info['action_mask'] if the env gives it."""
+    """Apply the env's action mask, if it gives one."""
+    action_mask_from: Annotated[str, BeforeValidator(_mask_origin)] = "info"
+    """Where the mask is: info for info['action_mask'], observation for observation['action_mask'],
+    observation.KEY for another entry, or method for env.action_masks()."""
     frame_stack: Annotated[Count, Field(ge=1, le=256)] | None = None
     """Declares that observations are stacks of this many frames. Default: that of FrameStackObservation."""
     clip_rewards: bool | None = None
@@ -103,7 +129,13 @@ class RunConfig(Settings):
     """Steps between evaluations; 0 for none. Default: a tenth of the budget, within 5k and 250k;
     with stop_at_return, a fifth of that."""
     eval_episodes: Annotated[Count, Field(ge=1, le=10_000)] = 10
-    """Greedy episodes in one evaluation."""
+    """Episodes in one evaluation."""
+    eval_stochastic: bool = False
+    """Evaluate with sampled actions, in place of greedy ones. DQN acts at random 5% of the time."""
+    eval_env_args: dict[str, Any] = Field(default={})
+    """Arguments on top of env_args, for evaluation only. As a flag: --eval-env-arg KEY=VALUE."""
+    eval_envs: Annotated[Count, Field(ge=1, le=10_000)] = 32
+    """The most envs that an evaluation has open at once."""
     eval_max_steps: Positive = 30_000
     """The step at which an evaluation episode is cut short."""
     eval_lag: Annotated[Count, Field(ge=0, le=1_000)] = 8
@@ -133,6 +165,9 @@ class RunConfig(Settings):
 
     log_every: Positive | None = None
     """Steps between reports. Default: a thousandth of the budget, and at least 1k."""
+    info_metrics: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)] = ()
+    """Entries of an episode's last info to log, as train/KEY and eval/KEY. As a flag: --info-metric KEY,
+    once for each."""
     log_file: str = "experiment.log"
     """The log of the driver and the workers: a name in the run directory, a path, or 'off'."""
     tensorboard: bool = True
@@ -149,8 +184,11 @@ class RunConfig(Settings):
         if self.device == "cpu":
             unused["deterministic"] = "with device = 'cpu'"
         if self.eval_every == 0:
+            # The other settings of evaluation still serve `covey eval`.
             evaluating = ("eval_episodes", "eval_max_steps", "eval_lag", "eval_video", "stop_at_return")
             unused |= dict.fromkeys(evaluating, "with eval_every = 0")
+        if not self.action_mask:
+            unused["action_mask_from"] = "with action_mask off"
         if self.keep_best == "off":
             unused["keep_metric"] = "with keep_best = 'off'"
         return unused
@@ -177,7 +215,7 @@ LEAVE_WEIGHTS_ALONE = frozenset(
         "stop_at_return",
         *_PLACEMENT,
     }
-    | {"round_timeout", "storage_timeout", "max_recoveries", "tensorboard", "progress"}
+    | {"round_timeout", "storage_timeout", "max_recoveries", "tensorboard", "progress", "info_metrics"}
     | {name for name in RunConfig.model_fields if name.startswith(("eval_", "checkpoint_", "keep_", "log_"))}
 )
 """Settings that a resume can change and stay exact. The device counts by what it turns out to be."""

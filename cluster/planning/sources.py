@@ -32,7 +32,8 @@ _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, enu
 
 
 def sources_of(env: EnvSource, algorithm: Algorithm) -> Sources:
-    functions = [value for value in env.args.values() if isinstance(value, type | FunctionType)]
+    functions: list[Any] = [value for value in env.args.values() if isinstance(value, type | FunctionType)]
+    functions += [wrapper.single or wrapper.vector for wrapper in env.wrappers]
     return {
         "env": _digests(env.maker, *functions),
         "network": _digests(algorithm.network_factory()),

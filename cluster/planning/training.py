@@ -10,7 +10,7 @@ from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
-from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.experiment import Experiment, source_of
 from covey.cluster.planning.merging import (
     build,
     built_in_names,
@@ -25,7 +25,7 @@ from covey.cluster.planning.sources import sources_of
 from covey.cluster.rundir.reading import find_policy
 from covey.common import references
 from covey.common.errors import ConfigError, explaining_exits
-from covey.common.metrics import Metric
+from covey.common.metrics import Metric, metrics_of_info
 from covey.common.settings import require_known
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm, adapted
@@ -44,7 +44,7 @@ def plan(
     kind, env = find_algorithm(settings.pop("algorithm")), settings.pop("env")
     require_applicable(settings, kind, RunConfig.model_fields)
     chosen = RunConfig.checked_alone(run_values(settings, kind))
-    source = EnvSource.find(env, chosen.env_args)
+    source = source_of(env, chosen)
     if resumed:
         preset = _kept_preset(resumed, chosen.preset)
     else:
@@ -69,7 +69,27 @@ def plan(
     # A replay checks each frame as it stores it.
     if spaces.frame_stack > 1 and "frame_stack" in given and not resumed and algorithm.replay() is None:
         require_stacked(recipe)
-    return Experiment(algorithm, run, recipe, tuple(metrics), sources_of(source, algorithm), found.warnings)
+    measured = (*metrics, *metrics_of_info(run.info_metrics, metrics))
+    warnings = (*found.warnings, *preset.warnings)
+    experiment = Experiment(algorithm, run, recipe, measured, sources_of(source, algorithm), warnings)
+    _require_fit_for_evaluation(experiment)
+    return experiment
+
+
+def _require_fit_for_evaluation(experiment: Experiment) -> None:
+    run, source = experiment.run, experiment.evaluation_recipe.source
+    if not run.eval_env_args and not (run.eval_every and "evaluation" in source.asks_for):
+        return
+    with explaining_exits():
+        spaces = probe(source, 1, run.action_mask, run.frame_stack).spaces
+    ours, theirs = experiment.spaces.to_json(), spaces.to_json()
+    for name in ("observation_space", "action_space", "masked"):
+        if ours[name] != theirs[name]:
+            raise ConfigError(
+                f"The env for evaluation has {name} = {getattr(spaces, name)}, and the one for training "
+                f"{getattr(experiment.spaces, name)}. One policy has to fit both, so change only what leaves "
+                "the spaces alone."
+            )
 
 
 def _kept_preset(resumed: Mapping[str, Any], choice: str) -> Preset:

@@ -147,7 +147,7 @@ def find_policy(location: Location, checkpoint: str | int = "last") -> PolicyFil
 
 def _relocated(storage: Storage, file: PolicyFile) -> PolicyFile:
     described = file.description
-    moved = relocated(storage, {"algorithm": described.algorithm, "env": described.env})
+    moved = relocated(storage, described.model_dump(include={"algorithm", "env", "wrappers"}))
     return replace(
         file,
         description=described.model_copy(update=moved | {"settings": relocated(storage, described.settings)}),

@@ -12,7 +12,6 @@ from covey.common import references
 from covey.common.errors import ConfigError
 
 PATHS = "paths.json"
-_REFERENCES = ("algorithm", "env", "network")
 _LOCATIONS = ("init_from", "prefill")
 
 
@@ -21,7 +20,9 @@ def remember_paths(storage: Storage, config: Mapping[str, Any]) -> None:
     if not isinstance(storage, LocalStorage):
         return
     known = _read(storage)
-    files = {place: _file_of(place) for place, _ in _places(config).values()}
+    files = {
+        place: _file_of(place) for place in (*references.places_in(config), *_locations(config).values())
+    }
     paths = known | {
         place: {"absolute": str(file), "relative": os.path.relpath(file, storage.root.resolve())}
         for place, file in files.items()
@@ -33,23 +34,22 @@ def remember_paths(storage: Storage, config: Mapping[str, Any]) -> None:
 
 def relocated(storage: Storage, settings: Mapping[str, Any]) -> dict[str, Any]:
     """If the run has moved and a file has moved with it, the settings name the file where it is now."""
-    moved = dict(settings)
-    if isinstance(storage, LocalStorage):
-        paths = _read(storage)
-        for key, (place, rest) in _places(settings).items():
-            if place in paths:
-                beside = (storage.root.resolve() / paths[place]["relative"]).resolve()
-                if str(beside) != paths[place]["absolute"] and beside.exists():
-                    moved[key] = f"{beside}{rest}"
-    return moved
+    if not isinstance(storage, LocalStorage):
+        return dict(settings)
+    paths, root = _read(storage), storage.root.resolve()
+
+    def now(place: str) -> str:
+        if place not in paths:
+            return place
+        beside = (root / paths[place]["relative"]).resolve()
+        return str(beside) if str(beside) != paths[place]["absolute"] and beside.exists() else place
+
+    moved = {key: now(place) for key, place in _locations(settings).items()}
+    return references.with_places(settings, now) | moved
 
 
-def _places(settings: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """By setting, the file or module that it names, and what follows that."""
-    texts = {key: value for key, value in settings.items() if isinstance(value, str)}
-    split = {key: texts[key].rpartition(":") for key in _REFERENCES if ":" in texts.get(key, "")}
-    places = {key: (place, f":{name}") for key, (place, _, name) in split.items()}
-    return places | {key: (texts[key], "") for key in _LOCATIONS if key in texts}
+def _locations(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {key: settings[key] for key in _LOCATIONS if isinstance(settings.get(key), str)}
 
 
 def _file_of(place: str) -> Path | None:

@@ -32,6 +32,8 @@ class Evaluations(ABC):
         self._experiment, self._run, self._fleet = experiment, experiment.run, fleet
         self._orders: collections.deque[tuple[Candidate, Order]] = collections.deque()
         self.best: Candidate | None = None
+        self.task_since = 0
+        """Scores up to this step were reported for another task, which a resume has changed."""
         self.passed = False
         """Whether `best` has reached `stop_at_return`."""
 

@@ -1,8 +1,9 @@
-"""The evaluator: plays greedy episodes beside training. It keeps nothing from one evaluation to the next."""
+"""The evaluator: plays episodes beside training. It keeps nothing from one evaluation to the next."""
 
 import logging
 
-from covey.actors.evaluation import render_gif, run_episodes
+from covey.actors.evaluation import run_episodes
+from covey.actors.rendering import render_gif
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.reports import EvaluatorReport
 from covey.common.seeding import Globals, derive_seed
@@ -14,6 +15,7 @@ log = logging.getLogger("covey")
 class EvaluatorWorker:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._films = experiment, experiment.run.eval_video
+        self._recipe = experiment.evaluation_recipe
         with Globals(0).active():
             self._policy = experiment.algorithm.policy(experiment.spaces).eval()
 
@@ -26,11 +28,13 @@ class EvaluatorWorker:
             try:
                 result = run_episodes(
                     self._policy,
-                    experiment.recipe,
+                    self._recipe,
                     run.eval_episodes,
                     seed,
                     run.eval_max_steps,
                     experiment.metrics,
+                    run.eval_stochastic,
+                    run.eval_envs,
                 )
             except Exception:
                 log.warning("An evaluation failed, and has no result.", exc_info=True)
@@ -48,10 +52,9 @@ class EvaluatorWorker:
         )
 
     def _film(self, seed: int) -> bytes | None:
+        run = self._experiment.run
         try:
-            return render_gif(
-                self._policy, self._experiment.recipe, seed, self._experiment.run.eval_max_steps
-            )
+            return render_gif(self._policy, self._recipe, seed, run.eval_max_steps, run.eval_stochastic)
         except Exception as error:
             log.warning("There will be no videos: %s", error)
             self._films = False

@@ -2,15 +2,35 @@
 
 import argparse
 import ast
+import json
 import re
+import sys
 import typing
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
+from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
 from covey.common.settings import Settings
 
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
+
+REPEATED = {
+    "env_args": ("--env-arg", "KEY=VALUE", "a keyword argument for the env"),
+    "eval_env_args": (
+        "--eval-env-arg",
+        "KEY=VALUE",
+        "an argument for evaluation's envs, on top of --env-arg",
+    ),
+    "wrappers": (
+        "--wrapper",
+        "REF",
+        'a wrapper, innermost first: module:Name, file.py:Name, or as in "FrameStackObservation(4)"',
+    ),
+    "info_metrics": ("--info-metric", "KEY", "an entry of an episode's last info to report"),
+}
+"""By setting: its flag, what that takes, and its help."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,6 +45,7 @@ class Parser(argparse.ArgumentParser):
             **options,
         )
         self._negative_number_matcher = _NEGATIVE_NUMBER  # Or `--stop-at-return -1e2` would be two flags.
+        self._tables: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -38,8 +59,8 @@ class Parser(argparse.ArgumentParser):
                 explained or f"There is no flag {flag}.{suggest(flag, self._option_string_actions)}"
             )
         given = vars(self.parse_intermixed_args(words))
-        if "env_args" in given:
-            given["env_args"] = dict(map(_env_argument, given["env_args"]))
+        for name in given.keys() & self._tables:
+            given[name] = dict(_env_argument(pair, REPEATED[name][0]) for pair in given[name])
         return given
 
     def skim(self, arguments: Sequence[str]) -> dict[str, Any]:
@@ -53,15 +74,22 @@ class Parser(argparse.ArgumentParser):
         flags = dict.fromkeys(word.partition("=")[0] for word in words if re.match("--[^=]", word))
         return [flag for flag in flags if flag not in self._option_string_actions]
 
+    def add_repeated(self, name: str, group: Any = None) -> None:
+        """The flag of a setting that is given once for each of its items."""
+        flag, metavar, text = REPEATED[name]
+        group = group or self
+        # A user's algorithm may have a setting such as `wrapper`, which keeps its flag.
+        flags = [one for one in (flag, flag_of(name)) if one not in self._option_string_actions]
+        group.add_argument(*flags, dest=name, action="append", metavar=metavar, help=f"{text}; once for each")
+        if name in ARGUMENT_TABLES:
+            self._tables.add(name)
+        else:
+            group.add_argument(
+                f"--no-{flag_of(name)[2:]}", dest=name, action="store_const", const=[], help="have none"
+            )
+
     def add_env_args(self) -> None:
-        self.add_argument(
-            "--env-arg",
-            "--env-args",
-            dest="env_args",
-            action="append",
-            metavar="KEY=VALUE",
-            help="a keyword argument for the env; once for each",
-        )
+        self.add_repeated("env_args")
 
     def add_settings(
         self, title: str, kind: type[Settings], defaults: Mapping[str, Any] | None, skip: Collection[str] = ()
@@ -69,10 +97,10 @@ class Parser(argparse.ArgumentParser):
         """With `defaults` None, the help shows no defaults."""
         group = self.add_argument_group(title)
         for name, field in kind.model_fields.items():
-            if name == "env_args":
-                self.add_env_args()
-                continue
             if name in skip:
+                continue
+            if name in REPEATED and "env_args" in kind.model_fields:  # Not an algorithm's of that name.
+                self.add_repeated(name, group)
                 continue
             default = None if defaults is None else defaults.get(name, field.default)
             text = (field.description or "").replace("%", "%%")
@@ -116,14 +144,20 @@ def _dashed(word: str) -> str:
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _env_argument(pair: str) -> tuple[str, Any]:
-    """The value is a Python literal or true or false, and otherwise a string."""
+def _env_argument(pair: str, flag: str) -> tuple[str, Any]:
+    """The value is a Python literal, true or false, or a JSON list or object, and otherwise a string."""
     key, equals, text = pair.partition("=")
     if not equals or not key.strip():
-        raise ConfigError(f"--env-arg takes key=value, as in --env-arg size=8, not '{pair}'.")
-    try:
-        return key.strip(), ast.literal_eval(
-            {"true": "True", "false": "False"}.get(text.strip().lower(), text.strip())
+        raise ConfigError(f"{flag} takes key=value, as in {flag} size=8, not '{pair}'.")
+    key, value = key.strip(), text.strip()
+    with suppress(ValueError, SyntaxError, TypeError):
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
+    if value.startswith(("{", "[")):
+        with suppress(ValueError):
+            return key, json.loads(value)
+        print(
+            f"Warning: {flag} {key} is neither JSON nor a Python literal, so the env gets the string "
+            f"{text!r}. The shell may have taken its quotes: put the whole argument in single ones.",
+            file=sys.stderr,
         )
-    except (ValueError, SyntaxError):
-        return key.strip(), text
+    return key, text

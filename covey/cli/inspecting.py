@@ -9,11 +9,15 @@ from covey.actors.diagnosis import network_inputs
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.check import check_env
 from covey.actors.envs.probe import probe
-from covey.actors.envs.source import EnvSource
 from covey.cli.flags import Parser
+from covey.cluster.planning.experiment import source_of
+from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.reading import how_to_go_on, open_run, read_run_config
 from covey.common.errors import ConfigError
 from covey.learners.registry import BUILT_IN
+
+_ENV_SETTINGS = {"env_args", "wrappers", "action_mask", "action_mask_from"}
+_MASKS = {"info": "info['action_mask']", "observation": "observation.action_mask", "method": "action_masks()"}
 
 
 def _print_table(rows: Mapping[str, Any]) -> None:
@@ -67,13 +71,19 @@ def run_status(arguments: Sequence[str]) -> int:
 def run_check(arguments: Sequence[str]) -> int:
     parser = Parser("check", "Try an env with random actions. The exit status is 1 if it would stop a run.")
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id, module:Class or file.py:Class")
-    parser.add_env_args()
-    parser.add_argument("--no-action-mask", action="store_true", help="leave info['action_mask'] out")
+    parser.add_settings("", RunConfig, None, skip=RunConfig.model_fields.keys() - _ENV_SETTINGS)
     given = parser.read(arguments)
-    source, use_mask = EnvSource.find(given["env"], given.get("env_args")), "no_action_mask" not in given
+    env = given.pop("env")
+    run = RunConfig(**given)
+    source, use_mask = source_of(env, run), run.action_mask
     found = probe(source, action_mask=use_mask)
     spaces, findings = found.spaces, check_env(EnvRecipe(source, found.spaces, use_mask=use_mask))
     findings.warnings += found.warnings
+    findings.warnings += [
+        f"Covey leaves the parameter '{name}' alone, since it has a default. Without one, it is filled in."
+        for name in ("env_index", "evaluation")
+        if name in source.parameters and name not in (*source.asks_for, *source.args)
+    ]
     fitting, refusals = [], []
     for name, kind in BUILT_IN.items():
         try:
@@ -86,6 +96,8 @@ def run_check(arguments: Sequence[str]) -> int:
     _print_table(
         {
             "env": source.name,
+            "wrappers": ", ".join(run.wrappers) or None,
+            "is given": ", ".join(source.asks_for) or None,
             "observations": spaces.observation_space,
             "images": ", ".join(
                 f"{name} (channels, height, width: {part.encoded_shape})"
@@ -96,7 +108,9 @@ def run_check(arguments: Sequence[str]) -> int:
             "network gets": "\n".join(network_inputs(spaces)),
             "frame stack": spaces.frame_stack if spaces.frame_stack > 1 else None,
             "actions": spaces.action_space,
-            "action mask": answers[spaces.masked],
+            "action mask": f"yes, from {_MASKS.get(source.mask_from, source.mask_from)}"
+            if spaces.masked
+            else "no",
             "seed reproduces": answers[findings.is_reproducible],
             "resumes exactly": answers[findings.is_restorable],
             "steps per second": speed and round(speed),

@@ -1,5 +1,6 @@
 """`covey eval`, `covey record` and `covey export`: what is done with a trained policy."""
 
+import argparse
 import json
 import os
 from collections.abc import Sequence
@@ -7,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from covey import api
 from covey.cli.flags import Parser
-from covey.common.locations import without_password
+from covey.cluster.observers.metrics_file import read_reports
+from covey.cluster.observers.sampling_hint import sampling_gap
+from covey.cluster.rundir.reading import open_run
+from covey.common.locations import split_query, without_password
 from covey.exporting import export
 
 if TYPE_CHECKING:
@@ -34,6 +38,7 @@ def _playing_parser(command: str, description: str, episodes: int) -> Parser:
     )
     parser.add_argument("--env", help="default: the run's")
     parser.add_env_args()
+    parser.add_repeated("wrappers")
     return parser
 
 
@@ -48,23 +53,45 @@ def _tell_of_capped(count: int) -> None:
 
 
 def run_eval(arguments: Sequence[str]) -> int:
-    parser = _playing_parser("eval", "Play greedy episodes with a run's policy.", 20)
-    parser.add_argument("--video", metavar="FILE.gif", help="also film the first episode")
+    description = "Play episodes with a run's policy, by default as the run's own evaluations did."
+    parser = _playing_parser("eval", description, 20)
+    parser.add_repeated("eval_env_args")
+    parser.add_argument(
+        "--stochastic",
+        action=argparse.BooleanOptionalAction,
+        help="sample the actions, in place of taking the best; DQN acts at random 5%% of the time",
+    )
+    parser.add_repeated("info_metrics")
+    parser.add_argument("--envs", metavar="N", help="the most envs that are open at once")
+    parser.add_argument("--render", action="store_true", help="show the episodes, one after another")
+    parser.add_argument("--video", metavar="FILE", help="also film the first episode, as .gif or .mp4")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     given = parser.read(arguments)
-    as_json, policy = given.pop("json", False), _pop_policy(given)
-    if "video" in given:  # Pygame would look for a sound card, and complain at length on a server.
+    as_json, run, policy = given.pop("json", False), given["run"], _pop_policy(given)
+    if "eval_env_args" in given:
+        given["env_args"] = given.get("env_args", {}) | given.pop("eval_env_args")
+    if given.keys() & {"video", "render"}:
+        # Pygame would look for a sound card, and complain at length on a server.
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     result = api.evaluate(policy, **given)
     if as_json:
         keys = ("mean_return", "std_return", "mean_length", "episodes", "capped", "returns", "lengths")
-        print(json.dumps({key: getattr(result, key) for key in keys}))
+        print(json.dumps({key: getattr(result, key) for key in (*keys, "metrics")}))
         return 0
+    described = policy._file.description
+    is_sampled = given.get("stochastic", described.eval_stochastic)
     print(
         f"Mean return {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
-        f"{result.mean_length:,.1f} over {result.episodes} episodes."
+        f"{result.mean_length:,.1f} over {result.episodes} {'sampled ' if is_sampled else ''}episodes."
     )
+    for tag, value in result.metrics.items():
+        print(f"{tag.removeprefix('eval/')}: {value if isinstance(value, str) else format(value, '.4g')}")
     _tell_of_capped(result.capped)
+    is_other_task = described.eval_env_args or given.keys() & {"env", "env_args", "wrappers", "max_steps"}
+    if not (is_sampled or is_other_task or split_query(run)[0].endswith(".safetensors")):
+        history = read_reports(open_run(run))
+        if gap := sampling_gap(history, policy.steps, result.mean_return):
+            print(f"{gap} Try --stochastic.")
     return 0
 
 

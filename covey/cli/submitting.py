@@ -16,11 +16,13 @@ from covey.cluster.hosting.placement import demands
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits
 from covey.cluster.planning.training import plan
+from covey.common import references
+from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
 from covey.common.locations import without_password
 
 _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
-_FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/]+)?", re.DOTALL)
+_FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/(]+(?:\(.*)?)?", re.DOTALL)
 """As in `--network=net.py:Net`: what leads up to a path, the path, and a name in that file."""
 
 
@@ -154,7 +156,8 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
 
 
 def _each_checked(given: dict[str, Any]) -> dict[str, Any]:
-    RunConfig.checked_alone({key: given[key] for key in given.keys() & RunConfig.model_fields.keys()})
+    names = given.keys() & RunConfig.model_fields.keys() - {*ARGUMENT_TABLES}  # Those are not parsed yet.
+    RunConfig.checked_alone({key: given[key] for key in names})
     return given
 
 
@@ -183,7 +186,7 @@ def _localized(
         return word
 
     localized = [command[0], *map(localize, command[1:])]
-    for key in ("algorithm", "env", "network"):  # Those of a config file.
-        if isinstance(value := settings.get(key), str) and not any(word.endswith(value) for word in command):
-            localize(value)
+    for place in references.places_in(settings):  # Those of a config file.
+        if place.endswith(".py") and not any(f"{place}:" in word for word in command):
+            localize(place)
     return localized, named

@@ -130,6 +130,8 @@ def run_verify(arguments: Sequence[str]) -> int:
         parser.add_argument(
             f"--{name}", metavar="file.py:Name", help=f"the {name}, if the run cannot find it"
         )
+    parser.add_env_args()
+    parser.add_repeated("wrappers")
     placing = {"inline", "address", "device"}
     parser.add_settings(
         "where it runs; default: as the run did",

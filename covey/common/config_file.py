@@ -10,13 +10,14 @@ from typing import Any
 
 import tomli_w
 
+from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.settings import spell
 
 _BARE_VALUE = re.compile(r"""(\s*[\w"'.-]+\s*=\s*)([\w.+/:~-]+)(\s*(?:#.*)?)""")
 _NONE = {"$python": "None"}
 """TOML has no null."""
-_REFERENCES = ("algorithm", "env", "network")
+ARGUMENT_TABLES = ("env_args", "eval_env_args")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -25,11 +26,12 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         settings = parse_config(path.read_bytes(), str(path))
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    for key in _REFERENCES:  # A file named in a config may lie beside the config.
-        place, _, name = str(settings.get(key, "")).rpartition(":")
-        if place.endswith(".py") and (path.parent / place).is_file():
-            settings[key] = f"{path.parent / place}:{name}"
-    return settings
+
+    def beside(place: str) -> str:  # A file named in a config may lie beside the config.
+        is_there = place.endswith(".py") and (path.parent / place).is_file()
+        return str(path.parent / place) if is_there else place
+
+    return references.with_places(settings, beside)
 
 
 def parse_config(data: bytes, where: str) -> dict[str, Any]:
@@ -45,9 +47,10 @@ def parse_config(data: bytes, where: str) -> dict[str, Any]:
             raise ConfigError(f"{where} sets {spell(key)} twice, in two spellings. Remove one.")
         if value == _NONE:
             value = None
-        elif isinstance(value, dict) and spell(key) != "env_args":
+        elif isinstance(value, dict) and spell(key) not in ARGUMENT_TABLES:
             raise ConfigError(
-                f"{where} has a table [{key}]. Settings stand at the top; only [env_args] is a table."
+                f"{where} has a table [{key}]. Settings stand at the top; only [env_args] and "
+                "[eval_env_args] are tables."
             )
         settings[spell(key)] = value
     return settings

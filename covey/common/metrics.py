@@ -9,7 +9,7 @@ from typing import Any, Literal, SupportsFloat, get_args
 
 import numpy as np
 
-from covey.common.errors import ConfigError
+from covey.common.errors import ConfigError, suggest
 
 log = logging.getLogger("covey")
 
@@ -46,6 +46,37 @@ class Metric:
             raise ConfigError(f"A metric's scope is 'update', 'action' or 'episode', not {self.scope!r}.")
         if self.scope == "update" and self.measure is None:
             raise ConfigError(f"An update has no info, so the metric '{self.name}' needs a measure function.")
+
+
+class _InfoEntry:
+    """Reads an entry of `info`, where dots lead into nested dicts. It warns if episodes never have it."""
+
+    PATIENCE = 10
+
+    def __init__(self, key: str) -> None:
+        self._key, self._misses, self._is_seen = key, 0, False
+
+    def __call__(self, last: Transition) -> Any:
+        value = last.info.get(self._key)
+        if value is None:
+            value = last.info
+            for key in self._key.split("."):
+                value = value.get(key) if isinstance(value, Mapping) else None
+        self._is_seen |= value is not None
+        self._misses += value is None
+        if self._misses == self.PATIENCE and not self._is_seen:
+            log.warning(
+                "So far no episode has ended with '%s' in its info (info_metrics).%s",
+                self._key,
+                suggest(self._key, map(str, last.info)),
+            )
+        return value
+
+
+def metrics_of_info(keys: Iterable[str], others: Iterable[Metric] = ()) -> list[Metric]:
+    """For the setting `info_metrics`. Names that `others` already have are left out."""
+    taken = {metric.name for metric in others}
+    return [Metric(key, "episode", _InfoEntry(key)) for key in dict.fromkeys(keys) if key not in taken]
 
 
 def tally_of(numbers: Mapping[str, SupportsFloat]) -> Tally:

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from covey.common.errors import ConfigError, suggest
 
 _FILE_MODULE = "_covey_file_"
 _JOB_FOLDER = re.compile(r".*/working_dir_files/[^/]+")
+_CALL = re.compile(r"((?:.*?:)??[\w.]+)\s*(\(.*)", re.DOTALL)
 
 _loaded: dict[str, str] = {}
 """The module name of each file that this process has loaded, by the path that the reference gave."""
@@ -36,6 +37,41 @@ def is_unsaved(value: object) -> bool:
 def name_in(reference: str) -> str:
     """The name without its file or module, which stays the same when the file moves."""
     return reference.rpartition(":")[2].strip(" >")
+
+
+def split_call(text: str) -> tuple[str, str]:
+    """A wrapper's reference, and its arguments with their brackets, as in `file.py:Name(size=4)`."""
+    found = _CALL.fullmatch(text.strip())
+    return (found[1], found[2]) if found else (text.strip(), "")
+
+
+def with_places(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """The settings, with `change` applied to the module or file of each reference among them."""
+
+    def changed(value: Any) -> Any:
+        if not isinstance(value, str) or is_unsaved(value):
+            return value
+        reference, call = split_call(value)
+        place, _, name = reference.rpartition(":")
+        return f"{change(place)}:{name}{call}" if place else value
+
+    result = dict(settings)
+    for key in settings.keys() & {"algorithm", "env", "network", "wrappers"}:
+        value = settings[key]
+        result[key] = list(map(changed, value)) if isinstance(value, list | tuple) else changed(value)
+    return result
+
+
+def places_in(settings: Mapping[str, Any]) -> list[str]:
+    """The module or file of each reference among the settings."""
+    places: list[str] = []
+
+    def note(place: str) -> str:
+        places.append(place)
+        return place
+
+    with_places(settings, note)
+    return sorted(places)
 
 
 def is_named_by(thing: Any, reference: str) -> bool:

@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+from pydantic import Field
+
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
 from covey.common.formats import NEWEST, Stored, parse_stored
@@ -32,6 +34,8 @@ class Recording(Stored):
     env_args: dict[str, Any]
     is_atari: bool
     """Whether learning clips the rewards by default. The recorded ones are never clipped."""
+    wrappers: list[str] = Field(default=[])
+    action_mask_from: str = "info"
 
     def to_metadata(self) -> dict[bytes, bytes]:
         return {METADATA_KEY: json.dumps(self.model_dump()).encode()}

@@ -1,0 +1,122 @@
+"""The wrappers that a user names, such as `FrameStackObservation(stack_size=4)`."""
+
+import ast
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+
+from covey.common import references
+from covey.common.errors import ConfigError, suggest
+
+WrapperLike = str | Callable[[Any], Any]
+
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+
+
+@dataclass(frozen=True)
+class NamedWrapper:
+    reference: str
+    """What a run stores to find it again, with its arguments."""
+    single: Callable[..., Any] | None
+    vector: Callable[..., Any] | None
+    """What wraps a vector env. Gymnasium has most of its wrappers in both forms, under one name."""
+    args: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def find(cls, wrapper: WrapperLike) -> "NamedWrapper":
+        if not isinstance(wrapper, str):
+            return cls(refer_to_wrapper(wrapper), *_forms(wrapper))
+        if references.is_unsaved(wrapper):
+            raise ConfigError(
+                f"A wrapper of this run has no import reference: {wrapper}. Pass all its wrappers again, "
+                "as wrappers= in Python or with --wrapper."
+            )
+        name, call = references.split_call(wrapper)
+        args, keywords = _parse_arguments(call, wrapper)
+        forms = _forms(references.load(name)) if ":" in name else _gymnasiums(name)
+        if not any(map(callable, forms)):
+            raise ConfigError(f"{name} is not a wrapper. Give a class or a function that takes the env.")
+        return cls(refer_to_wrapper(wrapper), *forms, args, keywords)
+
+    def apply(self, env: Any) -> Any:
+        if type(env) is SyncVectorEnv and self.single:
+            return wrap_each(env, self.apply)
+        wrap = self.vector if isinstance(env, VectorEnv) else self.single
+        if wrap is None and self.single:
+            raise ConfigError(
+                f"The wrapper {self.reference} takes one env, and this is a vector env. Name a vector "
+                "wrapper, or apply it to each env in your factory."
+            )
+        if wrap is None:
+            raise ConfigError(f"The wrapper {self.reference} takes a vector env, and this is a single env.")
+        try:
+            wrapped = wrap(env, *copy.deepcopy(self.args), **copy.deepcopy(self.keywords))
+        except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
+            raise ConfigError(
+                f"The wrapper {self.reference} cannot be applied: {error!r}. Wrappers apply in the order "
+                'given, and take arguments as in --wrapper "FrameStackObservation(stack_size=4)".'
+            ) from error
+        if not isinstance(wrapped, gym.Env | VectorEnv):
+            raise ConfigError(f"The wrapper {self.reference} gave a {type(wrapped).__name__}, not an env.")
+        return wrapped
+
+
+def refer_to_wrapper(wrapper: WrapperLike) -> str:
+    if isinstance(wrapper, str):
+        name, call = references.split_call(wrapper)
+        return references.refer(name) + call
+    return references.refer(wrapper)
+
+
+def wrap_each(vector: SyncVectorEnv, wrap: Callable[[Any], Any]) -> SyncVectorEnv:
+    """Its envs can then still be taken out, to be seeded by episode and replayed."""
+    envs, vector.envs = vector.envs, []
+    makers: Any = (functools.partial(wrap, env) for env in envs)
+    return SyncVectorEnv(makers, autoreset_mode=vector.autoreset_mode)
+
+
+def _forms(wrapper: Any) -> tuple[Any, Any]:
+    """For one env and for a vector env. A function may take either."""
+    if isinstance(wrapper, type) and issubclass(wrapper, VectorWrapper):
+        return None, wrapper
+    return wrapper, None if isinstance(wrapper, type) and issubclass(wrapper, gym.Env) else wrapper
+
+
+def _gymnasiums(name: str) -> tuple[Any, Any]:
+    modules: tuple[Any, ...] = (gym.wrappers, gym.wrappers.vector)
+    single, vector = (getattr(module, name) if name in module.__all__ else None for module in modules)
+    if single is None and vector is None:
+        place, _, last = name.rpartition(".")
+        hint = f" Did you mean '{place}:{last}'?" if place else suggest(name, gym.wrappers.__all__)
+        raise ConfigError(
+            f"Gymnasium has no wrapper '{name}'.{hint} Name any other as module:Name or file.py:Name."
+        )
+    return single, vector
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+
+
+def _parse_arguments(call: str, whole: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`call` is empty, or literals in brackets. Nothing in it is run."""
+    try:
+        parsed = _JsonWords().visit(ast.parse(f"wrapper{call or '()'}", mode="eval")).body
+        if isinstance(parsed, ast.Call) and isinstance(parsed.func, ast.Name):
+            keywords = {pair.arg: ast.literal_eval(pair.value) for pair in parsed.keywords if pair.arg}
+            if len(keywords) == len(parsed.keywords):
+                return tuple(map(ast.literal_eval, parsed.args)), keywords
+    except (SyntaxError, ValueError, TypeError):
+        pass  # The error below covers these too.
+    raise ConfigError(
+        f"The arguments of the wrapper {whole} must be literals: numbers, quoted strings, True, False, None, "
+        "and lists, tuples or dicts of those. For anything else, write a function that wraps the env, and "
+        "name it as file.py:function."
+    )
