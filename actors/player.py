@@ -1,11 +1,14 @@
 """The one place where a policy chooses actions: in training, evaluation, recording and serving."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covey.actors.noise import NoiseSource
+from covey.actors.policies.fast import fast_forward
 from covey.actors.policies.policy import Policy, Tensors, to_tensors
 from covey.common.state import Array, Columns
 
@@ -17,46 +20,85 @@ if TYPE_CHECKING:
 class Choice(NamedTuple):
     action: Array
     """[batch, ...], as the policy gives it. `spaces.actions.decode` turns it into the env's."""
-    extras: Tensors
-    """What else the policy gave, such as `log_prob`."""
+    kept: Any
+    """What `Player.extras` needs."""
+
+
+class _Forward(Protocol):
+    def choose(self, inputs: Columns, noise: Array) -> tuple[Array, Any]: ...
+
+    def extras(self, kept: Sequence[Any]) -> Columns: ...
+
+
+class _ModuleForward:
+    """Any policy, through its own `forward`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def choose(self, inputs: Columns, noise: Array) -> tuple[Array, Tensors]:
+        with torch.inference_mode():
+            action, extras = self._policy(to_tensors(inputs), torch.from_numpy(noise))
+        return action.numpy(), extras
+
+    @torch.inference_mode()
+    def extras(self, kept: Sequence[Tensors]) -> Columns:
+        return {name: torch.stack([step[name] for step in kept]).numpy() for name in kept[0]}
 
 
 class Player:
     """Plays a policy on a batch of envs, one row each, and lives as long as they do.
 
-    Each method builds on the one before: `forward` on tensors, `act` on arrays, `play` on envs.
+    `act` takes arrays, and `play` takes envs. Change the policy's weights only through `set_weights`.
     """
 
-    def __init__(self, policy: Policy, source: NoiseSource | None = None) -> None:
-        """`source` gives standard normal draws. Without one, the player is greedy."""
-        self.policy, self.source = policy, source
+    def __init__(self, policy: Policy, source: NoiseSource | None = None, same_bits: bool = False) -> None:
+        """`source` gives standard normal draws. Without one, the player is greedy.
+
+        With `same_bits`, it rounds exactly as the policy's modules do, which is slower.
+        """
+        self.policy, self.source, self._same_bits = policy, source, same_bits
+        self._forward: _Forward | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Player, (self.policy, self.source, self._same_bits)
+
+    def set_weights(self, weights: Columns) -> None:
+        self.policy.set_weights(weights)
+        self._forward = None
+
+    def _prepare(self) -> _Forward:
+        self._forward = fast_forward(self.policy, self._same_bits) or _ModuleForward(self.policy)
+        return self._forward
 
     @torch.inference_mode()
-    def draw_noise(self, epsilon: Array) -> Tensor:
+    def draw_noise(self, epsilon: Array) -> Array:
         """Noise [..., batch, noise_size], given the chance of a random action [..., batch].
 
         A whole rollout's noise is drawn in one call, which is faster than a call for each step.
         """
         shape = (*epsilon.shape, self.policy.noise_size)
         if self.source is None:
-            return torch.zeros(shape)
+            return np.zeros(shape, np.float32)
         normal = torch.tensor(self.source.draw(shape))
-        return self.policy.explore(normal, torch.tensor(epsilon, dtype=torch.float32))
+        return self.policy.explore(normal, torch.tensor(epsilon, dtype=torch.float32)).numpy()
 
     def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
         """The actions and extras. Export traces this, so it stays within torch."""
         chosen: tuple[Tensor, Tensors] = self.policy(inputs, noise)
         return chosen
 
-    def act(self, inputs: Columns, noise: Tensor | None = None) -> Choice:
+    def act(self, inputs: Columns, noise: Array | None = None) -> Choice:
         """`noise` is one step of `draw_noise`. Without it, the actions are greedy."""
-        with torch.inference_mode():
-            if noise is None:
-                noise = torch.zeros(len(next(iter(inputs.values()))), self.policy.noise_size)
-            action, extras = self.forward(to_tensors(inputs), noise)
-        return Choice(action.numpy(), extras)
+        if noise is None:
+            noise = np.zeros((len(next(iter(inputs.values()))), self.policy.noise_size), np.float32)
+        return Choice(*(self._forward or self._prepare()).choose(inputs, noise))
 
-    def play(self, envs: "EnvBatch", noise: Tensor | None = None) -> tuple[Choice, "Step"]:
+    def extras(self, choices: Sequence[Choice]) -> Columns:
+        """What else the policy gives with its actions, such as `log_prob`, as [choices, batch, ...]."""
+        return (self._forward or self._prepare()).extras([choice.kept for choice in choices])
+
+    def play(self, envs: "EnvBatch", noise: Array | None = None) -> tuple[Choice, "Step"]:
         """Act on what the envs show, and step them."""
         choice = self.act(envs.inputs, noise)
         return choice, envs.step(choice.action)

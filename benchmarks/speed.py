@@ -29,10 +29,13 @@ CARTPOLE: dict[str, Entry] = {
     "covey --compile": ("ours.speed", {"compile": True}),
     "covey --compile, Python envs": ("ours.speed", {"compile": True, "native_envs": False}),
 }
+ACT: dict[str, Entry] = {"A bare loop": ("acting.bare", {}), "covey": ("acting.ours", {})}
 SOLVE: dict[str, Entry] = {"Stable-Baselines3": ("baselines.solve", {}), "covey": ("ours.solve", {})}
 WORKLOADS: dict[str, dict[str, Entry]] = {
     "ppo": CARTPOLE,
     "dqn": CARTPOLE,
+    "act-python": ACT,
+    "act-native": ACT,
     "pong": {**SB3, "covey": ("ours.speed", {})},
     "replay": {
         "cpprb": ("replays.cpprb", {}),

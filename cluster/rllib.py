@@ -68,7 +68,7 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         first = next(iter(inputs.values()))
         noise = torch.zeros(len(first), policy.noise_size)
         if explores:
-            noise = self._player.draw_noise(np.full(len(first), EPSILON))
+            noise = torch.from_numpy(self._player.draw_noise(np.full(len(first), EPSILON)))
         action, _ = self._player.forward(inputs, noise.to(first.device))
         decoded = policy.spaces.actions.decode(action.cpu().numpy())
         if not isinstance(policy.spaces.actions, Continuous):

@@ -67,7 +67,6 @@ class TrainedPolicy:
         """
         return self._act(self._batch_inputs(observations, masks), greedy, epsilon)
 
-    @torch.inference_mode()
     def _act(self, inputs: Columns, greedy: bool, epsilon: float) -> Any:
         rows = len(next(iter(inputs.values())))
         noise = None if greedy else self._player.draw_noise(np.full(rows, float(epsilon)))

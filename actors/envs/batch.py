@@ -14,13 +14,14 @@ from covey.actors.envs.plain import PlainEnvs
 from covey.actors.envs.restore.format1 import upgrade_envs
 from covey.actors.envs.restore.snapshots import Saved, Snapshots
 from covey.actors.envs.source import EnvSource
-from covey.actors.envs.step import Backend, Step, Watch
+from covey.actors.envs.step import Backend, Step, Steps, Watch, running_totals
 from covey.actors.envs.vector import VectorEnvs
 from covey.actors.spaces import Spaces
+from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import EnvError
 from covey.common.seeding import derive_seed
-from covey.common.state import Array, Columns, State
+from covey.common.state import Array, Columns, State, concatenate
 
 log = logging.getLogger("covey")
 
@@ -75,6 +76,7 @@ class EnvBatch:
         with self.entropy:
             self._backend = self._open(count, seed, first_index, watch)
         self._snapshots: Snapshots | None = None
+        self._running: Steps | None = None
         self.count = self._backend.count
         self.inputs: Columns = {}
         self.crashes = 0
@@ -142,23 +144,77 @@ class EnvBatch:
 
     def step(self, actions: Array) -> Step:
         """Take the policy's actions, and leave what it sees next in `inputs`."""
-        spaces = self._recipe.spaces
+        return self.run(1, lambda inputs: actions).rows[0]
+
+    def run(
+        self, length: int, choose: Callable[[Columns], Array], stops: Callable[[Step], bool] | None = None
+    ) -> Steps:
+        """`length` steps with the policy's actions, which `choose` gives for what the envs show.
+
+        `stops` sees each step, and may end the run after it.
+        Values are checked at the end, all at once, and sooner only where an env could get a bad action.
+        """
+        spaces, take_step = self._recipe.spaces, self._backend.step
+        steps = self._running = Steps(length, self.inputs)
+        inputs, decode = self.inputs, spaces.actions.decode
         try:
             with self.entropy:
-                step = self._backend.step(spaces.actions.decode(actions))
-            self._check(step)
+                for step in steps.rows:
+                    actions = choose(inputs)
+                    if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+                        self._settle()
+                    take_step(decode(actions), step)
+                    inputs = step.inputs
+                    if spaces.masked:
+                        spaces.choices.check_masks(inputs[MASK])
+                    steps.taken += 1
+                    if stops and stops(step):
+                        break
         except BadValue as bad:
+            self._settle()
             raise self._located(bad, ahead=1) from None
-        self.inputs = step.inputs
-        # A row that is not valid lies between two episodes.
-        self.returns = (self.returns + step.reward) * step.valid
-        self.lengths = (self.lengths + 1) * step.valid
-        self._steps += step.valid
-        ended = step.terminated | step.truncated
+        finally:
+            self._settle()  # Also after an exception, whose cause may be a bad value in an earlier row.
+            self._running = None
+        # The caller may change the rows.
+        self.inputs = {name: rows.copy() for name, rows in inputs.items()}
+        return steps
+
+    def _settle(self) -> None:
+        """Check and count the steps that have been taken since the last call."""
+        steps = self._running
+        if steps is None or steps.settled == steps.taken:
+            return
+        span, steps.settled = slice(steps.settled, steps.taken), steps.taken
+        try:
+            self._check_at_once(steps, span)
+        except BadValue:
+            for row in range(span.start, span.stop):
+                try:
+                    self._check(steps.rows[row])
+                except BadValue as bad:
+                    raise self._located(bad, ahead=1) from None
+                self._count(steps, slice(row, row + 1))
+            raise
+        self._count(steps, span)
+
+    def _check_at_once(self, steps: Steps, span: slice) -> None:
+        if not np.abs(steps.reward[span]).max() <= _LARGEST_REWARD:
+            raise BadValue("reward", "is NaN or infinite")
+        if finals := [final for step in steps.rows[span] for final in step.finals.values()]:
+            self._recipe.spaces.check(concatenate(finals))
+        for name, part in self._recipe.spaces.parts.items():
+            part.check(steps.inputs[name][span.start + 1 : span.stop + 1])
+
+    def _count(self, steps: Steps, span: slice) -> None:
+        valid, ended = steps.valid[span], steps.terminated[span] | steps.truncated[span]
+        goes_on = valid & ~ended  # A row that is not valid lies between two episodes.
+        returns = running_totals(steps.reward[span], goes_on, self.returns)
+        lengths = running_totals(valid, goes_on, self.lengths)
+        self._steps += valid.sum(axis=0)
         if ended.any():
-            self.finished += zip(self.returns[ended].tolist(), self.lengths[ended].tolist(), strict=True)
-            self.returns[ended] = self.lengths[ended] = self._streak[ended] = 0
-        return step
+            self.finished += zip(returns[ended].tolist(), lengths[ended].tolist(), strict=True)
+            self._streak[ended.any(axis=0)] = 0
 
     def _check(self, step: Step) -> None:
         if not np.abs(step.reward).max() <= _LARGEST_REWARD:
@@ -194,6 +250,7 @@ class EnvBatch:
         )
 
     def _crashed(self, indices: list[int], error: Exception) -> None:
+        self._settle()
         where = self._where(indices[0] if len(indices) == 1 else None)
         recovered = self._steps[indices] - self._crashed_at[indices] >= STEPS_THAT_END_A_STREAK
         self._streak[indices] = np.where(recovered, 0, self._streak[indices]) + 1

@@ -21,6 +21,7 @@ from covey.common.state import Array, Columns, State, take
 log = logging.getLogger("covey")
 
 MAX_LOGGED_ACTIONS = 100_000
+_NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 Env = gym.Env[Any, Any]
 
@@ -106,55 +107,80 @@ class PlainEnvs:
         close_quietly(self._envs[index])
         self._envs[index] = self._build(index)
 
-    def step(self, actions: Array) -> Step:
+    def step(self, actions: Array, step: Step) -> None:
         self._log_actions(actions)
-        step = Step.blank(self._spaces.empty(self.count), self.count)
+        envs, entropy, watch, mask_key = self._envs, self._entropy, self._watch, self._mask_key
+        rewards = step.reward
+        # The usual observation, one array of its space's own type, goes straight into its row.
+        column = step.inputs.get("observation")
+        shape, dtype = (
+            (None, None) if column is None or self._spaces.masked else (column.shape[1:], column.dtype)
+        )
+        if len(self._playing) < self.count:
+            self._fill_idle(step)
         for index in self._playing:
-            self._entropy.env = index
+            entropy.env = index
             try:
-                result = self._envs[index].step(actions[index])
+                result = envs[index].step(actions[index])
             except Exception as error:
+                step.valid[index] = False
                 self._rebuild(index, error)
                 self._begin(index, step.inputs)
                 continue
             try:
                 observation, reward, terminated, truncated, info = result
-                step.reward[index] = reward if type(reward) is float else np.asarray(reward).item() + 0.0
+                rewards[index] = reward if type(reward) in _NUMBERS else np.asarray(reward).item() + 0.0
                 ended = bool(terminated or truncated)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, OverflowError):
                 problem = "must be (observation, one number, terminated, truncated, info)"
                 raise BadValue("the result of step, or its reward,", problem, index) from None
-            step.valid[index] = True
-            if self._watch:
-                self._watch(actions[index], observation, float(step.reward[index]), ended, info)
-            if not ended:
-                self._write(step.inputs, index, index, observation, info)
-                continue
-            step.terminated[index], step.truncated[index] = bool(terminated), not terminated
-            step.finals[index] = self._spaces.empty(1)
-            self._write(step.finals[index], 0, index, observation, info, bool(terminated))
-            if self._once:
-                self._playing = [other for other in self._playing if other != index]
+            if watch:
+                watch(actions[index], observation, float(rewards[index]), ended, info)
+            if ended:
+                self._end(index, step, observation, info, bool(terminated))
+            elif (
+                type(observation) is np.ndarray
+                and observation.dtype is dtype
+                and observation.shape == shape
+                and type(info) is dict
+                and mask_key not in info
+            ):
+                column[index] = observation  # type: ignore[index]
             else:
-                self._begin(index, step.inputs)
-        if len(self._playing) < self.count:
-            self._fill_idle(step.inputs)
-        return step
+                self._write(step.inputs, index, index, observation, info)
 
-    def _fill_idle(self, inputs: Columns) -> None:
+    def _end(self, index: int, step: Step, observation: Any, info: Any, terminated: bool) -> None:
+        (step.terminated if terminated else step.truncated)[index] = True
+        step.finals[index] = self._spaces.empty(1)
+        self._write(step.finals[index], 0, index, observation, info, terminated)
+        if self._once:
+            self._playing = [other for other in self._playing if other != index]
+            self._fill_idle(step)
+        else:
+            self._begin(index, step.inputs)
+
+    def _fill_idle(self, step: Step) -> None:
         """Give envs that have played their one episode a row that passes the checks."""
-        idle = np.setdiff1d(np.arange(self.count), self._playing)
+        idle = np.ones(self.count, np.bool_)
+        idle[self._playing] = False
+        step.valid[idle & ~(step.terminated | step.truncated)] = False
         for name, part in self._spaces.parts.items():
             if part.start is not None:
-                inputs[name][idle] = part.start
+                step.inputs[name][idle] = part.start
 
     def _log_actions(self, actions: Array) -> None:
         self._clock += 1
         self._actions.append(actions.copy())  # An env may change the action that it is given.
-        while len(self._actions) > min(self._clock - min(self._began), MAX_LOGGED_ACTIONS):
+        if not self._clock % 32:
+            self._trim_actions()
+
+    def _trim_actions(self) -> None:
+        needed = min(self._clock - min(self._began), MAX_LOGGED_ACTIONS)
+        for _ in range(len(self._actions) - needed):
             self._actions.popleft()
 
     def get_state(self) -> State:
+        self._trim_actions()
         history = np.array(self._actions)
         envs = []
         for index in range(self.count):

@@ -1,4 +1,4 @@
-"""What one step of many envs gives, and the interface of the two ways to take it."""
+"""What steps of many envs give, and the interface of the two ways to take one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from covey.actors.envs.restore.snapshots import Saved, Snapshots
+from covey.actors.spaces.actions import MASK
 from covey.common.state import Array, Columns, State
 
 
@@ -24,10 +25,34 @@ class Step:
     finals: dict[int, Columns] = field(default_factory=dict)
     """By env, the last inputs of an episode that ended, where `inputs` already shows the next one's."""
 
-    @classmethod
-    def blank(cls, inputs: Columns, count: int) -> "Step":
-        terminated, truncated, valid = np.zeros((3, count), np.bool_)
-        return cls(inputs, np.zeros(count), terminated, truncated, valid)
+
+class Steps:
+    """Room for `length` steps, which a backend writes into through `rows`. Arrays are [steps, envs, ...].
+
+    A row starts as a valid step that ends nothing. `inputs` has one more row, for what was seen before them.
+    """
+
+    def __init__(self, length: int, seen: Columns) -> None:
+        self.inputs = {name: np.zeros((length + 1, *rows.shape), rows.dtype) for name, rows in seen.items()}
+        for name, rows in seen.items():
+            self.inputs[name][0] = rows
+        if MASK in seen:
+            self.inputs[MASK][1:] = True
+        shape = (length, len(rows))
+        self.reward, self.valid = np.zeros(shape), np.ones(shape, np.bool_)
+        self.terminated, self.truncated = np.zeros(shape, np.bool_), np.zeros(shape, np.bool_)
+        inputs = [{name: grid[row] for name, grid in self.inputs.items()} for row in range(1, length + 1)]
+        self.rows = list(map(Step, inputs, self.reward, self.terminated, self.truncated, self.valid))
+        self.taken = self.settled = 0
+        """How many rows are written, and how many of those have been checked and counted."""
+
+
+def running_totals(values: Array, goes_on: Array, carried: Array) -> Array:
+    """Each row's total over its episode so far. Updates `carried` [envs] for the rows that follow."""
+    totals, values = np.empty(values.shape, carried.dtype), values.astype(carried.dtype, copy=False)
+    for total, value, keep in zip(totals, values, goes_on.astype(carried.dtype), strict=True):
+        np.multiply(np.add(carried, value, out=total), keep, out=carried)
+    return totals
 
 
 Watch = Callable[[Any, Any, float, bool, Mapping[str, Any]], None]
@@ -47,7 +72,8 @@ class Backend(Protocol):
     def start(self) -> Columns:
         """Begin a new episode in every env."""
 
-    def step(self, actions: Array) -> Step: ...
+    def step(self, actions: Array, step: Step) -> None:
+        """Fill in `step`, a fresh row of `Steps`."""
 
     def get_state(self) -> State:
         """All but the state of `envs`."""

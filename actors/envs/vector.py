@@ -101,6 +101,9 @@ class VectorEnvs:
         return env
 
     def start(self) -> Columns:
+        return self._start(self._spaces.empty(self.count))
+
+    def _start(self, inputs: Columns) -> Columns:
         self._resetting = np.zeros(self.count, np.bool_)
         while True:  # Ends when the reset works or `on_crash` raises.
             self._starts += 1
@@ -110,7 +113,7 @@ class VectorEnvs:
             except Exception as error:
                 self._rebuild(error)
             else:
-                return self._read(observation, info, self._resetting)
+                return self._read(inputs, observation, info, self._resetting)
 
     def _start_seed(self) -> int:
         return derive_seed(self._seed, "vector", self._first_index, self._starts)
@@ -120,33 +123,31 @@ class VectorEnvs:
         close_quietly(self._env)
         self._env = self._build()
 
-    def _read(self, observation: Any, info: Mapping[str, Any], needs_no_mask: Array) -> Columns:
+    def _read(
+        self, inputs: Columns, observation: Any, info: Mapping[str, Any], needs_no_mask: Array
+    ) -> Columns:
         spaces = self._spaces
-        inputs = {
-            name: np.array(part.read(observation, (self.count,)), order="C")
-            for name, part in spaces.parts.items()
-        }
-        if spaces.masked:
-            inputs[MASK] = np.ones((self.count, spaces.actions.size), np.bool_)
+        for name, part in spaces.parts.items():
+            inputs[name][...] = part.read(observation, (self.count,))
         if spaces.masked or (self._use_mask and MASK in info):
             for index in range(self.count):
                 spaces.write_mask(inputs, index, _info_of(info, index, MASK), needs_no_mask[index])
         return inputs
 
-    def step(self, actions: Array) -> Step:
+    def step(self, actions: Array, step: Step) -> None:
         try:
             observation, reward, terminated, truncated, info = self._env.step(actions)
         except Exception as error:
-            return self._restart(error)
+            return self._restart(error, step)
         if np.shape(reward) != (self.count,):
             raise BadValue("reward", f"has shape {np.shape(reward)}, not ({self.count},)")
-        valid = ~self._resetting
-        terminated = np.logical_and(terminated, valid)
-        truncated = np.logical_and(truncated, valid) & ~terminated
-        ended = terminated | truncated
+        valid = np.logical_not(self._resetting, out=step.valid)
+        ended = np.logical_or(terminated, truncated) & valid
+        terminated = np.logical_and(terminated, valid, out=step.terminated)
+        np.logical_xor(ended, terminated, out=step.truncated)
+        np.copyto(step.reward, reward, "unsafe", where=valid)
         same_step = self._mode is AutoresetMode.SAME_STEP
-        inputs = self._read(observation, info, terminated & (not same_step))
-        step = Step(inputs, np.where(valid, reward, np.float64(0)), terminated, truncated, valid)
+        inputs = self._read(step.inputs, observation, info, self._resetting if same_step else terminated)
         if self._watch:
             self._show(self._watch, actions, observation, step, info)
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -160,14 +161,16 @@ class VectorEnvs:
             try:
                 observation, info = self._env.reset(options={"reset_mask": ended.copy()})
             except Exception as error:
-                return self._restart(error)
-            for name, column in self._read(observation, info, ~ended).items():
+                return self._restart(error, step)
+            for name, column in self._read(self._spaces.empty(self.count), observation, info, ~ended).items():
                 inputs[name][ended] = column[ended]
-        return step
 
-    def _restart(self, error: Exception) -> Step:
+    def _restart(self, error: Exception, step: Step) -> None:
+        """Whatever the step has given so far is dropped."""
+        step.reward[:] = step.terminated[:] = step.truncated[:] = step.valid[:] = False
+        step.finals.clear()
         self._rebuild(error)
-        return Step.blank(self.start(), self.count)
+        self._start(step.inputs)
 
     def _final(self, info: Mapping[str, Any], index: Any, terminated: bool) -> Columns:
         if "final_obs" not in info:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.actors.moments import Moments, is_far_from_zero
+from covey.common.state import Array
 
 EPSILON = 1e-8
 """Added to a variance, so that a value which never varies gives 0."""
@@ -38,6 +39,12 @@ class Normalizer(nn.Module):
         if self._has_extremes or (self._any_scale and _is_traced_for_training(values)):
             standardized = torch.where(self._is_extreme(), self._precisely(values), standardized)
         return standardized.clamp(-CLIP, CLIP)
+
+    def constants(self) -> tuple[Array, Array] | None:
+        """The mean and gain that `forward` now uses. None if it takes more than those."""
+        if self._has_extremes:
+            return None
+        return self.mean.float().numpy(), torch.rsqrt(self.variance.float() + EPSILON).numpy()
 
     def _is_extreme(self) -> Tensor:
         mean, variance = self.mean, self.variance

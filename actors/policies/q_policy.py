@@ -20,8 +20,10 @@ class QPolicy(Policy):
 
     def action_values(self, inputs: Tensors) -> Tensor:
         """[batch, actions], with minus infinity for illegal actions."""
-        values: Tensor = self.head.forward(self.tower.forward(self.encode(inputs)))
-        mask = inputs.get(MASK)
+        return self._values_of(self.head.forward(self.tower.forward(self.encode(inputs))), inputs.get(MASK))
+
+    def _values_of(self, values: Tensor, mask: Tensor | None) -> Tensor:
+        """The action values, from what the head gives."""
         if self.dueling:
             state_value, advantages = values[:, :1], values[:, 1:]
             if mask is None or not self.spaces.masked:

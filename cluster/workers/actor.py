@@ -49,7 +49,7 @@ class ActorWorker:
             watch = self._gauges.watch if self._gauges.metrics else None
             self._envs = EnvBatch(experiment.recipe, run.envs_per_actor, seed, f"actor {index}", first, watch)
             self._policy = self._algorithm.policy(experiment.spaces).eval()
-            self._player = Player(self._policy)
+            self._player = Player(self._policy, same_bits=not run.compile)
             self.rewire(shards, start_round)
 
     def rewire(self, shards: Sequence[Handle], start_round: int) -> None:
@@ -102,7 +102,7 @@ class ActorWorker:
         chance = self._algorithm.epsilon(steps, self._env_indices, run.total_envs)
         epsilon = np.broadcast_to(0.0 if chance is None else chance, (run.rollout_steps, run.envs_per_actor))
         with self._globals.active():
-            self._policy.set_weights(weights)
+            self._player.set_weights(weights)
             self._player.source = self._algorithm.noise(self._noise, self._env_indices)
             rollout = collect(self._envs, self._player, epsilon)
             if run.clip_rewards:

@@ -66,9 +66,15 @@ class Globals:
                 _set_blas_threads((blas, threads) for blas, threads in outer_blas if threads != self._threads)
 
     def get_state(self) -> State | None:
-        return self._state
+        if self._state is None:
+            return None
+        version, words, gauss = self._state["python"]
+        return self._state | {"python": [version, np.array(words, np.uint32), gauss]}
 
     def set_state(self, state: State | None) -> None:
+        if state is not None:
+            version, words, gauss = state["python"]
+            state = state | {"python": (version, tuple(words.tolist()), gauss)}
         self._state = state
 
 
@@ -104,11 +110,7 @@ def _seed_globals(seed: int) -> None:
 
 
 def _read_globals() -> State:
-    version, words, gauss = random.getstate()
-    state: State = {
-        "python": [version, np.array(words, np.uint32), gauss],
-        "numpy": np.random.get_state(legacy=False),
-    }
+    state: State = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state().numpy()
         if torch.cuda.is_initialized():
@@ -117,10 +119,9 @@ def _read_globals() -> State:
 
 
 def _write_globals(state: State) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
+    random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     if (torch := sys.modules.get("torch")) and "torch" in state:
-        torch.set_rng_state(torch.tensor(state["torch"]))
+        torch.set_rng_state(torch.from_numpy(state["torch"].copy()))
         if "cuda" in state and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(torch.tensor(state["cuda"]))

@@ -25,7 +25,7 @@ class Recorder:
     def __init__(self, policy: Policy, recipe: EnvRecipe, seed: int, epsilon: float | None) -> None:
         self._recipe, self._seed, self._epsilon = recipe, seed, epsilon
         source = None if epsilon is None else NormalNoise(derive_seed(seed, "record", "noise"))
-        self._player = Player(policy, source)
+        self._player = Player(policy, source, same_bits=True)  # A fit compares its log-probabilities.
         self._returns: list[float] = []
         self._lengths: list[int] = []
         self._capped = 0
@@ -76,7 +76,9 @@ class Recorder:
         if self._epsilon is None:  # A greedy Box action is a point, which has no density.
             return {"log_prob": np.zeros(1)} if isinstance(policy.spaces.actions, Choices) else {}
         if not isinstance(policy, QPolicy):
-            return {name: choice.extras[name].numpy() for name in choice.extras.keys() & {"log_prob"}}
+            return {
+                name: rows[0] for name, rows in self._player.extras([choice]).items() if name == "log_prob"
+            }
         is_best = is_greedy or bool(choice.action[0] == self._player.act(inputs).action[0])
         legal = int(inputs[MASK][0].sum()) if MASK in inputs else policy.noise_size
         return {"log_prob": np.array([math.log(self._epsilon / legal + (1 - self._epsilon) * is_best)])}
