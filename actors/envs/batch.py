@@ -12,7 +12,9 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.plain import PlainEnvs
 from covey.actors.envs.restore.format1 import upgrade_envs
-from covey.actors.envs.restore.snapshots import Saved, Snapshots
+from covey.actors.envs.restore.restoring import Restorer
+from covey.actors.envs.restore.saved import Saved
+from covey.actors.envs.restore.snapshots import Snapshots
 from covey.actors.envs.source import EnvSource
 from covey.actors.envs.step import Backend, Step, Steps, Watch, running_totals
 from covey.actors.envs.vector import VectorEnvs
@@ -292,11 +294,11 @@ class EnvBatch:
         saved = Saved.of(state["backend"]["snapshot"])
         with self._locating(ahead=0), self.entropy:
             restarted, reasons = self._backend.set_state(
-                state["backend"], self.snapshots, saved, opening, self.inputs, self.returns
+                state["backend"], Restorer(self.snapshots), saved, opening, self.inputs, self.returns
             )
             self._recipe.spaces.check(self.inputs)
         self.returns[restarted] = self.lengths[restarted] = 0
-        self.snapshots.audit.resume(saved.inexact)
+        self.snapshots.audit.resume(saved)
         name = self._recipe.source.name
         unrestored = [f"{name} could not be restored: {reason}" for reason in dict.fromkeys(reasons)]
         return [*unrestored, *self._inexact_because()]

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.restore.snapshots import WAY_OUT
+from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, Choices
 from covey.common.errors import EnvError

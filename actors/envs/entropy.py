@@ -12,7 +12,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from numpy.random import bit_generator
+import numpy as np
 
 from covey.common.seeding import derive_seed
 from covey.common.state import State
@@ -24,7 +24,8 @@ class Entropy:
     """As a context, it serves the envs of one batch. Set `env` to the index of the one that runs."""
 
     def __init__(self, seed: int, first_index: int) -> None:
-        _intercept()
+        seeds_numpy()
+        _seed_python()
         self.env = 0
         self.places: dict[str, None] = {}
         """The file and line of each request so far."""
@@ -78,18 +79,31 @@ def _seed_for_caller() -> int | None:
 
 
 @functools.cache
-def _intercept() -> None:
-    numpys: Any = bit_generator
-    system_bits, system_seed = numpys.randbits, random.Random.seed
+def seeds_numpy() -> bool:
+    """Makes NumPy ask `_seed_for_caller`. There is no public way, so this returns whether it worked."""
+    numpys: Any = np.random.bit_generator
+    system_bits, asked = getattr(numpys, "randbits", None), False
+    if system_bits is None:
+        return False
 
     def randbits(count: int) -> Any:
-        pinned = _seed_for_caller()
+        nonlocal asked
+        asked, pinned = True, _seed_for_caller()
         return system_bits(count) if pinned is None else pinned
+
+    numpys.randbits = randbits
+    np.random.SeedSequence()
+    return asked
+
+
+@functools.cache
+def _seed_python() -> None:
+    system_seed = random.Random.seed
 
     @functools.wraps(system_seed)
     def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
         system_seed(self, _seed_for_caller() if a is None else a, version)
 
-    numpys.randbits = randbits
     random.Random.seed = seed  # type: ignore[method-assign]
-    random.seed = random.seed.__self__.seed  # type: ignore[attr-defined]
+    if hidden := getattr(random.seed, "__self__", None):
+        random.seed = hidden.seed

@@ -10,7 +10,8 @@ import numpy as np
 
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.restore import format1
-from covey.actors.envs.restore.snapshots import WAY_OUT, Saved, Snapshots
+from covey.actors.envs.restore.restoring import Restorer
+from covey.actors.envs.restore.saved import WAY_OUT, Saved
 from covey.actors.envs.step import OnCrash, Step, Watch
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
@@ -194,7 +195,7 @@ class PlainEnvs:
     def set_state(
         self,
         state: State,
-        snapshots: Snapshots,
+        restorer: Restorer,
         saved: Saved,
         opening: Columns,
         inputs: Columns,
@@ -217,12 +218,12 @@ class PlainEnvs:
             ):  # Format 1 finds objects only where a reset puts them.
                 self._episode[index] = episode["episode"]
                 self._reset(index)
-        unsaved = snapshots.restore(self._envs, saved)
+        unsaved = restorer.restore(self._envs, saved)
         for index in unsaved:
             self._replace(index)
             replay(index)
         unsaved |= {index: env.unsaved for index, env in enumerate(saved.envs) if env.unsaved}
-        differences = snapshots.differences(self._envs, saved)
+        differences = restorer.differences(self._envs, saved)
 
         restarted, reasons = [], differences.get(None, [])
         self._clock = max(episode["length"] for episode in episodes)

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from covey.actors.envs.restore.snapshots import Saved, Snapshots
+from covey.actors.envs.restore.restoring import Restorer
+from covey.actors.envs.restore.saved import Saved
 from covey.actors.spaces.actions import MASK
 from covey.common.state import Array, Columns, State
 
@@ -81,7 +82,7 @@ class Backend(Protocol):
     def set_state(
         self,
         state: State,
-        snapshots: Snapshots,
+        restorer: Restorer,
         saved: Saved,
         opening: Columns,
         inputs: Columns,

@@ -12,7 +12,8 @@ from gymnasium.vector.utils import iterate
 
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.plain import close_quietly
-from covey.actors.envs.restore.snapshots import WAY_OUT, Saved, Snapshots
+from covey.actors.envs.restore.restoring import Restorer
+from covey.actors.envs.restore.saved import WAY_OUT, Saved
 from covey.actors.envs.step import OnCrash, Step, Watch
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
@@ -200,7 +201,7 @@ class VectorEnvs:
     def set_state(
         self,
         state: State,
-        snapshots: Snapshots,
+        restorer: Restorer,
         saved: Saved,
         opening: Columns,
         inputs: Columns,
@@ -210,10 +211,10 @@ class VectorEnvs:
         self._starts, self._resetting = state["starts"], np.array(state["resetting"])
         self._entropy.set_state(0, self._starts, state["entropy"])
         (env,) = saved.envs
-        problem = env.unsaved or env.hidden or env.simulator or snapshots.restore(self.envs, saved).get(0)
+        problem = env.unsaved or env.hidden or env.simulator or restorer.restore(self.envs, saved).get(0)
         if problem is None:
             return [], [
-                reason for found in snapshots.differences(self.envs, saved).values() for reason in found
+                reason for found in restorer.differences(self.envs, saved).values() for reason in found
             ]
         close_quietly(self._env)
         self._env = self._build()

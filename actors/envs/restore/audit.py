@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from covey.actors.envs.restore import kinds, set_order
+from covey.actors.envs import entropy
 from covey.actors.envs.restore.fingerprint import AMBIENT, SHARED, TABLES, Fingerprint, has_been_drawn_from
-from covey.actors.envs.restore.scope import Scope
-from covey.actors.envs.restore.sets import Hashing
+from covey.actors.envs.restore.objects import kinds, set_order, sets
+from covey.actors.envs.restore.objects.scope import Scope
+from covey.actors.envs.restore.objects.sets import Hashing
+from covey.actors.envs.restore.saved import Saved
 
 _KEEP_IT_ON_THE_ENV = "All envs in a process share it, those of evaluations too. Keep it on the env"
 
@@ -38,18 +40,26 @@ class Audit:
         self._scope, self._walk = scope, walk
         self._before: dict[tuple[str, str], tuple[int, int | None]] = {}
         self._looks = 0
-        self._find_uses(start)
         self.look_at(start)
         for label, members in start.members.items():
-            if label.startswith(SHARED) and label != AMBIENT and any(map(_is_unseeded_and_used, members)):
+            is_unpinned = label != AMBIENT and (label.startswith(SHARED) or not entropy.seeds_numpy())
+            if is_unpinned and any(map(_is_unseeded_and_used, members)):
                 self._add(f"{title(label)} is a generator without a seed. Draw from self.np_random")
 
-    def resume(self, reasons: Sequence[str]) -> None:
+    def resume(self, saved: Saved) -> None:
         """Take over what was found before a checkpoint. What the restore itself changed does not count."""
         self._before.clear()
         self.look_at(self._shared_now())
-        for reason in reasons:
+        for reason in saved.inexact:
             self._add(reason)
+        hashes_differ = saved.digests is not None and saved.string_hash != hash("covey")
+        for use in self.uses:
+            if use.hashing is Hashing.HASH_SEED and hashes_differ and are_strings_pinned():
+                self._add(f"{use.where} depends on how strings hash, and PYTHONHASHSEED has changed")
+            elif not sets.are_tables_readable():
+                self._add(
+                    f"{use.where} depends on the order of {use.what}, which this Python does not restore"
+                )
 
     def _shared_now(self) -> Fingerprint:
         return Fingerprint([], self._scope.variables(), {}, self._scope)
@@ -61,7 +71,7 @@ class Audit:
             self.look_at(self._walk(envs) if self.uses else self._shared_now())
 
     def look_at(self, now: Fingerprint) -> None:
-        if self.uses and now.owners:
+        if now.owners:
             self._find_uses(now)
         for label, variables in self._scope.variables().items():
             for name, value in variables.items():
@@ -88,15 +98,11 @@ class Audit:
             if use.hashing is Hashing.HASH_SEED and are_strings_pinned()
         ]
 
-    def reads_order(self, now: Fingerprint) -> bool:
-        self._find_uses(now)
-        return bool(self.uses)
-
     def _find_uses(self, now: Fingerprint) -> None:
         self.uses = set_order.find_uses(self._scope, self._variables(now))
         for use in self.uses:
             if use.hashing is Hashing.ADDRESS or (use.hashing and not are_strings_pinned()):
-                self._add(describe(use))
+                self._add(_describe(use))
 
     def _variables(self, now: Fingerprint) -> Iterator[tuple[str, Any]]:
         for variables in self._scope.variables().values():
@@ -115,7 +121,7 @@ class Audit:
             self.reasons.append(reason)
 
 
-def describe(use: set_order.Use) -> str:
+def _describe(use: set_order.Use) -> str:
     if use.hashing is Hashing.ADDRESS:
         return (
             f"{use.where} depends on the order of {use.what}, whose members hash by their address in memory. "
@@ -136,5 +142,5 @@ def _cache_size(value: Any) -> int | None:
 
 
 def _is_unseeded_and_used(value: Any) -> bool:
-    entropy = type(value) in kinds.BIT_GENERATORS and getattr(value.seed_seq, "entropy", None)
-    return type(entropy) is int and entropy >= 2**96 and has_been_drawn_from(value)
+    seed = type(value) in kinds.BIT_GENERATORS and getattr(value.seed_seq, "entropy", None)
+    return type(seed) is int and seed >= 2**96 and has_been_drawn_from(value)  # The system gives 128 bits.

@@ -7,12 +7,11 @@ which covers what is shared with what.
 
 import itertools
 import marshal
-import mmap
 import os
 import pathlib
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,31 +19,25 @@ import gymnasium as gym
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
-from covey.actors.envs.restore import kinds, native, sets, values
-from covey.actors.envs.restore.kinds import Kind, kind_of
-from covey.actors.envs.restore.native import Visibility
-from covey.actors.envs.restore.scope import Scope
-from covey.actors.envs.restore.sets import Hashing
-from covey.actors.envs.restore.values import SCALARS
+from covey.actors.envs.restore.objects import kinds
+from covey.actors.envs.restore.objects.kinds import Kind, kind_of
+from covey.actors.envs.restore.objects.native import Visibility
+from covey.actors.envs.restore.objects.scope import Scope
+from covey.actors.envs.restore.objects.values import SCALARS
+from covey.actors.envs.restore.readers import LARGE_BYTES, LARGE_LENGTH, Readers
 
 MAX_VALUES = 2_000_000
 """In one attribute, not counting those in tables of plain numbers and strings."""
 MAX_TABLE_VALUES = 30_000_000
 MAX_TABLE_TEXT = 2**30
-LARGE_BYTES, LARGE_VALUES, LARGE_LENGTH = 16_384, 2_048, 256
-"""From these sizes on, a constant is worth leaving out of checkpoints."""
-
 SHARED, TABLES = "shared/", "tables"
 AMBIENT = SHARED + "global generators"
-ORDER, TEXT_ORDER = " (order)", " (order of strings)"
-"""Suffixes of the digests that cover the hash tables of an attribute's sets."""
 
 Address = tuple[str, int]
 """The attribute through which an object was first reached, and its number there."""
 
 _NAMED_DEPTH = 3
 _TABLE_DEPTH = 8
-_SAMPLE_BYTES = 2**20
 _NO_IDENTITY = {"value", "enum", "code", "handle", "tuple", "text", "method"}
 _PLAIN_CONTAINERS = {list, tuple, dict}
 
@@ -85,15 +78,15 @@ class Fingerprint:
         self._scope = scope
         self._waiting: list[str] = []
         self._layers = [0] * len(envs)
-        self._hashed: dict[Any, tuple[Any, Any]] = {}
         self._owner: Owner | None = None
         self._attribute, self._label, self._left = ("", ""), "", 0
         self._found: list[Any] = []
-        self._orders: dict[str, list[Any]] = {}
+        self._readers = Readers(self, scope)
 
-        # Each worker saves these itself.
+        # Each worker saves the global generators itself.
         torch = sys.modules.get("torch")
-        ambient = [random.getstate.__self__, np.random.get_state.__self__, torch and torch.default_generator]  # type: ignore[attr-defined]
+        ambient = [getattr(method, "__self__", None) for method in (random.getstate, np.random.get_state)]
+        ambient.append(torch and torch.default_generator)
         self.members[AMBIENT] = ambient
         self.addresses = {id(item): (AMBIENT, index) for index, item in enumerate(ambient) if item}
         for index, env in enumerate(envs):
@@ -135,13 +128,13 @@ class Fingerprint:
                 digests[str(name)] = digest_of(marshal.dumps(self._tokens(value), 2))
             except Exception as error:  # Whatever an env holds, the checkpoint goes on.
                 digests[str(name)] = 0
-                self._note(Visibility.UNREADABLE, str(error) if self._left < 0 else cls.__name__)
+                self.note(Visibility.UNREADABLE, str(error) if self._left < 0 else cls.__name__)
             if owner == TABLES and id(value) not in self.addresses:
                 self._register(value)
             if self._found:
                 self.members[self._label] = self._found
-            while self._orders:
-                aspect, tables = self._orders.popitem()
+            while self._readers.orders:
+                aspect, tables = self._readers.orders.popitem()
                 digests[f"{name}{aspect}"] = digest_of(marshal.dumps(tables, 2))
 
     def _tokens(self, root: Any) -> list[Any]:
@@ -169,7 +162,7 @@ class Fingerprint:
                 raise ValueError("an env is no constant")
             if kind.family not in _NO_IDENTITY and kind.base is not frozenset:
                 self._register(value)
-            token, inside = _READERS[kind.family](self, value, kind)
+            token, inside = self._readers.read(value, kind)
             queue += inside
             names: Any = ()
             if (kind.get_dict or kind.slots) and kind.family not in kinds.WITHOUT_ATTRIBUTES:
@@ -189,106 +182,16 @@ class Fingerprint:
         self.addresses[id(value)] = self._label, len(self._found)
         self._found.append(value)
 
-    def _note(self, visibility: Visibility, what: str) -> None:
+    def note(self, visibility: Visibility, what: str) -> None:
+        """The attribute that is being read holds `what`, which cannot be saved."""
         if self._attribute not in self.opaque or visibility > self.opaque[self._attribute][0]:
             self.opaque[self._attribute] = visibility, what
 
-    def _is_large(self, value: Any) -> None:
+    def note_large(self, value: Any) -> None:
         if self._owner:
             self.large.append((f"{self._label}#{len(self.large)}", value))
 
-    # One reader for each family. It gives a token, and the values inside.
-
-    def _object(self, value: Any, kind: Kind) -> Any:
-        return None, ()
-
-    def _handle(self, value: Any, kind: Kind) -> Any:
-        self._note(Visibility.FULL, kind.cls.__name__)
-        return None, ()
-
-    def _value(self, value: Any, kind: Kind) -> Any:
-        if kind.base is np.generic:
-            return (values.describe_dtype(value.dtype), _content(np.asarray(value))), ()
-        return None, values.take_apart(kind.base, value)
-
-    def _text(self, value: Any, kind: Kind) -> Any:
-        if kind.base in (int, float):
-            return kind.base.__pos__(value), ()
-        if id(value) not in self._hashed:
-            data = str.encode(value, errors="surrogatepass") if kind.base is str else value
-            self._hashed[id(value)] = digest_of(data), value
-            if len(data) >= LARGE_BYTES:
-                self._is_large(value)
-        return self._hashed[id(value)][0], ()
-
-    def _enum(self, value: Any, kind: Kind) -> Any:
-        self.code[id(kind.cls)] = kind.cls
-        return (value._name_, value._value_ if type(value._value_) is int else None), ()
-
-    def _code(self, value: Any, kind: Kind) -> Any:
-        self.code[id(value)] = value
-        return self._scope.name_of(value), ()
-
-    def _function(self, value: Any, kind: Kind) -> Any:
-        self.code[id(value)] = value
-        if self._scope.is_library_function(value):
-            return self._scope.name_of(value), ()
-        inside = [value.__defaults__, value.__kwdefaults__, vars(value) or None, *(value.__closure__ or ())]
-        return self._scope.name_of(value), inside
-
-    def _method(self, value: Any, kind: Kind) -> Any:
-        return None, (value.__func__, value.__self__)
-
-    def _cell(self, value: Any, kind: Kind) -> Any:
-        return None, kinds.contents_of(value)
-
-    def _list(self, value: Any, kind: Kind) -> Any:
-        limit = getattr(kind.base, "maxlen", None)
-        return self._items(value, list(kind.base.__iter__(value)), limit and limit.__get__(value))
-
-    _tuple = _list
-
-    def _dict(self, value: Any, kind: Kind) -> Any:
-        factory = getattr(kind.base, "default_factory", None)
-        inside = [*kind.base.keys(value), *kind.base.values(value)]
-        token, inside = self._items(value, inside, None)
-        return token, [*inside, factory.__get__(value)] if factory else inside
-
-    def _set(self, value: Any, kind: Kind) -> Any:
-        members = list(kind.base.__iter__(value))
-        hashing = sets.hashing_of(members)
-        keys = [self._sort_key(member) for member in members]
-        order = sorted(range(len(members)), key=keys.__getitem__)
-        if hashing is not Hashing.ADDRESS:
-            table = sets.table_of(value)
-            aspect = ORDER if hashing is Hashing.VALUE else TEXT_ORDER
-            self._orders.setdefault(aspect, []).append((order, table and tuple(table)))
-        return self._items(value, [members[index] for index in order], None)
-
-    def _sort_key(self, value: Any, depth: int = 4) -> str:
-        """Orders a set's members by what they hold, since their hashes differ between processes."""
-        if type(value) in SCALARS:
-            return hex(value) if type(value) is int else repr(value)
-        kind = kind_of(value)
-        if kind.family in ("value", "text", "enum", "code"):
-            token, inside = _READERS[kind.family](self, value, kind)
-            return repr((token, [self._sort_key(part, depth) for part in inside]))
-        if not depth or id(value) in self.addresses:
-            return repr(self.addresses.get(id(value)))
-        if kind.family in ("tuple", "set"):
-            keys = [self._sort_key(part, depth - 1) for part in kind.base.__iter__(value)]
-            return f"({','.join(keys if kind.family == 'tuple' else sorted(keys))})"
-        return self._scope.local(kind.label) + repr(
-            [self._sort_key(part, depth // 3) for part in kind.attributes(value).values()]
-        )
-
-    def _items(self, container: Any, items: list[Any], token: Any) -> Any:
-        table = self._as_table(items) if len(items) >= 16 else None
-        if len(items) >= LARGE_LENGTH if table is None else table[0] >= LARGE_VALUES:
-            self._is_large(container)
-        return (token, table), items if table is None else []
-
-    def _as_table(self, items: list[Any]) -> tuple[int, int] | None:
+    def as_table(self, items: list[Any]) -> tuple[int, int] | None:
         """The size and digest of nested lists, tuples and dicts of scalars, at the speed of C."""
         level, mutable, count, text = items, [], 0, 0
         for _ in range(_TABLE_DEPTH):
@@ -316,86 +219,7 @@ class Fingerprint:
         self.referenced.update(label for label, _ in addresses)
         return count, digest_of(marshal.dumps((items, addresses), 2))
 
-    def _buffer(self, value: Any, kind: Kind) -> Any:
-        with memoryview(value) as view:
-            if view.nbytes >= LARGE_BYTES:
-                self._is_large(value)
-            return (view.format, digest_of(view)), ()
 
-    def _array(self, value: Any, kind: Kind) -> Any:
-        array = value if kind.cls is np.ndarray else np.asarray(value)
-        dtype = array.dtype
-        strides = [stride for stride, length in zip(array.strides, array.shape, strict=True) if length > 1]
-        form = dtype.str if dtype.kind in "biuf" else repr(dtype), array.shape, array.size and strides
-        owner = value if array.base is None else kinds.memory_owner(value)
-        if owner is not value:
-            return (form, kinds.offset_in(owner, value)), (owner,)
-        if array.nbytes >= LARGE_BYTES:
-            self._is_large(value)
-        if dtype.hasobject:
-            columns = [array[name] for name in dtype.names] if dtype.names else [array]
-            return self._items(value, [*_chain(column.ravel().tolist() for column in columns)], form)
-        if type(value.base) is mmap.mmap and not array.flags.writeable:
-            flat = array.ravel("K")  # A file that may be larger than memory, and that the env cannot change.
-            ends = _SAMPLE_BYTES // array.itemsize
-            return (form, _content(flat[:ends]), _content(flat[-ends:])), ()
-        if is_borrowed := kinds.is_borrowed(value):
-            self._note(Visibility.FULL, "view of another object's memory")
-        return (form, is_borrowed, _content(array)), ()
-
-    def _tensor(self, value: Any, kind: Kind) -> Any:
-        memory = value.device, value.untyped_storage().data_ptr()
-        form = (
-            str(value.dtype),
-            tuple(value.shape),
-            value.stride(),
-            value.storage_offset(),
-            value.requires_grad,
-        )
-        inside = [value._base, value.grad if value.is_leaf else None]
-        if value._base is not None or not value.numel():
-            return form, inside
-        if memory in self._hashed:
-            return form, [*inside, self._hashed[memory][1]]
-        data = kinds.tensor_bytes(value).cpu().numpy()
-        if data.nbytes >= LARGE_BYTES:
-            self._is_large(value)
-        self._hashed[memory] = None, value
-        return (form, digest_of(data)), inside
-
-    def _generator(self, value: Any, kind: Kind) -> Any:
-        return None, (value.bit_generator,)
-
-    def _bit_generator(self, value: Any, kind: Kind) -> Any:
-        return digest_of(marshal.dumps(value.state, 2)), (value.seed_seq,)
-
-    def _seed_sequence(self, value: Any, kind: Kind) -> Any:
-        return (repr(value.spawn_key), value.n_children_spawned, digest_of(value.pool)), ()
-
-    def _legacy_generator(self, value: Any, kind: Kind) -> Any:
-        return digest_of(marshal.dumps(kind.base.get_state(value, legacy=False), 2)), ()
-
-    def _python_generator(self, value: Any, kind: Kind) -> Any:
-        return digest_of(marshal.dumps(kind.base.getstate(value), 2)), ()
-
-    def _torch_generator(self, value: Any, kind: Kind) -> Any:
-        return digest_of(value.get_state().numpy()), ()
-
-    def _iterator(self, value: Any, kind: Kind) -> Any:
-        visibility, inside = native.read(value)
-        if visibility:
-            self._note(visibility, kind.cls.__name__)
-        return None, inside
-
-    def _native(self, value: Any, kind: Kind) -> Any:
-        visibility, inside = native.read(value)
-        self._note(visibility, kind.cls.__name__)
-        return None, inside
-
-
-_READERS: dict[str, Callable[[Fingerprint, Any, Kind], Any]] = {
-    family: getattr(Fingerprint, f"_{family}") for family in kinds.FAMILIES
-}
 _chain = itertools.chain.from_iterable
 
 
@@ -414,21 +238,6 @@ def _has_been_sampled(space: Mapping[str, Any]) -> bool:
 
 def _only(cls: type, level: list[Any], types: Iterable[type]) -> list[Any]:
     return level if types == {cls} else [item for item in level if type(item) is cls]
-
-
-def _content(array: Any) -> Any:
-    """A digest of an array's values, without the padding that records and long doubles have."""
-    dtype = array.dtype
-    if dtype.names:
-        return [_content(array[name]) for name in dtype.names]
-    if dtype.char == "G":
-        return _content(array.real), _content(array.imag)
-    if dtype.kind not in "biufc" and not array.nbytes:
-        return None
-    data = array.ravel("K").view(np.uint8)
-    if dtype.char == "g" and np.finfo(dtype).nmant == 63:
-        data = data.reshape(-1, dtype.itemsize)[:, :10].ravel()
-    return digest_of(data)
 
 
 def is_absolute_path(value: Any) -> bool:

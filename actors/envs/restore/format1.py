@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.save import Saver, as_json
-from covey.actors.envs.restore.scope import Scope
-from covey.actors.envs.restore.snapshots import Saved, SavedEnv
+from covey.actors.envs.restore.saved import Saved, SavedEnv
 from covey.common.state import State
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.restore import kinds, native, sets, values
-from covey.actors.envs.restore.fingerprint import LARGE_LENGTH, Address
-from covey.actors.envs.restore.kinds import Kind, kind_of
-from covey.actors.envs.restore.scope import Scope
+from covey.actors.envs.restore.fingerprint import Address
+from covey.actors.envs.restore.objects import kinds, native, sets, values
+from covey.actors.envs.restore.objects.kinds import Kind, kind_of
+from covey.actors.envs.restore.objects.scope import Scope
+from covey.actors.envs.restore.readers import LARGE_LENGTH
 
 MAX_NODES = 2_000_000
 MAX_BYTES = 2**30

@@ -6,6 +6,7 @@ Python does not show the table, so it is read from CPython's memory, if a trial 
 
 import contextlib
 import ctypes
+import dataclasses
 import datetime
 import enum
 import functools
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.actors.envs.restore.kinds import kind_of
+from covey.actors.envs.restore.objects.kinds import kind_of
 
 MAX_SLOTS = 2**27
 
@@ -55,18 +56,21 @@ def _read(members: Any) -> Table:
 
 
 @functools.cache
-def _is_readable() -> bool:
-    if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+def are_tables_readable() -> bool:
+    is_cpython = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
+    if not is_cpython or not set.__basicsize__ == frozenset.__basicsize__ >= ctypes.sizeof(_Header):
         return False
     trial = {1, 3, 6}
     trial.pop()
     header = _Header.from_address(id(trial))
     is_laid_out_so = (header.type, header.fill, header.used, header.mask) == (id(set), 3, 2, 7)
+    # A small set keeps its table inside itself, so no stray address is ever followed.
+    is_laid_out_so &= 0 < header.table - id(trial) < set.__basicsize__
     return is_laid_out_so and _read(trial) == Table(8, 2, [3, 6], [1])
 
 
 def table_of(members: Any) -> Table | None:
-    return _read(members) if _is_readable() else None
+    return _read(members) if are_tables_readable() else None
 
 
 class _Filler:
@@ -80,6 +84,8 @@ class _Filler:
 
 
 class _Stopper(_Filler):
+    """Ends an `update` as soon as it meets the filler of its slot."""
+
     __hash__ = _Filler.__hash__
 
     def __eq__(self, other: object) -> bool:
@@ -98,7 +104,7 @@ def _grow(target: set[Any], first: _Filler, size: int) -> None:
 def refill(target: set[Any], members: Sequence[Any], table: Table | None) -> None:
     """Give `target` these members, each in the slot that it had."""
     set.clear(target)
-    if table is None or not _is_readable() or max(table.size, table.finger) > MAX_SLOTS:
+    if table is None or not are_tables_readable() or max(table.size, table.finger) > MAX_SLOTS:
         set.update(target, members)
         return
     if table.finger:
@@ -117,7 +123,7 @@ def refill(target: set[Any], members: Sequence[Any], table: Table | None) -> Non
 
 
 def frozen(members: Sequence[Any], table: Table | None) -> frozenset[Any]:
-    if not members or table is None or not _is_readable():
+    if not members or table is None or not are_tables_readable():
         return frozenset(members)
     made: Any = set()
     refill(made, members, table._replace(finger=0))
@@ -149,6 +155,7 @@ def hashing_of(members: Iterable[Any], depth: int = 6) -> Hashing:
             found = hashing_of(kind.base.__iter__(member), depth - 1)
         else:  # Its own `__hash__` most likely uses its simple attributes.
             parts = [part for part in kind.attributes(member).values() if type(part).__hash__ is not None]
-            found = min(hashing_of(parts, min(depth - 1, 1)), Hashing.HASH_SEED)
+            found = hashing_of(parts, min(depth - 1, 1))
+            found = found if dataclasses.is_dataclass(cls) else min(found, Hashing.HASH_SEED)
         worst = max(worst, found)
     return worst

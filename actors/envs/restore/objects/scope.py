@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.restore import kinds, native
-from covey.actors.envs.restore.kinds import is_installed, kind_of, name_of, package_of
+from covey.actors.envs.restore.objects import kinds, native
+from covey.actors.envs.restore.objects.kinds import is_installed, kind_of, name_of, package_of
 
 _STATELESS = {"numpy", "torch", "gymnasium", "covey", "scipy", "pandas", *sys.stdlib_module_names}
 """Libraries that keep no env's state in their modules, but for the generators that each worker has."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.restore.kinds import kind_of, name_of, package_of
+from covey.actors.envs.restore.objects.kinds import kind_of, name_of, package_of
 
 
 class Visibility(enum.IntEnum):

@@ -1,0 +1,1 @@
+"""Looking into the objects and the code of an env, without running that code."""
