@@ -145,9 +145,7 @@ class Loader:
                 return found
         return None
 
-    def container(
-        self, node: Node, number: int, fresh: Any, *args: Any, fits: Any = None
-    ) -> tuple[Any, Any]:
+    def container(self, node: Node, number: int, fresh: Any, *args: Any, fits: Any = None) -> tuple[Any, Any]:
         """An object to fill, and its built-in base class."""
         made = self.reuse(node, fresh, fits)
         kind = self.kind_for(node, fresh if made is None else made)
