@@ -70,12 +70,17 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         if explores:
             noise = torch.from_numpy(self._player.draw_noise(np.full(len(first), EPSILON)))
         action, _ = self._player.forward(inputs, noise.to(first.device))
-        decoded = policy.spaces.actions.decode(action.cpu().numpy())
-        if not isinstance(policy.spaces.actions, Continuous):
-            return {Columns.ACTIONS: torch.tensor(decoded)}
+        actions = policy.spaces.actions
+        decoded = actions.decode_parts(action.cpu().numpy())
+        own = actions.nest([torch.tensor(values) for values in decoded])
+        if not actions.has_box:
+            return {Columns.ACTIONS: own}
         # By default RLlib stretches `actions` to the bounds. If told not to, it takes `actions_for_env`.
-        squashed = _squashed(decoded, policy.spaces.actions)
-        return {Columns.ACTIONS: torch.tensor(squashed), Columns.ACTIONS_FOR_ENV: torch.tensor(decoded)}
+        squashed = [
+            torch.tensor(_squashed(values, part.actions) if isinstance(part.actions, Continuous) else values)
+            for part, values in zip(actions.parts, decoded, strict=True)
+        ]
+        return {Columns.ACTIONS: actions.nest(squashed), Columns.ACTIONS_FOR_ENV: own}
 
     def _inputs(self, batch: dict[str, Any]) -> Tensors:
         spaces, inputs = self.policy.spaces, {}
@@ -114,7 +119,7 @@ class _MaskFromInfo(ConnectorV2):
     def __call__(self, *, rl_module: Any, batch: dict[str, Any], episodes: Any, **_: Any) -> dict[str, Any]:
         spaces = rl_module.policy.spaces
         for episode in self.single_agent_episode_iterator(episodes):
-            masks = {MASK: np.ones((1, spaces.actions.size), np.bool_)}
+            masks = {MASK: np.ones((1, spaces.choices.size), np.bool_)}
             try:
                 spaces.write_mask(masks, 0, episode.get_infos(-1).get(MASK), terminated=episode.is_done)
                 spaces.choices.check_masks(masks[MASK])

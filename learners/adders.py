@@ -7,7 +7,6 @@ import numpy as np
 
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.actions import Choices
 from covey.common.errors import ConfigError, EnvError
 from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.replay.spec import Frames, Push, ReplaySpec
@@ -21,9 +20,7 @@ _EXTRA = "extra."
 
 def item_bytes(spaces: Spaces, replay: ReplaySpec) -> int:
     """What an item takes in replay, without its frames and its priority."""
-    actions = spaces.actions
-    action_bytes = 8 * len(actions.sizes) if isinstance(actions, Choices) else 4 * actions.size
-    return 32 + action_bytes + replay.extra_bytes
+    return 32 + spaces.actions.nbytes + replay.extra_bytes
 
 
 def _cut_short(valid: Array) -> Array:

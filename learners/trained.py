@@ -16,7 +16,7 @@ from covey.actors.spaces.actions import MASK, row_of
 from covey.actors.spaces.observations import BadValue, Part
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.seeding import Globals
-from covey.common.state import Columns, require_like
+from covey.common.state import Array, Columns, require_like
 from covey.learners.algorithm import encoded_for
 from covey.learners.policy_file import PolicyFile, weights_sha256
 from covey.learners.registry import find_algorithm
@@ -56,7 +56,11 @@ class TrainedPolicy:
 
         With `greedy=False`, PPO samples from its distribution, and DQN acts at random with chance `epsilon`.
         """
-        return row_of(self._act(self._inputs(observation, mask), greedy, epsilon), 0)
+        actions, chosen = (
+            self._module.spaces.actions,
+            self._act(self._inputs(observation, mask), greedy, epsilon),
+        )
+        return actions.unpack(actions.pack(chosen))[0]
 
     def act_batch(
         self, observations: Any, masks: Any = None, *, greedy: bool = True, epsilon: float = 0.05
@@ -65,12 +69,13 @@ class TrainedPolicy:
 
         `observations` and `masks` are each batched as a vector env gives them, or are a list.
         """
-        return self._act(self._batch_inputs(observations, masks), greedy, epsilon)
+        chosen = self._act(self._batch_inputs(observations, masks), greedy, epsilon)
+        return self._module.spaces.actions.decode(chosen)
 
-    def _act(self, inputs: Columns, greedy: bool, epsilon: float) -> Any:
+    def _act(self, inputs: Columns, greedy: bool, epsilon: float) -> Array:
         rows = len(next(iter(inputs.values())))
         noise = None if greedy else self._player.draw_noise(np.full(rows, float(epsilon)))
-        return self._module.spaces.actions.decode(self._player.act(inputs, noise).action)
+        return self._player.act(inputs, noise).action
 
     @torch.inference_mode()
     def value(self, observation: Any, mask: Any = None) -> float:

@@ -22,6 +22,13 @@ NESTED = spaces.Dict(
 IMAGE = spaces.Box(0, 255, (20, 18, 3), np.uint8)
 THREE = spaces.Discrete(3, start=-1)
 UNEVEN = spaces.Box(np.float32([0.5, -100, 0]), np.float32([2, 100, 1e-3]))
+MIXED = spaces.Dict(
+    aim=UNEVEN,
+    kind=THREE,
+    more=spaces.Tuple(
+        [spaces.MultiBinary(2), spaces.Box(-3, 9, (), np.int32), spaces.MultiDiscrete([2, 4], start=[5, 0])]
+    ),
+)
 
 
 def random_policy(algorithm, observation_space=FLAT, action_space=THREE, masked=False, seed=0, **settings):
@@ -58,6 +65,12 @@ def situations(policy, count, seed=0):
 
 
 def mask_for(space, generator):
+    if isinstance(space, spaces.Dict):
+        return {key: mask_for(child, generator) for key, child in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(mask_for(child, generator) for child in space)
+    if isinstance(space, spaces.Box):
+        return None
     if isinstance(space, spaces.MultiBinary):
         return generator.integers(3, size=space.shape, dtype=np.int8)
     if isinstance(space, spaces.MultiDiscrete):

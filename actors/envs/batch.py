@@ -158,14 +158,14 @@ class EnvBatch:
         """
         spaces, take_step = self._recipe.spaces, self._backend.step
         steps = self._running = Steps(length, self.inputs)
-        inputs, decode = self.inputs, spaces.actions.decode
+        inputs = self.inputs
         try:
             with self.entropy:
                 for step in steps.rows:
                     actions = choose(inputs)
                     if actions.dtype.kind == "f" and not np.isfinite(actions).all():
                         self._settle()
-                    take_step(decode(actions), step)
+                    take_step(actions, step)
                     inputs = step.inputs
                     if spaces.masked:
                         spaces.choices.check_masks(inputs[MASK])

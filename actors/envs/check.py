@@ -11,7 +11,7 @@ from gymnasium import spaces
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.actions import MASK, Choices
+from covey.actors.spaces.actions import MASK, Actions, Choices
 from covey.common.errors import EnvError
 from covey.common.seeding import Globals
 from covey.common.state import Array, Columns, decode, encode
@@ -33,10 +33,19 @@ class Findings:
 
 def random_actions(env_spaces: Spaces, inputs: Columns, count: int, generator: np.random.Generator) -> Array:
     """Legal ones, in the form that a policy gives."""
-    actions = env_spaces.actions
+    pieces = [
+        _random_part(
+            part.actions, inputs[MASK][:, part.outputs] if MASK in inputs else True, count, generator
+        )
+        for part in env_spaces.actions.parts
+    ]
+    return env_spaces.actions.join(pieces)
+
+
+def _random_part(actions: Actions, legal: Array | bool, count: int, generator: np.random.Generator) -> Array:
     if not isinstance(actions, Choices):
         return generator.uniform(-1, 1, (count, actions.size)).astype(np.float32)
-    scores = (1 + generator.random((count, actions.size))) * inputs.get(MASK, True)
+    scores = (1 + generator.random((count, actions.size))) * legal
     return np.stack([part.argmax(1) for part in np.split(scores, actions.offsets[1:], axis=1)], axis=1)
 
 

@@ -108,8 +108,9 @@ class PlainEnvs:
         close_quietly(self._envs[index])
         self._envs[index] = self._build(index)
 
-    def step(self, actions: Array, step: Step) -> None:
-        self._log_actions(actions)
+    def step(self, chosen: Array, step: Step) -> None:
+        self._log_actions(packed := self._spaces.actions.pack(chosen))
+        actions = self._spaces.actions.unpack(packed)
         envs, entropy, watch, mask_key = self._envs, self._entropy, self._watch, self._mask_key
         rewards = step.reward
         # The usual observation, one array of its space's own type, goes straight into its row.
@@ -265,7 +266,7 @@ class PlainEnvs:
         try:
             if shown is None:
                 self._write(seen, 0, index, *self._reset(index))
-            for action in np.array(episode["actions"]):
+            for action in self._spaces.actions.unpack(np.array(episode["actions"])):
                 observation, reward, terminated, truncated, info = env.step(action)
                 total += np.asarray(reward).item()
                 if terminated or truncated:

@@ -73,7 +73,7 @@ class Backend(Protocol):
     def start(self) -> Columns:
         """Begin a new episode in every env."""
 
-    def step(self, actions: Array, step: Step) -> None:
+    def step(self, chosen: Array, step: Step) -> None:
         """Fill in `step`, a fresh row of `Steps`."""
 
     def get_state(self) -> State:

@@ -135,7 +135,8 @@ class VectorEnvs:
                 spaces.write_mask(inputs, index, _info_of(info, index, MASK), needs_no_mask[index])
         return inputs
 
-    def step(self, actions: Array, step: Step) -> None:
+    def step(self, chosen: Array, step: Step) -> None:
+        actions = self._spaces.actions.decode(chosen)
         try:
             observation, reward, terminated, truncated, info = self._env.step(actions)
         except Exception as error:
@@ -150,7 +151,7 @@ class VectorEnvs:
         same_step = self._mode is AutoresetMode.SAME_STEP
         inputs = self._read(step.inputs, observation, info, self._resetting if same_step else terminated)
         if self._watch:
-            self._show(self._watch, actions, observation, step, info)
+            self._show(self._watch, chosen, observation, step, info)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ended
         elif same_step:
@@ -186,8 +187,9 @@ class VectorEnvs:
         return final
 
     def _show(
-        self, watch: Watch, actions: Array, observations: Any, step: Step, info: Mapping[str, Any]
+        self, watch: Watch, chosen: Array, observations: Any, step: Step, info: Mapping[str, Any]
     ) -> None:
+        actions = self._spaces.actions.unpack(self._spaces.actions.pack(chosen))
         for index, observation in enumerate(iterate(self._env.observation_space, observations)):
             if step.valid[index]:
                 ended, source = bool(step.terminated[index] or step.truncated[index]), info

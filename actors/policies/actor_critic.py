@@ -2,14 +2,14 @@
 
 from torch import Tensor, nn
 
-from covey.actors.policies.distributions import Categorical, Gaussian
+from covey.actors.policies.distributions import distribution_of
 from covey.actors.policies.networks import orthogonal
 from covey.actors.policies.policy import Architecture, Policy, Tensors
-from covey.actors.spaces.actions import MASK, Choices
+from covey.actors.spaces.actions import MASK
 
 
 class ActorCritic(Policy):
-    """A categorical or Gaussian policy and a value function, on one tower or two."""
+    """A distribution over actions and a value function, on one tower or two."""
 
     def __init__(self, architecture: Architecture, shared: bool = False, initial_std: float = 1.0) -> None:
         super().__init__(architecture)
@@ -18,9 +18,7 @@ class ActorCritic(Policy):
         self.value_tower = None if shared else architecture.tower()
         self.head = nn.Linear(self.tower.width, actions.size)
         self.value_head = nn.Linear(self.tower.width, 1)
-        self.distribution = (
-            Categorical(actions) if isinstance(actions, Choices) else Gaussian(actions.size, initial_std)
-        )
+        self.distribution = distribution_of(actions, initial_std)
         for module, gain in (
             (self.tower, 2**0.5),
             (self.value_tower, 2**0.5),

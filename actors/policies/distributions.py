@@ -1,12 +1,14 @@
 """Action distributions as bare tensor arithmetic, driven by explicit noise."""
 
+import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.actors.spaces.actions import Choices
+from covey.actors.spaces.actions import Actions, Choices, Continuous
 
 ILLEGAL = -1e9
 """The logit of an illegal action. It is finite, so that probability times log-probability is 0."""
@@ -75,3 +77,54 @@ class Gaussian(nn.Module):
     def assess(self, mean: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
         entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
         return self._log_prob((action - mean) / self.log_std.exp()), entropy.expand(mean.shape[0])
+
+
+class Product(nn.Module):
+    """Independent choices and amounts, which lie side by side as in `Composite`: the choices first."""
+
+    def __init__(self, actions: Actions, initial_std: float) -> None:
+        super().__init__()
+        choices = actions.choices
+        self._logits, self._indices = (choices.size, choices.width) if choices else (0, 0)
+        means = actions.size - self._logits
+        self.categorical = Categorical(choices) if choices else None
+        self.gaussian = Gaussian(means, initial_std) if means else None
+
+    def _factors(self) -> Iterator[tuple[Categorical | Gaussian, slice]]:
+        """Each with its share of the outputs and the noise."""
+        if self.categorical is not None:
+            yield self.categorical, slice(self._logits)
+        if self.gaussian is not None:
+            yield self.gaussian, slice(self._logits, None)
+
+    @property
+    def log_std(self) -> Tensor | None:
+        return None if self.gaussian is None else self.gaussian.log_std
+
+    def perturbation(self, normal: Tensor) -> Tensor:
+        return torch.cat([factor.perturbation(normal[..., span]) for factor, span in self._factors()], -1)
+
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
+        actions, log_probs = zip(
+            *(factor.sample(outputs[:, span], mask, noise[:, span]) for factor, span in self._factors()),
+            strict=True,
+        )
+        columns = [action.unsqueeze(1) if action.ndim == 1 else action for action in actions]
+        return torch.cat([column.float() for column in columns], 1), functools.reduce(torch.add, log_probs)
+
+    def assess(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
+        indices = (action[:, 0] if self._indices == 1 else action[:, : self._indices]).long()
+        own = {self.categorical: indices, self.gaussian: action[:, self._indices :]}
+        log_probs, entropies = zip(
+            *(factor.assess(outputs[:, span], mask, own[factor]) for factor, span in self._factors()),
+            strict=True,
+        )
+        return functools.reduce(torch.add, log_probs), functools.reduce(torch.add, entropies)
+
+
+def distribution_of(actions: Actions, initial_std: float) -> Categorical | Gaussian | Product:
+    if isinstance(actions, Choices):
+        return Categorical(actions)
+    if isinstance(actions, Continuous):
+        return Gaussian(actions.size, initial_std)
+    return Product(actions, initial_std)

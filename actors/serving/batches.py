@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from covey.actors.serving.model import ACTION, Model, Specs, TensorSpec
+from covey.actors.serving.model import Model, Specs, TensorSpec
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.actions import MASK
+from covey.actors.spaces.actions import MASK, Choices
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError, suggest
 from covey.common.state import Array, Columns
@@ -18,8 +18,9 @@ Id = TypeVar("Id", bound=Hashable)
 def served_outputs(model: Model) -> Specs:
     """A policy's action is served in its space's own dtype, ready for `env.step`."""
     outputs = dict(model.outputs)
-    if model.spaces is not None and ACTION in outputs:
-        outputs[ACTION] = outputs[ACTION]._replace(dtype=np.dtype(model.spaces.action_space.dtype))
+    for part in model.spaces.actions.parts if model.spaces else ():
+        if part.name in outputs:
+            outputs[part.name] = outputs[part.name]._replace(dtype=np.dtype(part.actions.space.dtype))
     return outputs
 
 
@@ -63,7 +64,8 @@ def _read(model: Model, given: Mapping[str, Any]) -> Columns:
     if missing := [name for name in model.inputs if name not in values]:
         raise BadValue(missing[0], "is missing")
     if model.spaces is not None and MASK in values:
-        values[MASK] = _flat_mask(model.spaces, values[MASK])
+        choices = model.spaces.choices
+        values[MASK] = choices.write_mask(choices.read_mask(values[MASK]))
     return {name: _as_array(name, values[name], spec) for name, spec in model.inputs.items()}
 
 
@@ -76,11 +78,6 @@ def _leaves(name: str, value: Any, inputs: Specs) -> Iterator[tuple[str, Any]]:
             yield from _leaves(f"{name}.{key}", child, inputs)
     elif not isinstance(value, np.ndarray) or value.size:  # A policy has no input for an empty Box.
         raise BadValue(name, f"is unknown. The model has: {', '.join(inputs)}.{suggest(str(name), inputs)}")
-
-
-def _flat_mask(spaces: Spaces, mask: Any) -> Array:
-    legal = spaces.choices.read_mask(mask)
-    return np.ravel(mask) if spaces.choices.has_bits else legal
 
 
 def _as_array(name: str, value: Any, spec: TensorSpec) -> Array:
@@ -106,8 +103,9 @@ def _check(spaces: Spaces, batch: Columns) -> None:
         if part.sizes is not None and (broken := batch[name] != batch[name].round()).any():
             raise BadValue(name, "is not a whole number", int(np.argwhere(broken)[0, 0]))
         part.check(batch[name])
-    if MASK in batch and not spaces.choices.has_bits:
-        spaces.choices.check_masks(batch[MASK] > 0)
+    for own in spaces.actions.parts if MASK in batch else ():
+        if isinstance(own.actions, Choices) and not own.actions.has_bits:
+            own.actions.check_masks(batch[MASK][:, own.entries] > 0)
 
 
 def _run(model: Model, rows: Mapping[Id, Columns]) -> dict[Id, Columns]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, to_tensors
 from covey.actors.policies.q_policy import QPolicy
-from covey.actors.serving.model import ACTION, EPSILON, VALUE, Specs, TensorSpec
+from covey.actors.serving.model import EPSILON, VALUE, Specs, TensorSpec
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, Choices, Continuous
 from covey.common.errors import ConfigError
@@ -40,23 +40,28 @@ class PolicyGraph(nn.Module):
                 stacklevel=4,
             )
         self.policy, self.stochastic = policy, stochastic
-        self.decoder = _Offset(actions) if isinstance(actions, Choices) else _Rescale(actions)
+        self._parts = actions.parts
+        self.decoders = nn.ModuleList(
+            _Offset(part.actions) if isinstance(part.actions, Choices) else _Rescale(part.actions)
+            for part in actions.parts
+        )
         self._reward_scale = policy.reward_scale()
-        self._action_shape = spaces.action_space.shape or ()
-        self._has_bits = isinstance(actions, Choices) and actions.has_bits
 
         shapes = {name: part.shape for name, part in spaces.parts.items()}
         if spaces.masked:
-            shapes[MASK] = (actions.size // 2 if self._has_bits else actions.size,)
+            shapes[MASK] = (spaces.choices.mask_entries,)
         if stochastic:
             shapes[EPSILON] = (policy.noise_size,)
         self.inputs: Specs = {name: TensorSpec(shape, FLOAT) for name, shape in shapes.items()}
-        self.outputs: Specs = {ACTION: TensorSpec(self._action_shape, FLOAT), VALUE: TensorSpec((), FLOAT)}
+        self.outputs: Specs = {
+            **{part.name: TensorSpec(part.shape, FLOAT) for part in actions.parts},
+            VALUE: TensorSpec((), FLOAT),
+        }
         self.rows: int | None = None
         self.spaces: Spaces | None = spaces
 
-    def forward(self, *columns: Tensor) -> tuple[Tensor, Tensor]:
-        """`columns` are in the order of `inputs`."""
+    def forward(self, *columns: Tensor) -> tuple[Tensor, ...]:
+        """From `inputs` to `outputs`, each in its order."""
         inputs = dict(zip(self.inputs, columns, strict=True))
         if MASK in inputs:
             inputs[MASK] = self._legal(inputs[MASK])
@@ -65,19 +70,28 @@ class PolicyGraph(nn.Module):
             noise = self.policy.explore(inputs.pop(EPSILON), torch.zeros(1))
         action, _ = Player(self.policy).forward(inputs, noise)
         rows = columns[0].shape[0]
-        decoded = self.decoder(action.float().reshape(rows, *self._action_shape))
-        return decoded, self.policy.value(inputs) * self._reward_scale
+        flat = action.float().reshape(rows, self.policy.spaces.actions.width)
+        decoded = [
+            decoder(flat[:, part.columns].reshape(rows, *part.shape))
+            for part, decoder in zip(self._parts, self.decoders, strict=True)
+        ]
+        return *decoded, self.policy.value(inputs) * self._reward_scale
 
     def _legal(self, mask: Tensor) -> Tensor:
-        if self._has_bits:  # Gymnasium's form: 0 for off, 1 for on, 2 for free.
-            mask = torch.stack([(mask - 1).abs(), mask], 2).flatten(1)
-        return mask > 0.5
+        flags = []
+        for part in self._parts:
+            if isinstance(part.actions, Choices):
+                own = mask[:, part.entries]
+                if part.actions.has_bits:  # Gymnasium's form: 0 for off, 1 for on, 2 for free.
+                    own = torch.stack([(own - 1).abs(), own], 2).flatten(1)
+                flags.append(own)
+        return torch.cat(flags, 1) > 0.5
 
     @torch.inference_mode()
     def run(self, inputs: Columns) -> Columns:
         tensors = to_tensors(inputs)
-        action, value = self.forward(*(tensors[name] for name in self.inputs))
-        return {ACTION: action.numpy(), VALUE: value.numpy()}
+        results = self.forward(*(tensors[name] for name in self.inputs))
+        return {name: result.numpy() for name, result in zip(self.outputs, results, strict=True)}
 
 
 class _Offset(nn.Module):
@@ -143,8 +157,9 @@ def _float32_losses(policy: Policy) -> Iterator[str]:
 
 def _require_exact_in_float32(spaces: Spaces) -> None:
     ranges = {name: (part.start, part.sizes) for name, part in spaces.parts.items()}
-    if isinstance(spaces.actions, Choices):
-        ranges[ACTION] = (spaces.actions.start, spaces.actions.sizes)
+    for part in spaces.actions.parts:
+        if isinstance(part.actions, Choices):
+            ranges[part.name] = (part.actions.start, part.actions.sizes)
     for name, (start, sizes) in ranges.items():
         if start is None or sizes is None:
             continue

@@ -8,7 +8,7 @@ import numpy as np
 from covey.actors.spaces import Spaces
 from covey.common.state import Columns
 
-EPSILON, ACTION, VALUE = "epsilon", "action", "value"
+EPSILON, VALUE = "epsilon", "value"
 SPACES_KEY = "covey.spaces"
 """The entry of an ONNX file's metadata that marks it as a policy."""
 VERSION_KEY = "numerics_version"

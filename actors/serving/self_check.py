@@ -5,9 +5,9 @@ import torch
 from gymnasium.spaces import Box
 
 from covey.actors.player import Player
-from covey.actors.policies.policy import Policy, Tensors, to_tensors
+from covey.actors.policies.policy import Policy, to_tensors
 from covey.actors.serving.graph import PolicyGraph
-from covey.actors.serving.model import ACTION, EPSILON, VALUE, Model
+from covey.actors.serving.model import EPSILON, VALUE, Model
 from covey.actors.spaces.actions import MASK, Choices, Continuous
 from covey.actors.spaces.observations import Part
 from covey.common.errors import CoveyError
@@ -21,7 +21,9 @@ def trial_inputs(graph: PolicyGraph, rows: int, generator: np.random.Generator) 
     policy = graph.policy
     inputs = {name: _trial_part(policy, part, rows, generator) for name, part in policy.spaces.parts.items()}
     if MASK in graph.inputs:
-        inputs[MASK] = _trial_masks(policy.spaces.choices, rows, generator)
+        leaves = [part.actions for part in policy.spaces.actions.parts]
+        masks = [_trial_masks(leaf, rows, generator) for leaf in leaves if isinstance(leaf, Choices)]
+        inputs[MASK] = np.concatenate(masks, axis=1)
     if EPSILON in graph.inputs:
         # Further out, Erf in float32 is too coarse for the tolerance.
         inputs[EPSILON] = generator.standard_normal((rows, policy.noise_size)).clip(-3, 3)
@@ -86,25 +88,23 @@ def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
     slack = TOLERANCE * max(1.0, float(np.abs(values).max()))
     if not (np.abs(outputs[VALUE] / policy.reward_scale() - values) <= slack).all():
         return VALUE
-    if isinstance(spaces.actions, Choices):
-        agrees = _same_choices(policy, inputs, noise, outputs[ACTION], max(TOLERANCE, slack / 100))
-    else:
-        agrees = _same_amounts(
-            spaces.actions, Player(policy).forward(inputs, noise)[0].numpy(), outputs[ACTION]
-        )
-    return None if agrees else ACTION
-
-
-def _same_choices(policy: Policy, inputs: Tensors, noise: torch.Tensor, given: Array, slack: float) -> bool:
-    """Rounding may break a near tie either way, so the model's choice gets a small head start."""
-    choices = policy.spaces.choices
-    indices = (given - choices.start).reshape(len(given), -1).astype(np.int64)
-    if not ((indices >= 0) & (indices < choices.sizes)).all():
-        return False
-    head_start = torch.zeros_like(noise).scatter(1, torch.tensor(indices + choices.offsets), slack)
-    return np.array_equal(
-        choices.decode(Player(policy).forward(inputs, noise + head_start)[0].numpy()), given
-    )
+    # Rounding may break a near tie either way, so the model's choices get a small head start.
+    for part in spaces.actions.parts:
+        if isinstance(choices := part.actions, Choices):
+            indices = (outputs[part.name] - choices.start).reshape(rows, -1).astype(np.int64)
+            if not ((indices >= 0) & (indices < choices.sizes)).all():
+                return part.name
+            chosen = torch.tensor(part.outputs.start + choices.offsets + indices)
+            noise = noise + torch.zeros_like(noise).scatter(1, chosen, max(TOLERANCE, slack / 100))
+    action = Player(policy).forward(inputs, noise)[0].numpy()
+    for part, own in zip(spaces.actions.parts, spaces.actions.split(action), strict=True):
+        if isinstance(part.actions, Continuous):
+            agrees = _same_amounts(part.actions, own, outputs[part.name])
+        else:
+            agrees = np.array_equal(part.actions.decode(own), outputs[part.name])
+        if not agrees:
+            return part.name
+    return None
 
 
 def _same_amounts(box: Continuous, action: Array, given: Array) -> bool:

@@ -1,6 +1,8 @@
 """Between what a policy gives (indices from 0, or numbers near [-1, 1]) and the env's own actions."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,88 @@ from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.state import Array
 
-MASK = "action_mask"
+ACTION, MASK = "action", "action_mask"
 MAX_ACTIONS = 1_000_000
 
+Path = tuple[Any, ...]
 
-class Choices:
+
+@dataclass(frozen=True, eq=False)
+class ActionPart:
+    """One leaf of an action space, and where it lies among the others."""
+
+    path: Path
+    actions: "Choices | Continuous"
+    columns: slice
+    """In the action that a policy gives."""
+    outputs: slice
+    """In a policy's logits and means, in its noise, and for choices in the flags of a mask."""
+    entries: slice
+    """In a flat mask of Gymnasium's form."""
+
+    @classmethod
+    def at(
+        cls, path: Path, actions: "Choices | Continuous", column: int = 0, output: int = 0, entry: int = 0
+    ) -> "ActionPart":
+        entries = actions.mask_entries if isinstance(actions, Choices) else 0
+        spans = ((column, actions.width), (output, actions.size), (entry, entries))
+        return cls(path, actions, *(slice(first, first + length) for first, length in spans))
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, (ACTION, *self.path)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.actions.space.shape or ()
+
+
+class Actions(ABC):
+    """An action space. A policy's actions are one array [rows, ...], which `decode` makes the env's."""
+
+    size: int
+    """How many logits and means a policy needs."""
+    width: int
+    """How many numbers a policy's action has."""
+    nbytes: int
+    parts: tuple[ActionPart, ...]
+    choices: "Choices | None"
+    """What a mask applies to."""
+
+    @property
+    def has_box(self) -> bool:
+        return any(isinstance(part.actions, Continuous) for part in self.parts)
+
+    @abstractmethod
+    def decode(self, actions: Array) -> Any:
+        """Batched as a vector env takes them."""
+
+    def decode_parts(self, actions: Array) -> list[Array]:
+        return [part.actions.decode(own) for part, own in zip(self.parts, self.split(actions), strict=True)]
+
+    def split(self, actions: Array) -> list[Array]:
+        """A policy's actions, for each part."""
+        return [actions]
+
+    def join(self, pieces: Sequence[Array]) -> Array:
+        """The inverse of `split`."""
+        return pieces[0]
+
+    def nest(self, values: Sequence[Any]) -> Any:
+        """A value for each part, nested as the space is."""
+        return values[0]
+
+    def pack(self, actions: Array) -> Array:
+        """A policy's actions as the one array in which envs log them, for checkpoints to hold."""
+        packed: Array = self.decode(actions)
+        return packed
+
+    def unpack(self, packed: Array) -> Array | list[Any]:
+        """The action of each row, as one env takes it."""
+        return packed
+
+
+class Choices(Actions):
     """Discrete, MultiDiscrete or MultiBinary actions: one choice per dimension."""
 
     def __init__(self, space: "spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary") -> None:
@@ -34,6 +113,9 @@ class Choices:
             )
         self.start = start.astype(np.int64)
         self.offsets = np.cumsum(self.sizes) - self.sizes
+        self.width, self.nbytes = len(self.sizes), 8 * len(self.sizes)
+        self.mask_entries = self.width if self.has_bits else self.size
+        self.choices, self.parts = self, (ActionPart.at((), self),)
 
     def decode(self, actions: Array) -> Array:
         decoded: Array = actions.reshape(len(actions), *self.start.shape) + self.start
@@ -41,10 +123,7 @@ class Choices:
 
     def read_mask(self, mask: Any) -> Array:
         """A mask in Gymnasium's form, or flat, as one flag per choice."""
-        try:
-            flat = _flatten(mask)
-        except (TypeError, ValueError):
-            raise BadValue(MASK, f"is not an array of flags: {mask!r:.60}") from None
+        flat = flatten_mask(mask)
         if self.has_bits:
             if (
                 flat.size != len(self.sizes)
@@ -64,6 +143,10 @@ class Choices:
             raise BadValue(MASK, "holds values other than 0 (illegal) and 1 (legal)")
         return legal
 
+    def write_mask(self, legal: Array) -> Array:
+        """The inverse of `read_mask`: flat, in Gymnasium's form."""
+        return np.where(legal[::2], 2 * legal[1::2], 1) if self.has_bits else legal
+
     def check_masks(self, masks: Array) -> None:
         has_choice = np.logical_or.reduceat(masks, self.offsets, axis=1)
         if not has_choice.all():
@@ -80,6 +163,13 @@ def row_of(batch: Any, row: int) -> Any:
     return tuple(row_of(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]
 
 
+def flatten_mask(mask: Any) -> Array:
+    try:
+        return _flatten(mask)
+    except (TypeError, ValueError):
+        raise BadValue(MASK, f"is not an array of flags: {mask!r:.60}") from None
+
+
 def _flatten(mask: Any) -> Array:
     if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
         return np.concatenate([_flatten(part) for part in mask])
@@ -89,7 +179,7 @@ def _flatten(mask: Any) -> Array:
     return flat
 
 
-class Continuous:
+class Continuous(Actions):
     """Box actions: the env gets `middle + reach * action`, clipped to its bounds.
 
     [-1, 1] spans a dimension with two bounds. Any other is not stretched, but is moved inside its bound.
@@ -97,7 +187,8 @@ class Continuous:
 
     def __init__(self, space: spaces.Box, version: int = 2) -> None:
         self.space = space
-        self.size = space.low.size
+        self.size = self.width = space.low.size
+        self.nbytes, self.choices, self.parts = 4 * self.size, None, (ActionPart.at((), self),)
         self.low, self.high = space.low.astype(np.float64), space.high.astype(np.float64)
         self._is_whole, self._is_strict = space.low.dtype.kind != "f", version > 1
         infinity = _stands_for_infinity(space.low.dtype) if version > 1 else 1e30
@@ -143,14 +234,3 @@ def _castable_range(dtype: np.dtype[Any]) -> tuple[float, float]:
         return -largest, largest
     limits = np.iinfo(dtype)
     return float(limits.min), float(np.floor(np.nextafter(float(limits.max + 1), 0)))
-
-
-def actions_of(space: spaces.Space[Any], version: int) -> Choices | Continuous:
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return Choices(space)
-    if isinstance(space, spaces.Box):
-        return Continuous(space, version)
-    raise ConfigError(
-        f"The action space is a {type(space).__name__} space, which covey cannot act in. "
-        "Use Discrete, MultiDiscrete, MultiBinary or Box."
-    )

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from covey.actors.spaces.actions import MASK, Choices, actions_of
+from covey.actors.spaces.actions import MASK, Choices
+from covey.actors.spaces.composite import actions_of
 from covey.actors.spaces.observations import BadValue, Encoding, parts_of
 from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns, State
@@ -29,7 +30,7 @@ class Spaces:
         self.encoding = encoding or Encoding()
         self.parts = {part.name: part for part in parts_of(observation_space, frame_stack > 1, self.encoding)}
         self.actions = actions_of(action_space, self.encoding.version)
-        if masked and not isinstance(self.actions, Choices):
+        if masked and self.actions.choices is None:
             raise ConfigError(
                 "The env gives info['action_mask'], which cannot apply to Box actions. "
                 "Pass --no-action-mask to leave it out."
@@ -47,9 +48,9 @@ class Spaces:
 
     @property
     def choices(self) -> Choices:
-        if not isinstance(self.actions, Choices):
+        if self.actions.choices is None:
             raise BadValue(MASK, "cannot apply to Box actions")
-        return self.actions
+        return self.actions.choices
 
     @property
     def inference_batch_size(self) -> int:
@@ -60,7 +61,7 @@ class Spaces:
     def empty(self, rows: int) -> Columns:
         inputs = {name: np.zeros((rows, *part.shape), part.dtype) for name, part in self.parts.items()}
         if self.masked:
-            inputs[MASK] = np.ones((rows, self.actions.size), np.bool_)
+            inputs[MASK] = np.ones((rows, self.choices.size), np.bool_)
         return inputs
 
     def write(self, inputs: Columns, row: int, observation: Any, mask: Any, terminated: bool = False) -> None:

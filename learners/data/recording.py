@@ -13,7 +13,7 @@ from covey.actors.noise import NormalNoise
 from covey.actors.player import Choice, Player
 from covey.actors.policies.policy import Policy
 from covey.actors.policies.q_policy import QPolicy
-from covey.actors.spaces.actions import MASK, Choices
+from covey.actors.spaces.actions import MASK
 from covey.common.seeding import derive_seed
 from covey.common.state import Columns, stack, take
 from covey.learners.data.schema import NEXT, rows_per_batch
@@ -74,7 +74,7 @@ class Recorder:
         """The log-probability with which the recorded env's action was chosen, if it is known."""
         policy = self._player.policy
         if self._epsilon is None:  # A greedy Box action is a point, which has no density.
-            return {"log_prob": np.zeros(1)} if isinstance(policy.spaces.actions, Choices) else {}
+            return {} if policy.spaces.actions.has_box else {"log_prob": np.zeros(1)}
         if not isinstance(policy, QPolicy):
             return {
                 name: rows[0] for name, rows in self._player.extras([choice]).items() if name == "log_prob"

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.actions import MASK, Choices
+from covey.actors.spaces.actions import MASK, ActionPart, Choices
 from covey.actors.spaces.observations import BadValue, Part
 from covey.common.errors import ConfigError, suggest
 from covey.common.state import Array, Columns
@@ -76,7 +76,7 @@ def _transitions(batch: Rows, spaces: Spaces) -> Columns:
     rows["step"] = _optional(batch, schema.STEP, len(rows["reward"]))
     if spaces.masked:
         rows |= _masks(batch, spaces.choices, rows["terminated"])
-    return rows | _actions(batch, spaces, rows.get(MASK))
+    return rows | _actions(batch, spaces, rows.get(MASK), len(rows["reward"]))
 
 
 def _finite(values: Array, field: str, dtype: type = np.float64) -> Array:
@@ -122,20 +122,34 @@ def _masks(batch: Rows, choices: Choices, terminated: Array) -> Columns:
     return {MASK: masks, NEXT + MASK: next_masks}
 
 
-def _actions(batch: Rows, spaces: Spaces, masks: Array | None) -> Columns:
-    shape = spaces.action_space.shape or ()
-    actions = batch.numbers(schema.ACTIONS, shape)
-    flat = _finite(actions, schema.ACTIONS).reshape(len(actions), -1)
-    log_prob = _optional(batch, schema.LOG_PROB, len(actions))
-    if isinstance(spaces.actions, Choices):
+def _actions(batch: Rows, spaces: Spaces, masks: Array | None, rows: int) -> Columns:
+    log_prob, pieces = _optional(batch, schema.LOG_PROB, rows), []
+    if not spaces.actions.has_box:
         require(~(log_prob > 1e-4), schema.LOG_PROB, "is above 0, so it is no log-probability", log_prob)
-        action = encode_choices(spaces.actions, actions, masks, schema.ACTIONS)
-        return {"action": action, "log_prob": log_prob.astype(np.float32)}
-    scale = BoxScale(spaces.actions)
-    scale.require_inside(flat, schema.ACTIONS)
-    if schema.UNCLIPPED in batch.names:
-        samples = _finite(batch.numbers(schema.UNCLIPPED, shape), schema.UNCLIPPED).reshape(flat.shape)
-        scale.require_origin(samples, flat, schema.UNCLIPPED)
-    else:  # The logged density is of a sample that is lost, and a ratio against it would be wrong.
-        samples, log_prob = flat, np.where(scale.may_be_clipped(flat), np.nan, log_prob)
-    return {"action": scale.to_policy(samples), "log_prob": (log_prob + scale.log_volume).astype(np.float32)}
+    for part in spaces.actions.parts:
+        piece, correction = _action_part(batch, part, masks)
+        pieces.append(piece)
+        log_prob = log_prob + correction
+    return {"action": spaces.actions.join(pieces), "log_prob": log_prob.astype(np.float32)}
+
+
+def _action_part(batch: Rows, part: ActionPart, masks: Array | None) -> tuple[Array, Array | float]:
+    """In a policy's terms, and what that adds to the logged log-probability."""
+    field, actions = (
+        field_name(schema.ACTIONS, part.path),
+        batch.numbers(schema.ACTIONS, part.shape, part.path),
+    )
+    flat = _finite(actions, field).reshape(len(actions), -1)
+    if isinstance(part.actions, Choices):
+        return encode_choices(
+            part.actions, actions, None if masks is None else masks[:, part.outputs], field
+        ), 0
+    scale = BoxScale(part.actions)
+    scale.require_inside(flat, field)
+    if schema.UNCLIPPED not in batch.names:
+        # The logged density may be of a sample that is lost, and a ratio against it would be wrong.
+        return scale.to_policy(flat), np.where(scale.may_be_clipped(flat), np.nan, scale.log_volume)
+    field = field_name(schema.UNCLIPPED, part.path)
+    samples = _finite(batch.numbers(schema.UNCLIPPED, part.shape, part.path), field).reshape(flat.shape)
+    scale.require_origin(samples, flat, field)
+    return scale.to_policy(samples), scale.log_volume

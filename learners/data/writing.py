@@ -73,22 +73,26 @@ def _new_file(location: Location) -> Iterator[Any]:
 
 
 def _table(rows: Columns, spaces: Spaces) -> Any:
+    pieces = list(zip(spaces.actions.parts, spaces.actions.split(rows["action"]), strict=True))
     columns = {
         schema.EPISODE: pa.array(rows["episode"].astype(str)),
         schema.STEP: _lists(rows["step"]),
         schema.OBS: _nested([(part.path, rows[name]) for name, part in spaces.parts.items()]),
-        schema.ACTIONS: _lists(spaces.actions.decode(rows["action"])),
+        schema.ACTIONS: _nested([(part.path, part.actions.decode(own)) for part, own in pieces]),
         schema.REWARDS: _lists(rows["reward"]),
         schema.NEW_OBS: _nested([(part.path, rows[NEXT + name]) for name, part in spaces.parts.items()]),
         schema.TERMINATEDS: _lists(rows["terminated"]),
         schema.TRUNCATEDS: _lists(rows["truncated"]),
     }
     if "log_prob" in rows:
-        log_prob = rows["log_prob"]
-        if isinstance(spaces.actions, Continuous):
-            scale = BoxScale(spaces.actions)
-            samples = scale.to_env(rows["action"]).reshape(-1, *spaces.actions.space.shape)
-            columns[schema.UNCLIPPED], log_prob = _lists(samples), log_prob - scale.log_volume
+        log_prob, samples = rows["log_prob"], []
+        for part, own in pieces:
+            if isinstance(part.actions, Continuous):
+                scale = BoxScale(part.actions)
+                samples.append((part.path, scale.to_env(own).reshape(-1, *part.shape)))
+                log_prob = log_prob - scale.log_volume
+        if samples:
+            columns[schema.UNCLIPPED] = _nested(samples)
         columns[schema.LOG_PROB] = _lists(log_prob.astype(np.float32))
     if spaces.masked:
         columns |= {schema.MASKS: _lists(rows[MASK]), schema.NEW_MASKS: _lists(rows[NEXT + MASK])}

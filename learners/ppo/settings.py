@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
-from gymnasium.spaces import Box
 from pydantic import Field
 
 from covey.actors.spaces import Spaces
@@ -71,8 +70,10 @@ class PPO(Algorithm):
     """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds."""
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
-        if self.initial_std != 1 and not isinstance(spaces.action_space, Box):
-            raise ConfigError("initial_std has no effect unless the actions are a Box. Leave it out.")
+        if self.initial_std != 1 and not spaces.actions.has_box:
+            raise ConfigError(
+                "initial_std has no effect unless the actions are a Box, or hold one. Leave it out."
+            )
         return self
 
     def adder(self, spaces: Spaces, streams: Array) -> SegmentAdder:

@@ -162,7 +162,11 @@ def test_channels_first_and_last_are_the_same_picture():
     [
         (spaces.Dict(note=spaces.Text(5)), spaces.Discrete(2), "observation.note is a Text space"),
         (spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2), "Sequence"),
-        (spaces.Discrete(2), spaces.Tuple([spaces.Discrete(2)]), "action space is a Tuple"),
+        (spaces.Discrete(2), spaces.Text(3), "action space is a Text"),
+        (spaces.Discrete(2), spaces.Dict(say=spaces.Tuple([spaces.Text(3)])), "action.say.0 is a Text"),
+        (spaces.Discrete(2), spaces.Dict(), "is empty"),
+        (spaces.Discrete(2), spaces.Dict(none=spaces.Box(0, 1, (0,))), "action.none holds no values"),
+        (spaces.Discrete(2), spaces.Dict({(1, 2): spaces.Discrete(2)}), "Use strings or whole numbers"),
         (spaces.Discrete(10**9), spaces.Discrete(2), "the limit is"),
         (spaces.Discrete(2), spaces.Discrete(10**9), "the limit is"),
     ],

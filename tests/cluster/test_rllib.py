@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 import covey
-from tests.policies import FLAT, IMAGE, NESTED, THREE, UNEVEN, mask_for, random_policy
+from tests.policies import FLAT, IMAGE, MIXED, NESTED, THREE, UNEVEN, mask_for, random_policy
 
 pytest.importorskip("tree", reason="needs the rllib extra")
 
@@ -41,7 +41,13 @@ class Slides(gym.Env):
         self.count += 1
         observation, info = self.show()
         over = self.count == 12
-        return observation, float(np.sum(action)) * self.count, over, False, {} if over else info
+        return (
+            observation,
+            float(np.sum(spaces.flatten(self.action_space, action).cumsum())) * self.count,
+            over,
+            False,
+            {} if over else info,
+        )
 
 
 class SameStart(gym.Wrapper):
@@ -87,6 +93,8 @@ def test_rllibs_env_runner_gets_a_trained_policys_return(algorithm, train, tmp_p
         ("ppo", (spaces.Discrete(7, start=2), spaces.MultiDiscrete([2, 4], start=[-1, 3]), True)),
         ("ppo", (FLAT, spaces.MultiBinary(3), True)),
         ("ppo", (NESTED, UNEVEN, False)),
+        ("ppo", (FLAT, MIXED, True)),
+        ("ppo", (FLAT, MIXED, False)),
         ("ppo", (FLAT, spaces.Box(-3, 9, (2,), np.int32), False)),
         ("ppo", (FLAT, spaces.Box(0, np.inf, (2,)), False)),
     ],
