@@ -253,5 +253,5 @@ def test_memory_does_not_grow_with_one_long_episode_in_one_row_group(tmp_path):
 
 
 def test_the_reader_needs_neither_torch_nor_ray():
-    script = "import sys, covey.learners.offline.reading; print(sorted({'torch', 'ray'} & set(sys.modules)))"
+    script = "import sys, covey.learners.data.reading; print(sorted({'torch', 'ray'} & set(sys.modules)))"
     assert finish(launch("-c", script)).strip() == "[]"
