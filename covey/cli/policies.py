@@ -86,6 +86,9 @@ def run_eval(arguments: Sequence[str]) -> int:
     )
     for tag, value in result.metrics.items():
         print(f"{tag.removeprefix('eval/')}: {value if isinstance(value, str) else format(value, '.4g')}")
+    for key in given.get("info_metrics", described.info_metrics):
+        if f"eval/{key}" not in result.metrics:
+            print(f"{key}: not in the last info of any episode")
     _tell_of_capped(result.capped)
     is_other_task = described.eval_env_args or given.keys() & {"env", "env_args", "wrappers", "max_steps"}
     if not (is_sampled or is_other_task or split_query(run)[0].endswith(".safetensors")):

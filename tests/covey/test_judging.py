@@ -88,6 +88,7 @@ def test_evaluation_has_its_own_variant_and_reports_entries_of_info(command):
     (_, rate), (_, earned) = (series("a", tag)[-1] for tag in ("train/is_success", "charts/episodic_return"))
     assert 0 < rate == earned / 2
     assert "paid.most: 5" in command("eval a")[1]
+    assert "won: not in the last info" in command("eval a --episodes 2 --info-metric won")[1]
     printed = command("eval a --eval-env-arg pay=9 --info-metric paid.most --json")[1]
     assert json.loads(printed)["metrics"] == {"eval/paid.most": 9}
     assert set(covey.record("a", "a.parquet", episodes=20).returns) == {0, 2}
