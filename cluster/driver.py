@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
+from covey.actors.envs.calls import EnvCall
 from covey.cluster.checkpoints.find import FoundCheckpoint, find_checkpoint
 from covey.cluster.checkpoints.pruner import Pruner
 from covey.cluster.checkpoints.records import Facts
@@ -14,14 +16,16 @@ from covey.cluster.checkpoints.save import Checkpointer, ReplayFilesLost
 from covey.cluster.lifecycle import RunContext
 from covey.cluster.observers.events import Report
 from covey.cluster.observers.reporter import crosses
+from covey.cluster.planning.commands import Command, checked_change
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.training import initial_weights
 from covey.cluster.rundir.manifest import CheckpointId, Damaged
 from covey.cluster.schedules.evaluations import Candidate
 from covey.cluster.schedules.schedule import RoundResult, Schedule
+from covey.cluster.schedules.steering import Steering
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.runtime import WorkerLost
-from covey.common.errors import CheckpointError, TrainingError
+from covey.common.errors import CheckpointError, ConfigError, TrainingError
 from covey.common.state import Columns
 
 log = logging.getLogger("covey")
@@ -52,8 +56,13 @@ class Driver:
         self._schedule: Schedule | None = None
         """None until the workers have been started, and again after a loss."""
         self._platform: dict[str, str] = {}
+        self._steering = Steering(experiment, fleet)
         self._unseen: dict[str, float | str] = {}
         """The metrics that the next step's report will have."""
+        self._reported_rounds = 0
+        """How far the user's loop has got. A rollback plays up to here again before the loop hears of it."""
+        self._seen_round = self._seen_evaluation = -1
+        """The last round, and the steps of the last evaluation, whose metrics have entered `_unseen`."""
         self.is_between_rounds = True
         self._losses_in_a_row = 0
         self._checked_steps = 0
@@ -78,18 +87,74 @@ class Driver:
     def weights(self) -> Columns | None:
         return self._with_recovery(self._newest_weights)
 
+    @property
+    def steered_settings(self) -> dict[str, Any]:
+        return self._steering.settings
+
+    def change_settings(self, asked: dict[str, Any]) -> None:
+        if settings := checked_change(self._experiment, self._steering.settings, asked):
+            self._steer(partial(self._give, None, settings))
+
+    def call_envs(self, call: EnvCall, has_arguments: bool) -> list[Any]:
+        kinds = self._steer(lambda schedule: list(self._steering.kinds(call.name)))
+        env = self._experiment.recipe.source.name
+        if None in kinds:
+            hint = " If only its single envs have it, set native_envs=False." * self._run.native_envs
+            raise ConfigError(f"{env} has no method or attribute '{call.name}'.{hint}")
+        if call.assigns or kinds != ["value"]:
+            return self._steer(partial(self._give, call, {}))
+        if has_arguments:
+            raise ConfigError(f"'{call.name}' of {env} is no method. To set it, use run.set_env_attr.")
+        return self._steer(lambda schedule: self._steering.read(call))
+
+    def _give(self, call: EnvCall | None, settings: dict[str, Any], schedule: Schedule) -> list[Any]:
+        return self._steering.give(Command(schedule.counters.rounds, call, settings), schedule.counters)
+
+    def _steer(self, action: Callable[[Schedule], list[Any]]) -> list[Any]:
+        """If the user's code raises, some workers may have changed, so a rollback undoes it."""
+
+        def attempt(schedule: Schedule) -> list[Any] | Exception:
+            if schedule.counters.rounds < self._reported_rounds:  # It was stopped as it caught up.
+                return []
+            try:
+                return action(schedule)
+            except WorkerLost:
+                raise
+            except Exception as error:
+                return error
+
+        outcome = self._with_recovery(attempt)
+        if isinstance(outcome, Exception):
+            log.info("Rolling back, to undo a change that raised %s.", type(outcome).__name__)
+            self._with_recovery(self._drop_workers)
+            self._with_recovery(lambda schedule: None)
+            raise outcome
+        return outcome or []
+
+    def _drop_workers(self, schedule: Schedule) -> None:
+        self._await_checkpoint()
+        self._schedule = None
+
     def _with_recovery(self, action: Callable[[Schedule], T]) -> T | None:
         if not self.is_between_rounds:
             raise TrainingError("This run has failed. Resume it to go on from its last checkpoint.")
         self.is_between_rounds, result = False, None
         while self._status.state == "running":
             try:
-                result = action(self._schedule or self._restore())
+                result = action(self._caught_up(self._schedule or self._restore()))
                 break
             except WorkerLost as lost:
                 self._recover(lost)
         self.is_between_rounds = True
         return result
+
+    def _caught_up(self, schedule: Schedule) -> Schedule:
+        """After a rollback, play the rounds again that the user's loop has seen, and repeat its commands."""
+        self._steering.repeat(schedule.counters)
+        while schedule.counters.rounds < self._reported_rounds and not self._is_over(schedule):
+            self._play_round(schedule)
+            self._steering.repeat(schedule.counters)
+        return schedule
 
     def _restore(self) -> Schedule:
         """From the newest checkpoint. If its replay turns out to be damaged, from the one before."""
@@ -108,13 +173,17 @@ class Driver:
         if found:
             give_up_after(self._storage, found.place)
         counters = restored.schedule.counters
+        if not self._status.has_begun:
+            self._steering = Steering(self._experiment, self._fleet, counters.commands)
+            for name, value in self._steering.settings.items():
+                log.info("The run's loop had changed %s to %r, which still holds.", name, value)
         self._status.follow(counters, found.manifest.updates if found else 0, self._fleet)
         self._context.rewind(counters.steps)
         self._repeats.rewind(counters.rounds)
         for reason in restored.newly_inexact:
             log.warning("From here the run is not exact: %s.", reason)
         self._schedule, self._platform = restored.schedule, restored.platform
-        self._checked_steps = counters.steps
+        self._checked_steps, self._is_checkpoint_due = counters.steps, False
         return restored.schedule
 
     def _find_checkpoint(self, until: CheckpointId) -> FoundCheckpoint | None:
@@ -159,25 +228,30 @@ class Driver:
         )
 
     def _step(self, schedule: Schedule) -> Report | None:
-        run, counters, evaluations = self._run, schedule.counters, schedule.evaluations
         self._context.claim.require_held()
         if self._is_over(schedule):
             self._conclude(schedule)
             return None
+        self._play_round(schedule)
+        self._reported_rounds = schedule.counters.rounds
+        metrics, self._unseen = self._unseen, {}
+        return Report(schedule.counters.steps, metrics, wall_time=self._status.wall_time())
+
+    def _play_round(self, schedule: Schedule) -> None:
+        run, counters, evaluations = self._run, schedule.counters, schedule.evaluations
+        # A checkpoint waits until now, so that it holds what the user's loop made of the last report.
+        # A shard that is still starting would hold it up.
+        if self._is_checkpoint_due and not any(shard.setup_orders for shard in self._fleet.shards):
+            self._save(schedule)
+            self._report(schedule.settle())  # A rollback will not give these rounds' metrics again.
+        elif self._checkpointer.has_ended:
+            self._await_checkpoint()
         self._report(schedule.round())
         before, self._checked_steps = self._checked_steps, counters.steps
         if crosses(run.eval_every, before, counters.steps) and not evaluations.is_behind:
             evaluations.order(Candidate(counters.rounds, counters.steps, schedule.in_flight.weights[-1]))
         self._read_evaluations(schedule, counters.rounds)
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
-        # A shard that is still starting would hold a save up.
-        is_shard_starting = any(shard.setup_orders for shard in self._fleet.shards)
-        if self._is_checkpoint_due and not is_shard_starting and not self._is_over(schedule):
-            self._save(schedule)
-        elif self._checkpointer.has_ended:
-            self._await_checkpoint()
-        metrics, self._unseen = self._unseen, {}
-        return Report(counters.steps, metrics, wall_time=self._status.wall_time())
 
     def _is_over(self, schedule: Schedule) -> bool:
         spent = schedule.counters.steps >= self._run.steps
@@ -188,15 +262,20 @@ class Driver:
         self._fleet.replacements = 0
         for settled in rounds:
             self._status.updates = settled.updates
-            if settled.digest:
-                self._repeats.check(settled.digest, self._status.counters)
-            self._unseen |= self._context.reporter.round(settled, self._fleet, self._status.recoveries)
+            if digest := settled.digest:
+                digest = digest._replace(commands=self._steering.digest(digest.round))
+                self._repeats.check(digest, self._status.counters)
+            metrics = self._context.reporter.round(settled, self._fleet, self._status.recoveries)
+            if digest is None or digest.round > self._seen_round:
+                self._unseen |= metrics
+                self._seen_round = digest.round if digest else -1
         self._status.note(self._unseen)
 
     def _read_evaluations(self, schedule: Schedule, round_: int | None) -> None:
         for steps, result in schedule.evaluations.read(round_):
             self._context.reporter.evaluation(steps, result)
-            self._unseen |= result.metrics
+            if steps > self._seen_evaluation:
+                self._unseen, self._seen_evaluation = self._unseen | result.metrics, steps
         self._status.note_best(schedule.evaluations.best)
         self._status.note(self._unseen)
 

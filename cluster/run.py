@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from covey.actors.envs.calls import EnvCall
 from covey.cluster.checkpoints.retention import Retention
 from covey.cluster.checkpoints.save import publish
 from covey.cluster.driver import Driver
@@ -34,12 +36,21 @@ class Run:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._driver: Driver | None = None
+        self._thread = threading.current_thread()
         self.dir = context.storage.location
 
     def __iter__(self) -> Iterator[Report]:
-        """Each report has the steps so far, and the metrics of the newest round learned from."""
+        """Each report has the steps so far, and the metrics of the newest round learned from.
+
+        Each round is reported once, even if a recovery has to play it again.
+        """
         while self._driver and (report := self._driver.step()):
             yield report
+
+    @property
+    def steps(self) -> int:
+        """The env steps so far, those before a resume included."""
+        return self._context.status.counters.steps
 
     @property
     def policy(self) -> TrainedPolicy:
@@ -53,6 +64,41 @@ class Run:
         """Write a checkpoint of the latest round, and wait until it is committed."""
         if self._driver:
             self._driver.save()
+
+    def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every training env, or read an attribute. Gives the results, in the envs' order.
+
+        The call becomes part of the run: checkpoints hold it, and a recovery makes it again.
+        """
+        call, driver = EnvCall.of(name, args, kwargs), self._steerable()
+        return driver.call_envs(call, bool(args or kwargs)) if driver else []
+
+    def set_env_attr(self, name: str, value: Any) -> None:
+        """Set an attribute that every training env has. It becomes part of the run, as `call_envs` does."""
+        call, driver = EnvCall.of(name, [value], {}, assigns=True), self._steerable()
+        if driver:
+            driver.call_envs(call, True)
+
+    def change_settings(self, **settings: Any) -> None:
+        """Change settings of the algorithm from the next round on. The run stays exact."""
+        if driver := self._steerable():
+            driver.change_settings(settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of `config.toml`, with the changes that were made since."""
+        return self._context.plan.stored() | (self._driver.steered_settings if self._driver else {})
+
+    def _steerable(self) -> Driver | None:
+        """None for a resumed run that had nothing left to do."""
+        if self._context.result is not None:
+            raise CoveyError("A run can be steered only inside its `with` block.")
+        if threading.current_thread() is not self._thread:
+            raise CoveyError(
+                "Only the loop around a run can steer it. From an observer or another thread, the round in "
+                "which a change lands would depend on timing."
+            )
+        return self._driver
 
     def stop(self, reason: str = "it was asked to stop") -> None:
         """End the run with a checkpoint, before its next round. Any thread may call it."""

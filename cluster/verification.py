@@ -7,6 +7,7 @@ from typing import Any
 
 from covey.cluster.checkpoints.changes import require_resumable
 from covey.cluster.checkpoints.find import verified
+from covey.cluster.checkpoints.records import read_commands
 from covey.cluster.checkpoints.restore import restore
 from covey.cluster.hosting.connect import connect, preflight
 from covey.cluster.opening import saved_settings
@@ -18,6 +19,7 @@ from covey.cluster.rundir.manifest import Manifest, at_step, committed
 from covey.cluster.rundir.reading import read_run_config
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.schedule import Schedule
+from covey.cluster.schedules.steering import Steering
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import ConfigError, TrainingError
@@ -109,7 +111,8 @@ def _compare(
             known = dict.fromkeys([*schedule.counters.inexact, *last.inexact])
             return tuple(reason for reason in known if not (first and reason in first.inexact))
 
-        for digest in _play(schedule, last.rounds):
+        steering = Steering(experiment, fleet, read_commands(storage, last))
+        for digest in _play(schedule, steering, last.rounds):
             earlier = recorded.get(digest.round)
             if earlier and (worker := earlier.first_difference(digest)):
                 return Verification(*stretch, digest.round, earlier.steps, worker, causes())
@@ -120,7 +123,8 @@ def _compare(
     return Verification(*stretch)
 
 
-def _play(schedule: Schedule, rounds: int) -> Iterator[RoundDigest]:
+def _play(schedule: Schedule, steering: Steering, rounds: int) -> Iterator[RoundDigest]:
     while schedule.counters.rounds < rounds:
+        steering.repeat(schedule.counters)
         yield from (result.digest for result in schedule.round() if result.digest)
     yield from (result.digest for result in schedule.settle() if result.digest)

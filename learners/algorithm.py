@@ -128,6 +128,8 @@ class Algorithm(Settings):
         "numerics_version",
     )
     """The settings that saved state depends on, which a resume cannot change."""
+    initial_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that only say how a new policy starts, which `Run.change_settings` therefore refuses."""
     fit_settings: ClassVar[type[FitSettings] | None] = None
     """The settings of its `fitter`. None if it cannot learn offline."""
     takes_float64: ClassVar[bool] = False

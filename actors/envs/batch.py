@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.plain import PlainEnvs
 from covey.actors.envs.restore.format1 import upgrade_envs
@@ -116,14 +117,39 @@ class EnvBatch:
             return VectorEnvs(make, *common)
         return PlainEnvs(make, count, *common, self._once)
 
-    def start(self) -> list[str]:
-        """Returns why a run on these envs is not exact, if that is plain already."""
+    def start(self, calls: Sequence[EnvCall] = ()) -> list[str]:
+        """Returns why a run on these envs is not exact, if that is plain already.
+
+        Envs that join a run get the `calls` that the others have had, and then begin another episode.
+        """
+        self._begin_episodes()
+        if not self._once:
+            self._snapshots = Snapshots(self._backend.envs, self._recipe.source.factory)
+        if calls:
+            self._backend.calls = list(calls)
+            with self.entropy:
+                for env in self._each_env():
+                    repeat(calls, env)
+            self._begin_episodes()
+        return self._inexact_because()
+
+    def _begin_episodes(self) -> None:
         with self._locating(ahead=0), self.entropy:
             self.inputs = self._backend.start()
             self._recipe.spaces.check(self.inputs)
-        if not self._once:
-            self._snapshots = Snapshots(self._backend.envs, self._recipe.source.factory)
-        return self._inexact_because()
+
+    def _each_env(self) -> Iterator[Any]:
+        for index, env in enumerate(self.envs):
+            self.entropy.env = index
+            yield env
+
+    def call(self, call: EnvCall, keep: bool) -> list[Any]:
+        """Without `keep`, the call must leave the envs as they are."""
+        with self.entropy:
+            results = [result for env in self._each_env() for result in call.on(env)]
+        if keep:
+            self._backend.keep(call)
+        return results
 
     @property
     def envs(self) -> Sequence[Any]:
@@ -281,10 +307,11 @@ class EnvBatch:
         backend |= {"snapshot": self.snapshots.save(self._backend.envs), "entropy": self.entropy.get_state()}
         return {"backend": backend, "inputs": self.inputs, **counters}
 
-    def set_state(self, state: State) -> list[str]:
+    def set_state(self, state: State, calls: Sequence[EnvCall] = ()) -> list[str]:
         """Returns why the restore is not exact, if it is not. Envs that are lost begin a new episode."""
         state = upgrade_envs(state)
         self.start()
+        self._backend.calls = list(calls)
         opening, self.inputs = (
             self.inputs,
             {name: np.array(column) for name, column in state["inputs"].items()},

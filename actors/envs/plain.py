@@ -2,12 +2,13 @@
 
 import collections
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.restore import format1
 from covey.actors.envs.restore.restoring import Restorer
@@ -51,6 +52,9 @@ class PlainEnvs:
         self._clock = 0
         self._began = [0] * count
         self._actions: collections.deque[Array] = collections.deque()
+        self.calls: list[EnvCall] = []
+        self._called_at: list[list[int]] = [[] for _ in range(count)]
+        """For each env, the steps of its episode at which the latest calls came."""
 
     @property
     def envs(self) -> list[Env]:
@@ -75,6 +79,7 @@ class PlainEnvs:
 
     def _begin(self, index: int, inputs: Columns) -> None:
         self._began[index] = self._clock
+        self._called_at[index].clear()
         while True:  # Ends when the reset works or `on_crash` raises.
             self._episode[index] += 1
             try:
@@ -102,11 +107,28 @@ class PlainEnvs:
 
     def _rebuild(self, index: int, error: Exception) -> None:
         self._on_crash([index], error)
-        self._replace(index)
+        self._replace(index, self.calls)
 
-    def _replace(self, index: int) -> None:
+    def _replace(self, index: int, calls: Sequence[EnvCall]) -> None:
         close_quietly(self._envs[index])
         self._envs[index] = self._build(index)
+        repeat(calls, self._envs[index], self._derive(index, "calls"))
+
+    def keep(self, call: EnvCall) -> None:
+        self.calls.append(call)
+        for steps, began in zip(self._called_at, self._began, strict=True):
+            steps.append(self._clock - began)
+
+    def _calls_before_episode(self, index: int) -> list[EnvCall]:
+        return self.calls[: len(self.calls) - len(self._called_at[index])]
+
+    def _calls_in_episode(self, index: int) -> dict[int, list[EnvCall]]:
+        """By the number of steps that came before them."""
+        by_step: dict[int, list[EnvCall]] = collections.defaultdict(list)
+        steps = self._called_at[index]
+        for step, call in zip(steps, self.calls[len(self.calls) - len(steps) :], strict=True):
+            by_step[step].append(call)
+        return by_step
 
     def step(self, chosen: Array, step: Step) -> None:
         self._log_actions(packed := self._spaces.actions.pack(chosen))
@@ -188,6 +210,7 @@ class PlainEnvs:
         for index in range(self.count):
             length = self._clock - self._began[index]
             episode: State = {"episode": self._episode[index], "length": length}
+            episode["called_at"] = list(self._called_at[index])
             if length <= len(history):
                 episode["actions"] = history[len(history) - length :, index] if length else []
             envs.append(episode)
@@ -203,6 +226,7 @@ class PlainEnvs:
         returns: Array,
     ) -> tuple[list[int], list[str]]:
         episodes = state["envs"]
+        self._called_at = [list(episode.get("called_at", ())) for episode in episodes]
         mismatches: dict[int, str | None] = {}
 
         def replay(index: int, is_reset: bool = False) -> None:
@@ -213,7 +237,10 @@ class PlainEnvs:
         for index, episode in enumerate(episodes):
             is_reset = self._episode[index] == episode["episode"]
             if saved.envs[index].replay:
+                repeat(self._calls_before_episode(index), self._envs[index])
                 replay(index, is_reset)
+            elif saved.state_dicts:  # A call may have changed what the env's own state leaves out.
+                repeat(self.calls, self._envs[index])
             elif (
                 saved.digests is None and not is_reset
             ):  # Format 1 finds objects only where a reset puts them.
@@ -221,7 +248,7 @@ class PlainEnvs:
                 self._reset(index)
         unsaved = restorer.restore(self._envs, saved)
         for index in unsaved:
-            self._replace(index)
+            self._replace(index, self._calls_before_episode(index))
             replay(index)
         unsaved |= {index: env.unsaved for index, env in enumerate(saved.envs) if env.unsaved}
         differences = restorer.differences(self._envs, saved)
@@ -259,14 +286,16 @@ class PlainEnvs:
         `shown` is the first observation, if the env has already been reset for this episode.
         """
         if "actions" not in episode:
+            repeat(self.calls[len(self._calls_before_episode(index)) :], self._envs[index])
             return f"its episode is longer than the {MAX_LOGGED_ACTIONS:,} actions that are logged"
         env, total, seen = self._envs[index], 0.0, shown or self._spaces.empty(1)
         mismatch = "its seed and actions did not lead to the same observation and return"
-        self._entropy.env = index
+        self._entropy.env, calls = index, self._calls_in_episode(index)
         try:
             if shown is None:
                 self._write(seen, 0, index, *self._reset(index))
-            for action in self._spaces.actions.unpack(np.array(episode["actions"])):
+            for step, action in enumerate(self._spaces.actions.unpack(np.array(episode["actions"]))):
+                repeat(calls.pop(step, ()), env)
                 observation, reward, terminated, truncated, info = env.step(action)
                 total += np.asarray(reward).item()
                 if terminated or truncated:
@@ -275,6 +304,8 @@ class PlainEnvs:
                 self._write(seen, 0, index, observation, info)
         except Exception as error:  # The actions may be illegal without the state that is put back next.
             return f"replaying its actions raised {error!r}"
+        finally:  # The calls after the last step, and any that a replay that went wrong did not reach.
+            repeat([call for rest in calls.values() for call in rest], env)
         same = total == earned and all(np.array_equal(seen[name][0], inputs[name][index]) for name in seen)
         return None if same else mismatch
 

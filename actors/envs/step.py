@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from covey.actors.envs.calls import EnvCall
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import Saved
 from covey.actors.spaces.actions import MASK
@@ -65,6 +66,8 @@ OnCrash = Callable[[list[int], Exception], None]
 
 class Backend(Protocol):
     count: int
+    calls: list[EnvCall]
+    """Those that the user has made so far. An env that is rebuilt or restored gets them too."""
 
     @property
     def envs(self) -> Sequence[Any]:
@@ -75,6 +78,9 @@ class Backend(Protocol):
 
     def step(self, chosen: Array, step: Step) -> None:
         """Fill in `step`, a fresh row of `Steps`."""
+
+    def keep(self, call: EnvCall) -> None:
+        """Every env has just had this call."""
 
     def get_state(self) -> State:
         """All but the state of `envs`."""

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
+from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.plain import close_quietly
 from covey.actors.envs.restore.restoring import Restorer
@@ -81,6 +82,7 @@ class VectorEnvs:
         self._env = self._build()
         self.count, self._mode = self._env.num_envs, _autoreset_mode(self._env)
         self._starts = 0
+        self.calls: list[EnvCall] = []
         self._resetting = np.zeros(self.count, np.bool_)
 
     @property
@@ -121,8 +123,15 @@ class VectorEnvs:
 
     def _rebuild(self, error: Exception) -> None:
         self._on_crash(list(range(self.count)), error)
+        self._replace()
+
+    def _replace(self) -> None:
         close_quietly(self._env)
         self._env = self._build()
+        repeat(self.calls, self._env, self._start_seed())
+
+    def keep(self, call: EnvCall) -> None:
+        self.calls.append(call)
 
     def _read(
         self, inputs: Columns, observation: Any, info: Mapping[str, Any], needs_no_mask: Array
@@ -213,13 +222,14 @@ class VectorEnvs:
         self._starts, self._resetting = state["starts"], np.array(state["resetting"])
         self._entropy.set_state(0, self._starts, state["entropy"])
         (env,) = saved.envs
+        if saved.state_dicts:  # A call may have changed what the env's own state leaves out.
+            repeat(self.calls, self._env)
         problem = env.unsaved or env.hidden or env.simulator or restorer.restore(self.envs, saved).get(0)
         if problem is None:
             return [], [
                 reason for found in restorer.differences(self.envs, saved).values() for reason in found
             ]
-        close_quietly(self._env)
-        self._env = self._build()
+        self._replace()
         inputs.update(self.start())
         return list(range(self.count)), [f"it is a vector env, and {problem}. {WAY_OUT}"]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from covey.cluster.planning.commands import Command
 from covey.cluster.planning.experiment import Experiment, policy_file
 from covey.cluster.rundir.manifest import BEST, POLICY, File, Manifest, Piece, SavedShard
 from covey.cluster.rundir.storage import Storage
@@ -73,6 +74,7 @@ def write_snapshot(
         ],
         "best": best and {"round": best.round, "score": best.score},
         "task_since": snapshot.task_since,
+        "commands": [command.to_state() for command in counters.commands],
     }
     return Manifest(
         format=CHECKPOINT_FORMAT,
@@ -109,7 +111,7 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
         )
     shards = manifest.shards if with_replay else []
     return Snapshot(
-        counters=Counters.of(manifest),
+        counters=dataclasses.replace(Counters.of(manifest), commands=_commands(schedule)),
         updates=manifest.updates,
         weights=manifest.policy.policy(storage).weights,
         lagged_weights=schedule["lagged_weights"],
@@ -122,6 +124,14 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
         shards=[_record(ShardState, read_state("shard", shard.file)) for shard in shards],
         format=manifest.format,
     )
+
+
+def read_commands(storage: Storage, manifest: Manifest) -> list[Command]:
+    return _commands(manifest.schedule.state(storage))
+
+
+def _commands(schedule: State) -> list[Command]:
+    return [Command.of(state) for state in schedule.get("commands", [])]
 
 
 def _record(kind: type[Record], state: State) -> Record:

@@ -34,6 +34,8 @@ class RepeatCheck:
 
     def check(self, digest: RoundDigest, counters: Counters) -> None:
         self._checked, earlier = digest.round, self._earlier.get(digest.round)
+        if earlier and earlier.commands != digest.commands:  # After a resume, the loop has steered otherwise.
+            earlier = None
         if earlier and not counters.inexact and (worker := earlier.first_difference(digest)):
             reason = (
                 f"round {digest.round:,} (step {earlier.steps:,}) was played again, and {worker} gave "

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from covey.cluster.checkpoints.changes import changed_settings, evaluates_another_task, platform_changes
 from covey.cluster.checkpoints.records import Snapshot, read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay, capacities, route
+from covey.cluster.planning.commands import Command, env_calls, steered_settings, to_build_from, with_settings
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.rundir.storage import Storage
@@ -54,13 +55,17 @@ def restore(
         counters.start_rounds[index] if state else counters.rounds for index, state in enumerate(actors)
     ]
 
+    # A setting that the resume changes wins over what the user's loop had made of it.
+    if overruled := sorted(changed.keys() & steered_settings(counters.commands)):
+        anew = {name: changed[name].after for name in overruled}
+        counters.commands.append(Command(counters.rounds, settings=anew))
+    settings, calls = steered_settings(counters.commands), env_calls(counters.commands)
+    steered = to_build_from(experiment, settings)
+
     fleet.reset()
     building = [
-        build_learner(experiment, fleet),
-        *(
-            build_actor(experiment, fleet, actor, counters.start_rounds[actor.index])
-            for actor in fleet.actors
-        ),
+        build_learner(steered, fleet),
+        *(build_actor(steered, fleet, actor, counters.start_rounds[actor.index]) for actor in fleet.actors),
     ]
     replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
     same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
@@ -70,9 +75,13 @@ def restore(
     learning = fleet.order(
         fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
     )
-    acting = [fleet.order(actor, "begin", actors[actor.index], snapshot.format) for actor in fleet.actors]
+    acting = [
+        fleet.order(actor, "begin", actors[actor.index], snapshot.format, calls) for actor in fleet.actors
+    ]
     asking = [fleet.order(actor, "platform") for actor in fleet.actors]
     of_learner, *of_actors = fleet.read_all([learning, *acting], START_TIMEOUT + run.round_timeout)
+    if settings:
+        fleet.read(fleet.order(fleet.learner, "follow_rate_of", with_settings(experiment, settings)))
     platform, unlike = _common_platform(of_learner, fleet.read_all(asking))
     for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
         evaluator.setup_orders.append(build_evaluator(experiment, fleet, evaluator))

@@ -25,6 +25,8 @@ class RoundDigest(NamedTuple):
     """Of the weights after the round's updates."""
     exact: bool = True
     """Whether the run was still exact."""
+    commands: str = ""
+    """Of what the user's loop had done to the run before this round."""
 
     def first_difference(self, other: "RoundDigest") -> str | None:
         """The worker whose digest differs. Actors come first, since the learner learns from them."""

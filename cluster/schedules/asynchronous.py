@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from covey.actors.moments import Moments
+from covey.cluster.planning.commands import env_calls, steered_settings, to_build_from
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate, Evaluations
@@ -21,6 +22,7 @@ from covey.cluster.workers.building import build_actor, build_evaluator
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.reports import ActorReport, EvaluatorReport, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
+from covey.common.formats import CHECKPOINT_FORMAT
 from covey.common.metrics import Tally, add_to
 
 log = logging.getLogger("covey")
@@ -117,9 +119,10 @@ class Asynchronous:
             counters.lost_transitions += run.envs_per_actor * run.rollout_steps
         successor = self._fleet.replace(actor, lost)
         counters.start_rounds[actor.index] = start_round = counters.new_start_round()
+        steered = to_build_from(self._experiment, steered_settings(counters.commands))
         successor.setup_orders += [
-            build_actor(self._experiment, self._fleet, successor, start_round),
-            self._fleet.order(successor, "begin", None),
+            build_actor(steered, self._fleet, successor, start_round),
+            self._fleet.order(successor, "begin", None, CHECKPOINT_FORMAT, env_calls(counters.commands)),
         ]
         self._idle.append(actor.index)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from covey.cluster.planning.commands import Command
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.workers.reports import ActorReport
@@ -29,6 +30,8 @@ class Counters:
     """For each actor, the round in which its envs began."""
     inexact: list[str] = field(default_factory=list)
     """Why the run is no longer the one that its settings and seed describe."""
+    commands: list[Command] = field(default_factory=list)
+    """What the user's loop has done to the envs and the settings so far."""
 
     @classmethod
     def of(cls, saved: Manifest | None) -> "Counters":

@@ -9,6 +9,7 @@ import numpy as np
 
 from covey.actors.collector import collect
 from covey.actors.envs.batch import EnvBatch
+from covey.actors.envs.calls import EnvCall, Kind, kind_of
 from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
@@ -24,7 +25,7 @@ from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
 from covey.common.metrics import Gauges, Tally
 from covey.common.seeding import Globals, derive_seed
 from covey.common.state import Columns
-from covey.learners.algorithm import Progress
+from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.replay.spec import MAX_ENVS, Push
 
 
@@ -54,15 +55,33 @@ class ActorWorker:
 
     def rewire(self, shards: Sequence[Handle], start_round: int) -> None:
         """A new shard lacks the frames sent so far, so the envs go on in new streams."""
-        self._shards = shards
-        self._adder = self._algorithm.adder(self._spaces, start_round * MAX_ENVS + self._env_indices)
+        self._shards, self._streams = shards, start_round * MAX_ENVS + self._env_indices
+        self._adder = self._algorithm.adder(self._spaces, self._streams)
 
-    def begin(self, state: ActorState | None, format: int = CHECKPOINT_FORMAT) -> list[str]:
+    def rebuild(self, algorithm: Algorithm) -> None:
+        """Go on with other settings."""
+        self._algorithm, state = algorithm, self._adder.get_state()
+        with Globals(0, self._run.actor_threads).active():  # The envs' generators stay where they are.
+            self._policy = self._player.policy = algorithm.policy(self._spaces).eval()
+            self._adder = algorithm.adder(self._spaces, self._streams)
+        self._adder.set_state(state)
+
+    def kinds_in_envs(self, name: str) -> list[Kind | None]:
+        with self._globals.active():
+            return [kind_of(env, name) for env in self._envs.envs]
+
+    def call_envs(self, call: EnvCall, keep: bool) -> list[Any]:
+        with self._globals.active():
+            return self._envs.call(call, keep)
+
+    def begin(
+        self, state: ActorState | None, format: int = CHECKPOINT_FORMAT, calls: Sequence[EnvCall] = ()
+    ) -> list[str]:
         """Start afresh, or from a checkpoint of `format`. Returns any reasons why that is not exact."""
         with self._globals.active():
             if state is None:
-                return self._envs.start()
-            inexact_because = self._envs.set_state(state.envs)
+                return self._envs.start(calls)
+            inexact_because = self._envs.set_state(state.envs, calls)
         if state.adder is not None:
             self._adder.set_state(with_new_keys(state.adder, self._adder.get_state(), format))
         self._noise.set_state(state.noise)

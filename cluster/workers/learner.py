@@ -15,11 +15,11 @@ from covey.cluster.workers.reports import LearnerReport
 from covey.cluster.workers.states import LearnerState
 from covey.common.digests import digest_of
 from covey.common.errors import TrainingError
-from covey.common.formats import with_new_keys
+from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
 from covey.common.metrics import Gauges, tally_of
 from covey.common.seeding import Globals, derive_generator, derive_seed
 from covey.common.state import Array, Columns, require_like
-from covey.learners.algorithm import Progress
+from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.replay.shard import Priorities
 from covey.learners.replay.spec import Sample
 from covey.learners.update.kernels import kernels, open_device
@@ -38,14 +38,28 @@ class LearnerWorker:
         self._generator = derive_generator(run.seed, "learner")
         self._gauges = Gauges(experiment.metrics, ("update",), "train/")
         self._globals = Globals(derive_seed(run.seed, "learner"), run.learner_threads or 1)
+        self._spaces, self._rate = experiment.spaces, self._algorithm.rate
+        self._build()
+
+    def _build(self) -> None:
         with self._globals.active():
-            self._policy = self._algorithm.policy(experiment.spaces).to(self._device)
+            self._policy = self._algorithm.policy(self._spaces).to(self._device)
             self._updater = Updater(
                 self._policy,
                 self._algorithm,
                 self._gauges.measure if self._gauges.metrics else None,
-                run.compile,
+                self._compiles,
             )
+
+    def rebuild(self, algorithm: Algorithm) -> None:
+        """Go on with other settings. Built again from its state, it keeps none of the old, even compiled."""
+        weights, state = self._weights(), self.snapshot()[1]
+        self._algorithm = algorithm
+        self._build()
+        self.begin(weights, state, CHECKPOINT_FORMAT, {})
+
+    def follow_rate_of(self, algorithm: Algorithm) -> None:
+        self._rate = algorithm.rate
 
     def begin(
         self, weights: Columns | None, state: LearnerState | None, format: int, recorded: dict[str, Moments]
@@ -85,7 +99,7 @@ class LearnerWorker:
         with self._globals.active(), kernels(self._device, self._is_deterministic, self._compiles):
             for measured in moments:
                 self._policy.absorb(measured)
-            updater.rate = self._algorithm.rate(progress)
+            updater.rate = self._rate(progress)
             learned = self._learner.learn(data, progress)
             tally = updater.finish_round() | self._gauges.take()
         numbers = {

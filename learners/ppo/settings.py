@@ -40,6 +40,7 @@ class PPO(Algorithm):
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 200_000, "envs_per_actor": 16, "rollout_steps": 64}
     async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
     fixed_settings: ClassVar[tuple[str, ...]] = (*Algorithm.fixed_settings, "shared_tower")
+    initial_settings: ClassVar[tuple[str, ...]] = ("initial_std",)
     fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
     takes_float64: ClassVar[bool] = True
 

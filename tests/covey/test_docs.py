@@ -19,6 +19,7 @@ COMMANDS_NOT_RUN = {
     r"^make ": "it installs packages, or runs these very tests",
     r"^pip ": "it installs packages",
     r"^python benchmarks/": "it takes minutes or hours",
+    r"^python examples/curriculum": "it takes a minute; tests/cluster/test_steering.py runs that curriculum",
     r"^tensorboard ": "it serves until it is stopped",
     r"^(docker|kubectl|ray) ": "it needs Docker or a cluster",
     r"^covey .*--address": "it needs a cluster",

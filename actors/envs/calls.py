@@ -1,0 +1,107 @@
+"""A call that the user makes on every env between two rounds, in a form that a checkpoint can hold."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from covey.common.errors import ConfigError
+
+log = logging.getLogger("covey")
+
+Kind = Literal["method", "value"]
+
+
+@dataclass(frozen=True)
+class EnvCall:
+    name: str
+    arguments: Any
+    """The positional and the keyword arguments, packed."""
+    assigns: bool = False
+    """Whether `name` is an attribute that is set to the one argument."""
+
+    @classmethod
+    def of(
+        cls, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], assigns: bool = False
+    ) -> "EnvCall":
+        if not isinstance(name, str):
+            raise ConfigError(f"Give the name of the env's method or attribute as a string, not {name!r}.")
+        if name in ("reset", "step", "close"):
+            raise ConfigError(f"Only covey may call an env's {name}, since it keeps track of the episodes.")
+        return cls(name, _pack((tuple(args), dict(kwargs))), assigns)
+
+    def on(self, env: Any) -> list[Any]:
+        """One result, or one for each env of a Gymnasium vector. Each env gets arguments of its own."""
+        args, kwargs = _unpack(self.arguments)
+        owner = _owner(env, self.name)
+        if owner is None and isinstance(vector := env.unwrapped, SyncVectorEnv):
+            return [result for single in vector.envs for result in self.on(single)]
+        if owner is None and isinstance(vector, AsyncVectorEnv):
+            method = ("set_wrapper_attr", self.name) if self.assigns else (self.name,)
+            return list(vector.call(*method, *args, **kwargs))
+        if self.assigns:
+            setattr(owner, self.name, args[0])
+            return [None]
+        found = getattr(owner, self.name)
+        return [copy.deepcopy(found(*args, **kwargs) if callable(found) else found)]
+
+
+def kind_of(env: Any, name: str) -> Kind | None:
+    """None if the env has nothing of that name."""
+    if (owner := _owner(env, name)) is not None:
+        return "method" if callable(getattr(owner, name)) else "value"
+    if isinstance(vector := env.unwrapped, SyncVectorEnv):
+        return kind_of(vector.envs[0], name)
+    if isinstance(vector, AsyncVectorEnv) and all(vector.call("has_wrapper_attr", name)):
+        return "method"  # Its `call` also reads values, and does not say which it did.
+    return None
+
+
+def repeat(calls: Sequence[EnvCall], env: Any, seed: int | None = None) -> None:
+    """For a new env in the place of one that got these calls. Give a `seed` if it has yet to be reset."""
+    try:
+        if calls and seed is not None:
+            env.reset(seed=seed)
+        for call in calls:
+            call.on(env)
+    except Exception:
+        log.warning("A new env raised when the run's calls were made on it again.", exc_info=True)
+
+
+def _owner(env: Any, name: str) -> Any:
+    """The outermost wrapper that has the attribute, or the env itself."""
+    return next((layer for layer in _layers(env) if hasattr(layer, name)), None)
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    yield env
+    while env is not env.unwrapped and hasattr(env, "env"):
+        env = env.env
+        yield env
+
+
+def _pack(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value.copy()
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [_pack(item) for item in value]}
+    if type(value) is dict:
+        return {"dict": [_pack(item) for item in value.items()]}
+    raise ConfigError(
+        f"A checkpoint has to hold the arguments of a call to the envs, and cannot hold a "
+        f"{type(value).__name__}. Use numbers, strings, None and NumPy arrays, in lists, tuples and dicts."
+    )
+
+
+def _unpack(packed: Any) -> Any:
+    if not isinstance(packed, Mapping):
+        return copy.copy(packed)
+    ((kind, items),) = packed.items()
+    return {"list": list, "tuple": tuple, "dict": dict}[kind](map(_unpack, items))
