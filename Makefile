@@ -48,7 +48,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(READY): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[rllib,video]'
+	$(BIN)/pip install -c constraints.txt -e '.[plot,rllib,tune,video]'
 	touch $@
 
 $(READY_FOR_TESTS): pyproject.toml constraints.txt | $(BIN)/pip

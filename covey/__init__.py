@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from covey.api import evaluate, load_policy, resume, start, status, train, verify
     from covey.cluster.observers.events import Report, Result
     from covey.cluster.run import Run
+    from covey.cluster.studies.comparison import Comparison
+    from covey.cluster.studies.sweep import SweepResult
     from covey.cluster.verification import Verification
     from covey.common.errors import CheckpointError, ConfigError, CoveyError, EnvError, TrainingError
     from covey.common.interrupts import Interrupter
     from covey.common.metrics import Metric
+    from covey.experiments import compare, sweep
     from covey.exporting import export, to_rllib
     from covey.learners.dqn.settings import DQN
     from covey.learners.ppo.settings import PPO
@@ -25,6 +28,7 @@ __all__ = [
     "DQN",
     "PPO",
     "CheckpointError",
+    "Comparison",
     "ConfigError",
     "CoveyError",
     "EnvError",
@@ -34,9 +38,11 @@ __all__ = [
     "Report",
     "Result",
     "Run",
+    "SweepResult",
     "TrainedPolicy",
     "TrainingError",
     "Verification",
+    "compare",
     "evaluate",
     "export",
     "fit",
@@ -45,6 +51,7 @@ __all__ = [
     "resume",
     "start",
     "status",
+    "sweep",
     "to_rllib",
     "train",
     "verify",
@@ -60,6 +67,9 @@ _HOMES = {
     "cluster.observers.events": ("Report", "Result"),
     "cluster.run": ("Run",),
     "cluster.verification": ("Verification",),
+    "cluster.studies.comparison": ("Comparison",),
+    "cluster.studies.sweep": ("SweepResult",),
+    "experiments": ("compare", "sweep"),
     "exporting": ("export", "to_rllib"),
     "offline": ("fit", "record"),
     "learners.dqn": ("DQN",),

@@ -17,7 +17,10 @@ from covey.actors.spaces import Spaces
 from covey.cluster.planning.merging import given_settings
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.run import Run, running
-from covey.cluster.rundir.reading import find_policy, open_run, read_status
+from covey.cluster.rundir.reading import find_policy, is_run, open_run
+from covey.cluster.rundir.storage import open_storage
+from covey.cluster.studies.folder import is_sweep
+from covey.cluster.studies.runs import require_runs
 from covey.cluster.verification import Verification, verify_run
 from covey.common import references
 from covey.common.errors import ConfigError, require_extra
@@ -86,6 +89,8 @@ def train(algorithm: AlgorithmLike | None = None, env: EnvLike | None = None, **
 
 def resume(dir: Location, **settings: Any) -> Result:
     """Continue a run. Settings, such as a larger `steps`, win over the saved ones."""
+    if is_sweep(open_storage(dir)):
+        raise ConfigError("That is a sweep. Continue it with covey.sweep(dir=..., resume=True).")
     open_run(dir)
     return train(dir=dir, resume=True, **settings)
 
@@ -104,8 +109,11 @@ def verify(dir: Location, *, from_step: int | None = None, **settings: Any) -> V
 
 
 def status(dir: Location) -> dict[str, Any]:
-    """What `covey status --json` prints."""
-    return read_status(open_run(dir))
+    """What `covey status --json` prints. For a folder, `runs` has each run's status and `dir`."""
+    runs = require_runs(dir)
+    if is_run(open_storage(dir)):
+        return runs[0].status
+    return {"runs": [{"dir": run.dir, **run.status} for run in runs]}
 
 
 def load_policy(

@@ -32,7 +32,7 @@ def preflight(experiment: Experiment) -> None:
     if run.address:
         require_address(run.address)
     demands(run, cluster_has_gpu=False)
-    is_local = run.inline or not (_address(run) or caller_has_ray())
+    is_local = run.inline or not (cluster_address(run) or caller_has_ray())
     require_fits(experiment, on_this_machine=is_local)
     if run.address and caller_has_ray():
         raise ConfigError("Ray is already initialised here, so address cannot apply. Leave it out.")
@@ -53,7 +53,7 @@ def preflight(experiment: Experiment) -> None:
             ) from None
 
 
-def _address(run: RunConfig) -> str | None:
+def cluster_address(run: RunConfig) -> str | None:
     """The cluster to join, if any. A job can drive only the one that it runs on."""
     if run.address == "local":
         return None
@@ -70,7 +70,7 @@ def connect(run: RunConfig, resume_command: str | None = None) -> Runtime:
         worker_variables = fixed_hash_seed()
         if caller_has_ray():
             pass
-        elif address := _address(run):
+        elif address := cluster_address(run):
             stack.enter_context(joined(address))
         else:
             stack.enter_context(_private_ray(run, advice))

@@ -137,6 +137,18 @@ def without_death_notices() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def in_tune_trials(variables: Mapping[str, str]) -> Iterator[None]:
+    """Start each trial's process with these environment variables. Tune has no setting for that."""
+    module, name = "ray.tune.execution.class_cache", "DEFAULT_ENV_VARS"
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_patched(module, name, {**_private(module, name), **variables}))
+        except _CHANGED as error:
+            _note_fallback("set variables in Tune's trials", error)
+        yield
+
+
 def free_resources_by_node() -> list[Mapping[str, float]] | None:
     """None if only the cluster's total can be had, from `ray.available_resources`."""
     try:

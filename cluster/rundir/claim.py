@@ -56,6 +56,12 @@ def claim_existing(storage: Storage, stack: ExitStack) -> Claim:
     return Claim(storage, lock, is_new=False)
 
 
+def claim_folder(storage: Storage, stack: ExitStack) -> Claim:
+    """For a sweep, whose folder holds runs and is none itself."""
+    with _explained(storage):
+        return Claim(storage, _locked(storage, stack), is_new=False)
+
+
 @contextmanager
 def writing_to(storage: Storage, kind: type[CoveyError]) -> Iterator[None]:
     try:

@@ -12,9 +12,11 @@ from covey.common.errors import ConfigError, CoveyError, suggest
 
 COMMANDS = {
     "train": ("training", "train an agent: covey train ppo CartPole-v1"),
-    "resume": ("training", "continue a run from its newest checkpoint"),
+    "resume": ("training", "continue a run from its newest checkpoint, or a sweep"),
+    "sweep": ("experiments", "train many runs side by side, over seeds and settings"),
+    "compare": ("experiments", "score groups of runs over their seeds, and plot their curves"),
     "verify": ("training", "play a stretch of a run again, and compare the bits"),
-    "status": ("inspecting", "show where a run stands"),
+    "status": ("inspecting", "show where a run stands, or list the runs in a folder"),
     "eval": ("policies", "play greedy episodes with a run's policy"),
     "check": ("inspecting", "try an environment in seconds, without Ray"),
     "export": ("policies", "write a run's policy as ONNX or safetensors"),
@@ -34,7 +36,7 @@ _HELP = "\n".join(
         "Exact, fast actor-learner reinforcement learning on Ray.",
         "",
         "commands:",
-        *(f"  {name:8}{summary}" for name, (_, summary) in COMMANDS.items()),
+        *(f"  {name:9}{summary}" for name, (_, summary) in COMMANDS.items()),
         "",
         "`covey COMMAND --help` lists a command's flags, and `covey --version` gives the version.",
     ]

@@ -1,6 +1,7 @@
 """`covey status` and `covey check`."""
 
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,14 @@ from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.check import check_env
 from covey.actors.envs.probe import probe
 from covey.cli.flags import Parser
+from covey.cluster.observers.display import duration, number, short_count
 from covey.cluster.planning.experiment import source_of
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.reading import how_to_go_on, open_run, read_run_config
+from covey.cluster.rundir.storage import open_storage
+from covey.cluster.studies.tables import table
 from covey.common.errors import ConfigError
+from covey.common.locations import split_query
 from covey.learners.registry import BUILT_IN
 
 _ENV_SETTINGS = {"env_args", "wrappers", "action_mask", "action_mask_from"}
@@ -28,14 +33,38 @@ def _print_table(rows: Mapping[str, Any]) -> None:
             print(f"{label:{width}}" + text.replace("\n", "\n" + " " * width))
 
 
+def _listing(statuses: Sequence[Mapping[str, Any]], folder: str) -> str:
+    def row(status: Mapping[str, Any]) -> dict[str, str]:
+        name = split_query(status["dir"])[0].removeprefix(split_query(folder)[0].rstrip("/") + "/")
+        returns = {"return": "train_return", "eval": "eval_return", "best": "best_return"}
+        return {
+            "run": name,
+            "state": status["state"],
+            "steps": f"{short_count(status['steps'])}/{short_count(status['budget'] or 0)}",
+            **{head: number(status[key]) if key in status else "" for head, key in returns.items()},
+            "time": duration(status["wall_time"]) if "wall_time" in status else "",
+        }
+
+    rows = list(map(row, statuses))
+    reasons = [
+        f"{each['run']} {status['state']}: {textwrap.shorten(status['reason'], 200)}"
+        for each, status in zip(rows, statuses, strict=True)
+        if status["state"] == "failed"
+    ]
+    return "\n".join([table(rows, right=("steps", "return", "eval", "best", "time")), *reasons])
+
+
 def run_status(arguments: Sequence[str]) -> int:
     parser = Parser("status", "Show where a run stands, whether it is live, finished or crashed.")
-    parser.add_argument("run", metavar="RUN", help="the run's directory")
+    parser.add_argument("run", metavar="RUN", help="the run's directory, or a folder whose runs to list")
     parser.add_argument("--json", action="store_true", help="print it as JSON")
     given = parser.read(arguments)
     status = api.status(given["run"])
     if "json" in given:
         print(json.dumps(status, indent=2))
+        return 0
+    if "runs" in status:
+        print(_listing(status["runs"], open_storage(given["run"]).location))
         return 0
     is_live = status["state"] == "running"
     measured = ("train_return", "eval_return", *(["steps_per_second"] if is_live else []))
@@ -45,6 +74,10 @@ def run_status(arguments: Sequence[str]) -> int:
             "run": f"{status['algorithm']} on {status['env']}",
             "steps": f"{status['steps']:,} of {status['budget']:,}",
             **{key.replace("_", " "): f"{status[key]:,.2f}" for key in measured if key in status},
+            "best return": f"{status['best_return']:,.2f} at step {status['best_steps']:,}"
+            if "best_return" in status
+            else None,
+            "time spent": duration(status["wall_time"]) if "wall_time" in status else None,
             **{
                 key.replace("_", " "): status[key]
                 for key in ("updates", "episodes", "recoveries", "env_errors")

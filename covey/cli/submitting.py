@@ -5,17 +5,19 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from covey.cli import COMMANDS, training
+from covey.cli.experiments import read_sweep_flags
 from covey.cli.flags import Parser
 from covey.cluster.hosting.job import VANISHING
 from covey.cluster.hosting.placement import demands
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits
 from covey.cluster.planning.training import plan
+from covey.cluster.studies.trials import plan_sweep
 from covey.common import references
 from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
@@ -59,7 +61,7 @@ def run_submit(arguments: Sequence[str]) -> int:
     # Whoever follows the log hears this from the job.
     if (
         "no_wait" in given
-        and command[0] == "train"
+        and command[0] in ("train", "sweep")
         and settings
         and _is_relative(settings.get("dir", "runs"))
     ):
@@ -125,6 +127,11 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
                 "Runs are not uploaded. Name the run as the cluster sees it: by a URI, or an absolute path."
             )
         return _each_checked(given)
+    if name == "sweep" and "--resume" not in arguments:  # A saved sweep has the other settings.
+        settings = training.with_config(read_sweep_flags(arguments))
+        with _explaining_checks():
+            plan_sweep({key: settings[key] for key in settings.keys() - {"resume"}}, is_sent=True)
+        return settings
     if name != "train":
         return {}
     settings = training.with_config(training.peek(training.train_parser(), arguments))
@@ -138,7 +145,7 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
         settings.get("resume") and "algorithm" not in settings
     ):  # The other settings come from a saved run.
         return _each_checked(settings)
-    try:
+    with _explaining_checks():
         given = training.read_flags(
             training.train_parser(), arguments, settings.get("algorithm"), is_new=True
         )
@@ -146,13 +153,19 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
         experiment = plan({key: settings[key] for key in settings.keys() - {"resume"}})
         demands(experiment.run, cluster_has_gpu=False)
         require_fits(experiment, on_this_machine=False)
+    return settings
+
+
+@contextlib.contextmanager
+def _explaining_checks() -> Iterator[None]:
+    try:
+        yield
     except (ImportError, OSError) as error:
         _say(f"Warning: The command cannot be tried here, and goes to the cluster unchecked: {error}.")
     except ConfigError as error:
         raise ConfigError(
             f"{error}\nNothing was submitted. If only this machine lacks it, add --no-check."
         ) from None
-    return settings
 
 
 def _each_checked(given: dict[str, Any]) -> dict[str, Any]:

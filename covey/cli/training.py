@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey import api
+from covey.cli import main
 from covey.cli.flags import Parser, flag_of
 from covey.cluster.planning.merging import given_settings, with_inherited
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.reading import is_run, open_run, read_run_config
 from covey.cluster.rundir.storage import open_storage
+from covey.cluster.studies.folder import is_sweep
 from covey.common.errors import ConfigError
 from covey.learners.algorithm import Algorithm
 from covey.learners.registry import BUILT_IN, find_algorithm
@@ -42,7 +44,7 @@ def resume_parser() -> Parser:
         usage="covey resume RUN [flags]",
         conflict_handler="resolve",
     )
-    parser.add_argument("run", nargs="?", metavar="RUN", help="the run's directory")
+    parser.add_argument("run", nargs="?", metavar="RUN", help="the run's directory, or a sweep's")
     parser.add_argument(
         "--from", dest="from_step", metavar="STEP", help="a checkpoint's step; later ones are given up"
     )
@@ -107,6 +109,10 @@ def run_train(arguments: Sequence[str]) -> int:
 
 def run_resume(arguments: Sequence[str]) -> int:
     first = peek(resume_parser(), arguments)
+    if "run" in first and is_sweep(open_storage(first["run"])):
+        rest = list(arguments)
+        rest.remove(first["run"])
+        return main(["sweep", *rest, "--resume", f"--dir={first['run']}"])
     saved = read_run_config(open_run(first["run"])) if "run" in first else {}
     given = read_flags(resume_parser(), arguments, (saved | first).get("algorithm"), is_new=False)
     api.resume(given.pop("run"), **{"progress": True} | given)  # Quiet is asked of a command, not of a run.

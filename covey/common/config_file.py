@@ -15,7 +15,7 @@ from covey.common.errors import ConfigError
 from covey.common.settings import spell
 
 _BARE_VALUE = re.compile(r"""(\s*[\w"'.-]+\s*=\s*)([\w.+/:~-]+)(\s*(?:#.*)?)""")
-_NONE = {"$python": "None"}
+NONE = {"$python": "None"}
 """TOML has no null."""
 ARGUMENT_TABLES = ("env_args", "eval_env_args")
 
@@ -45,12 +45,12 @@ def parse_config(data: bytes, where: str) -> dict[str, Any]:
     for key, value in _parse_leniently(lines, where).items():
         if spell(key) in settings:
             raise ConfigError(f"{where} sets {spell(key)} twice, in two spellings. Remove one.")
-        if value == _NONE:
+        if value == NONE:
             value = None
-        elif isinstance(value, dict) and spell(key) not in ARGUMENT_TABLES:
+        elif isinstance(value, dict) and spell(key) not in (*ARGUMENT_TABLES, "vary"):
             raise ConfigError(
-                f"{where} has a table [{key}]. Settings stand at the top; only [env_args] and "
-                "[eval_env_args] are tables."
+                f"{where} has a table [{key}]. Settings stand at the top; only [env_args], "
+                "[eval_env_args] and a sweep's [vary] are tables."
             )
         settings[spell(key)] = value
     return settings
@@ -87,5 +87,5 @@ def _as_toml(word: str) -> str:
 
 
 def format_config(settings: Mapping[str, Any]) -> bytes:
-    storable = {name: _NONE if value is None else value for name, value in settings.items() if value != {}}
+    storable = {name: NONE if value is None else value for name, value in settings.items() if value != {}}
     return tomli_w.dumps(storable).encode()

@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
 
-def _number(value: Any) -> Any:
+def read_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {str(value).lower()}")
     if isinstance(value, np.generic):
@@ -31,15 +31,15 @@ def _number(value: Any) -> Any:
     return int(number) if number == number.to_integral_value() else float(number)
 
 
-Count = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[int, BeforeValidator(read_number)]
 """A whole number, however people write it: 1e6, 1_000_000, 500k."""
-Real = Annotated[float, BeforeValidator(_number)]
+Real = Annotated[float, BeforeValidator(read_number)]
 
 
 def parse_count(value: Any, rule: str, least: int = 0) -> int:
     """A whole number, as a setting would take it. `rule` opens the error."""
     try:
-        number = _number(value)
+        number = read_number(value)
         if number >= least and number == int(number):
             return int(number)
     except (TypeError, ValueError, OverflowError):
@@ -145,7 +145,7 @@ class Settings(BaseModel):
 def _only_sets_default(field: FieldInfo, inherited: FieldInfo) -> bool:
     """False if the field has another type, its own limits, or a default that the inherited ones refuse."""
     declared = inherited.rebuild_annotation()
-    if field.metadata or declared == field.annotation or _bare(declared) != field.annotation:
+    if field.metadata or declared == field.annotation or bare(declared) != field.annotation:
         return False
     try:
         TypeAdapter(declared).validate_python(field.default)
@@ -154,14 +154,14 @@ def _only_sets_default(field: FieldInfo, inherited: FieldInfo) -> bool:
     return True
 
 
-def _bare(annotation: Any) -> Any:
+def bare(annotation: Any) -> Any:
     """The type without the limits on it or on its parts."""
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
-        return _bare(parts[0])
+        return bare(parts[0])
     if origin in (typing.Union, types.UnionType):
-        return typing.Union[tuple(map(_bare, parts))]  # noqa: UP007
-    return types.GenericAlias(origin, tuple(map(_bare, parts))) if origin in (tuple, list) else annotation
+        return typing.Union[tuple(map(bare, parts))]  # noqa: UP007
+    return types.GenericAlias(origin, tuple(map(bare, parts))) if origin in (tuple, list) else annotation
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -405,3 +405,17 @@ def test_ctrl_c_leaves_the_job_running_and_a_stop_ends_the_stream(cluster, comma
     status_once(tmp_path / "followed", lambda status: status["steps"])
     cluster.ray(*stop)
     assert "Continue with: covey resume" in ended(process, 143)
+
+
+@SLOW
+@pytest.mark.parametrize("how", ["joined", "submitted"])
+def test_a_sweep_on_the_cluster_runs_the_users_files_and_has_the_local_hash(cluster, command, tmp_path, how):
+    project, study = write_project(tmp_path / "project"), tmp_path / "study"
+    sweep = ["sweep", "ppo", "maze.py:Maze", "--steps", 500, "--eval-every", 0, "--seeds", 1, "--dir", study]
+    if how == "joined":
+        ended(command(*sweep, "--no-inline", "--address", cluster.address, cwd=project))
+    else:
+        ended(command("submit", "--address", cluster.url, "--", *sweep, cwd=project))
+    alone = {"steps": 500, "eval_every": 0, "seed": 1, "inline": True, "dir": tmp_path / "alone", **QUIET}
+    result = covey.train("ppo", f"{project}/maze.py:Maze", **alone)
+    assert covey.status(study / "seed=1")["weights_sha256"] == result.weights_sha256

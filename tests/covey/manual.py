@@ -3,6 +3,7 @@
 import re
 import shlex
 import textwrap
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from covey import api, offline
 from covey.cli import main, submitting
 from covey.cli.flags import Parser
 from covey.cluster.planning.training import plan
+from covey.cluster.studies.trials import plan_sweep
 from covey.common.config_file import parse_config
 from covey.common.settings import parse_count
 from covey.learners.registry import algorithm_name, find_algorithm
@@ -49,7 +51,7 @@ def commands_of(block):
 
 
 def keep_small(monkeypatch):
-    """Commands and snippets alike come through these three functions."""
+    """Commands and snippets alike come through these functions."""
     start, fit, record = api.start, offline.fit, offline.record
 
     def at_most(most, settings, name):
@@ -75,6 +77,18 @@ def keep_small(monkeypatch):
     def small_record(*args, **settings):
         return record(*args, **settings | at_most(EPISODES, settings, "episodes"))
 
+    def small_sweep(supervisor, trials, is_judging):
+        """Only the first trial trains, and without Ray."""
+        for trial in trials:
+            if not supervisor.finished:
+                api.train(**trial.settings, dir=Path(supervisor.location, trial.name), resume=True)
+            supervisor.finished.add(trial.name)
+
+    def without_ray(plan, *_):
+        monkeypatch.setattr("covey.cluster.studies.tuning.Supervisor.run", small_sweep)
+        return nullcontext(plan)
+
+    monkeypatch.setattr("covey.cluster.studies.sweep._hosted", without_ray)
     monkeypatch.setattr(api, "start", small_start)
     monkeypatch.setattr(offline, "fit", small_fit)
     monkeypatch.setattr(offline, "record", small_record)
@@ -102,7 +116,8 @@ def run_snippet(block, names):
         assert block.language == "toml", (
             f"This cannot be run. Give the reason in BLOCKS_NOT_RUN:\n{block.text}"
         )
-        plan({"algorithm": "ppo", "env": "CartPole-v1"} | parse_config(block.text.encode(), "the page"))
+        settings = {"algorithm": "ppo", "env": "CartPole-v1"} | parse_config(block.text.encode(), "the page")
+        (plan_sweep if settings.keys() & {"seeds", "vary"} else plan)(settings)
 
 
 class _Parsed(BaseException):
@@ -139,5 +154,5 @@ def _check_covey(arguments):
         main(arguments)
     if arguments[0] == "submit":
         _check_covey(arguments[arguments.index("--") + 1 :])
-    elif arguments[0] == "train":  # The values too, and the env.
+    elif arguments[0] in ("train", "sweep"):  # The values too, and the env.
         submitting._checked(arguments)

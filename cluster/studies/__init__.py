@@ -1,0 +1,1 @@
+"""Many runs at once: sweeping over settings, and comparing the results."""

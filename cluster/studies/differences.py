@@ -1,0 +1,88 @@
+"""The settings in which runs differ, and those that make no difference to a comparison."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
+from covey.common.settings import plain
+from covey.learners.registry import BUILT_IN
+
+IMMATERIAL = frozenset(
+    {name for name in LEAVE_WEIGHTS_ALONE if not name.startswith("eval_")}
+    - {"steps", "init_from", "prefill", "stop_at_return"}
+    | {"eval_every", "eval_lag", "eval_video"}
+)
+"""Where and how a run is carried out and watched. They change neither what it learns nor how it is judged."""
+
+_OF_THE_TASK = ("env_", "eval_", "wrappers")
+"""How the names of the settings begin that make the same env another task."""
+
+
+def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each key of a table is a setting of its own, as in `env_args.size`."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= (
+            {f"{name}.{key}": item for key, item in value.items()} if type(value) is dict else {name: value}
+        )
+    return flat
+
+
+def unflattened(flat: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, value in flat.items():
+        setting, _, key = name.partition(".")
+        settings[setting] = {**settings.get(setting, {}), key: value} if key else value
+    return settings
+
+
+def material(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that is newer than the run, or did not apply to it, was at its default."""
+    kind = BUILT_IN.get(config["algorithm"])
+    fields = RunConfig.model_fields | (kind.model_fields if kind else {})
+    defaults = plain({name: field.default for name, field in fields.items()})
+    settings = {"algorithm": None, "env": None, **defaults, **config}
+    if settings["anneal_steps"] == settings["steps"]:
+        del settings["anneal_steps"]
+    kept = {name: value for name, value in settings.items() if name not in {*IMMATERIAL, "seed"}}
+    return {name: value for name, value in flattened(kept).items() if value is not None}
+
+
+def identity(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def differing(several: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The names that tell these apart, less the many that merely come with another algorithm or env."""
+
+    def differs(name: str, among_same: Collection[str]) -> bool:
+        seen: dict[str, set[str]] = {}
+        for settings in several:
+            family = identity([settings.get(key) for key in among_same])
+            seen.setdefault(family, set()).add(identity(settings.get(name)))
+        return any(len(values) > 1 for values in seen.values())
+
+    def family_of(name: str) -> tuple[str, ...]:
+        if name in ("algorithm", "env", "data"):
+            return ()
+        return ("env", "data") if name.startswith(_OF_THE_TASK) else ("algorithm", "env", "data")
+
+    names = dict.fromkeys(name for settings in several for name in settings)
+    return [name for name in names if differs(name, family_of(name))]
+
+
+def show(value: Any) -> str:
+    """A setting's value, for a table, a legend or a folder's name."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(show, value))}]"
+    if isinstance(value, dict) and value.keys() in ({"$python"}, {"$path"}):
+        return str(*value.values())
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    if isinstance(value, str) and ".py:" in value:
+        place, _, name = value.partition(".py:")
+        return f"{place.rpartition('/')[2]}.py:{name}"
+    return "-" if value is None else str(value)

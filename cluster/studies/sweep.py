@@ -1,0 +1,233 @@
+"""A sweep from its folder to its result."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from covey.cluster.checkpoints.changes import changes
+from covey.cluster.hosting.connect import cluster_address
+from covey.cluster.hosting.job import is_job, warn_if_vanishing
+from covey.cluster.hosting.joining import joined
+from covey.cluster.hosting.local_ray import caller_has_ray, environment, local_ray
+from covey.cluster.hosting.placement import total
+from covey.cluster.planning.merging import with_inherited
+from covey.cluster.rundir.claim import Claim, claim_folder, require_empty, writing_to
+from covey.cluster.rundir.lock import LOCK
+from covey.cluster.rundir.logs import logging_to
+from covey.cluster.rundir.storage import LocalStorage, Storage, open_storage
+from covey.cluster.schedules.evaluations import RETURN_TAG
+from covey.cluster.studies.comparison import Comparison, compare_runs
+from covey.cluster.studies.differences import IMMATERIAL, flattened
+from covey.cluster.studies.folder import LOG, STOPS, SWEEP, Stops, is_sweep, read_sweep, write_sweep
+from covey.cluster.studies.runs import SavedRun, read_runs
+from covey.cluster.studies.trials import SweepPlan, Trial, plan_sweep, trial_demands
+from covey.common.errors import ConfigError, require_extra
+from covey.common.interrupts import Interrupter, Signals
+from covey.common.locations import as_argument, split_query
+from covey.common.metrics import Metric
+from covey.common.settings import plain
+
+if TYPE_CHECKING:
+    from covey.cluster.studies.tuning import Supervisor
+
+log = logging.getLogger("covey")
+
+_NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
+"""Tune gives each trial a runtime env, so it could not use a process that Ray has started ahead."""
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    dir: str
+    state: Literal["finished", "stopped"]
+    failed: dict[str, str]
+    """The trials that failed, by their folder's name, each with why."""
+    stopped_early: dict[str, str]
+    """Likewise for those that scored poorly."""
+    comparison: Comparison
+
+
+def run_sweep(
+    given: Mapping[str, Any], resume: bool, metrics: Sequence[Metric], interrupter: Interrupter | None
+) -> SweepResult:
+    require_extra("A sweep", "tune", "pandas", "fsspec")
+    if not isinstance(given.get("dir"), str) or not given["dir"]:
+        raise ConfigError("A sweep needs a dir for its runs, as in --dir runs/study.")
+    storage = open_storage(given["dir"])
+    plan = _plan(storage, given, resume, metrics)
+    own, outside = Interrupter(), interrupter or Interrupter()
+    with ExitStack() as stack:
+        signals = Signals(own)
+        stack.enter_context(signals.handled())
+        claim, stops = _open(storage, plan, stack)
+        runs = {os.path.basename(split_query(run.dir)[0]): run for run in read_runs(given["dir"])}
+        finished = {
+            trial.name
+            for trial in plan.trials
+            if trial.name in runs and runs[trial.name].status["state"] == "finished"
+        }
+        failed: dict[str, str] = {}
+        if waiting := _waiting(plan, finished, stops):
+            with _hosted(plan, waiting, _resume_command(storage)) as plan:
+                signals.install()  # Ray has put its own in place.
+                from covey.cluster.studies.tuning import Supervisor
+
+                _announce(plan, storage, len(waiting))
+                location = str(storage.root) if isinstance(storage, LocalStorage) else given["dir"]
+                supervisor = Supervisor(
+                    plan, claim, location, stops, lambda: own.reason or outside.reason, finished=finished
+                )
+                _run_trials(supervisor, runs)
+                failed = supervisor.failed
+        is_done = all(trial.name in failed for trial in _waiting(plan, finished, stops))
+        comparison = compare_runs(read_runs(given["dir"]))
+        result = SweepResult(
+            storage.location, "finished" if is_done else "stopped", failed, stops.early, comparison
+        )
+        _conclude(result, len(finished), plan.host.progress, _resume_command(storage))
+    return result
+
+
+def _run_trials(supervisor: Supervisor, earlier: Mapping[str, SavedRun]) -> None:
+    plan, judged = supervisor.plan, []
+
+    def waiting() -> list[Trial]:
+        return _waiting(plan, supervisor.finished, supervisor.stops)
+
+    if plan.config.stops_early:
+        # Only the first seed is judged. Stopping some seeds of a group would bias its mean.
+        judged = [trial for trial in plan.trials if trial.settings["seed"] == plan.trials[0].settings["seed"]]
+        for trial in judged:
+            if trial.name in earlier:
+                supervisor.judge.verdict(trial, earlier[trial.name].series(RETURN_TAG).items())
+    names = {trial.name for trial in judged}
+    supervisor.run([trial for trial in waiting() if trial.name in names], is_judging=True)
+    supervisor.run([trial for trial in waiting() if trial.name not in names], is_judging=False)
+
+
+def _plan(storage: Storage, given: Mapping[str, Any], resume: bool, metrics: Sequence[Metric]) -> SweepPlan:
+    if not is_sweep(storage):
+        require_empty(storage)
+        if resume and not given.keys() & {"seeds", "vary"}:
+            raise ConfigError(
+                f"{storage.location} holds no sweep to resume. Give the --dir of `covey sweep`."
+            )
+        return plan_sweep(given, metrics)
+    if not resume:
+        raise ConfigError(
+            f"{storage.location} already holds a sweep, and covey never overwrites one. Go on with "
+            f"`{_resume_command(storage)}`, or choose another dir."
+        )
+    saved = read_sweep(storage)
+    if is_job() or caller_has_ray():  # The cluster at hand takes the place of the last one.
+        saved.pop("address", None)
+    plan = plan_sweep(with_inherited(given, saved), metrics)
+    before = flattened(
+        {name: value for name, value in saved.items() if name not in type(plan.config).model_fields}
+    )
+    varied = {"varied": sorted(flattened(saved.get("vary", {})))}, {"varied": sorted(plan.vary)}
+    for change in (changes(*varied) | changes(before, flattened(plan.shared))).values():
+        if change.name not in IMMATERIAL:
+            raise ConfigError(
+                f"Cannot resume: {change}. A sweep can take more seeds, values and trials. For anything "
+                "else, start a new one, and give `covey compare` both."
+            )
+    return plan
+
+
+def _open(storage: Storage, plan: SweepPlan, stack: ExitStack) -> tuple[Claim, Stops]:
+    claim = claim_folder(storage, stack)
+    stops = Stops(Stops.read(storage).early if plan.config.stops_early else {})
+    stack.enter_context(_gone_if_refused(storage))
+    host = {
+        name: getattr(plan.host, name)
+        for name in {"address", "wait_for_resources"} & plan.host.model_fields_set
+    }
+    with writing_to(storage, ConfigError):
+        write_sweep(storage, plain(plan.shared | host | plan.config.values() | {"vary": plan.vary}))
+        stops.write(storage)
+    stack.enter_context(logging_to(storage, LOG, plan.host.progress))
+    warn_if_vanishing(storage)
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+    return claim, stops
+
+
+@contextmanager
+def _gone_if_refused(storage: Storage) -> Iterator[None]:
+    """A sweep that was refused before its first trial leaves room for the corrected command."""
+    is_new = not is_sweep(storage)
+    try:
+        yield
+    except ConfigError:
+        if is_new and storage.is_empty(but={SWEEP, STOPS, LOG, LOCK}):
+            for name in (SWEEP, STOPS, LOG):
+                storage.delete(name)
+        raise
+
+
+def _waiting(plan: SweepPlan, finished: set[str], stops: Stops) -> list[Trial]:
+    """Those that have yet to finish, less every seed of a combination that was stopped early."""
+    poor = {trial.combination for trial in plan.trials if trial.name in stops.early}
+    return [trial for trial in plan.trials if trial.name not in finished and trial.combination not in poor]
+
+
+@contextmanager
+def _hosted(plan: SweepPlan, trials: Sequence[Trial], resume_command: str) -> Iterator[SweepPlan]:
+    """On a Ray. For a private one, the plan that it yields says how many trials run at once."""
+    if caller_has_ray():
+        yield plan
+    elif address := cluster_address(plan.host):
+        with joined(address):
+            yield plan
+    else:
+        needs = [total(trial_demands(trial.run, gpu_share=0)) for trial in trials]
+        most = {name: max(need.get(name, 0) for need in needs) for each in needs for name in each}
+        cpus = max(1, math.ceil(most.get("CPU", 1)))
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        parallel = min(len(trials), plan.config.parallel or max(1, cores // cpus))
+        named = {
+            name: math.ceil(n * parallel) for name, n in most.items() if name not in ("CPU", "GPU", "memory")
+        }
+        crash = f"Error: The sweep was killed, or Ray died and ended it. Continue with: {resume_command}"
+        with environment(_NO_IDLE_WORKERS), local_ray(cpus * parallel, named, crash):
+            yield replace(plan, config=plan.config.replace(parallel=parallel))
+
+
+def _resume_command(storage: Storage) -> str:
+    return shlex.join(["covey", "resume", as_argument(storage.location)])
+
+
+def _announce(plan: SweepPlan, storage: Storage, waiting: int) -> None:
+    runs, parallel = len(plan.trials), plan.config.parallel
+    log.info(
+        "Sweeping %s%s runs%s, in %s",
+        *("" if waiting == runs else f"{waiting} more of ", runs),
+        *(f", {parallel} at a time" if parallel else "", storage.location),
+    )
+
+
+def _conclude(result: SweepResult, finished: int, progress: bool, resume_command: str) -> None:
+    if progress and result.comparison.groups:
+        print(result.comparison, flush=True)
+    counts = {"finished": finished, "stopped early": len(result.stopped_early), "failed": len(result.failed)}
+    tally = ", ".join(f"{count} {what}" for what, count in counts.items() if count or what == "finished")
+    log.info("The sweep has %s. Runs: %s.", result.state, tally)
+    for name, reason in result.failed.items():
+        log.warning("%s failed: %s", name, reason)
+    if result.state == "stopped" or result.failed:
+        log.info(
+            "%s with: %s", "Continue" if result.state == "stopped" else "Try those again", resume_command
+        )
+    else:
+        log.info(
+            "Plot it with: %s",
+            shlex.join(["covey", "compare", as_argument(result.dir), "--plot", "curves.png"]),
+        )

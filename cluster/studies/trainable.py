@@ -1,0 +1,97 @@
+"""A trial as Ray Tune sees it: a process that trains one ordinary run, and reports between rounds."""
+
+import os
+import pickle
+import time
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ray import tune
+
+from covey.cluster.hosting.user_code import UserCode
+from covey.cluster.observers.events import Report
+from covey.cluster.run import running
+from covey.cluster.rundir.storage import open_storage
+from covey.cluster.schedules.evaluations import RETURN_TAG
+from covey.cluster.studies.folder import Stops, is_sweep
+from covey.cluster.studies.runs import below
+from covey.common.errors import ConfigError, CoveyError
+
+REPORT_EVERY = 1.0
+"""Seconds."""
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """What every trial's process gets from the sweep."""
+
+    dir: str
+    cwd: str | None
+    code: UserCode
+    trials: Mapping[int, tuple[str, bytes]]
+    """Each one's name, and its settings and metrics. These can be unpickled only once `code` is installed."""
+
+
+class TrialProcess(tune.Trainable):
+    def setup(self, config: dict[str, Any], shipment: Shipment) -> None:  # type: ignore[override]
+        self._progress = _train(shipment, config["trial"])
+
+    def step(self) -> dict[str, Any]:
+        """An error is a result, so that Tune tries again only if the process is lost."""
+        try:
+            return next(self._progress)
+        except Exception as error:
+            kind = "" if isinstance(error, CoveyError) else f"{type(error).__name__}: "
+            return {"done": True, "state": "failed", "reason": f"{kind}{error}"}
+
+    def cleanup(self) -> None:
+        self._progress.close()
+
+
+def _train(shipment: Shipment, number: int) -> Generator[dict[str, Any], None, None]:
+    if home := os.environ.pop("COVEY_HOME", None):
+        os.environ["HOME"] = home
+    if shipment.cwd and os.path.isdir(shipment.cwd):
+        os.chdir(shipment.cwd)
+    shipment.code.install()
+    storage, (name, pickled) = open_storage(shipment.dir), shipment.trials[number]
+    if not is_sweep(storage):
+        raise ConfigError(
+            f"Its node does not see {storage.location}. Give dir a URI, or a disk that all nodes share."
+        )
+
+    def stop_reason() -> str | None:
+        stops = Stops.read(storage)
+        return stops.early.get(name) or stops.all
+
+    if reason := stop_reason():
+        yield {"done": True, "state": "stopped", "reason": reason}
+        return
+    settings, metrics = pickle.loads(pickled)
+    storage.guard.patience = 60
+    scores: list[tuple[int, Any]] = []
+
+    def note_score(report: Report) -> None:
+        if RETURN_TAG in report.metrics:
+            scores.append((report.steps, report.metrics[RETURN_TAG]))
+
+    def new_scores() -> list[tuple[int, Any]]:
+        return [scores.pop(0) for _ in range(len(scores))]  # The observer's thread may be appending.
+
+    given, due = settings | {"dir": below(shipment.dir, name)}, 0.0
+    with running(given, True, None, [note_score], metrics, None, None) as run:
+        for report in run:
+            if scores or time.monotonic() >= due:
+                yield {"steps": report.steps, "scores": new_scores()}
+                due = time.monotonic() + REPORT_EVERY
+                if reason := stop_reason():
+                    run.stop(reason)
+    result = run.result
+    yield {
+        "done": True,
+        "state": result.state,
+        "reason": result.reason,
+        "steps": result.steps,
+        "scores": new_scores(),
+    }
