@@ -1,6 +1,6 @@
 """An env whose actions mix a choice and an amount: pick a free truck, and load it with the order's weight.
 
-    covey train ppo examples/delivery.py:Delivery --steps 30k --gamma 0
+    covey train ppo examples/delivery.py:Delivery --steps 30k --gamma 0 --initial-std 0.3
 
 The best return is 10.
 """

@@ -104,9 +104,11 @@ def test_probabilities_and_entropies_are_those_of_the_parts_together():
 
 
 def test_it_learns_both_the_choice_and_the_amount(train):
-    result = train("ppo", DELIVERY, steps=12_000, gamma=0, rollout_steps=32, learning_rate=3e-3, seed=1)
+    result = train(
+        "ppo", DELIVERY, steps=12_000, gamma=0, rollout_steps=32, learning_rate=3e-3, initial_std=0.3
+    )
     # The right truck with the best constant load earns 7.5.
-    assert result.env_errors == 0 and covey.evaluate(result.dir, episodes=20).mean_return > 9.2
+    assert result.env_errors == 0 and covey.evaluate(result.dir, episodes=20).mean_return > 9.5
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ CARTPOLE = {"algorithm": "ppo", "env": "CartPole-v1"}
 
 def envs_of(preset):
     ids = ["ALE/Pong-v5" if env == "Atari" else env for env in preset.envs]
-    return [env for env in ids if "/" in env or env in gym.registry]  # Gymnasium has one Taxi or the other.
+    # Gymnasium has one Taxi or the other.
+    return [env for env in ids if not env.startswith("Taxi") or env in gym.registry]
 
 
 @pytest.mark.parametrize(("algorithm", "preset"), SHIPPED)
@@ -33,7 +34,7 @@ def test_a_preset_is_picked_whole_and_is_the_same_on_any_number_of_cores(algorit
         plans = []
         for cores in (1, 64):
             monkeypatch.setattr(os, "sched_getaffinity", lambda pid, cores=cores: range(cores))
-            plans.append(plan({"algorithm": algorithm, "env": env}).stored())
+            plans.append(plan({"algorithm": algorithm, "env": env, "wrappers": preset.env_wrappers}).stored())
         assert plans[0] == plans[1]
         assert plans[0].items() >= (preset.settings | {"preset": preset.name}).items()
 
