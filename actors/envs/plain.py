@@ -267,6 +267,11 @@ class PlainEnvs:
             elif found and index in unsaved and saved.digests is not None:
                 reasons.append(unsaved[index])
             reasons += found
+            if (world := saved.envs[index].reused_world) and episode["episode"]:
+                reasons.append(
+                    f"{world} is a Box2D world that outlives episodes, and earlier ones change how it "
+                    "resolves contacts. Make a new world in reset()"
+                )
             if mismatch and (unverified or found):
                 restarted.append(index)
                 self._begin(index, inputs)

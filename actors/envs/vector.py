@@ -153,6 +153,7 @@ class VectorEnvs:
         if np.shape(reward) != (self.count,):
             raise BadValue("reward", f"has shape {np.shape(reward)}, not ({self.count},)")
         valid = np.logical_not(self._resetting, out=step.valid)
+        terminated, truncated = np.asarray(terminated), np.asarray(truncated)  # They may be tensors.
         ended = np.logical_or(terminated, truncated) & valid
         terminated = np.logical_and(terminated, valid, out=step.terminated)
         np.logical_xor(ended, terminated, out=step.truncated)

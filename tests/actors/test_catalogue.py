@@ -7,7 +7,9 @@ import pytest
 from gymnasium import wrappers
 
 import covey
-from tests.helpers import stopped_at
+from covey.common.state import encode
+from tests.actors.resuming import Case, resume
+from tests.helpers import started
 
 SMALL = {
     "algorithm": "ppo",
@@ -21,12 +23,15 @@ EPISODE = 19
 """So that the stop falls into the third episode."""
 
 
+def straight_and_resumed(fresh, env, **settings):
+    straight = covey.train(**fresh(**settings, **SMALL, env=env, steps=128, checkpoint_every=70))
+    middle = covey.status(straight.dir)["checkpoints"][-2]
+    return straight, covey.resume(straight.dir, env=env, from_step=middle, progress=False)
+
+
 def check(fresh, env, **settings):
-    settings |= SMALL | {"env": env, "steps": 192}
-    straight = covey.train(**fresh(**settings))
-    folder = stopped_at(96, **fresh(**settings)).dir
-    resumed = covey.resume(folder, env=env, progress=False)
-    assert covey.status(folder)["inexact_because"] == []
+    straight, resumed = straight_and_resumed(fresh, env, **settings)
+    assert covey.status(resumed.dir)["inexact_because"] == []
     assert (resumed.weights_sha256, resumed.exact) == (straight.weights_sha256, True)
 
 
@@ -39,16 +44,62 @@ def ids_of(package):
     return [name for name, spec in gym.registry.items() if str(spec.entry_point).startswith(package)]
 
 
-@pytest.mark.parametrize("name", slow_but(["Blackjack-v1"], ids_of("gymnasium.envs.")))
+def need_jax_for(name):
+    if name.lower().startswith(("phys2d/", "tabular/", "jax")):
+        pytest.importorskip("flax")
+
+
+WALKERS = ["BipedalWalker-v3", "BipedalWalkerHardcore-v3"]
+
+
+@pytest.mark.parametrize(
+    "name", slow_but(["Blackjack-v1"], [name for name in ids_of("gymnasium.envs.") if name not in WALKERS])
+)
 def test_gymnasiums_envs(name, fresh):
     if name == "Pusher-v4":
         pytest.skip("Gymnasium offers it only with MuJoCo 2")
+    need_jax_for(name)
     check(fresh, name, env_args={"max_episode_steps": EPISODE}, native_envs=False)
+
+
+@pytest.mark.parametrize("name", slow_but(WALKERS[:1], WALKERS))
+def test_a_box2d_world_that_outlives_episodes_is_exact_only_in_the_first(name):
+    assert resume(name, stops=[9], more=9, count=1, max_episode_steps=60) == (True, [])
+    # Here BipedalWalker-v3 has the saved positions and velocities, and still goes another way.
+    _, reasons = resume(name, stops=[181], more=1, count=1, max_episode_steps=60)
+    assert any("BipedalWalker.world is a Box2D world that outlives" in reason for reason in reasons)
+
+
+class FreshWorld(gym.Wrapper):
+    def reset(self, **arguments):
+        self.unwrapped.world, self.unwrapped.terrain = type(self.unwrapped.world)(), []
+        return super().reset(**arguments)
+
+
+@pytest.mark.slow
+def test_a_new_world_in_each_episode_is_the_way_out():
+    def make():
+        return FreshWorld(gym.make(WALKERS[0], max_episode_steps=60))
+
+    assert resume(make, stops=[121, 60, 62], more=55, count=1) == (True, [])
+
+
+@pytest.mark.slow
+def test_jax_arrays_come_back_and_a_constant_one_is_not_stored(tmp_path):
+    pytest.importorskip("jax")
+    env = Case(
+        "self.table, self.x = jnp.arange(1e5), [jnp.asarray(0.5), jnp.zeros((2, 2), jnp.bfloat16)]",
+        "self.x = [item + n for item in self.x]",
+        module="import jax.numpy as jnp",
+    ).write(tmp_path)
+    assert resume(env) == (True, [])
+    assert len(encode(started(env).get_state())) < 20_000
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in ids_of("gymnasium.") if gym.spec(name).vector_entry_point])
 def test_gymnasiums_vector_envs(name, fresh):
+    need_jax_for(name)
     check(fresh, name, native_envs=True)
 
 
@@ -89,6 +140,8 @@ BOTH = {
     "ResizeObservation": on(IMAGES, (16, 16)),
     "TransformReward": on(PENDULUM, half),
     "ArrayConversion": on(PENDULUM, np, np),
+    "JaxToTorch": on("phys2d/CartPole-v1"),
+    "RecordVideo": on("drawn", "videos", episode_trigger=lambda episode: episode == 2, disable_logger=True),
 }
 SINGLE = BOTH | {
     "AddRenderObservation": on("drawn"),
@@ -115,7 +168,17 @@ VECTOR = BOTH | {
     "VectorizeTransformObservation": on(PENDULUM, wrappers.FlattenObservation),
     "VectorizeTransformReward": on(PENDULUM, wrappers.ClipReward, min_reward=-1),
 }
-LEFT_OUT = {"vector"}
+LEFT_OUT = {"vector", "DictInfoToList"}
+"""A module, and a wrapper that covey refuses, since its info is no dict."""
+
+
+@pytest.fixture
+def wrapper(name, tmp_path, monkeypatch):
+    need_jax_for(name)
+    if name == "RecordVideo":
+        pytest.importorskip("moviepy")
+        monkeypatch.chdir(tmp_path)
+    return name
 
 
 class Drawn(gym.Wrapper):
@@ -140,19 +203,19 @@ def base(name):
 
 
 @pytest.mark.parametrize("name", slow_but(["StickyAction"], sorted(set(wrappers.__all__) - LEFT_OUT)))
-def test_gymnasiums_wrappers(name, fresh):
-    env, arguments, keywords = SINGLE.get(name, on(PENDULUM))
-    check(fresh, lambda: getattr(wrappers, name)(base(env), *arguments, **keywords))
+def test_gymnasiums_wrappers(wrapper, fresh):
+    env, arguments, keywords = SINGLE.get(wrapper, on(PENDULUM))
+    check(fresh, lambda: getattr(wrappers, wrapper)(base(env), *arguments, **keywords))
 
 
 @pytest.mark.parametrize(
     "name", slow_but(["NormalizeReward"], sorted(set(wrappers.vector.__all__) - LEFT_OUT))
 )
-def test_gymnasiums_vector_wrappers(name, fresh):
-    env, arguments, keywords = VECTOR.get(name, on(PENDULUM))
+def test_gymnasiums_vector_wrappers(wrapper, fresh):
+    env, arguments, keywords = VECTOR.get(wrapper, on(PENDULUM))
 
     def make():
-        return getattr(wrappers.vector, name)(
+        return getattr(wrappers.vector, wrapper)(
             gym.vector.SyncVectorEnv([lambda: base(env)] * 2), *arguments, **keywords
         )
 

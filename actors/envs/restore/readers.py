@@ -56,7 +56,12 @@ class Readers:
     def _value(self, value: Any, kind: Kind) -> Any:
         if kind.base is np.generic:
             return (values.describe_dtype(value.dtype), _content(np.asarray(value))), ()
-        return None, values.take_apart(kind.base, value)
+        parts = values.take_apart(kind.base, value)
+        if kind.base is values.JaxArray:
+            if value.nbytes >= LARGE_BYTES:
+                self._walk.note_large(value)
+            return digest_of(parts.pop()), parts
+        return None, parts
 
     def _text(self, value: Any, kind: Kind) -> Any:
         if kind.base in (int, float):

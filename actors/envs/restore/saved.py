@@ -29,6 +29,8 @@ class SavedEnv:
     """Why `root` is None."""
     faults: list[str] = field(default_factory=list)
     """Why no restore can be exact."""
+    reused_world: str | None = None
+    """Names a Box2D world that outlives episodes, so that only the first one can be replayed for sure."""
 
 
 @dataclass

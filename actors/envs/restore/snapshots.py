@@ -138,6 +138,14 @@ class Snapshots:
                     env.hidden = f"{title(label, name)} holds a {what}"
                 elif visibility is Visibility.SIMULATOR:
                     env.simulator = f"{title(label, name)} holds a {what}"
+                    if self._has_first_world(now.members.get(f"{label}.{name}", ()), label):
+                        env.reused_world = title(label, name)
+
+    def _has_first_world(self, members: Sequence[Any], label: str) -> bool:
+        """A Box2D world's past bodies decide the order of its contacts, which Python cannot see."""
+        if title(label).partition(".")[0] == "CarRacing":  # Its only contacts are with sensors.
+            return False
+        return any(type(item).__name__ == "b2World" and id(item) in self.start.addresses for item in members)
 
     def digest(self, state: Any) -> int:
         return Fingerprint([], {"": {"state": state}}, {}, self.scope).digests[SHARED]["state"]

@@ -68,7 +68,6 @@ _READERS: dict[str, Callable[[Any], Reading]] = {
     "pandas.DataFrame": _frame,
     "pandas.Series": _frame,
     "pandas.Index": lambda index: (Visibility.FULL, [np.asarray(index)]),
-    "jaxlib.ArrayImpl": lambda array: (Visibility.FULL, [array.shape, np.asarray(array).tobytes()]),
     "_hashlib.HASH": lambda hasher: (Visibility.FULL, [hasher.digest()]),
     "_blake2.blake2b": lambda hasher: (Visibility.FULL, [hasher.digest()]),
     "_blake2.blake2s": lambda hasher: (Visibility.FULL, [hasher.digest()]),

@@ -147,7 +147,7 @@ def hashing_of(members: Iterable[Any], depth: int = 6) -> Hashing:
             found = Hashing.HASH_SEED
         elif kind.family == "enum":
             found = Hashing.HASH_SEED if cls.__hash__ is enum.Enum.__hash__ else Hashing.VALUE
-        elif cls.__hash__ is object.__hash__:
+        elif cls.__hash__ is object.__hash__ or kind.label.startswith("Box2D."):
             found = Hashing.ADDRESS
         elif not depth or kind.family == "value":
             continue

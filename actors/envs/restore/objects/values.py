@@ -1,4 +1,4 @@
-"""Immutable values of the standard library and NumPy, taken apart into simpler ones and built again."""
+"""Immutable values of the standard library, NumPy and JAX, taken apart into simpler ones and built again."""
 
 import datetime
 import decimal
@@ -6,6 +6,7 @@ import itertools
 import pathlib
 import re
 import struct
+import sys
 import types
 import zoneinfo
 from collections.abc import Callable
@@ -58,7 +59,22 @@ def _make_number(description: Any, data: bytes) -> Any:
     return np.frombuffer(data, dtype).copy()[0] if data else dtype.type()
 
 
+class JaxArray:
+    """Stands for JAX's class, which covey does not import."""
+
+
+def _jax_parts(array: Any) -> list[Any]:
+    return [array.dtype.name, array.shape, array.weak_type, np.asarray(array).tobytes()]
+
+
+def _make_jax_array(dtype: str, shape: tuple[int, ...], is_weak: bool, data: bytes) -> Any:
+    array = np.frombuffer(data, dtype).reshape(shape)
+    # A weak type is that of a Python number.
+    return sys.modules["jax.numpy"].array(array.item() if is_weak and not shape else array)
+
+
 _CODECS: dict[type, _Codec] = {
+    JaxArray: (_jax_parts, _make_jax_array),
     int: (lambda value: [hex(value)], lambda text: int(text, 16)),
     float: (lambda value: [struct.pack("<d", value)], lambda data: struct.unpack("<d", data)[0]),
     complex: _by_attributes(complex, "real", "imag"),
@@ -84,6 +100,8 @@ def codec_of(kind: type) -> type | None:
     """The class whose codec serves `kind`, if it is a value's."""
     if kind in _CODECS:
         return kind
+    if kind.__name__ == "ArrayImpl" and str(kind.__module__).startswith("jax"):
+        return JaxArray
     is_numpys = str(kind.__module__).startswith("numpy")
     return next((base for base in (np.generic, np.dtype) if is_numpys and issubclass(kind, base)), None)
 
