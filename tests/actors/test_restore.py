@@ -121,7 +121,7 @@ def test_the_action_log_is_capped(monkeypatch):
         return Opaque(length=10**9)
 
     monkeypatch.setattr(plain, "MAX_LOGGED_ACTIONS", 10)
-    envs = stepped(endless, 30)
+    envs = stepped(endless, 64)  # The log is trimmed every 32 steps.
     assert len(envs._backend._actions) == 10
     assert "longer than the 10 actions" in restored(envs, recipe_of(endless))[1][0]
 
