@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, S
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from covey.actors.moments import Moments
 from covey.actors.noise import NoiseSource
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
@@ -201,6 +202,10 @@ class Algorithm(Settings):
     def appraise(self, policy: Policy, rollout: Rollout) -> Columns:
         """Under async, the extras from which the adder makes a prioritized replay's first priorities."""
         return {}
+
+    def measure_returns(self, sums: Array) -> Moments | None:
+        """What `normalize_rewards` takes from a rollout, given each step's discounted return so far."""
+        return Moments.of(sums)
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
         """Refuse spaces that this cannot learn in, and fill in settings that depend on the run.

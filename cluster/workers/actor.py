@@ -166,12 +166,11 @@ class ActorWorker:
         moments = {}
         for name in self._policy.normalizers():
             if name == RETURN:
-                values = discounted_so_far(rollout, self._discounted, self._algorithm.gamma)
-            else:
-                values = rollout.inputs[name][:-1]
-            if rollout.steps:
-                measure = Moments.of if name == RETURN else Moments.of_observations
-                moments[name] = measure(values[rollout.valid])
+                sums = discounted_so_far(rollout, self._discounted, self._algorithm.gamma)
+                if rollout.steps and (measured := self._algorithm.measure_returns(sums[rollout.valid])):
+                    moments[name] = measured
+            elif rollout.steps:
+                moments[name] = Moments.of_observations(rollout.inputs[name][:-1][rollout.valid])
         return moments
 
     def snapshot(self) -> tuple[None, ActorState]:

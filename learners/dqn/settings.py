@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from pydantic import Field
 
+from covey.actors.moments import Moments
 from covey.actors.noise import NoiseSource
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from covey.learners.data.dataset import Dataset
     from covey.learners.fitter import Fitter
     from covey.learners.update.updater import Updater
+
+RARE = 0.1
+"""A rollout's rewards are rare if its episodes have earned something at under this share of its steps."""
 
 
 class HeldNoise:
@@ -88,7 +92,7 @@ class DQN(Algorithm):
     warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
     """Steps of random actions before learning starts. They count against the budget."""
     n_step: Annotated[Count, Field(ge=1, le=1_000)] = 5
-    """Rewards summed before a target bootstraps."""
+    """Rewards summed before a target bootstraps. If the observation is one Discrete, the default is 1."""
     double: bool = True
     """Let the online network choose the target's action (Double Q)."""
     dueling: bool = True
@@ -138,9 +142,15 @@ class DQN(Algorithm):
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
         if not isinstance(spaces.action_space, Discrete):
             raise ConfigError(f"DQN needs Discrete actions, and this env has {spaces.action_space}. Use PPO.")
+        derived = {}
         if self.epsilon_steps is None and self.epsilon_schedule != "ladder":
-            return self.replace(epsilon_steps=max(1, anneal_steps // 5))
-        return self
+            derived["epsilon_steps"] = max(1, anneal_steps // 5)
+        # Longer sums charge an action for the random ones after it, and so prefer wrong actions near a
+        # hazard. Among enumerated states, values spread fast enough without them.
+        is_chosen = "n_step" in self.model_fields_set or self.n_step != DQN.model_fields["n_step"].default
+        if isinstance(spaces.observation_space, Discrete) and self.numerics_version > 1 and not is_chosen:
+            derived["n_step"] = 1
+        return self.replace(**derived) if derived else self
 
     def epsilon(self, steps: Array, envs: Array, total_envs: int) -> Array:
         since = np.maximum(0, steps - self.warmup_steps) / (self.epsilon_steps or 1)
@@ -154,6 +164,14 @@ class DQN(Algorithm):
     def noise(self, normal: NoiseSource, envs: Array) -> NoiseSource:
         # One draw decides both whether to explore and how, so holding it leaves epsilon as it is.
         return HeldNoise(normal, np.where(envs % 2, self.epsilon_hold, 1))
+
+    def measure_returns(self, sums: Array) -> Moments | None:
+        # Dividing by the spread of rare rewards magnifies them, and the Huber loss then takes them for
+        # outliers. So their own size stands for the spread, and a rollout without any says nothing.
+        earned = sums[sums != 0]
+        if self.numerics_version == 1 or max(1, len(earned)) >= RARE * len(sums):
+            return Moments.of(sums)
+        return Moments(len(sums), np.zeros(()), np.mean(earned**2)) if len(earned) else None
 
     def replay(self) -> ReplaySpec:
         return ReplaySpec(

@@ -343,3 +343,53 @@ def test_ppo_refuses_a_frame_stack_that_is_none(train):
     with pytest.raises(covey.ConfigError, match="FrameStackObservation"):
         train("ppo", "CartPole-v1", frame_stack=4)
     assert train("ppo", lambda: FrameStackObservation(Coin(), 4), frame_stack=4, steps=1).state == "finished"
+
+
+@pytest.mark.parametrize("size", [1e-4, -1.0, 500.0])
+def test_dqn_divides_rare_rewards_by_their_size(size):
+    normalizer = Normalizer(())
+    for paid in (1, 0, 0, 3):
+        if measured := covey.DQN().measure_returns(np.where(np.arange(128) < paid, size, 0.0)):
+            normalizer.absorb(measured)
+    assert float(normalizer.spread()) == pytest.approx(abs(size))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "paid", "steps"),
+    [
+        (covey.DQN(), 13, 128),
+        (covey.DQN(), 0, 4),
+        (covey.DQN(numerics_version=1), 1, 128),
+        (covey.PPO(), 1, 128),
+    ],
+)
+def test_other_rewards_are_measured_as_they_are(algorithm, paid, steps):
+    sums = (np.arange(steps) < paid) * 1.0
+    assert algorithm.measure_returns(sums) == Moments.of(sums)
+
+
+class ThreeSteps(covey.DQN):
+    n_step: int = 3
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "n_step", "is_magnified"),
+    [
+        (covey.DQN(), "FrozenLake-v1", 1, False),
+        (covey.DQN(n_step=5), "FrozenLake-v1", 5, False),
+        (ThreeSteps(), "FrozenLake-v1", 3, False),
+        (covey.DQN(numerics_version=1), "FrozenLake-v1", 5, True),
+        (covey.DQN(), "CartPole-v1", 5, False),
+    ],
+)
+def test_dqns_defaults_follow_the_env(train, algorithm, env, n_step, is_magnified):
+    policy = train(algorithm, env, preset="off", steps=4_000, warmup_steps=3_900).policy
+    assert policy._file.description.settings["n_step"] == n_step
+    assert (policy._module.reward_scale() < 1) == is_magnified
+
+
+@pytest.mark.slow
+def test_dqns_defaults_solve_frozen_lake(train):
+    policy = train("dqn", "FrozenLake-v1", seed=105).policy
+    assert covey.evaluate(policy, episodes=500).mean_return > 0.7  # The best policy earns 0.74.
+    assert policy.value(0) == pytest.approx(0.542, abs=0.08)  # By value iteration.
