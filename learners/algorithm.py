@@ -21,7 +21,9 @@ from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Encoding
 from covey.common import references
-from covey.common.errors import ConfigError
+from covey.common.errors import ConfigError, suggest
+from covey.common.foreign_names import counterpart, translate
+from covey.common.formats import FORMAT_1_RUN_SETTINGS
 from covey.common.settings import Count, Real, Settings
 from covey.common.state import Array, Columns, State
 from covey.learners.replay.spec import ReplaySpec
@@ -170,6 +172,12 @@ class Algorithm(Settings):
     """1 scales observations, actions and rewards, and runs your own network, as covey 0.1.0 did. Its runs
     and policies keep that."""
 
+    def _check_each(self, settings: Mapping[str, Any]) -> None:
+        for name in settings:
+            if name not in type(self).model_fields:
+                raise _not_its_setting(name, type(self))
+        super()._check_each(settings)
+
     @abstractmethod
     def policy(self, spaces: Spaces) -> Policy: ...
 
@@ -287,6 +295,23 @@ def fit_settings_of(kind: type[Algorithm]) -> type[FitSettings]:
     if kind.fit_settings is None or kind.fitter is Algorithm.fitter:
         raise _no_fitter(kind)
     return kind.fit_settings
+
+
+def _not_its_setting(name: str, kind: type[Algorithm]) -> ConfigError:
+    own = kind.model_fields
+    example = f"covey.train({kind.__name__}(...), env, {{}}=...)"
+    if name in FORMAT_1_RUN_SETTINGS:
+        return ConfigError(
+            f"{name} is a setting of the run, not of {kind.__name__}. It goes to train, as in "
+            f"{example.format(name)}."
+        )
+    known = {*own, *FORMAT_1_RUN_SETTINGS}
+    hint, meant = translate(name, known) or suggest(name, own), counterpart(name, known)
+    if meant and meant.setting in FORMAT_1_RUN_SETTINGS:
+        hint += f" It goes to train, as in {example.format(meant.setting)}."
+    elif not meant:  # This layer does not know the newer settings of a run.
+        hint += " A setting of the run goes to train."
+    return ConfigError(f"There is no setting '{name}' in {kind.__name__}.{hint}")
 
 
 def _no_fitter(kind: type[Algorithm]) -> ConfigError:

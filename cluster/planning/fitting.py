@@ -16,6 +16,7 @@ from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.storage import lasting_name
 from covey.common import references
 from covey.common.errors import ConfigError
+from covey.common.foreign_names import translate
 from covey.common.formats import fit_data, is_fit
 from covey.common.settings import Settings, plain
 from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settings_of
@@ -107,7 +108,8 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     }
     for name, reason in refusals(kind).items():
         if settings.get(name) is not None:
-            raise ConfigError(f"{name} {reason}. Leave it out.")
+            fix = translate(name, kind.model_fields, only_known=True) or " Leave it out."
+            raise ConfigError(f"{name} {reason}.{fix}")
     fitting = fit_settings_of(kind)
     require_applicable(settings, kind, [*RUN_SETTINGS, *fitting.model_fields])
     algorithm, own = build(kind, settings, given), build(fitting, settings, given)

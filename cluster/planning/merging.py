@@ -23,6 +23,7 @@ from covey.cluster.rundir.user_files import relocated
 from covey.common import references
 from covey.common.config_file import ARGUMENT_TABLES, read_config
 from covey.common.errors import ConfigError
+from covey.common.foreign_names import translate
 from covey.common.formats import FORMAT_1_RUN_SETTINGS
 from covey.common.locations import Location
 from covey.common.settings import Settings, require_known
@@ -106,7 +107,8 @@ def require_applicable(settings: Mapping[str, Any], kind: type[Algorithm], known
     known = [*known, *kind.model_fields]
     for name in settings:
         if name not in known and name in built_in_names():
-            raise ConfigError(f"{name} is not a setting of {kind.__name__}. Leave it out.")
+            fix = translate(name, known, only_known=True) or " Leave it out."
+            raise ConfigError(f"{name} is not a setting of {kind.__name__}.{fix}")
     require_known(settings, known)
 
 

@@ -12,7 +12,8 @@ from typing import Any, Literal, NoReturn
 
 from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
-from covey.common.settings import Settings
+from covey.common.foreign_names import translate
+from covey.common.settings import Settings, spell
 
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
 
@@ -54,14 +55,20 @@ class Parser(argparse.ArgumentParser):
         """The flags that were given. `elsewhere` explains flags that exist, but not here."""
         words = [_dashed(word) for word in arguments]
         for flag in self._unknown(words):
-            explained = (elsewhere or {}).get(flag.replace("--no-", "--"))
-            raise ConfigError(
-                explained or f"There is no flag {flag}.{suggest(flag, self._option_string_actions)}"
-            )
+            raise ConfigError(self._explain(flag, elsewhere or {}))
         given = vars(self.parse_intermixed_args(words))
         for name in given.keys() & self._tables:
             given[name] = dict(_env_argument(pair, REPEATED[name][0]) for pair in given[name])
         return given
+
+    def _explain(self, flag: str, elsewhere: Mapping[str, str]) -> str:
+        switched_on, flags = flag.replace("--no-", "--"), self._option_string_actions
+        name, known = spell(switched_on[2:]), {spell(one[2:]) for one in flags}
+        explained = elsewhere.get(switched_on)
+        hint = translate(name, known, flag_of, only_known=explained is not None)
+        if explained and not hint:
+            return explained
+        return f"There is no flag {flag}{' here' if explained else ''}.{hint or suggest(flag, flags)}"
 
     def skim(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The flags that are known so far. An unknown one is taken to have a value, and is passed over."""

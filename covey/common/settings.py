@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, Valida
 from pydantic.fields import FieldInfo
 
 from covey.common.errors import ConfigError, suggest
+from covey.common.foreign_names import translate
 
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
@@ -61,7 +62,7 @@ def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for key in keys:
         if key not in known:
-            raise ConfigError(f"There is no setting '{key}'.{suggest(key, known)}")
+            raise ConfigError(f"There is no setting '{key}'.{translate(key, known) or suggest(key, known)}")
 
 
 class Settings(BaseModel):
