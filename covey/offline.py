@@ -102,9 +102,9 @@ def fit(
 
     Args:
         algorithm: Such as `covey.PPO(gamma=0.98)` or "dqn". None if `config` names it.
-        data: A Parquet file, a folder of them, a list of either, or a list of trajectories. None if
-            `config` names it.
-        env: Only asked for its spaces. Give it, or the two spaces, unless `record` wrote the data.
+        data: A Parquet file, a folder of them, "minari:ID", a list of such, or a list of trajectories.
+            None if `config` names it.
+        env: Only asked for its spaces. Give it, or the two spaces, unless `record` or Minari wrote the data.
         config: A TOML file of settings. Keywords win over it.
         observers: They get a `Report` for each epoch, whose `steps` is the epoch's number.
         interrupter: A handle by which another thread can stop the fit.

@@ -9,6 +9,7 @@ from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
+from covey.cluster.planning.data_setting import stored_prefill
 from covey.cluster.planning.merging import run_values
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sources import Sources
@@ -75,7 +76,10 @@ def source_of(env: Any, run: RunConfig) -> EnvSource:
 def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
     values = run_values(run.values() | _stored_env_settings(run), type(algorithm))
     values.pop("dir", None)  # A run can be moved, and a URI can hold a password.
-    values |= {name: lasting_name(str(values[name])) for name in ("init_from", "prefill") if name in values}
+    if "init_from" in values:
+        values["init_from"] = lasting_name(values["init_from"])
+    if "prefill" in values:
+        values["prefill"] = stored_prefill(values["prefill"])
     return plain(values)
 
 

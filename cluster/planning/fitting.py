@@ -10,10 +10,10 @@ from gymnasium import Space
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.probe import probe
 from covey.actors.spaces import Spaces
+from covey.cluster.planning.data_setting import stored_path
 from covey.cluster.planning.experiment import source_of, stored_run_settings
 from covey.cluster.planning.merging import build, require_applicable, run_values
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.rundir.storage import lasting_name
 from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.foreign_names import translate
@@ -22,7 +22,7 @@ from covey.common.settings import Settings, plain
 from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settings_of
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset
-from covey.learners.data.reading import Data, describe, header
+from covey.learners.data.reading import Data, column_names, describe, recordings_in
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
 RUN_SETTINGS = (
@@ -77,7 +77,7 @@ def _stored_data(data: Data) -> str | list[str]:
     items = [data] if isinstance(data, str | os.PathLike) else data
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return describe(data)
-    paths = [lasting_name(os.fspath(item)) for item in items]
+    paths = [stored_path(os.fspath(item)) for item in items]
     return paths[0] if len(paths) == 1 and ", " not in paths[0] else paths
 
 
@@ -119,7 +119,7 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
 
     spaces, reference, env_args, is_atari = _task(data, env, pair, run)
     if env is None and not pair:  # The policy is for the recording's env, as that was wrapped.
-        recording = header(data)[1][0]
+        recording = recordings_in(data)[0]
         origin = recording.action_mask_from if spaces.masked else None
         run = run.replace(wrappers=recording.wrappers, **({"action_mask_from": origin} if origin else {}))
     clip_rewards = is_atari if run.clip_rewards is None else run.clip_rewards
@@ -153,7 +153,7 @@ def _task(data: Data, env: Any, pair: list[Any], run: RunConfig) -> tuple[Spaces
     """The spaces, the env that the policy is for with its arguments, and whether that is Atari."""
     if pair and (env is not None or len(pair) != 2 or not all(isinstance(space, Space) for space in pair)):
         raise ConfigError("Give either env, or both observation_space and action_space as Gymnasium spaces.")
-    columns, recordings = header(data)
+    columns = column_names(data)
     if env is not None:
         source = source_of(env, run)
         spaces = probe(source, action_mask=run.action_mask, frame_stack=run.frame_stack).spaces
@@ -164,7 +164,7 @@ def _task(data: Data, env: Any, pair: list[Any], run: RunConfig) -> tuple[Spaces
     masked = run.action_mask and schema.MASKS in columns
     if pair:
         return Spaces(pair[0], pair[1], masked, run.frame_stack or 1), NO_ENV, {}, False
-    if not recordings:
+    if not (recordings := recordings_in(data)):
         raise ConfigError(
             f"There is no record of the spaces in {describe(data)}. Name an env that has them with --env, "
             "or in Python pass observation_space= and action_space=."

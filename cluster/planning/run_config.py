@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from covey.cluster.planning.data_setting import as_prefill
 from covey.cluster.planning.schedule_rules import RULES, ScheduleRules
 from covey.common.settings import Count, Real, Settings
 
@@ -60,8 +61,9 @@ class RunConfig(Settings):
     """Shipped settings that take the defaults' place: auto for the env's own, off, or a preset's name."""
     init_from: str | None = None
     """A run or policy file whose weights to start from. It also gives the algorithm, env and network."""
-    prefill: str | None = None
-    """Parquet episodes to load into the replay before the first step."""
+    prefill: Annotated[Any, BeforeValidator(as_prefill)] = None
+    """Episodes to load into the replay before the first step: any data that a fit takes. As a flag:
+    --prefill DATA, once for each."""
 
     env_args: dict[str, Any] = Field(default={})
     """Keyword arguments for the env. As a flag: --env-arg KEY=VALUE, once for each."""

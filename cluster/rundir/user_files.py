@@ -20,9 +20,8 @@ def remember_paths(storage: Storage, config: Mapping[str, Any]) -> None:
     if not isinstance(storage, LocalStorage):
         return
     known = _read(storage)
-    files = {
-        place: _file_of(place) for place in (*references.places_in(config), *_locations(config).values())
-    }
+    locations = [place for places in _locations(config).values() for place in places]
+    files = {place: _file_of(place) for place in (*references.places_in(config), *locations)}
     paths = known | {
         place: {"absolute": str(file), "relative": os.path.relpath(file, storage.root.resolve())}
         for place, file in files.items()
@@ -44,12 +43,17 @@ def relocated(storage: Storage, settings: Mapping[str, Any]) -> dict[str, Any]:
         beside = (root / paths[place]["relative"]).resolve()
         return str(beside) if str(beside) != paths[place]["absolute"] and beside.exists() else place
 
-    moved = {key: now(place) for key, place in _locations(settings).items()}
+    moved = {
+        key: now(settings[key]) if isinstance(settings[key], str) else list(map(now, places))
+        for key, places in _locations(settings).items()
+    }
     return references.with_places(settings, now) | moved
 
 
-def _locations(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {key: settings[key] for key in _LOCATIONS if isinstance(settings.get(key), str)}
+def _locations(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    values: dict[str, Any] = {key: settings.get(key) for key in _LOCATIONS}
+    listed = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
+    return {key: places for key, places in listed.items() if all(isinstance(one, str) for one in places)}
 
 
 def _file_of(place: str) -> Path | None:

@@ -6,6 +6,7 @@ import logging
 import numpy as np
 
 from covey.actors.moments import Moments
+from covey.cluster.planning.data_setting import data_of
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.workers.fleet import Fleet
@@ -29,7 +30,6 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[st
     from covey.learners.data.schema import rows_per_batch
 
     run, envs = experiment.run, np.arange(experiment.run.total_envs)
-    assert run.prefill is not None
     homes = shard_of(envs, run.total_envs, len(fleet.shards))
     streams = [itertools.cycle(envs[homes == shard.index].tolist()) for shard in fleet.shards]
     adders: dict[int, object] = {}
@@ -37,7 +37,7 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[st
     statistics = Statistics(experiment.spaces, experiment.algorithm)
     # Pieces that are small beside a shard fill the shards evenly.
     size = min(rows_per_batch(experiment.spaces), max(32, min(counters.shard_capacities) // 16))
-    for rollout in read_rollouts(run.prefill, experiment.spaces, size):
+    for rollout in read_rollouts(data_of(run.prefill), experiment.spaces, size):
         shard = int(np.argmin(loaded / counters.shard_capacities))
         if (env := next(streams[shard])) not in adders:
             adders[env] = experiment.algorithm.adder(experiment.spaces, np.array([RECORDED * MAX_ENVS + env]))

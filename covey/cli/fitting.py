@@ -19,8 +19,10 @@ def _fit_parser() -> Parser:
         conflict_handler="resolve",
     )
     parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help=" or ".join(BUILT_IN))
-    parser.add_argument("data", nargs="*", metavar="DATA", help="Parquet files, or folders of them")
-    parser.add_argument("--env", help="it is only asked for its spaces; default: those in covey's recording")
+    parser.add_argument(
+        "data", nargs="*", metavar="DATA", help="Parquet files, folders of them, or minari:ID"
+    )
+    parser.add_argument("--env", help="it is only asked for its spaces; default: those in the recording")
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags win over it")
     return parser
 

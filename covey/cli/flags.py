@@ -30,6 +30,7 @@ REPEATED = {
         'a wrapper, innermost first: module:Name, file.py:Name, or as in "FrameStackObservation(4)"',
     ),
     "info_metrics": ("--info-metric", "KEY", "an entry of an episode's last info to report"),
+    "prefill": ("--prefill", "DATA", "episodes for the replay: a Parquet file or folder, or minari:ID"),
 }
 """By setting: its flag, what that takes, and its help."""
 
@@ -86,7 +87,8 @@ class Parser(argparse.ArgumentParser):
         flag, metavar, text = REPEATED[name]
         group = group or self
         # A user's algorithm may have a setting such as `wrapper`, which keeps its flag.
-        flags = [one for one in (flag, flag_of(name)) if one not in self._option_string_actions]
+        names = dict.fromkeys((flag, flag_of(name)))
+        flags = [one for one in names if one not in self._option_string_actions]
         group.add_argument(*flags, dest=name, action="append", metavar=metavar, help=f"{text}; once for each")
         if name in ARGUMENT_TABLES:
             self._tables.add(name)

@@ -46,7 +46,7 @@ class Dataset:
             self.unlogged += rollout.steps if logged is None else int(np.isnan(logged).sum())
             statistics.add(rollout)
         self.moments = statistics.moments
-        self._lacks_next_masks = spaces.masked and schema.NEW_MASKS not in reading.header(data)[0]
+        self._lacks_next_masks = spaces.masked and schema.NEW_MASKS not in reading.column_names(data)
 
     def windows(self, most: int | None = None) -> Iterator[Rollout]:
         """All of the data in order, as rollouts [steps, 1] of equal size, each of `most` steps or fewer."""

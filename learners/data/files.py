@@ -22,6 +22,7 @@ from covey.learners.data.encoding import require
 from covey.learners.data.validation import NOT_NUMBERS, field_name, require_columns
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def locate(location: Location) -> tuple[Any, str]:
@@ -48,21 +49,35 @@ class File:
         except (pa.ArrowException, OSError) as error:
             raise ConfigError(f"Cannot read {self.where} as Parquet: {error}") from None
 
-    def header(self) -> tuple[list[str], schema.Recording | None]:
-        """The names of the columns, none if there are no rows, and covey's metadata if it has any."""
+    @property
+    def _partition(self) -> str | None:
+        """The episode that a folder's name gives, as in `eps_id=7/part-0.parquet`."""
+        found = re.findall(rf"/{schema.EPISODE}=([^/]+)(?=/)", self.path)
+        return found[-1] if found else None
+
+    def columns(self) -> list[str]:
+        """Empty if there are no rows."""
         with self._opened() as file:
-            names = file.schema_arrow.names if file.metadata.num_rows else []
-            return names, schema.Recording.from_metadata(file.schema_arrow.metadata, self.where)
+            return list(file.schema_arrow.names) if file.metadata.num_rows else []
+
+    def recording(self) -> schema.Recording | None:
+        with self._opened() as file:
+            return schema.Recording.from_metadata(file.schema_arrow.metadata, self.where)
 
     def batches(self, size: int) -> Iterator["ArrowRows"]:
-        names, _ = self.header()
+        self.recording()  # It refuses a newer format.
+        names = self.columns()
         if not names:
             return
-        require_columns(names, schema.REQUIRED, self.where)
+        episode = None if schema.EPISODE in names else self._partition
+        require_columns([*names, schema.EPISODE] if episode else names, schema.REQUIRED, self.where)
         wanted = [name for name in schema.COLUMNS if name in names]
         first_row = 0
         with self._opened() as file:
             for rows in file.iter_batches(size, columns=wanted, use_threads=False):
+                if episode:
+                    value = None if episode == _NULL_PARTITION else episode
+                    rows = rows.append_column(schema.EPISODE, pa.array([value] * len(rows), pa.string()))
                 if len(rows):
                     yield ArrowRows(rows, self.where, first_row)
                 first_row += len(rows)
@@ -76,7 +91,8 @@ def files_at(location: Location) -> list[File]:
         if kind == fs.FileType.File:
             return [File(filesystem, path, shown)]
         if kind == fs.FileType.NotFound:
-            raise ConfigError(f"There is no file or folder {shown}.")
+            hint = f" For a Minari dataset, give {schema.MINARI}{shown}." * bool(re.search(r"-v\d+$", shown))
+            raise ConfigError(f"There is no file or folder {shown}.{hint}")
         found = filesystem.get_file_info(fs.FileSelector(path, recursive=True))
     except OSError as error:
         raise ConfigError(f"Cannot read {shown}: {error}") from None
@@ -114,6 +130,8 @@ class ArrowRows:
             lengths.append(math.prod(rest if is_innermost else rest[:1]))  # Any inner axes may be flat.
             require(found == lengths[-1], field, f"must have shape {shape}, and has a list of length", found)
             values = self._plain(values.flatten(), field)
+        if pa.types.is_decimal(values.type):
+            values = values.cast(pa.float64())
         if not (
             pa.types.is_integer(values.type) or pa.types.is_floating(values.type) or values.type == "bool"
         ):

@@ -13,12 +13,13 @@ from covey.common.locations import without_password
 from covey.common.state import Array, Columns, concatenate, take
 from covey.learners.data import schema
 from covey.learners.data.files import File, files_at
+from covey.learners.data.minari_datasets import MinariData, minari_at
 from covey.learners.data.schema import NEXT
 from covey.learners.data.trajectories import columns_of, trajectory_batches
 from covey.learners.data.validation import Rows, transitions
 
 Data = str | os.PathLike[str] | Sequence[Any]
-"""A Parquet file, a folder of them, a list of either, or a list of trajectories."""
+"""A Parquet file, a folder of them, a Minari dataset, a list of such, or a list of trajectories."""
 
 
 def read_rollouts(data: Data, spaces: Spaces, size: int | None = None) -> Iterator[Rollout]:
@@ -44,16 +45,20 @@ def describe(data: Data) -> str:
     return "the trajectories" if paths is None else ", ".join(map(without_password, paths))
 
 
-def header(data: Data) -> tuple[set[str], list[schema.Recording]]:
-    """The columns that any part of the data has, and the metadata of the parts that covey recorded."""
+def column_names(data: Data) -> set[str]:
+    """The columns that any part of the data has."""
     if (paths := _paths(data)) is None:
         parts = (
             columns_of(trajectory, f"trajectory {index}")
             for index, trajectory in enumerate(cast(Sequence[Any], data))
         )
-        return {name for columns in parts for name in columns}, []
-    headers = [file.header() for file in _files(paths)]
-    return {name for names, _ in headers for name in names}, [found for _, found in headers if found]
+        return {name for columns in parts for name in columns}
+    return {name for part in _parts(paths) for name in part.columns()}
+
+
+def recordings_in(data: Data) -> list[schema.Recording]:
+    """The spaces and env of each part that has a record of them."""
+    return [found for part in _parts(_paths(data) or ()) if (found := part.recording())]
 
 
 def _paths(data: Data) -> list[Any] | None:
@@ -62,14 +67,17 @@ def _paths(data: Data) -> list[Any] | None:
     if not isinstance(data, Sequence):  # An iterator would be spent after one epoch.
         hint = " Put a single trajectory in a list." if isinstance(data, Mapping) else ""
         raise ConfigError(
-            "The data must be a Parquet file, a folder of them, or a list of trajectories, "
+            "The data must be a Parquet file, a folder of them, minari:ID, or a list of trajectories, "
             f"not a {type(data).__name__}.{hint}"
         )
     return list(data) if data and all(isinstance(item, str | os.PathLike) for item in data) else None
 
 
-def _files(paths: Iterable[Any]) -> list[File]:
-    return [file for path in paths for file in files_at(path)]
+def _parts(paths: Iterable[Any]) -> list[File | MinariData]:
+    parts: list[File | MinariData] = []
+    for path in paths:
+        parts += [dataset] if (dataset := minari_at(path)) else files_at(path)
+    return parts
 
 
 def _batches(data: Data, size: int) -> Iterator[Rows]:
@@ -77,8 +85,8 @@ def _batches(data: Data, size: int) -> Iterator[Rows]:
         for index, trajectory in enumerate(cast(Sequence[Any], data)):
             yield from trajectory_batches(trajectory, index, size)
     else:
-        for file in _files(paths):
-            yield from file.batches(size)
+        for part in _parts(paths):
+            yield from part.batches(size)
 
 
 def _windows(pieces: Iterable[Columns], size: int) -> Iterator[Columns]:

@@ -12,6 +12,8 @@ from covey.common.formats import NEWEST, Stored, parse_stored
 
 FORMAT = NEWEST["recording"]
 METADATA_KEY = b"covey"
+MINARI = "minari:"
+"""Before the id of a Minari dataset."""
 
 OBS, NEW_OBS, ACTIONS, REWARDS = "obs", "new_obs", "actions", "rewards"
 TERMINATEDS, TRUNCATEDS, EPISODE = "terminateds", "truncateds", "eps_id"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,8 @@ def _leaf(value: Any, path: tuple[Any, ...], shape: tuple[int, ...], field: str,
         raise BadValue(field, "is missing", row) from None
     except ValueError:
         raise BadValue(field, f"is ragged, and must have shape {shape}", row) from None
+    if leaf.dtype.kind == "O" and all(isinstance(item, Decimal) for item in leaf.flat):
+        leaf = leaf.astype(np.float64)
     if leaf.dtype.kind in "SU":
         raise BadValue(field, NOT_NUMBERS, row)
     if leaf.dtype.kind not in "biuf":

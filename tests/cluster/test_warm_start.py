@@ -87,3 +87,26 @@ def test_prefill_is_refused_without_a_replay_or_a_file(train):
         train("ppo", "CartPole-v1", prefill="data.parquet")
     with pytest.raises(covey.ConfigError, match=r"nowhere\.parquet"):
         train("dqn", "CartPole-v1", prefill="nowhere.parquet")
+
+
+def test_prefill_takes_the_lists_that_a_fit_takes(train, tmp_path):
+    project, paths = tmp_path / "project", [tmp_path / "project" / f"{name}.parquet" for name in "ab"]
+    teacher = train("dqn", "CartPole-v1", steps=1).policy
+    project.mkdir()
+    for seed, path in enumerate(paths):
+        covey.record(teacher, path, episodes=3, seed=seed, epsilon=1)
+    settings = {"algorithm": "dqn", "env": "CartPole-v1", "steps": 200, "warmup_steps": 50, "preset": "off"}
+    settings |= {"samples_per_insert": 2}
+    listed = train(**settings, prefill=paths, dir=project / "run")
+    assert listed.weights_sha256 != train(**settings, prefill=paths[:1]).weights_sha256
+    trajectories = [pq.read_table(path).to_pylist() for path in paths]
+    in_memory = train(**settings, prefill=trajectories)
+    assert in_memory.weights_sha256 == listed.weights_sha256
+
+    assert covey.verify(project.rename(tmp_path / "moved") / "run", from_step=0)
+    assert covey.verify(in_memory.dir, from_step=0, prefill=trajectories)
+    with pytest.raises(covey.ConfigError, match="Pass them again as prefill="):
+        covey.verify(in_memory.dir, from_step=0)
+    assert covey.resume(in_memory.dir, steps=400).exact
+    with pytest.raises(covey.ConfigError, match="must be a path, a list of paths, or a list of trajectories"):
+        train(**settings, prefill=iter(trajectories))

@@ -69,6 +69,8 @@ def keep_small(monkeypatch):
         return start(*args, **settings | {"inline": True, "compile": False})
 
     def small_fit(algorithm, data, *args, **settings):
+        if algorithm is None:  # The config of a fit that was small already.
+            return fit(algorithm, data, *args, **settings)
         kind = find_algorithm(algorithm) if isinstance(algorithm, str) else type(algorithm)
         for name in ("epochs", "clone_epochs") if algorithm_name(kind) == "ppo" else ("epochs",):
             settings |= at_most(EPOCHS, settings, name)

@@ -2,6 +2,7 @@ import base64
 import json
 import pickle
 import tracemalloc
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -255,3 +256,20 @@ def test_memory_does_not_grow_with_one_long_episode_in_one_row_group(tmp_path):
 def test_the_reader_needs_neither_torch_nor_ray():
     script = "import sys, covey.learners.data.reading; print(sorted({'torch', 'ray'} & set(sys.modules)))"
     assert finish(launch("-c", script)).strip() == "[]"
+
+
+def test_a_folder_partitioned_by_episode_and_decimal_rewards_are_read(tmp_path):
+    steps = steps_of([2] * 12, "no flag")
+    for step in steps:  # Only the episode tells where one ends.
+        step["obs"] = step["new_obs"] = [0.0, 0.0]
+    decimal = [step | {"rewards": Decimal(step["rewards"]) / 4} for step in steps]
+    expected = everything([[step | {"rewards": step["rewards"] / 4} for step in steps]])
+    parquet.write_to_dataset(pa.Table.from_pylist(decimal), tmp_path / "arrow", ["eps_id"])
+    pl.DataFrame(decimal).write_parquet(tmp_path / "polars", partition_by="eps_id")
+    assert expected["truncated"].tolist() == [False, True] * 12
+    for data in (tmp_path / "arrow", tmp_path / "polars", [decimal]):
+        np.testing.assert_equal(everything(data), expected)
+    decimal[0]["eps_id"] = None
+    parquet.write_to_dataset(pa.Table.from_pylist(decimal), tmp_path / "null", ["eps_id"])
+    with pytest.raises(ConfigError, match="column 'eps_id' is null"):
+        everything(tmp_path / "null")
