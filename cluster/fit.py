@@ -10,6 +10,7 @@ import numpy as np
 from covey.cluster.lifecycle import RunContext, lifecycle, open_log
 from covey.cluster.observers.display import duration, number
 from covey.cluster.observers.events import Observer, Report, Result
+from covey.cluster.observers.trackers.tracker import require_trackers
 from covey.cluster.planning.experiment import policy_file
 from covey.cluster.planning.fitting import FitPlan
 from covey.cluster.rundir.claim import claim_new
@@ -32,6 +33,7 @@ MAX_LINES = 15
 
 
 def run_fit(plan: FitPlan, observers: Sequence[Observer], interrupter: Interrupter | None) -> Result:
+    require_trackers(plan.run.track)
     run, algorithm, device = plan.run, plan.algorithm, open_device(plan.run.device)
     globals_ = Globals(derive_seed(run.seed, "learner"), run.learner_threads or 1)
     with globals_.active():

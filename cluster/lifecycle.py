@@ -14,6 +14,7 @@ from covey.cluster.observers.hub import Hub, file_observers
 from covey.cluster.observers.metrics_file import read_reports
 from covey.cluster.observers.reporter import Reporter
 from covey.cluster.observers.run_status import RunStatus
+from covey.cluster.observers.trackers.tracker import Tracker
 from covey.cluster.planning.experiment import Plan
 from covey.cluster.rundir.claim import Claim
 from covey.cluster.rundir.logs import logging_to
@@ -82,7 +83,9 @@ def lifecycle(
     with (signals := Signals(own)).handled():
         earlier, reports = read_written_status(storage), read_reports(storage)
         status = RunStatus(saved, earlier, reports)
-        hub = Hub([*file_observers(storage, tensorboard and plan.run.tensorboard), *observers], own.stop)
+        files = file_observers(storage, tensorboard and plan.run.tensorboard)
+        trackers = [Tracker(name, storage, reports) for name in dict.fromkeys(plan.run.track)]
+        hub = Hub([*files, *trackers, *observers], own.stop)
         status_file = StatusFile(storage, status.to_json)
         context = RunContext(
             plan=plan,

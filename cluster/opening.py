@@ -13,6 +13,7 @@ from covey.cluster.hosting.connect import preflight
 from covey.cluster.hosting.job import is_job, warn_if_vanishing
 from covey.cluster.hosting.local_ray import caller_has_ray
 from covey.cluster.lifecycle import open_log
+from covey.cluster.observers.trackers.tracker import require_trackers
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.training import initial_weights, plan
 from covey.cluster.rundir.claim import Claim, claim_existing, claim_new
@@ -47,6 +48,7 @@ def open_training(
     experiment = plan(given, metrics=metrics)
     initial_weights(experiment)  # Only to check them. The driver reads them again.
     preflight(experiment)
+    require_trackers(experiment.run.track)
     names = (algorithm_name(type(experiment.algorithm)).rpartition(":")[2], experiment.recipe.source.name)
     claim = claim_new(experiment.run.dir, names, experiment.stored(), stack)
     open_log(claim, experiment, stack)
@@ -68,6 +70,7 @@ def _reopen(
     before = saved_settings(storage, given)
     experiment = plan(given, before, metrics)
     preflight(experiment)
+    require_trackers(experiment.run.track)
     open_log(claim, experiment, stack)
     warn_if_vanishing(storage)
     found = find_checkpoint(storage, experiment.run.checkpoint_replay, from_step)

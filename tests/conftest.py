@@ -17,6 +17,7 @@ from tests.helpers import QUIET
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 # Ray's workers are nice by default, and would get no time beside another test.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112

@@ -36,7 +36,7 @@ RUN_SETTINGS = (
         "frame_stack",
         "clip_rewards",
     ),
-    *("device", "deterministic", "learner_threads", "log_file", "tensorboard", "progress"),
+    *("device", "deterministic", "learner_threads", "log_file", "tensorboard", "track", "progress"),
 )
 """Those that a fit has a use for."""
 _NEED_AN_ENV = ("env_args", "wrappers", "action_mask_from")

@@ -43,6 +43,12 @@ def _mask_origin(value: Any) -> Any:
     return origin.lower() + dot + key
 
 
+def _tracker(value: Any) -> str:
+    if (name := str(value).strip().lower()) not in ("wandb", "mlflow"):
+        raise ValueError("must be wandb or mlflow")
+    return name
+
+
 Wrappers = Annotated[tuple[Annotated[Any, BeforeValidator(_wrapper)], ...], BeforeValidator(_listed)]
 
 
@@ -174,6 +180,8 @@ class RunConfig(Settings):
     """The log of the driver and the workers: a name in the run directory, a path, or 'off'."""
     tensorboard: bool = True
     """Write TensorBoard events."""
+    track: Annotated[tuple[Annotated[str, BeforeValidator(_tracker)], ...], BeforeValidator(_listed)] = ()
+    """Also send the config and the metrics to wandb or mlflow. As a flag: --track NAME, once for each."""
     progress: bool = True
     """Show progress and a summary."""
 
@@ -215,6 +223,7 @@ LEAVE_WEIGHTS_ALONE = frozenset(
         "inline",
         "device",
         "stop_at_return",
+        "track",
         *_PLACEMENT,
     }
     | {"round_timeout", "storage_timeout", "max_recoveries", "tensorboard", "progress", "info_metrics"}

@@ -14,6 +14,7 @@ from covey.cluster.hosting.connect import cluster_address, preflight
 from covey.cluster.hosting.joining import require_address
 from covey.cluster.hosting.local_ray import caller_has_ray
 from covey.cluster.hosting.placement import Demand, demands
+from covey.cluster.observers.trackers.tracker import require_trackers
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits
@@ -182,6 +183,7 @@ def _checked(
         experiment = replace(experiment, run=inline)
     if is_local:
         preflight(experiment)
+        require_trackers(run.track)
     else:
         demands(run, cluster_has_gpu=False)
         require_fits(experiment, on_this_machine=False)

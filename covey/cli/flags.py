@@ -29,6 +29,7 @@ REPEATED = {
         "REF",
         'a wrapper, innermost first: module:Name, file.py:Name, or as in "FrameStackObservation(4)"',
     ),
+    "track": ("--track", "wandb|mlflow", "a tracker that gets the config and the metrics"),
     "info_metrics": ("--info-metric", "KEY", "an entry of an episode's last info to report"),
     "prefill": ("--prefill", "DATA", "episodes for the replay: a Parquet file or folder, or minari:ID"),
 }

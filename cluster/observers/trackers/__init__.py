@@ -1,0 +1,1 @@
+"""Sending a run's config and metrics to Weights & Biases or MLflow."""
