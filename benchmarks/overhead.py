@@ -1,15 +1,18 @@
 """What checkpoints and watching cost, and whether memory stays flat.
 
-    python benchmarks/overhead.py checkpoints|watching|memory|atari
+    python benchmarks/overhead.py checkpoints|watching|driver|memory|atari
 
 checkpoints  The `dqn` workload with a full prioritized replay of a million transitions, which the
              warm-up fills, with and without a checkpoint every 100,000 steps.
 watching     Both workloads with evaluation, TensorBoard, the display and the log on, and with all off.
+driver       The processor time of the driver's process for each small async rollout. To measure another
+             checkout, put it first on PYTHONPATH.
 memory       The resident memory of all processes in a run that turns that replay over ten times.
 atari        Memory and losses at the start of both Atari presets on Pong, with a replay that soon is full.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import tempfile
 import time
@@ -93,6 +96,19 @@ def watching() -> None:
         compare(f"Watching {name}", workload | UNWATCHED, workload, 0, steps, size)
 
 
+def driver() -> None:
+    small = {"preset": "off", "schedule": "async", "envs_per_actor": 4, "rollout_steps": 16, "hidden": [8]}
+    common = small | {"actors": 4, "steps": MILLION, "compile": False, "progress": False}
+    for algorithm, own in (("ppo", {"epochs": 1}), ("dqn", {"samples_per_insert": 1})):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            covey.start(algorithm, "CartPole-v1", dir=folder, **common, **own) as run,
+        ):
+            # A round is a rollout for each actor.
+            times = [time.process_time() for _ in itertools.islice(run, 1_100)]
+        print(f"{algorithm}: {(times[-1] - times[99]) / common['actors']:.2f} ms a rollout", flush=True)
+
+
 def follow(settings: dict[str, Any], every: int, last: int) -> None:
     with tempfile.TemporaryDirectory() as folder, covey.start(dir=folder, **settings) as run:
         due = every
@@ -127,6 +143,6 @@ def atari() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["checkpoints", "watching", "memory", "atari"])
+    parser.add_argument("what", choices=["checkpoints", "watching", "driver", "memory", "atari"])
     args = parser.parse_args()
     globals()[args.what]()

@@ -18,10 +18,12 @@ from ray import exceptions
 from covey.cluster.hosting.node_health import NodeHealth
 from covey.cluster.hosting.reservation import Reservation
 from covey.cluster.hosting.user_code import UserCode
-from covey.cluster.workers.runtime import Call, Handle, Host, Receipt, WorkerLost
+from covey.cluster.workers.runtime import EVERY_ROUND, Call, Handle, Host, Receipt, WorkerLost
 from covey.common.errors import TrainingError
 
 MAX_PRINTED_LINES = 100
+FEW_CALLS = 8
+"""Among more, it pays to ask for all that have ended, and not only for the first."""
 
 
 class _WorkerError(Exception):
@@ -83,6 +85,13 @@ class Worker:
         logger.propagate = False
         sys.stdout, sys.stderr = _Tee(sys.stdout, self._log), _Tee(sys.stderr, self._log)
 
+    def call_packed(self, request: bytes, *resolved: Any) -> Any:
+        """As `call`, with the receipt and all arguments but the references as bytes. See `_RayHandle`."""
+        recovery, method, payloads, args = pickle.loads(request)
+        values = iter(resolved)
+        result = self.call(recovery, method, payloads, *(next(values) if arg is ... else arg for arg in args))
+        return (cloudpickle.dumps(result[0]), *result[1:]) if payloads else cloudpickle.dumps(result)
+
     def call(self, recovery: int, method: str, payloads: int, *args: Any) -> Any:
         try:
             receipt, *rest = self._host.call(recovery, method, payloads, *args)
@@ -141,8 +150,9 @@ class _RayCall:
 
     def receipt(self, timeout: float) -> Receipt:
         with _translated(self.name, timeout, self.health):
-            receipt: Receipt = ray.get(self.reference, timeout=timeout)
-            return receipt
+            answer = ray.get(self.reference, timeout=timeout)
+        receipt: Receipt = pickle.loads(answer) if isinstance(answer, bytes) else answer
+        return receipt
 
 
 @dataclass(frozen=True)
@@ -153,11 +163,19 @@ class _RayHandle:
 
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
         self.health.poll()
+        if method in EVERY_ROUND:
+            # Ray serializes each argument apart, at many times pickle's cost, but passes bytes as they are.
+            references = [arg for arg in args if isinstance(arg, ray.ObjectRef)]
+            plain = [... if isinstance(arg, ray.ObjectRef) else arg for arg in args]
+            remote, args = (
+                self.actor.call_packed,
+                (pickle.dumps((recovery, method, payloads, plain)), *references),
+            )
+        else:
+            remote, args = self.actor.call, (recovery, method, payloads, *args)
         if not payloads:
-            return _RayCall(self.name, self.actor.call.remote(recovery, method, 0, *args), (), self.health)
-        receipt, *rest = self.actor.call.options(num_returns=1 + payloads).remote(
-            recovery, method, payloads, *args
-        )
+            return _RayCall(self.name, remote.remote(*args), (), self.health)
+        receipt, *rest = remote.options(num_returns=1 + payloads).remote(*args)
         return _RayCall(self.name, receipt, rest, self.health)
 
 
@@ -198,8 +216,9 @@ class RayRuntime:
     def ready(self, calls: Sequence[_RayCall], timeout: float) -> list[int]:
         self._health.poll()
         references = [call.reference for call in calls]
-        ray.wait(references, timeout=timeout)
-        done = set(ray.wait(references, num_returns=len(references), timeout=0)[0])
+        done = set(ray.wait(references, timeout=timeout)[0])
+        if done and len(references) > FEW_CALLS:
+            done = set(ray.wait(references, num_returns=len(references), timeout=0)[0])
         return [place for place, reference in enumerate(references) if reference in done]
 
     def close(self) -> None:

@@ -12,6 +12,9 @@ from covey.cluster.planning.memory import explaining_memory
 from covey.common import references
 from covey.common.errors import explaining_exits
 
+EVERY_ROUND = frozenset({"act", "act_and_stage", "act_and_add", "learn", "advance", "draw"})
+"""The workers' frequent methods. Payloads aside, their arguments hold nothing of Ray's or of the user's."""
+
 
 class WorkerLost(Exception):
     """A worker died or missed its deadline, or something that it held is gone."""
@@ -57,7 +60,7 @@ class Runtime(Protocol):
     def fetch(self, payload: Any, timeout: float) -> Any: ...
 
     def ready(self, calls: Sequence[Any], timeout: float) -> list[int]:
-        """The indices of the calls that have finished or failed. It waits up to `timeout` for the first."""
+        """The indices of some calls that have finished or failed. It waits up to `timeout` for one."""
 
     def close(self) -> None: ...
 
