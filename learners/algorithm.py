@@ -195,6 +195,13 @@ class Algorithm(Settings):
         """What trains `policy` offline on `dataset`. `settings` is an instance of `fit_settings`."""
         raise _no_fitter(type(self))
 
+    def repays_compiling(self, steps: int) -> bool:
+        """Whether a run of `steps` should compile its update, if the user has not said.
+
+        A subclass that builds a policy or a learner of its own has to say so again.
+        """
+        return False
+
     def replay(self) -> ReplaySpec | None:
         """None if the actors' items go straight to the learner."""
         return None
@@ -285,9 +292,19 @@ def adapted(algorithm: Algorithm, spaces: Spaces) -> tuple[Algorithm, Spaces]:
 
 def _takes_float64(kind: type[Algorithm]) -> bool:
     """A subclass's own policy or learner may feed the inputs to float32 layers, whatever its base says."""
-    names = {"takes_float64", "policy", "adder", "learner", "fitter", "appraise"}
-    nearest = next(base for base in kind.__mro__ if names & vars(base).keys())
-    return bool(vars(nearest).get("takes_float64"))
+    parts = {"policy", "adder", "learner", "fitter", "appraise"}
+    return _vouches_for(kind, "takes_float64", parts) and kind.takes_float64
+
+
+def compiles_unasked(algorithm: Algorithm, steps: int) -> bool:
+    """A subclass's own loss may have effects in Python, which a compiled update would skip."""
+    parts = {"policy", "learner", "architecture"}
+    return _vouches_for(type(algorithm), "repays_compiling", parts) and algorithm.repays_compiling(steps)
+
+
+def _vouches_for(kind: type[Algorithm], claim: str, parts: set[str]) -> bool:
+    """Whether no class has replaced one of `parts` since `claim` was last made."""
+    return claim in vars(next(base for base in kind.__mro__ if {claim, *parts} & vars(base).keys()))
 
 
 def fit_settings_of(kind: type[Algorithm]) -> type[FitSettings]:

@@ -24,8 +24,14 @@ class Tanh(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         size = values.numel()  # No plain number in an export.
         if values.is_cpu and isinstance(size, int) and size >= 16_384:
-            return torch.rsub((values + values).sigmoid_(), -1, alpha=-2)
+            return tanh_by_sigmoid(values)
         return values.tanh()
+
+
+def tanh_by_sigmoid(values: Tensor) -> Tensor:
+    if torch.overrides.has_torch_function_unary(values):  # A tracer may have a better way.
+        return torch.overrides.handle_torch_function(tanh_by_sigmoid, (values,), values)
+    return torch.rsub((values + values).sigmoid_(), -1, alpha=-2)
 
 
 class ReLU(nn.Module):

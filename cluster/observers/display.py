@@ -75,6 +75,8 @@ class Display(Observer):
         self._say(f"Training {algorithm} on {env} for {self._budget:,} steps, {place}, in {run.dir}")
         if config.get("preset", "off") != "off":
             self._say(f"Settings that were not given come from the preset '{config['preset']}'.")
+        if config.get("compile") is True:
+            self._say("The update is compiled, so the first one takes some seconds. --no-compile skips that.")
         if config["tensorboard"]:
             self._watch_command = f"tensorboard --logdir {shlex.quote(as_argument(run.dir))}"
             self._say(f"Watch it with: {self._watch_command}")

@@ -105,8 +105,9 @@ class RunConfig(Settings):
     """Under async, the samples that the learner may owe before actors wait. Default: two rounds' worth."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the learner runs. auto takes a GPU if there is one."""
-    compile: bool = False
-    """Compile the update into one graph. It costs some seconds at the start, and needs a C++ compiler."""
+    compile: bool | None = None
+    """Compile the update into one graph. It costs some seconds at the start, and needs a C++ compiler.
+    Default: on if the budget's updates will repay that."""
     deterministic: bool = True
     """On a GPU, use deterministic kernels. Without them it is faster, and not reproducible."""
     inline: bool = False

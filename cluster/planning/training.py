@@ -28,7 +28,7 @@ from covey.common.errors import ConfigError, explaining_exits
 from covey.common.metrics import Metric, metrics_of_info
 from covey.common.settings import require_known
 from covey.common.state import Columns
-from covey.learners.algorithm import Algorithm, adapted
+from covey.learners.algorithm import Algorithm, adapted, compiles_unasked
 from covey.learners.registry import algorithm_name, find_algorithm, stored_settings
 
 
@@ -135,6 +135,7 @@ def _derived_defaults(
         "clip_rewards": source.is_atari,
         "shards": 1 if replay else None,
         "learner_threads": min(cores, 8) if has_images or max(algorithm.hidden, default=0) >= 1_024 else 1,
+        "compile": compiles_unasked(algorithm, run.steps),
         "eval_every": eval_every,
         "checkpoint_every": tenth // eval_every * eval_every or tenth,
         "log_every": max(1_000, run.steps // 1_000),

@@ -33,7 +33,7 @@ class LearnerWorker:
             keep_freed_memory()
             exempt_imports_from_collection()
         self._device = open_device(run.device)
-        self._compiles = run.compile
+        self._compiles = bool(run.compile)
         self._is_deterministic = run.deterministic and not run.rules.inexact_because
         self._generator = derive_generator(run.seed, "learner")
         self._gauges = Gauges(experiment.metrics, ("update",), "train/")
@@ -57,6 +57,7 @@ class LearnerWorker:
         self._algorithm = algorithm
         self._build()
         self.begin(weights, state, CHECKPOINT_FORMAT, {})
+        self._updater.count_change()
 
     def follow_rate_of(self, algorithm: Algorithm) -> None:
         self._rate = algorithm.rate

@@ -47,11 +47,6 @@ def _rows(columns: dict[str, Column], span: slice) -> dict[str, Column]:
     return {name: column[span] for name, column in columns.items()}
 
 
-def _unstack(columns: Tensors) -> list[Tensors]:
-    rows = zip(*(column.unbind() for column in columns.values()), strict=True)
-    return [dict(zip(columns, row, strict=True)) for row in rows]
-
-
 class DQNLearner:
     def __init__(self, settings: DQN, updater: Updater) -> None:
         self._settings, self._updater = settings, updater
@@ -91,23 +86,29 @@ class DQNLearner:
         if not settings.prioritized:
             return Learned()
         targets, values = (
-            torch.stack([of[name] for of in outputs]) for name in ("target", "losses/q_values")
+            torch.cat([span[name] for span in outputs]) for name in ("target", "losses/q_values")
         )
         return Learned({"replay/importance_exponent": exponent}, (targets - values).abs())
 
     def _update(self, inputs: Tensors, next_inputs: Tensors, batches: Tensors) -> list[Tensors]:
-        """One update for each row of these [updates, batch] tensors. Returns the outputs of each."""
+        """One update for each row of these [updates, batch] tensors. Returns the outputs of each span."""
         settings, updates = self._settings, len(batches["action"])
         most = max(1, self._online.spaces.inference_batch_size // settings.batch_size)
-        outputs: list[Tensors] = []
-        while (first := len(outputs)) < updates:
-            # While the target network stands still, one pass serves many minibatches.
-            span = slice(first, min(updates, first + most, first + self._updates_until_target_moves()))
+
+        def minibatches(span: slice) -> tuple[Tensors, ...]:
             after = _rows(next_inputs, span)
             batch = self._with_targets(_rows(batches, span), after)
-            for arguments in zip(*map(_unstack, (_rows(inputs, span), batch, after)), strict=True):
-                outputs.append(self._updater.step(self._loss, *arguments[: 2 + settings.double]))
+            return (_rows(inputs, span), batch, after)[: 2 + settings.double]
+
+        outputs, first = [], 0
+        while first < updates:
+            # While the target network stands still, one pass serves many minibatches, and can run ahead.
+            end = min(updates, first + self._updates_until_target_moves())
+            spans = [slice(start, min(end, start + most)) for start in range(first, end, most)]
+            for stacked in self._updater.prefetch(minibatches, spans):
+                outputs.append(self._updater.steps(self._loss, *stacked))
             self._move_target_after_update()
+            first = end
         return outputs
 
     @torch.no_grad()

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 RARE = 0.1
 """A rollout's rewards are rare if its episodes have earned something at under this share of its steps."""
+UPDATES_TO_COMPILE = 50_000
+"""By then compiled updates have won back a cold compile, even of the smallest network."""
 
 
 class HeldNoise:
@@ -172,6 +174,9 @@ class DQN(Algorithm):
         if self.numerics_version == 1 or max(1, len(earned)) >= RARE * len(sums):
             return Moments.of(sums)
         return Moments(len(sums), np.zeros(()), np.mean(earned**2)) if len(earned) else None
+
+    def repays_compiling(self, steps: int) -> bool:
+        return (steps - self.warmup_steps) * self.samples_per_insert / self.batch_size >= UPDATES_TO_COMPILE
 
     def replay(self) -> ReplaySpec:
         return ReplaySpec(

@@ -68,14 +68,20 @@ class PPOLearner:
         return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
 
     def _run_epochs(self, inputs: Tensors, rows: Tensors, plan: Tensors) -> None:
-        target_kl = self._settings.target_kl
-        for indices, weights in zip(plan["indices"], plan["weights"], strict=True):
-            divergences = []
-            for index, weight in zip(indices, weights, strict=True):
-                seen, batch = (_select(columns, index) for columns in (inputs, rows))
-                outputs = self._updater.step(self._loss, seen, batch, weight, plan["clip"])
-                divergences.append(outputs["losses/approx_kl"])
-            if target_kl and float(torch.stack(divergences).mean()) > target_kl:
+        settings = self._settings
+        together = 1 if settings.target_kl else settings.epochs
+        for indices, weights in zip(
+            plan["indices"].split(together),
+            plan["weights"].split(together),
+            strict=True,  # type: ignore[no-untyped-call]
+        ):
+            outputs = self._updater.steps(
+                self._loss_at,
+                indices.flatten(0, 1),
+                weights.flatten(0, 1),
+                shared=(inputs, rows, plan["clip"]),
+            )
+            if settings.target_kl and float(outputs["losses/approx_kl"].mean()) > settings.target_kl:
                 break
 
     def _pass_over(self, inputs: Tensors, rows: Tensors, indices: Tensor) -> None:
@@ -143,6 +149,12 @@ class PPOLearner:
         is_real = len(order) > np.arange(size * count).reshape(size, count).T
         indices, is_real = indices[: len(order)], is_real[: len(order)]
         return indices, (is_real / is_real.sum(1, keepdims=True)).astype(np.float32)
+
+    def _loss_at(
+        self, index: Tensor, weight: Tensor, inputs: Tensors, rows: Tensors, clip: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        """On the minibatch that `index` picks from the round's `inputs` and `rows`."""
+        return self._loss(_select(inputs, index), _select(rows, index), weight, clip)
 
     def _loss(self, inputs: Tensors, batch: Tensors, weight: Tensor, clip: Tensor) -> tuple[Tensor, Tensors]:
         settings = self._settings

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from covey.learners.fitter import Fitter
     from covey.learners.update.updater import Updater
 
+UPDATES_TO_COMPILE = 20_000
+"""By then compiled updates have won back a cold compile, even of the smallest network."""
+
 
 class PPOFitSettings(FitSettings):
     online_only: ClassVar[tuple[str, ...]] = ("target_kl",)
@@ -76,6 +79,9 @@ class PPO(Algorithm):
                 "initial_std has no effect unless the actions are a Box, or hold one. Leave it out."
             )
         return self
+
+    def repays_compiling(self, steps: int) -> bool:
+        return steps * self.epochs / self.minibatch_size >= UPDATES_TO_COMPILE
 
     def adder(self, spaces: Spaces, streams: Array) -> SegmentAdder:
         return SegmentAdder()

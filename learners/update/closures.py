@@ -1,5 +1,6 @@
 """The Python values that a loss can reach. A trace turns them into constants, so changes must be noticed."""
 
+import collections
 import copy
 import functools
 import itertools
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 MAX_DEPTH, MAX_ITEMS = 4, 64
 _PLAIN = (int, float, str, np.number, type(None))
+_CONTAINERS = (list, dict, set, collections.deque)
 
 
 class _ById:
@@ -27,16 +29,22 @@ class _ById:
         return id(self._value)
 
 
-def signature(value: Any, tensors: list[Tensor]) -> Any:
+def signature(value: Any, tensors: list[Tensor], first_axis: int = 0) -> Any:
     """What a graph is specialized on. It also gathers the tensors, in the order of `replace_tensors`."""
     if isinstance(value, Tensor):
-        tensors.append(value.contiguous())
-        return value.shape, value.dtype
+        tensors.append(value)
+        return value.shape[first_axis:], value.dtype
     if isinstance(value, dict):
-        return *value, *[signature(item, tensors) for item in value.values()]
+        return *value, *[signature(item, tensors, first_axis) for item in value.values()]
     if isinstance(value, tuple | list):
-        return tuple([signature(item, tensors) for item in value])
+        return tuple([signature(item, tensors, first_axis) for item in value])
     return identity(value)
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    signature(value, tensors)
+    return tensors
 
 
 def replace_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
@@ -98,3 +106,13 @@ def _members(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(parts)
     else:
         yield from getattr(value, "__dict__", {}).items()
+
+
+def python_state(network: nn.Module) -> dict[str, Any]:
+    """By path, the network's plain attributes and the lengths of its containers."""
+    return {
+        f"{prefix}.{name}".lstrip("."): len(value) if isinstance(value, _CONTAINERS) else repr(value)
+        for prefix, module in network.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, (*_PLAIN, *_CONTAINERS))
+    }

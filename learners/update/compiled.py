@@ -6,7 +6,7 @@ learner's state, since the two ways differ in their last bits.
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,13 +19,16 @@ from covey.learners.algorithm import Algorithm
 from covey.learners.losses import Loss
 from covey.learners.update import graphs, torch_internals
 from covey.learners.update.adam import Adam
-from covey.learners.update.closures import identity, reachable, replace_tensors, signature
+from covey.learners.update.closures import identity, python_state, reachable, replace_tensors, signature
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
+from covey.learners.update.span import Span
 
 log = logging.getLogger("covey")
 
 MAX_GRAPHS = 4
 """For each optimizer."""
+MAX_CHANGES = 8
+"""Of the settings in a run. Each takes seconds to compile, which a schedule would pay in every round."""
 
 
 class _NotCompilable(Exception):
@@ -35,7 +38,7 @@ class _NotCompilable(Exception):
 @dataclass
 class _Compiled:
     trace: graphs.Trace
-    run: graphs.Graph
+    span: Span
     names: list[str]
     closure: dict[str, Any]
     """What the loss could reach when it was traced, by path."""
@@ -44,9 +47,15 @@ class _Compiled:
 class _Call(NamedTuple):
     group: ParameterGroup
     loss: Loss
-    batch: tuple[Any, ...]
-    tensors: list[Tensor]
-    """Those in `batch`."""
+    arguments: tuple[Any, ...]
+    """The loss's, with whole stacks in place of one minibatch."""
+    minibatch: list[Tensor]
+    shared: list[Tensor]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those of one update, in the order of `arguments`."""
+        return [*self.minibatch, *self.shared]
 
 
 @dataclass
@@ -94,24 +103,34 @@ class CompiledUpdates:
         self._compiled: dict[Any, _Compiled] = {}
         self._kinds: list[str] = []
         """Each kind of call so far in the run. Unlike `_compiled`, it outlives a resume."""
-        self._is_off = False
+        self._is_off, self._changes = False, 0
         self._checked: set[Any] = set()
         self.inexact_reason: str | None = None
 
-    def step(
-        self, group: ParameterGroup, loss: Loss, batch: tuple[Any, ...], rate: float, modes: int
+    def run(
+        self,
+        group: ParameterGroup,
+        loss: Loss,
+        stacked: Sequence[Any],
+        shared: Sequence[Any],
+        rate: float,
+        modes: int,
     ) -> Tensors | None:
-        """None if this update has to be made eagerly. `modes` differs if other layers are in eval mode."""
+        """An update for each row of `stacked`, or one if that is empty. The outputs are [updates, ...].
+
+        None if they have to be made eagerly. `modes` differs if other layers are in eval mode.
+        """
         if self._is_off:
             return None
-        tensors: list[Tensor] = []
-        key = (group.name, modes, identity(loss), signature(batch, tensors))
-        weights = group.adam.weights
-        if weights.is_cuda:  # A CUDA graph would keep the first value of a tensor that is on the host.
-            tensors = [tensor.to(weights.device, non_blocking=True) for tensor in tensors]
+        stacks, tensors = list[Tensor](), list[Tensor]()
+        key = (group.name, modes, identity(loss), signature(stacked, stacks, 1), signature(shared, tensors))
+        # A CUDA graph would keep the first value of a tensor that is on the host.
+        device = group.adam.weights.device
+        tensors = [tensor.to(device, non_blocking=True).contiguous() for tensor in tensors]
         if key not in self._checked:
+            minibatch = [stack[0].to(device).contiguous() for stack in stacks]
             try:
-                self._prepare(key, _Call(group, loss, batch, tensors))
+                self._prepare(key, _Call(group, loss, (*stacked, *shared), minibatch, tensors))
             except Exception as error:  # If the loss itself is at fault, the eager update raises it again.
                 reason = str(error).strip().partition("\n")[0] or type(error).__name__
                 log.warning("The update cannot be compiled, so training goes on eagerly: %s", reason)
@@ -121,10 +140,17 @@ class CompiledUpdates:
             self._checked.add(key)
         self._rates[group.name].set(rate)
         compiled = self._compiled[key]
-        return dict(zip(compiled.names, compiled.run(tensors), strict=True))
+        outputs = compiled.span.run(len(stacks[0]) if stacks else 1, stacks, tensors)
+        return dict(zip(compiled.names, outputs, strict=True))
 
     def finish_round(self) -> None:
         self._checked.clear()
+
+    def count_change(self) -> None:
+        self._changes += 1
+        if self._changes > MAX_CHANGES and not self._is_off:
+            log.warning("The settings keep changing, so training goes on eagerly instead of compiling again.")
+            self._is_off = True
 
     def _prepare(self, key: Any, call: _Call) -> None:
         if key in self._compiled:
@@ -147,9 +173,11 @@ class CompiledUpdates:
         self._rates.setdefault(name, _Rate(torch.zeros_like(call.group.adam.step)))
         self._unwatched.add(id(call.group))
         trace, names = self._trace(call)
-        run = graphs.compile_graph(trace, call.tensors)
+        if self._settings.network is not None and self._settings.numerics_version > 1:
+            self._require_repeatable(trace, call)
+        span = Span(trace, call.minibatch, call.shared)
         self.inexact_reason = None
-        self._compiled[key] = _Compiled(trace, run, names, self._closure(call.loss))
+        self._compiled[key] = _Compiled(trace, span, names, self._closure(call.loss))
         log.info("Compiled the update in %.0f s.", time.perf_counter() - started)
 
     def _trace(self, call: _Call) -> tuple[graphs.Trace, list[str]]:
@@ -164,7 +192,7 @@ class CompiledUpdates:
             trained = [view.detach().requires_grad_() for view in group.views(adam.weights)]
             stand_ins |= zip(group.parameters, trained, strict=True)
             swapped = {path: stand_ins[tensor] for path, tensor in places.items() if tensor in stand_ins}
-            batch = replace_tensors(call.batch, given)
+            batch = replace_tensors(call.arguments, given)
             with torch.enable_grad():
                 value, outputs = torch.func.functional_call(
                     calling, swapped, (call.loss, batch), tie_weights=False
@@ -176,13 +204,24 @@ class CompiledUpdates:
             names[:] = outputs
             return list(outputs.values())
 
-        trace = graphs.trace(update, state, call.tensors)
+        rewritten = self._settings.numerics_version > 1 and group.adam.weights.is_cpu
+        trace = graphs.trace(update, state, call.tensors, rewritten)
         weights = group.adam.weights.untyped_storage().data_ptr()
         if any(tensor.untyped_storage().data_ptr() == weights for tensor in trace.fixed[len(state) :]):
             raise _NotCompilable(
                 "it keeps its own reference to a parameter. Reach parameters through their module."
             )
         return trace, names
+
+    def _require_repeatable(self, trace: graphs.Trace, call: _Call) -> None:
+        """A user's network may count its calls, or draw from its own generator. A graph would do so once."""
+        before = python_state(self._modules[POLICY])
+        is_same = self._trace(call)[0].is_same(trace)
+        after = python_state(self._modules[POLICY])
+        if changed := [name for name, value in after.items() if before.get(name) != value]:
+            raise _NotCompilable(f"each pass of the network changes its {changed[0]}. Keep that in a buffer.")
+        if not is_same:
+            raise _NotCompilable("the network computes something else in each pass. Keep state in buffers.")
 
     def _require_unchanged(self, compiled: _Compiled, call: _Call) -> None:
         """A Python number is part of the code, so one that a schedule changes would silently stand still."""
@@ -201,9 +240,10 @@ class CompiledUpdates:
         return dict(reachable(own_network, (), "policy")) | dict(reachable(loss, self._unwatched))
 
     def get_state(self) -> State:
-        return {"is_off": self._is_off, "kinds": list(self._kinds)}
+        return {"is_off": self._is_off, "kinds": list(self._kinds), "changes": self._changes}
 
     def set_state(self, state: State) -> None:
         self._is_off, self._kinds = state["is_off"], list(state["kinds"])
-        if self._is_off:
+        self._changes = state.get("changes", 0)
+        if self._is_off and self._changes <= MAX_CHANGES:
             log.info("This run could not compile its update, and stays eager.")

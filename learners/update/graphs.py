@@ -1,10 +1,10 @@
-"""A function of tensors as one compiled graph, which on a GPU is replayed as a CUDA graph."""
+"""Tracing a function of tensors into a graph, and compiling that."""
 
-import logging
 import pickle
 import random
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from covey.learners.update import torch_internals
-
-log = logging.getLogger("covey")
-
-Graph = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-"""Takes a call's own tensors, and gives outputs that are the caller's to keep."""
+from covey.learners.update import rewrites, torch_internals
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,9 @@ class Trace:
     module: fx.GraphModule
     fixed: list[Tensor]
     """The same tensors in every call, whose contents may change: the state, and all that was closed over."""
+    outputs: list[Tensor]
+    """Those of the traced call."""
+    rewritten: bool
 
     def is_same(self, other: "Trace") -> bool:
         return self.module.code == other.module.code and all(map(_is_same_input, self.fixed, other.fixed))
@@ -46,9 +44,18 @@ class _ForbidConversions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def trace(function: Callable[..., list[Tensor]], state: Sequence[Tensor], own: Sequence[Tensor]) -> Trace:
+def trace(
+    function: Callable[..., list[Tensor]], state: Sequence[Tensor], own: Sequence[Tensor], rewritten: bool
+) -> Trace:
     """Record `function(*state, *own)`, on copies. A branch on a tensor's value raises."""
-    record = torch_internals.tracer(function)
+    outputs: list[Tensor] = []
+
+    def keeping_outputs(*tensors: Tensor) -> list[Tensor]:
+        with rewrites.PlainTanh() if rewritten else nullcontext():
+            outputs[:] = function(*tensors)
+        return outputs
+
+    record = torch_internals.tracer(keeping_outputs, rewrites.FOR_CPU if rewritten else {})
     devices = [tensor.device for tensor in state[:1] if tensor.is_cuda]
     draws = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices), _ForbidConversions():
@@ -72,60 +79,19 @@ def trace(function: Callable[..., list[Tensor]], state: Sequence[Tensor], own: S
     for node in graph.nodes:
         node.meta.clear()  # The compiler would mistake the tracer's metadata for its own.
     tensors = [getattr(module, name).detach() for name in closed_over]
-    return Trace(fx.GraphModule(torch.nn.Module(), graph), [*state, *tensors])
+    return Trace(fx.GraphModule(torch.nn.Module(), graph), [*state, *tensors], outputs, rewritten)
 
 
-def compile_graph(traced: Trace, own: Sequence[Tensor]) -> Graph:
+def compile_graph(module: fx.GraphModule, arguments: list[Tensor], rewritten: bool) -> Callable[..., Any]:
     """Torch keeps the code on disk, so a later run with the same graph only loads it."""
-    is_gpu = traced.fixed[0].is_cuda
     options = {
-        "cpp_wrapper": not is_gpu,  # No Python between the kernels. A CUDA graph has none either.
+        "cpp_wrapper": arguments[0].is_cpu,  # No Python between the kernels. A CUDA graph has none either.
         "cpp.threads": torch.get_num_threads(),
         "cpp.use_decompose_tanh": True,
+        "cpp.vec_isa_ok": True,  # Trying each instruction set out takes longer than compiling the update.
         "compile_threads": 1,  # More would leave a pool of processes behind.
         "fallback_random": True,  # Dropout draws from the generator that is checkpointed.
         "deterministic": True,  # No choice of kernels by timing them.
-    }
+    } | (rewrites.OPTIONS if rewritten else {})
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # They concern the compiler's internals.
-        compiled = torch_internals.compile_module(traced.module, [*traced.fixed, *own], options)
-
-    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad():
-            outputs: Sequence[Tensor] = compiled(*traced.fixed, *tensors)
-        return outputs
-
-    return _CudaGraph(run) if is_gpu else run
-
-
-class _CudaGraph:
-    """The first call runs as it is, which warms the kernels up. The second is captured."""
-
-    def __init__(self, run: Graph) -> None:
-        self._run = run
-        self._inputs: list[Tensor] = []
-        self._outputs: Sequence[Tensor] = ()
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._has_tried = False
-
-    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not self._inputs:
-            self._inputs = [tensor.clone() for tensor in tensors]
-        else:
-            torch_internals.copy_each(self._inputs, list(tensors))
-            if not self._has_tried:
-                self._capture()
-        if self._graph is None:
-            self._outputs = self._run(self._inputs)
-        else:
-            self._graph.replay()
-        return [output.clone() for output in self._outputs]
-
-    def _capture(self) -> None:
-        self._has_tried, graph = True, torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(graph):
-                self._outputs = self._run(self._inputs)
-        except RuntimeError as error:  # The same kernels then run one by one, to the same bits.
-            log.warning("The compiled update cannot be a CUDA graph, and runs without one: %s", error)
-        else:
-            self._graph = graph
+        return torch_internals.compile_module(module, arguments, options)

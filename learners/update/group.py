@@ -1,6 +1,5 @@
 """A group of parameters with its own Adam state, and the eager update of it."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ class ParameterGroup:
         self.adam = Adam.of(flat)
         self.updates = self.skipped = self._streak = 0
         self.outputs: list[Tensors] = []
-        """Those of this round's updates."""
+        """Those of this round's updates, in spans of [updates, ...]."""
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's part of a vector like `adam.weights`."""
@@ -59,7 +58,7 @@ class ParameterGroup:
         outputs, self.outputs = self.outputs, []
         if not outputs:
             return {}
-        applied = np.isfinite(torch.stack([output[GRAD_NORM] for output in outputs]).cpu().numpy())
+        applied = np.isfinite(torch.cat([span[GRAD_NORM] for span in outputs]).cpu().numpy())
         self.skipped += int((~applied).sum())
         for was_applied in applied.tolist():
             self._streak = 0 if was_applied else self._streak + 1
@@ -70,13 +69,19 @@ class ParameterGroup:
                     "were skipped. Lower learning_rate, normalize observations and rewards, or check your "
                     "network."
                 )
-        kept = list(itertools.compress(outputs, applied))
+        if not applied.all():
+            ends = np.cumsum([len(span[GRAD_NORM]) for span in outputs])
+            outputs = [
+                {name: column[torch.from_numpy(rows)] for name, column in span.items()}
+                for span, rows in zip(outputs, np.split(applied, ends[:-1]), strict=True)
+                if rows.any()
+            ]
         tally: Tally = {}
-        for name in dict.fromkeys(name for output in kept for name in output if "/" in name):
-            values = [output[name] for output in kept if name in output]
-            joined = torch.cat(values) if values[0].ndim else torch.stack(values)
+        for name in dict.fromkeys(name for span in outputs for name in span if "/" in name):
+            columns = [span[name] for span in outputs if name in span]
+            updates = sum(map(len, columns))
             tag = f"losses/{self.name}_grad_norm" if name == GRAD_NORM and self.name != POLICY else name
-            tally[tag] = (float(joined.float().mean()) * len(values), len(values))
+            tally[tag] = (float(torch_internals.flatten(columns).float().mean()) * updates, updates)
         return tally
 
     def get_state(self) -> State:

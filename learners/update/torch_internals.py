@@ -6,8 +6,9 @@ The compiler is imported only when it is used, since that takes seconds.
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -157,25 +158,55 @@ def require_cpp_compiler() -> None:
         log.debug("Torch cannot say whether there is a C++ compiler. Compiling will show.", exc_info=True)
 
 
-def tracer(function: Callable[..., Any]) -> Callable[..., torch.fx.GraphModule]:
-    """What runs `function`, and gives its operations as a graph."""
+def tracer(function: Callable[..., Any], rewrites: Mapping[Any, Any]) -> Callable[..., torch.fx.GraphModule]:
+    """What runs `function`, and gives its operations as a graph, with `rewrites` in place of their keys."""
     with _compiler_api():
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        return make_fx(function)
+        return make_fx(function, dict(rewrites))
 
 
-def compile_module(module: torch.fx.GraphModule, inputs: list[Tensor], options: Mapping[str, Any]) -> Any:
+def compile_module(
+    module: torch.fx.GraphModule, inputs: list[Tensor], options: Mapping[str, Any]
+) -> Callable[..., Any]:
     """A function of the same tensors. `options` are those of Inductor."""
     with _compiler_api():
-        from torch._inductor import config
-        from torch._inductor.compile_fx import compile_fx
+        from torch._inductor import config, standalone_compile
 
         logger = logging.getLogger("torch._inductor")
         level = logger.level
         logger.setLevel(logging.CRITICAL)  # The caller reports a failure.
         try:
             with config.patch(dict(options)):
-                return compile_fx(module, inputs)
+                # Unlike `compile_fx`, this looks in torch's cache before it generates any code.
+                compiled: Any = standalone_compile(module, [*inputs], dynamic_shapes="from_example_inputs")
+                return compiled  # type: ignore[no-any-return]
         finally:
             logger.setLevel(level)
+
+
+def call_and_unwrap(compiled: Callable[..., Any], tensors: Sequence[Tensor]) -> Callable[[list[Tensor]], Any]:
+    """Call `compiled`, which returns nothing. Gives a quicker way to call it on a list of these tensors.
+
+    Torch's wrappers take as long as a tenth of a small update. They are skipped only if this call shows
+    that they merely pass the tensors on.
+    """
+    calls = []
+    try:
+        from torch._inductor.output_code import CompiledFxGraph
+
+        original = CompiledFxGraph.__call__
+
+        def spy(graph: Any, inputs: Sequence[Any]) -> Any:
+            is_passed_on = list(map(id, inputs)) == list(map(id, tensors))
+            outputs = original(graph, inputs)
+            calls.append(getattr(graph, "current_callable", None) if is_passed_on and not outputs else None)
+            return outputs
+
+        spying: AbstractContextManager[Any] = mock.patch.object(CompiledFxGraph, "__call__", spy)
+    except _CHANGED:
+        log.debug("Torch's wrappers around the compiled update cannot be skipped.", exc_info=True)
+        spying = nullcontext()
+    with spying:
+        compiled(*tensors)
+    return calls[0] if len(calls) == 1 and calls[0] else lambda given: compiled(*given)

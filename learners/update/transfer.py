@@ -6,7 +6,9 @@ round goes in pieces, so that each is packed and copied while the GPU works on t
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +19,9 @@ from covey.common.state import Array
 ALIGNMENT = 64
 """That of torch's own tensors. The bits of a result depend on it."""
 PIECE_BYTES = 2**22
+
+Item = TypeVar("Item")
+Prepared = TypeVar("Prepared")
 
 
 def slices(*groups: Mapping[str, Array]) -> list[slice]:
@@ -40,6 +45,19 @@ def upload(device: torch.device, *groups: Mapping[str, Array]) -> list[Tensors]:
         for array, start in zip(arrays, starts, strict=False)
     )
     return [{name: next(tensors) for name in group} for group in groups]
+
+
+def prefetch(prepare: Callable[[Item], Prepared], items: Sequence[Item]) -> Iterator[Prepared]:
+    """`map(prepare, items)`, with the same bits, and with the later ones on a thread of their own."""
+    if len(items) < 3 or torch.get_num_threads() > 1:  # With several threads, no core is idle.
+        yield from map(prepare, items)
+        return
+    yield prepare(items[0])  # Its update may be traced, which patches torch for all threads.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as thread:
+        later = [thread.submit(prepare, item) for item in items[2:]]
+        yield prepare(items[1])
+        for item, future in zip(items[2:], later, strict=True):
+            yield prepare(item) if future.cancel() else future.result()  # Cancelled if no core was idle.
 
 
 def _copy_beside(host: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The update step, which every algorithm's loss goes through: backward, clipping and Adam."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +17,10 @@ from covey.common.state import Array, State
 from covey.learners.algorithm import Algorithm
 from covey.learners.losses import Loss
 from covey.learners.update import transfer
+from covey.learners.update.closures import replace_tensors, tensors_of
 from covey.learners.update.compiled import CompiledUpdates
-from covey.learners.update.group import POLICY, ParameterGroup
+from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
+from covey.learners.update.transfer import Item, Prepared
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,10 @@ class Optimizer:
     def step(self, loss_function: Loss, *batch: Any) -> Tensors:
         """As `Updater.step`, but only this optimizer's parameters move."""
         return self._updater._step(self._group, self._rate_factor, loss_function, batch)
+
+    def steps(self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = ()) -> Tensors:
+        """As `Updater.steps`, but only this optimizer's parameters move."""
+        return self._updater._steps(self._group, self._rate_factor, self.step, loss_function, stacked, shared)
 
 
 class Updater:
@@ -153,9 +159,29 @@ class Updater:
         """
         return transfer.slices(*groups)
 
+    def prefetch(self, prepare: Callable[[Item], Prepared], items: Sequence[Item]) -> Iterator[Prepared]:
+        """`map(prepare, items)`, which another core may work on during the updates.
+
+        So `prepare` must not read what updates change, nor draw random numbers.
+        """
+        is_covey_only = self._settings.network is None and not self._with_modes  # A user's code may draw.
+        if self._compiled and is_covey_only and self.device.type == "cpu":
+            return transfer.prefetch(prepare, items)
+        return map(prepare, items)
+
     def step(self, loss_function: Loss, *batch: Any) -> Tensors:
         """One update of the policy on `loss_function(*batch)`. Returns its further outputs."""
         return self._step(self._groups[POLICY], 1.0, loss_function, batch)
+
+    def steps(self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = ()) -> Tensors:
+        """One update on `loss_function(*minibatch, *shared)` for each minibatch of `stacked`.
+
+        The tensors in `stacked`, and the outputs, are [updates, ...]. Compiled, this is faster than a loop
+        over `step`.
+        """
+        if type(self).step is not Updater.step:  # A subclass's own has to see every update.
+            return _one_by_one(self.step, loss_function, stacked, shared)
+        return self._steps(self._groups[POLICY], 1.0, self.step, loss_function, stacked, shared)
 
     @contextmanager
     def fixed_batch_norm(self, forward: Callable[[], object]) -> Iterator[None]:
@@ -182,26 +208,71 @@ class Updater:
                 layer.eval()
 
     def _step(self, group: ParameterGroup, rate_factor: float, loss: Loss, batch: tuple[Any, ...]) -> Tensors:
+        span = self._run_compiled(group, rate_factor, loss, (), batch)
+        if span is None:
+            with self._training(group):
+                outputs = group.step_eagerly(loss, batch, self.rate * rate_factor)
+            self._record(group, {name: output[None] for name, output in outputs.items()})
+            return outputs
+        return {name: column[0] for name, column in span.items()}
+
+    def _steps(
+        self,
+        group: ParameterGroup,
+        rate_factor: float,
+        step: Callable[..., Tensors],
+        loss: Loss,
+        stacked: Sequence[Any],
+        shared: Sequence[Any],
+    ) -> Tensors:
+        count = _count_minibatches(stacked)
+        if self._watch and self._compiled and count > 1:  # It sees the policy after each update.
+            ones = (_minibatch(stacked, slice(row, row + 1)) for row in range(count))
+            spans = [self._steps(group, rate_factor, step, loss, one, shared) for one in ones]
+            return {name: torch.cat([span[name] for span in spans]) for name in spans[0]}
+        span = self._run_compiled(group, rate_factor, loss, stacked, shared)
+        return span or _one_by_one(step, loss, stacked, shared)
+
+    def _run_compiled(
+        self,
+        group: ParameterGroup,
+        rate_factor: float,
+        loss: Loss,
+        stacked: Sequence[Any],
+        shared: Sequence[Any],
+    ) -> Tensors | None:
+        if self._compiled is None:
+            return None
+        rate, modes = self.rate * rate_factor, len(self._kept_in_eval)
+        with self._training(group):
+            span = self._compiled.run(group, loss, stacked, shared, rate, modes)
+        if span is not None:
+            self._record(group, span)
+        return span
+
+    @contextmanager
+    def _training(self, group: ParameterGroup) -> Iterator[None]:
         if not group.parameters:
             raise ConfigError(
                 "updater.step has nothing to train: the policy's parameters are all frozen, or belong to "
                 "other optimizers."
             )
-        rate = self.rate * rate_factor
         for module in self._with_modes:
             module.train()
         for module in self._kept_in_eval:
             module.eval()
-        outputs = self._compiled and self._compiled.step(group, loss, batch, rate, len(self._kept_in_eval))
-        outputs = outputs or group.step_eagerly(loss, batch, rate)
-        for module in self._with_modes:
-            module.eval()
-        group.updates += 1
-        group.outputs.append(outputs)
+        try:
+            yield
+        finally:
+            for module in self._with_modes:
+                module.eval()
+
+    def _record(self, group: ParameterGroup, span: Tensors) -> None:
+        group.updates += len(span[GRAD_NORM])
+        group.outputs.append(span)
         self.updates = max(self.updates, group.updates)
         if self._watch:
-            self._watch(Update(self.policy, outputs, group.name))
-        return outputs
+            self._watch(Update(self.policy, {name: column[0] for name, column in span.items()}, group.name))
 
     def finish_round(self) -> Tally:
         """The logged outputs of the updates that were not skipped. Raises if training has diverged."""
@@ -214,6 +285,11 @@ class Updater:
         finally:
             self._count()
         return tally
+
+    def count_change(self) -> None:
+        """The learner was built again with other settings."""
+        if self._compiled:
+            self._compiled.count_change()
 
     def _count(self) -> None:
         self.updates = max(group.updates for group in self._groups.values())
@@ -254,3 +330,26 @@ class Updater:
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def _count_minibatches(stacked: Sequence[Any]) -> int:
+    shapes = [tuple(tensor.shape) for tensor in tensors_of(stacked)]
+    if len(counts := {shape[:1] for shape in shapes}) != 1 or counts & {(), (0,)}:
+        raise ConfigError(
+            f"steps takes tensors that are all [updates, ...], with at least one update, but got {shapes}. "
+            "Give what all updates have in common as shared=."
+        )
+    return shapes[0][0]
+
+
+def _minibatch(stacked: Sequence[Any], rows: int | slice) -> Any:
+    return replace_tensors(stacked, (tensor[rows] for tensor in tensors_of(stacked)))
+
+
+def _one_by_one(
+    step: Callable[..., Tensors], loss: Loss, stacked: Sequence[Any], shared: Sequence[Any]
+) -> Tensors:
+    _count_minibatches(stacked)
+    rows = zip(*(tensor.unbind() for tensor in tensors_of(stacked)), strict=True)
+    outputs = [step(loss, *replace_tensors(stacked, iter(row)), *shared) for row in rows]
+    return {name: torch.stack([one[name] for one in outputs]) for name in outputs[0]}

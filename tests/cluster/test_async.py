@@ -138,6 +138,7 @@ def pids_of(folder):
 def test_the_dead_are_replaced_while_the_rest_go_on_and_the_run_resumes(shared_ray, fresh, settings, victims):
     more = {
         "steps": 10**7,
+        "compile": False,
         "checkpoint_every": 1_000,
         "eval_every": 1_000,
         "eval_episodes": 1,

@@ -227,7 +227,7 @@ def test_a_stuck_or_raising_observer_neither_stalls_training_nor_loses_the_run(t
 
 
 def test_a_callback_or_an_interrupter_stops_the_run_with_a_checkpoint(train):
-    endless = {**FULL_PPO, "steps": 10**9, "log_every": 1}
+    endless = {**FULL_PPO, "steps": 10**9, "compile": False, "log_every": 1}
     interrupter = covey.Interrupter()
     threading.Timer(0.5, interrupter.stop, ["lunch"]).start()
     for reason, how in (

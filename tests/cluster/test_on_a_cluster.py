@@ -15,7 +15,7 @@ from tests.cluster.loopback_cluster import LoopbackCluster
 from tests.helpers import FULL, FULL_DQN, QUIET, finish, flags, hash_of_a, launch, status_once, wait_until
 
 SLOW = pytest.mark.slow
-ENDLESS = ["--steps", "1e9", "--anneal-steps", "1e6", "--eval-every", 0, "--no-tensorboard"]
+ENDLESS = ["--steps", "1e9", "--no-compile", "--anneal-steps", "1e6", "--eval-every", 0, "--no-tensorboard"]
 
 PROJECT = {
     "maze.py": """

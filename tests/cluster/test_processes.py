@@ -48,7 +48,16 @@ def test_a_signal_then_a_resume_give_the_same_bits_and_one_step_axis(train, tmp_
     settings = {**FULL[algorithm], "anneal_steps": 5_000, "checkpoint_every": 1_500, "log_every": 100}
     folder = tmp_path / "run"
     process = launch(
-        "-m", "covey", "train", *flags(settings), "--steps", "1e9", "--dir", folder, process_group=0
+        "-m",
+        "covey",
+        "train",
+        *flags(settings),
+        "--steps",
+        "1e9",
+        "--no-compile",
+        "--dir",
+        folder,
+        process_group=0,
     )
     try:
         status = status_once(folder, lambda status: status["checkpoints"] and status["steps"] > 2_000)

@@ -14,6 +14,7 @@ import pytest
 import covey
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.runtime import WorkerLost
+from covey.learners.update import compiled, graphs
 from examples import curriculum
 from tests.helpers import FULL, ROOT, series, status_once
 
@@ -207,6 +208,21 @@ def test_a_change_does_what_a_resume_with_that_setting_does_but_stays_exact(stee
     assert changed.weights_sha256 == resumed.weights_sha256 != unchanged.weights_sha256
     assert changed.exact and not resumed.exact
     assert covey.verify(changed.dir)
+
+
+def test_a_schedule_of_a_compiled_setting_ends_the_compiling(steered, monkeypatch, capsys):
+    compiles = []
+    monkeypatch.setattr(graphs, "compile_graph", lambda module, *_: compiles.append(module) or module)
+    monkeypatch.setattr(compiled, "MAX_CHANGES", 2)
+
+    def schedule(run):
+        for report in run:
+            run.change_settings(entropy_weight=1 / report.steps)
+
+    result, _ = steered(schedule, **FULL["ppo"] | {"compile": True, "steps": 600})
+    assert len(compiles) == 3
+    assert capsys.readouterr().err.count("settings keep changing") == 1
+    assert result.exact
 
 
 def test_mistakes_are_refused_by_name_and_change_nothing(steered):

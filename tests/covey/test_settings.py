@@ -159,5 +159,7 @@ def test_only_a_password_is_taken_out_of_a_uri(uri, shown):
 )
 def test_an_observer_stops_a_run_with_any_kind_of_true(train, answer, state):
     steps = 10**9 if state == "stopped" else 320
-    result = train("ppo", **SMALL | {"steps": steps}, log_every=1, observers=[lambda report: answer])
+    result = train(
+        "ppo", **SMALL | {"steps": steps}, compile=False, log_every=1, observers=[lambda report: answer]
+    )
     assert result.state == state

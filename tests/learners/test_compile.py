@@ -10,8 +10,9 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import covey
+from covey.cluster.planning.training import plan
 from covey.extend import Spaces, Updater
-from covey.learners.update import graphs
+from covey.learners.update import graphs, rewrites, span, transfer
 from covey.learners.update.adam import Adam
 from covey.learners.update.compiled import MAX_GRAPHS
 from tests.helpers import FULL, ROOT, WAREHOUSE, finish, launch, own_environment, stopped_at
@@ -32,11 +33,7 @@ def weights_of(result):
 @pytest.fixture
 def interpreted(monkeypatch):
     """Runs traces as they are, for tests of what is traced, which need not wait for the C++ compiler."""
-
-    def interpret(traced, own):
-        return lambda tensors: traced.module(*traced.fixed, *tensors)
-
-    monkeypatch.setattr(graphs, "compile_graph", interpret)
+    monkeypatch.setattr(graphs, "compile_graph", lambda module, *_: module)
 
 
 def updaters(settings=None):
@@ -202,6 +199,120 @@ def test_a_network_that_cannot_be_traced_trains_eagerly(train):
     result = train(**settings, compile=True)
     assert log_of(result).count("cannot be compiled") == 1
     assert result.weights_sha256 == train(**settings).weights_sha256
+
+
+class Counting(nn.Linear):
+    def __init__(self, shape):
+        super().__init__(shape[0], 8)
+        self.calls = 0
+
+    def forward(self, values):
+        self.calls += 1
+        return super().forward(values) * (self.calls < 1_000)
+
+
+class Drawing(nn.Linear):
+    def __init__(self, shape):
+        super().__init__(shape[0], 8)
+        self.generator = np.random.default_rng(0)
+
+    def forward(self, values):
+        return super().forward(values) + self.generator.normal()
+
+
+@pytest.mark.parametrize(
+    ("network", "reason"), [(Counting, ".calls"), (Drawing, "something else in each pass")]
+)
+def test_a_network_with_state_in_python_trains_eagerly(interpreted, train, network, reason):
+    assert reason in log_of(train("ppo", "CartPole-v1", network=network, steps=1, epochs=1, compile=True))
+
+
+class Tuned(covey.PPO):
+    clip: float = 0.1
+
+
+class OwnLearner(covey.PPO):
+    def learner(self, updater, generator):
+        return super().learner(updater, generator)
+
+
+class OwnLearnerThatCompiles(OwnLearner):
+    def repays_compiling(self, steps):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "compiles"),
+    [
+        ("ppo", {}, False),
+        ("dqn", {}, False),
+        ("ppo", {"steps": 10**7}, True),
+        ("dqn", {"steps": 10**7}, True),
+        ("dqn", {"steps": 10**7, "samples_per_insert": 0.1}, False),
+        ("ppo", {"steps": 10**7, "compile": False}, False),
+        ("ppo", {"steps": 10, "compile": True}, True),
+        (Tuned, {"steps": 10**7}, True),
+        (OwnLearner, {"steps": 10**7}, False),
+        (OwnLearnerThatCompiles, {"steps": 10}, True),
+    ],
+)
+def test_a_run_compiles_if_its_updates_repay_that(algorithm, settings, compiles):
+    assert plan({"algorithm": algorithm, "env": "CartPole-v1", **settings}).stored()["compile"] is compiles
+
+
+def test_the_choice_is_shown_and_a_larger_budget_does_not_change_it(interpreted, train, fresh, capsys):
+    long = stopped_at(1, **fresh(**FULL["ppo"], steps=10**8, progress=True))
+    assert "Compiled the update" in log_of(long)
+    assert "The update is compiled" in capsys.readouterr().out
+    short = train(**FULL["ppo"], steps=200)
+    longer = covey.resume(short.dir, steps=10**8, observers=[lambda report: "enough"])
+    assert longer.steps > short.steps
+    assert "Compiled" not in log_of(longer)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_span_of_updates_is_those_updates_one_by_one(interpreted, monkeypatch, compile):
+    monkeypatch.setattr(span, "MAX_UPDATES", 3)  # Seven updates then go in pieces.
+    stacked = {"observation": torch.randn(7, 8, 3, generator=torch.Generator().manual_seed(0))}
+    goal, results = torch.arange(8.0), []
+    for is_span in (False, True):
+        updater = list(updaters())[compile]
+
+        def loss(inputs, goal, policy=updater.policy):
+            values = policy.value(inputs)
+            return (values - goal).square().mean(), {"values": values, "losses/mean": values.mean()}
+
+        if is_span:
+            values = updater.steps(loss, stacked, shared=[goal])["values"]
+        else:
+            rows = [updater.step(loss, {"observation": row}, goal) for row in stacked["observation"]]
+            values = torch.stack([row["values"] for row in rows])
+        results.append(
+            (values.numpy(), updater.finish_round(), updater.updates, updater.policy.get_weights())
+        )
+    np.testing.assert_equal(*results)
+    assert updater.updates == 7
+
+
+def test_a_span_of_uneven_stacks_is_refused():
+    updater, _ = updaters()
+    with pytest.raises(covey.ConfigError, match="shared="):
+        updater.steps(Pull(updater.policy).loss, INPUTS, torch.zeros(3))
+
+
+def test_the_compiled_tanh_is_precise_and_bounded():
+    sizes = torch.cat([torch.logspace(-20, 30, 5_000), torch.linspace(0.001, 10, 100_000)])
+    values = torch.cat([sizes, -sizes, torch.tensor([0, np.inf, np.nan])])
+    ours = rewrites.tanh(values)
+    torch.testing.assert_close(ours.double(), values.double().tanh(), rtol=6e-7, atol=0, equal_nan=True)
+    assert ours[:-1].abs().max() <= 1
+
+
+def test_prefetching_keeps_the_order_and_passes_errors_on():
+    results = transfer.prefetch(lambda item: 12 // item, [1, 2, 3, 4, 0])
+    assert [next(results) for _ in range(4)] == [12, 6, 4, 3]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
 
 
 def test_without_a_compiler_it_says_so_and_trains_eagerly(tmp_path):

@@ -99,9 +99,7 @@ def test_extreme_observations_resume_exactly_and_are_recorded_and_fitted(train, 
 
 
 def test_a_compiled_update_follows_statistics_that_become_extreme_after_it_was_traced(monkeypatch, caplog):
-    monkeypatch.setattr(
-        graphs, "compile_graph", lambda traced, own: lambda given: traced.module(*traced.fixed, *given)
-    )
+    monkeypatch.setattr(graphs, "compile_graph", lambda module, *_: module)
     settings, values = covey.PPO(normalize_observations=True), np.float32([[0], [1e-7]])
     policy = settings.policy(Spaces(Box(0, 1, (1,)), Discrete(2)))
     updater = Updater(policy, settings, compile=True)

@@ -74,9 +74,7 @@ def test_modules_outside_the_policy_are_saved_but_are_no_weights_of_it():
 
 
 def test_traced_groups_agree_with_eager_ones(monkeypatch, caplog):
-    monkeypatch.setattr(
-        graphs, "compile_graph", lambda traced, own: lambda given: traced.module(*traced.fixed, *given)
-    )
+    monkeypatch.setattr(graphs, "compile_graph", lambda module, *_: module)
     eager, traced = Groups(), Groups(compile=True)
     for groups in (eager, traced) * 3:
         groups.updater.rate *= 0.5

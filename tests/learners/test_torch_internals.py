@@ -63,9 +63,9 @@ def test_a_private_call_that_has_changed_gives_way_to_a_public_one(monkeypatch, 
 
 
 @pytest.mark.parametrize("how", ["missing", "signature"])
-@pytest.mark.parametrize("path", ["fx.experimental.proxy_tensor.make_fx", "_inductor.compile_fx.compile_fx"])
+@pytest.mark.parametrize("path", ["fx.experimental.proxy_tensor.make_fx", "_inductor.standalone_compile"])
 def test_a_compiler_that_has_changed_leaves_a_note_and_eager_updates(monkeypatch, caplog, path, how):
-    import torch._inductor.compile_fx
+    import torch._inductor
 
     break_it(monkeypatch, f"torch.{path}", how)
     torch.testing.assert_close(trained(compile=True), trained(), atol=0, rtol=0)
@@ -79,9 +79,7 @@ def test_an_option_that_the_compiler_has_dropped_is_named():
 
 def test_compiling_is_tried_even_if_torch_cannot_look_for_a_cpp_compiler(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "torch._inductor.cpp_builder", None)
-    monkeypatch.setattr(
-        graphs, "compile_graph", lambda traced, own: lambda given: traced.module(*traced.fixed, *given)
-    )
+    monkeypatch.setattr(graphs, "compile_graph", lambda module, *_: module)
     with caplog.at_level(logging.INFO, "covey"):
         Groups(compile=True).round()
     assert caplog.text.count("Compiled the update") == 3
@@ -121,3 +119,17 @@ assert not {{"torch._inductor", "torch._dynamo", "ray"}} & sys.modules.keys()
     process = launch("-c", script, cwd=ROOT)
     output = finish(process)
     assert process.returncode == 0, output
+
+
+def test_the_quicker_call_does_what_torch_s_wrappers_do():
+    def add(total, amount):
+        total.add_(amount)
+        return []
+
+    tensors = [torch.zeros(2), torch.ones(2)]
+    module = torch_internals.tracer(add, {})(*(tensor.clone() for tensor in tensors))
+    for function in (add, torch_internals.compile_module(module, tensors, {"cpp.vec_isa_ok": True})):
+        again = torch_internals.call_and_unwrap(function, tensors)
+        again(tensors.copy())
+    assert again.__module__ != torch_internals.__name__
+    assert tensors[0].tolist() == [4, 4]

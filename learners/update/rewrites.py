@@ -1,0 +1,63 @@
+"""Other forms of some operations, from which the compiler makes faster code for a CPU.
+
+They change the last bits, so runs of numerics_version 1 do without them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from covey.actors.policies.networks import tanh_by_sigmoid
+
+aten = torch.ops.aten
+
+THIN = 8
+# tanh(x) = x P(x^2) / Q(x^2) on [-8, 8], with a relative error of 4e-7. The highest power is first.
+_P = (1.5292445e-08, 2.1939113e-05, 0.0035743127, 0.13446794, 1.0)
+_Q = (8.547688e-07, 0.00034157175, 0.0261748, 0.46780124, 1.0)
+
+OPTIONS = {
+    "pattern_matcher": False,  # It would undo `_addmm`.
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
+
+
+def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    total = x * coefficients[0] + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total
+
+
+def tanh(values: Tensor) -> Any:
+    """Without an exponential, and more precise near 0 than the form that has one."""
+    if values.dtype != torch.float32:
+        return NotImplemented
+    values = values.clamp(-8, 8)
+    square = values * values
+    # Rounding could pass 1, where a user's log(1 - tanh^2) would be NaN.
+    return (values * _polynomial(_P, square) / _polynomial(_Q, square)).clamp(-1, 1)
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    """The sum then joins the activation's loop, and BLAS need not read a copy of the bias."""
+    return NotImplemented if factors else torch.mm(left, right) + bias
+
+
+def _mm(left: Tensor, right: Tensor) -> Any:
+    """BLAS is three times as fast at a first layer's thin gradient if it computes the transpose."""
+    is_thin = right.shape[1] <= THIN < left.shape[0] and left.stride(0) == 1
+    return torch.mm(right.t(), left.t()).t() if is_thin else NotImplemented
+
+
+FOR_CPU = {aten.tanh.default: tanh, aten.addmm.default: _addmm, aten.mm.default: _mm}
+
+
+class PlainTanh(TorchFunctionMode):
+    """Lets a trace see a tanh where an eager network would go through a sigmoid."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (torch.tanh if func is tanh_by_sigmoid else func)(*args, **(kwargs or {}))

@@ -1,0 +1,121 @@
+"""A traced update that picks its own minibatch and stores its own outputs, so that a span of updates
+needs no Python between them. On a GPU each update is the replay of one CUDA graph.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from covey.learners.update import graphs, torch_internals
+
+log = logging.getLogger("covey")
+aten = torch.ops.aten
+
+BUFFER_BYTES = 2**22
+MAX_UPDATES = 256
+"""Limits on what the buffers hold. A longer span goes through them in pieces."""
+
+
+class Span:
+    """The update's own tensors are `minibatch`, of which each update gets another, and then `shared`."""
+
+    def __init__(self, trace: graphs.Trace, minibatch: Sequence[Tensor], shared: Sequence[Tensor]) -> None:
+        size = sum(tensor.nbytes for tensor in (*minibatch, *trace.outputs))
+        self._capacity = max(1, min(MAX_UPDATES, BUFFER_BYTES // size)) if minibatch else 1
+        self._cursor = trace.fixed[0].new_zeros(1, dtype=torch.int64)
+        self._minibatches, self._outputs = (
+            [tensor.new_zeros(self._capacity, *tensor.shape) for tensor in group]
+            for group in (minibatch, trace.outputs)
+        )
+        self._fixed = [*trace.fixed, self._cursor, *self._minibatches, *self._outputs]
+        module = _at_cursor(trace.module, len(trace.fixed), len(minibatch), len(trace.outputs))
+        update = graphs.compile_graph(module, [*self._fixed, *shared], trace.rewritten)
+        self._repeat = _CudaGraph(update, self._fixed) if self._cursor.is_cuda else _Loop(update, self._fixed)
+
+    @torch.no_grad()
+    def run(self, count: int, stacked: Sequence[Tensor], shared: Sequence[Tensor]) -> list[Tensor]:
+        """`count` updates, on the rows of `stacked`. Returns new tensors of [count, ...]."""
+        pieces = []
+        for first in range(0, count, self._capacity):
+            size = min(self._capacity, count - first)
+            for buffer, tensor in zip(self._minibatches, stacked, strict=True):
+                buffer[:size] = tensor if size == count else tensor[first : first + size]
+            self._cursor.zero_()
+            self._repeat(size, shared)
+            pieces.append([buffer[:size].clone() for buffer in self._outputs])
+        return pieces[0] if len(pieces) == 1 else [torch.cat(parts) for parts in zip(*pieces, strict=True)]
+
+
+def _at_cursor(update: fx.GraphModule, fixed: int, minibatch: int, outputs: int) -> fx.GraphModule:
+    """From `update(*fixed, *minibatch, *shared) -> outputs` to a graph that returns nothing.
+
+    That takes `(*fixed, cursor, *stacked minibatches, *stacked outputs, *shared)`, and moves the cursor on.
+    """
+    graph, old = fx.Graph(), update.graph.find_nodes(op="placeholder")
+    new = [graph.placeholder(f"tensor_{index}") for index in range(len(old) + 1 + outputs)]
+    cursor, *rest = new[fixed:]
+    stacks, results, shared = rest[:minibatch], rest[minibatch:][:outputs], rest[minibatch + outputs :]
+    rows = [graph.call_function(aten.index.Tensor, (stack, [cursor])) for stack in stacks]
+    picked = [graph.call_function(aten.squeeze.dim, (row, 0)) for row in rows]
+    given = graph.graph_copy(update.graph, dict(zip(old, [*new[:fixed], *picked, *shared], strict=True)))
+    assert isinstance(given, Sequence)
+    for result, output in zip(results, given, strict=True):
+        row = graph.call_function(aten.unsqueeze.default, (output, 0))
+        graph.call_function(aten.index_put_.default, (result, [cursor], row))
+    graph.call_function(aten.add_.Tensor, (cursor, 1))
+    graph.output([])
+    return fx.GraphModule(torch.nn.Module(), graph)
+
+
+class _Loop:
+    def __init__(self, update: Callable[..., object], fixed: Sequence[Tensor]) -> None:
+        self._update, self._fixed = update, fixed
+        self._again: Callable[[list[Tensor]], object] | None = None
+
+    def __call__(self, count: int, shared: Sequence[Tensor]) -> None:
+        if not count:
+            return
+        arguments = [*self._fixed, *shared]
+        # The first goes through torch's wrappers, which tell autograd that the weights have changed.
+        if self._again is None:
+            self._again = torch_internals.call_and_unwrap(self._update, arguments)
+        else:
+            self._update(*arguments)
+        for _ in range(count - 1):
+            self._again(arguments.copy())  # The call empties its list.
+
+
+class _CudaGraph:
+    """The first update runs as it is, which warms the kernels up. Then it is captured."""
+
+    def __init__(self, update: Callable[..., object], fixed: Sequence[Tensor]) -> None:
+        self._loop = _Loop(update, fixed)
+        self._shared: list[Tensor] | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, count: int, shared: Sequence[Tensor]) -> None:
+        if self._shared is None:
+            self._shared = [tensor.clone() for tensor in shared]
+            self._loop(1, self._shared)
+            self._capture(self._shared)
+            count -= 1
+        else:
+            torch_internals.copy_each(self._shared, list(shared))
+        if self._graph is None:
+            self._loop(count, self._shared)
+        else:
+            for _ in range(count):
+                self._graph.replay()
+
+    def _capture(self, shared: Sequence[Tensor]) -> None:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph):
+                self._loop(1, shared)
+        except RuntimeError as error:  # The same kernels then run one by one, to the same bits.
+            torch.cuda.set_stream(stream)  # A failed capture leaves its own stream current.
+            log.warning("The compiled update cannot be a CUDA graph, and runs without one: %s", error)
+        else:
+            self._graph = graph
