@@ -1,19 +1,27 @@
 """What checkpoints and watching cost, and whether memory stays flat.
 
-    python benchmarks/overhead.py checkpoints|watching|driver|memory|atari
+    python benchmarks/overhead.py checkpoints|watching|exactness|table|compiling|driver|footprint|memory|atari
 
 checkpoints  The `dqn` workload with a full prioritized replay of a million transitions, which the
              warm-up fills, with and without a checkpoint every 100,000 steps.
 watching     Both workloads with evaluation, TensorBoard, the display and the log on, and with all off.
-driver       The processor time of the driver's process for each small async rollout. To measure another
-             checkout, put it first on PYTHONPATH.
+exactness    The share of an inline run of both workloads that goes to digests and fingerprints.
+table        The time and size of a checkpoint of an env with a constant table of 100 MB, and without.
+compiling    Runs of about a minute with the defaults and a cold cache, and with --no-compile.
+driver       The processor time of the driver's process for each small async rollout.
+footprint    The most memory that all processes of each workload hold, compiled.
 memory       The resident memory of all processes in a run that turns that replay over ten times.
 atari        Memory and losses at the start of both Atari presets on Pong, with a replay that soon is full.
+
+To measure another checkout, put it first on PYTHONPATH.
 """
 
 import argparse
 import itertools
 import multiprocessing
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
@@ -21,6 +29,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
 import psutil
 
 import covey
@@ -96,6 +106,99 @@ def watching() -> None:
         compare(f"Watching {name}", workload | UNWATCHED, workload, 0, steps, size)
 
 
+def exactness() -> None:
+    """There is no switch for these checks, so their calls are timed. Inline, nothing overlaps them."""
+    from covey.actors.envs.restore.audit import Audit
+    from covey.actors.envs.restore.snapshots import Snapshots
+    from covey.cluster.checkpoints.repeats import RepeatCheck
+    from covey.cluster.rundir.digests import DigestFile
+    from covey.cluster.workers import actor, learner
+
+    spent = [0.0]
+
+    def timed(function: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*arguments)
+            spent[0] += time.perf_counter() - started
+            return result
+
+        return call
+
+    for owner, name in (
+        (actor, "_digest"),
+        (learner, "digest_of"),
+        (RepeatCheck, "check"),
+        (DigestFile, "append"),
+        (Audit, "after_round"),
+        (Snapshots, "save"),
+    ):
+        setattr(owner, name, timed(getattr(owner, name)))
+    for name, steps in (("ppo", MILLION), ("dqn", 400_000)):
+        for native in (True, False):
+            settings = {"config": WORKLOADS / f"{name}.toml", "steps": steps, "native_envs": native}
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                covey.start(dir=folder, inline=True, compile=True, **settings, **UNWATCHED) as run,
+            ):
+                marks = [(time.perf_counter(), spent[0]) for report in run if report.steps > 10_000]
+            share = (spent[0] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+            print(f"{name}, {'native' if native else 'Python'} envs: {share:.1%}", flush=True)
+
+
+class WithTable(gym.Wrapper):
+    def __init__(self, megabytes: int) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+        self.table = np.random.default_rng(0).random(megabytes * MILLION // 8)
+
+
+def table() -> None:
+    for megabytes in (0, 100):
+        settings = {"env_args": {"megabytes": megabytes}, "envs_per_actor": 1, "inline": True} | UNWATCHED
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            covey.start("ppo", f"{__file__}:WithTable", dir=folder, **settings) as run,
+        ):
+            seconds = []
+            for _ in itertools.islice(run, 5):
+                started = time.perf_counter()
+                run.save()
+                seconds.append(time.perf_counter() - started)
+            size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+        print(f"{megabytes} MB: {max(seconds):.2f} s at most, and {size / MILLION:.1f} MB in the run")
+
+
+def compiling() -> None:
+    for name, steps in (("ppo", 2_600_000), ("dqn", 1_000_000)):
+        seconds: dict[str, list[str]] = {"": [], "--no-compile": []}
+        for flag in [*seconds] * 2:
+            with tempfile.TemporaryDirectory() as folder:
+                command = f"-m covey train --config {WORKLOADS}/{name}.toml --steps {steps} {flag}".split()
+                cold, started = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}, time.time()
+                subprocess.run(
+                    [sys.executable, *command, "--dir", f"{folder}/run"],
+                    env=cold,
+                    capture_output=True,
+                    check=True,
+                    timeout=600,
+                )
+                seconds[flag].append(f"{time.time() - started:.0f} s")
+        print(f"{name}: {', '.join(seconds[''])}; with --no-compile {', '.join(seconds[flag])}", flush=True)
+
+
+def resident() -> int:
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(process.memory_info().rss for process in processes if process.status() != "zombie")
+
+
+def footprint() -> None:
+    for name in ("ppo", "dqn", "pong"):
+        settings = {"config": WORKLOADS / f"{name}.toml", "compile": True, "progress": False}
+        with tempfile.TemporaryDirectory() as folder, covey.start(dir=folder, **settings) as run:
+            most = max(resident() for _ in run)
+        print(f"{name}: {most / 2**20:,.0f} MiB", flush=True)
+
+
 def driver() -> None:
     small = {"preset": "off", "schedule": "async", "envs_per_actor": 4, "rollout_steps": 16, "hidden": [8]}
     common = small | {"actors": 4, "steps": MILLION, "compile": False, "progress": False}
@@ -115,8 +218,7 @@ def follow(settings: dict[str, Any], every: int, last: int) -> None:
         for report in run:
             if report.steps >= due:
                 due += every
-                processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-                used = sum(process.memory_info().rss for process in processes if process.status() != "zombie")
+                used = resident()
                 losses = [
                     f"{tag.rpartition('/')[2]} {value:.3g}"
                     for tag, value in report.metrics.items()
@@ -143,6 +245,6 @@ def atari() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["checkpoints", "watching", "driver", "memory", "atari"])
-    args = parser.parse_args()
-    globals()[args.what]()
+    jobs = [checkpoints, watching, exactness, table, compiling, driver, footprint, memory, atari]
+    parser.add_argument("what", choices=[job.__name__ for job in jobs])
+    globals()[parser.parse_args().what]()

@@ -26,8 +26,7 @@ CARTPOLE: dict[str, Entry] = {
     "RLlib": ("rllib.speed", {}),
     "covey": ("ours.speed", {}),
     "covey, Python envs": ("ours.speed", {"native_envs": False}),
-    "covey --compile": ("ours.speed", {"compile": True}),
-    "covey --compile, Python envs": ("ours.speed", {"compile": True, "native_envs": False}),
+    "covey --no-compile": ("ours.speed", {"compile": False}),
 }
 ACT: dict[str, Entry] = {"A bare loop": ("acting.bare", {}), "covey": ("acting.ours", {})}
 SOLVE: dict[str, Entry] = {"Stable-Baselines3": ("baselines.solve", {}), "covey": ("ours.solve", {})}
@@ -36,7 +35,7 @@ WORKLOADS: dict[str, dict[str, Entry]] = {
     "dqn": CARTPOLE,
     "act-python": ACT,
     "act-native": ACT,
-    "pong": {**SB3, "covey": ("ours.speed", {})},
+    "pong": {**SB3, "covey": ("ours.speed", {}), "covey --compile": ("ours.speed", {"compile": True})},
     "replay": {
         "cpprb": ("replays.cpprb", {}),
         "covey": ("replays.ours", {}),
