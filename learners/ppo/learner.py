@@ -71,9 +71,7 @@ class PPOLearner:
         settings = self._settings
         together = 1 if settings.target_kl else settings.epochs
         for indices, weights in zip(
-            plan["indices"].split(together),
-            plan["weights"].split(together),
-            strict=True,  # type: ignore[no-untyped-call]
+            torch.split(plan["indices"], together), torch.split(plan["weights"], together), strict=True
         ):
             outputs = self._updater.steps(
                 self._loss_at,
