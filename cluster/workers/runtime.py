@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from covey.cluster.planning.memory import explaining_memory
 from covey.common import references
 from covey.common.errors import explaining_exits
+from covey.common.garbage import collection_paused
 
 EVERY_ROUND = frozenset({"act", "act_and_stage", "act_and_add", "learn", "advance", "draw"})
 """The workers' frequent methods. Payloads aside, their arguments hold nothing of Ray's or of the user's."""
@@ -86,7 +87,9 @@ class Host:
         elif method == "ping":
             result = None
         elif method == "build":
-            self._worker, result = references.load(args[0])(*args[1:]), None
+            with collection_paused():
+                role = references.load(args[0])
+            self._worker, result = role(*args[1:]), None
         else:
             result = getattr(self._worker, method)(*args)
         value, *rest = result if payloads else (result,)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.actors.policies.policy import Tensors
+from covey.common.garbage import collection_paused
 from covey.common.state import State
 from covey.learners.algorithm import Algorithm
 from covey.learners.losses import Loss
@@ -130,7 +131,8 @@ class CompiledUpdates:
         if key not in self._checked:
             minibatch = [stack[0].to(device).contiguous() for stack in stacks]
             try:
-                self._prepare(key, _Call(group, loss, (*stacked, *shared), minibatch, tensors))
+                with collection_paused():
+                    self._prepare(key, _Call(group, loss, (*stacked, *shared), minibatch, tensors))
             except Exception as error:  # If the loss itself is at fault, the eager update raises it again.
                 reason = str(error).strip().partition("\n")[0] or type(error).__name__
                 log.warning("The update cannot be compiled, so training goes on eagerly: %s", reason)
