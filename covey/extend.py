@@ -1,5 +1,6 @@
 """The pieces for your own algorithms and observers, and those that are useful alone."""
 
+from covey.actors.moments import Moments
 from covey.actors.noise import NoiseSource
 from covey.actors.policies.actor_critic import ActorCritic
 from covey.actors.policies.policy import Architecture, Policy, Tensors, in_batches, to_tensors
@@ -40,6 +41,7 @@ __all__ = [
     "Learned",
     "Learner",
     "Loss",
+    "Moments",
     "NStepAdder",
     "NoiseSource",
     "Observer",

@@ -68,7 +68,8 @@ def upgraded_settings(stored: Mapping[str, Any]) -> State:
     """A run's or a policy's settings. Those without a `numerics_version` were stored by covey 0.1.0."""
     if "numerics_version" in stored:
         return dict(stored)
-    return {"raw_observations": False, "numerics_version": 1, **stored}
+    of_run = {"compile": False} if "rollout_steps" in stored else {}
+    return {"raw_observations": False, "numerics_version": 1, **of_run, **stored}
 
 
 _UPGRADES: dict[tuple[Part, int], Callable[[State], State]] = {

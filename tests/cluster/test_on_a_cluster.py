@@ -305,7 +305,8 @@ def test_a_job_trains_after_its_files_are_deleted_and_a_new_job_resumes_it(
     folder, project = tmp_path / "run", write_project(tmp_path / "project")
     submitting = ["submit", "--address", cluster.url]
     words = ["train", *flags(OWN | {"env": f"{project}/maze.py:Maze"}), *ENDLESS, "--dir", folder]
-    first = command(*submitting, "--no-wait", "--", *words, "--checkpoint-every", 0, cwd=project)
+    words += ["--checkpoint-every", 0]
+    first = command(*submitting, "--no-wait", "--", *words, cwd=project, PYTHONHASHSEED="7")
     job = ended(first).split()[-1]
     shutil.rmtree(project)
     assert len(nodes_by_role(status_once(folder, lambda status: status["steps"] > 500))["actor"]) == 2

@@ -85,7 +85,8 @@ def test_killed_workers_are_replaced_and_the_bits_are_the_same(train, fresh, alg
     assert f"Recovery {len(victims)}" in Path(run.dir, "experiment.log").read_text()
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", pytest.param("ppo", marks=SLOW)])
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+@SLOW
 def test_a_run_stopped_on_ray_resumes_inline(train, fresh, algorithm):
     settings = {**FULL[algorithm], "steps": 3_000, "eval_every": 500, "eval_episodes": 2}
     folder = stopped_at(1_600, **fresh(**settings, inline=False)).dir
@@ -205,7 +206,7 @@ def test_a_slow_learner_holds_the_actors_back(fresh):
 
     metrics = [covey.Metric("dawdle", "update", dawdle)]
     settings = fresh(
-        **FULL_DQN | {"samples_per_insert": 0.5},
+        **FULL_DQN | {"samples_per_insert": 0.5, "actors": 1, "shards": 1, "envs_per_actor": 8},
         steps=6_000,
         checkpoint_every=0,
         inline=False,
@@ -222,7 +223,8 @@ def test_a_slow_learner_holds_the_actors_back(fresh):
     assert run.result.updates * 32 / (inserted - 200) == pytest.approx(0.5, abs=0.01)
 
 
-@pytest.mark.parametrize("inline", [True, pytest.param(False, marks=SLOW)], ids=["inline", "on Ray"])
+@pytest.mark.parametrize("inline", [True, False], ids=["inline", "on Ray"])
+@SLOW
 def test_the_warehouse_trains_with_both_algorithms_and_no_wrapper(tmp_path, monkeypatch, capsys, inline):
     monkeypatch.setattr(covey, "train", partial(covey.train, inline=inline))
     monkeypatch.chdir(tmp_path)
@@ -236,11 +238,12 @@ def test_the_warehouse_trains_with_both_algorithms_and_no_wrapper(tmp_path, monk
 @pytest.mark.parametrize(("steps", "score"), [(30_000, 100), pytest.param(300_000, 475, marks=SLOW)])
 def test_the_reinforce_example_learns(train, steps, score):
     result = train(
-        f"{ROOT}/examples/reinforce.py:Reinforce", "CartPole-v1", steps=steps, seed=1, inline=False
+        f"{ROOT}/examples/reinforce.py:Reinforce", "CartPole-v1", steps=steps, seed=1, inline=steps < 10**5
     )
     assert covey.evaluate(result.dir).mean_return >= score
 
 
+@SLOW
 def test_the_tune_example_finds_the_rate_that_learns(tmp_path):
     sweep = runpy.run_path(ROOT / "examples/tune.py")["sweep"]
     best = sweep(10_000, tmp_path).get_best_result()

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import covey
 from covey.cluster.hosting import joining
-from covey.cluster.hosting.connect import _address
+from covey.cluster.hosting.connect import cluster_address
 from covey.cluster.hosting.placement import demands, shortage, total
 from covey.cluster.planning.run_config import RunConfig
 from tests.cluster.loopback_cluster import free_ports
@@ -88,9 +88,9 @@ def test_a_shortage_says_what_is_needed_and_what_there_is(settings, nodes, messa
 
 def test_ray_address_counts_only_in_a_job(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "head:6379")
-    assert _address(RunConfig()) is None
+    assert cluster_address(RunConfig()) is None
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
-    assert _address(RunConfig()) == _address(RunConfig(address="old:6379")) == "head:6379"
+    assert cluster_address(RunConfig()) == cluster_address(RunConfig(address="old:6379")) == "head:6379"
 
 
 def test_a_closed_port_is_refused_and_leaves_no_folder(tmp_path):
