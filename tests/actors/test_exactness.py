@@ -206,6 +206,17 @@ SAME = ROWS | {
         "(self.x, self.window, self.row is self.table[n])",
     ),
     "a table that changes late": Case("self.x = np.zeros(9000)", "self.x[n] += n < 90", "self.x.sum()"),
+    "a cached method of constants": Case(
+        "self.x, self.sizes = 0, [1, 2]",
+        "self.x += self.row(n % 9)[0]",
+        methods="@functools.lru_cache(4)\ndef row(self, k): return [k * size for size in self.sizes]",
+    ),
+    "a cache of draws that reset clears": Case(
+        "self.x = functools.cache(lambda k: self.np_random.random())",
+        "self.x(n % 5)",
+        "self.x(0)",
+        reset="self.x.cache_clear()",
+    ),
     "a data frame": Case(
         "self.table, self.x = pandas.DataFrame({'a': range(5000), 'b': 'text'}), 0",
         "self.x += self.table.iloc[n]['a']",
@@ -281,6 +292,27 @@ HONEST = SHARED_ROWS | {
     "a module's unseeded generator": (
         Case("self.x = DICE.random()", "", module="DICE = np.random.default_rng()"),
         "DICE is a generator without a seed",
+    ),
+    "a cache of draws": (
+        Case("", "", "height(n % 3)", "@functools.cache\ndef height(k): return random.random()"),
+        "height() caches results that depend on random draws",
+    ),
+    "a cache of what has changed since": (
+        Case(
+            "self.total, self.x = 0, functools.lru_cache(9)(self.price)",
+            "self.total += n",
+            "self.x(0)",
+            methods="def price(self, k): return self.level()\ndef level(self): return self.total",
+        ),
+        "Env.price() caches results that depend on total",
+    ),
+    "a cached array that it writes to": (
+        Case("grid()", "grid()[0] += n", "grid()", "@functools.cache\ndef grid(): return np.zeros(2)"),
+        "a cached result of grid() changes",
+    ),
+    "a cached list that it writes to": (
+        Case("log()", "log().append(n)", "log()", "@functools.lru_cache(1)\ndef log(): return []"),
+        "a cached result of log() changes",
     ),
     "a table from the system": (Case("self.x = os.urandom(99_000)", "", "self.x[:9]"), "Env.x"),
     "the order of a set of objects": (

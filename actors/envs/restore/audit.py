@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.actors.envs import entropy
 from covey.actors.envs.restore.fingerprint import AMBIENT, SHARED, TABLES, Fingerprint, has_been_drawn_from
-from covey.actors.envs.restore.objects import kinds, set_order, sets
+from covey.actors.envs.restore.objects import caches, kinds, set_order, sets
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.objects.sets import Hashing
 from covey.actors.envs.restore.saved import Saved
@@ -39,6 +39,7 @@ class Audit:
         self.uses: list[set_order.Use] = []
         self._scope, self._walk = scope, walk
         self._before: dict[tuple[str, str], tuple[int, int | None]] = {}
+        self._results: dict[int, tuple[Any, int]] = {}
         self._looks = 0
         self.look_at(start)
         for label, members in start.members.items():
@@ -49,6 +50,7 @@ class Audit:
     def resume(self, saved: Saved) -> None:
         """Take over what was found before a checkpoint. What the restore itself changed does not count."""
         self._before.clear()
+        self._results.clear()
         self.look_at(self._shared_now())
         for reason in saved.inexact:
             self._add(reason)
@@ -77,6 +79,18 @@ class Audit:
             for name, value in variables.items():
                 if (digest := now.digests.get(SHARED + label, {}).get(name)) is not None:
                     self._compare((SHARED + label, name), digest, _cache_size(value))
+        self._compare_cached_results()
+
+    def _compare_cached_results(self) -> None:
+        before, self._results = self._results, {}
+        for cache in caches.among(self._scope.met(), self._scope):
+            for result, digest in caches.plain_results(cache):
+                self._results[id(result)] = result, digest
+                if id(result) in before and before[id(result)][1] != digest:
+                    self._add(
+                        f"a cached result of {caches.name_of(cache)}() changes while the env runs. "
+                        "All envs in a process share it. Copy it first"
+                    )
 
     def _compare(self, variable: tuple[str, str], digest: int, size: int | None) -> None:
         old_digest, old_size = self._before.get(variable, (digest, size))

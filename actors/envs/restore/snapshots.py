@@ -11,6 +11,7 @@ from covey.actors.envs.restore.fingerprint import (
     Fingerprint,
     is_absolute_path,
 )
+from covey.actors.envs.restore.objects import caches
 from covey.actors.envs.restore.objects.native import Visibility
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.readers import ORDER, TEXT_ORDER
@@ -62,6 +63,7 @@ class Snapshots:
         saved.local = list(self._local(now))
         saved.opaque = [(*attribute, what) for attribute, (_, what) in now.opaque.items()]
         self._plan_replays(now, saved.envs)
+        self._judge_caches(now, saved.envs)
 
         constants = (SHARED, TABLES)
 
@@ -140,6 +142,31 @@ class Snapshots:
                     env.simulator = f"{title(label, name)} holds a {what}"
                     if self._has_first_world(now.members.get(f"{label}.{name}", ()), label):
                         env.reused_world = title(label, name)
+
+    def _judge_caches(self, now: Fingerprint, envs: list[SavedEnv]) -> None:
+        scope = self.scope
+        found = [(cache, envs) for cache in caches.among(scope.met(), scope)]
+        for label, name in now.opaque:
+            if (owner := now.owners.get(label)) and not owner.saves_itself:
+                held = caches.among(now.members.get(f"{label}.{name}", ()), scope)
+                # One that a reset has made is filled again by the replay.
+                found += [(cache, [envs[owner.env]]) for cache in held if id(cache) in self.start.addresses]
+        if not found:
+            return
+        changed = {
+            name
+            for label, owner in now.owners.items()
+            for name in owner.attributes
+            if not self._is_as_at_start(label, name, now)
+        }
+        for cache, affected in found:
+            if cause := caches.changing_input(cache, changed, scope):
+                what = f"{caches.name_of(cache)}() caches results that depend on {cause}"
+                for env in affected:
+                    if not scope.uses("cache_clear"):
+                        env.faults.append(f"{what}, and a resume empties it. Keep them in a dict on the env")
+                    elif affected is not envs or cause == "random draws":
+                        env.replay, env.hidden = True, what
 
     def _has_first_world(self, members: Sequence[Any], label: str) -> bool:
         """A Box2D world's past bodies decide the order of its contacts, which Python cannot see."""

@@ -13,7 +13,7 @@ import random
 import sys
 import types
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,14 @@ class Scope:
 
     def follows(self, module: Any) -> bool:
         return not is_installed(str(module)) or package_of(module) in self.packages
+
+    def met(self) -> Collection[Any]:
+        """All the code so far, with the caches and compilers around it."""
+        return self._met.values()
+
+    def uses(self, name: str) -> bool:
+        """Whether the code names such a global or attribute."""
+        return name in self._names
 
     def local(self, name: str) -> str:
         """A name without the module of the factory, whose file may be renamed between runs."""
