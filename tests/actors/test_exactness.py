@@ -217,6 +217,13 @@ SAME = ROWS | {
         "self.x(0)",
         reset="self.x.cache_clear()",
     ),
+    "a constant database and polars frame": Case(
+        "self.db = sqlite3.connect(':memory:'); self.db.execute('create table t as select 3 as a')\n"
+        "self.table, self.x = polars.DataFrame({'a': [1, None], 'b': ['c', 'd']}), 0",
+        "self.x += n * self.table['a'][0] * self.db.execute('select a from t').fetchone()[0]",
+        module="import polars, sqlite3",
+        methods="def close(self): self.db.close()",
+    ),
     "a data frame": Case(
         "self.table, self.x = pandas.DataFrame({'a': range(5000), 'b': 'text'}), 0",
         "self.x += self.table.iloc[n]['a']",
@@ -313,6 +320,20 @@ HONEST = SHARED_ROWS | {
     "a cached list that it writes to": (
         Case("log()", "log().append(n)", "log()", "@functools.lru_cache(1)\ndef log(): return []"),
         "a cached result of log() changes",
+    ),
+    "a database in memory": (
+        Case(
+            "self.x = sqlite3.connect(':memory:'); self.x.execute('create table sold(n)')",
+            "self.x.execute('insert into sold values (?)', [n])",
+            "self.x.execute('select sum(n) from sold').fetchone()",
+            "import sqlite3",
+            methods="def close(self): self.x.close()",
+        ),
+        "Env.x (it holds a Connection)",
+    ),
+    "a polars frame that outlives episodes": (
+        Case("self.x = polars.DataFrame({'a': [0]})", "self.x += n", "self.x.item()", "import polars"),
+        "Env.x (it holds a DataFrame)",
     ),
     "a table from the system": (Case("self.x = os.urandom(99_000)", "", "self.x[:9]"), "Env.x"),
     "the order of a set of objects": (

@@ -65,7 +65,7 @@ _HANDLES = (
 """Locks, logs and windows. Each process has its own, and no step depends on what they hold."""
 _NATIVE = (
     *("subprocess.", "multiprocessing.", "concurrent.", "asyncio.", "ctypes.", "ray.", "grpc.", "zmq."),
-    *("Box2D.", "pandas.", "jax.", "jaxlib."),
+    *("Box2D.", "pandas.", "polars.dataframe.frame.", "polars.series.series.", "jax.", "jaxlib."),
 )
 """Python classes whose attributes are not their state, and must not be overwritten."""
 

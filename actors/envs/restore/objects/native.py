@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import mmap
+import sys
 import types
 import warnings
 import weakref
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest as digest_of
 
 from covey.actors.envs.restore.objects.kinds import kind_of, name_of, package_of
 
@@ -55,6 +57,33 @@ def _frame(frame: Any) -> Reading:
     return Visibility.FULL, [np.asarray(part) for part in (*frame.axes, *columns)]
 
 
+def _polars(frame: Any) -> Reading:
+    columns = frame.get_columns() if hasattr(frame, "get_columns") else [frame]
+    return Visibility.FULL, [(column.name, str(column.dtype), _polars_digest(column)) for column in columns]
+
+
+def _polars_digest(column: Any) -> int:
+    is_numbers = column.dtype.is_integer() or column.dtype.is_float()
+    return digest_of(column.to_numpy().tobytes() if is_numbers else ascii(column.to_list()).encode())
+
+
+def _sqlite(connection: Any) -> Reading:
+    """Only a database in memory is read. A file may be huge, and outlives the process."""
+    sqlite = sys.modules["sqlite3"]
+    try:
+        cursor = sqlite.Cursor(connection)
+        cursor.row_factory = None
+        if any(file for _, _, file in cursor.execute("PRAGMA database_list").fetchall()):
+            return Visibility.HIDDEN, []
+        rows = []
+        for (table,) in cursor.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+            quoted = table.replace('"', '""')
+            rows.append((table, cursor.execute(f'SELECT * FROM "{quoted}"').fetchall()))
+    except sqlite.Error:  # It is closed, or belongs to another thread.
+        return Visibility.HIDDEN, []
+    return Visibility.FULL, [digest_of(ascii(rows).encode())]
+
+
 _READERS: dict[str, Callable[[Any], Reading]] = {
     "mujoco.MjData": _mujoco_data,
     "mujoco.MjModel": lambda model: (Visibility.SIMULATOR, [model.__getstate__()]),
@@ -68,6 +97,9 @@ _READERS: dict[str, Callable[[Any], Reading]] = {
     "pandas.DataFrame": _frame,
     "pandas.Series": _frame,
     "pandas.Index": lambda index: (Visibility.FULL, [np.asarray(index)]),
+    "polars.DataFrame": _polars,
+    "polars.Series": _polars,
+    "sqlite3.Connection": _sqlite,
     "_hashlib.HASH": lambda hasher: (Visibility.FULL, [hasher.digest()]),
     "_blake2.blake2b": lambda hasher: (Visibility.FULL, [hasher.digest()]),
     "_blake2.blake2s": lambda hasher: (Visibility.FULL, [hasher.digest()]),
