@@ -335,6 +335,15 @@ HONEST = SHARED_ROWS | {
         Case("self.x = polars.DataFrame({'a': [0]})", "self.x += n", "self.x.item()", "import polars"),
         "Env.x (it holds a DataFrame)",
     ),
+    "addresses as keys": (
+        Case(
+            "self.cells, self.x = [Cell()], collections.Counter()",
+            "self.x[id(self.cells[0])] += n",
+            "0",
+            CELL,
+        ),
+        "the id() of an object in Env.cells",
+    ),
     "a table from the system": (Case("self.x = os.urandom(99_000)", "", "self.x[:9]"), "Env.x"),
     "the order of a set of objects": (
         Case("self.x = {Cell() for _ in range(9)}", "next(iter(self.x)).visits += 1", "0", CELL),

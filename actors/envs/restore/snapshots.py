@@ -15,7 +15,7 @@ from covey.actors.envs.restore.objects import caches
 from covey.actors.envs.restore.objects.native import Visibility
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.readers import ORDER, TEXT_ORDER
-from covey.actors.envs.restore.save import Saver, TooLarge
+from covey.actors.envs.restore.save import Node, Saver, TooLarge
 from covey.actors.envs.restore.saved import WAY_OUT, Attribute, Saved, SavedEnv, describe_error
 from covey.common.state import State
 
@@ -79,6 +79,8 @@ class Snapshots:
             saver = Saver(constant_at, self.scope)
             for saved_env in saved.envs:
                 saved_env.root, saved_env.replay, saved_env.unsaved = None, True, str(reason)
+        if self.scope.uses("id"):
+            self._find_addresses(now, saver.nodes, saved.envs)
         constants = (TABLES, TABLES)  # A state dict gets copies of everything else.
         for label, owner in now.owners.items():
             if owner.saves_itself and not owner.depth:
@@ -167,6 +169,21 @@ class Snapshots:
                         env.faults.append(f"{what}, and a resume empties it. Keep them in a dict on the env")
                     elif affected is not envs or cause == "random draws":
                         env.replay, env.hidden = True, what
+
+    def _find_addresses(self, now: Fingerprint, nodes: list[Node], envs: list[SavedEnv]) -> None:
+        """What `id()` gave names no object in another process, though it comes back as saved."""
+        places = {
+            now.addresses[item][0]: None
+            for node in nodes
+            for item in (*node.get("keys", ()), *node.get("items", ()))
+            if type(item) is int and item in now.addresses
+        }
+        for label in list(places)[:1]:
+            for env in envs:
+                env.faults.append(
+                    f"it keeps the id() of an object in {title(label)}, which differs between processes. "
+                    "Use the object itself as the key"
+                )
 
     def _has_first_world(self, members: Sequence[Any], label: str) -> bool:
         """A Box2D world's past bodies decide the order of its contacts, which Python cannot see."""
