@@ -475,6 +475,7 @@ def test_an_env_that_saves_itself_keeps_its_own_constants(tmp_path):
         ('return {"drawn": self.drawn}', "raise KeyError('oh')", "Env.state_dict() raised KeyError('oh')"),
         ('state["drawn"], f', 'state["other"], f', "Env.load_state_dict() raised KeyError('other')"),
         ('state["drawn"], f', 'state["drawn"] + 1, f', "does not give back"),
+        ("    for _ in", "    self.forgotten = -1\n    for _ in", "Env.forgotten did not come back"),
         ("self.drawn}", "self.drawn, 'x': self.x}", "has to give plain values"),
         (SAVES_ITSELF.partition("state):")[2], " pass", "Env.x (it holds a generator)"),
     ],

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from covey.actors.envs.restore import build, build_numeric
 from covey.actors.envs.restore.audit import title
 from covey.actors.envs.restore.fingerprint import (
@@ -25,6 +27,8 @@ class Restorer:
         self._snapshots, self._scope = snapshots, snapshots.scope
         self._trusted: set[Attribute] = set()
         """What `load_state_dict` has set, and the saved attributes cannot check."""
+        self._checked: set[Attribute] = set()
+        """Numbers that it has set beside those. They stay as it set them, and have to be the saved ones."""
 
     def restore(self, envs: Sequence[Any], saved: Saved) -> dict[int, str]:
         """Call after the replays. Returns the envs that are left half changed, and why."""
@@ -35,6 +39,7 @@ class Restorer:
             self._load_state_dicts(now, saved, failed)
             before, now = now, self._snapshots.walk(envs)
             self._trusted = self._left_to_envs(before, now, saved)
+            self._checked = self._numbers_among(self._trusted, now, saved)
         kept: dict[int, set[str]] = {}
         own = [(label, name) for label, name, _ in saved.opaque if _saves_itself(now, label)]
         for label, name in (*saved.local, *self._trusted, *own):
@@ -103,6 +108,18 @@ class Restorer:
         local, digests = set(map(tuple, saved.local)), saved.digests or {}
         return {item for item in touched if item in local or item[1] not in digests.get(item[0], {})}
 
+    def _numbers_among(self, touched: set[Attribute], now: Fingerprint, saved: Saved) -> set[Attribute]:
+        """None beside a simulator, where a number may be a handle that each process gets anew."""
+        if self._scope.libraries or self._scope.compiled or any(seen for seen, _ in now.opaque.values()):
+            return set()
+        local, digests = set(map(tuple, saved.local)), saved.digests or {}
+        return {
+            (label, name)
+            for label, name in touched - local
+            if name in digests.get(label, {})
+            and issubclass(type(now.owners[label].attributes.get(name)), int | float | np.number)
+        }
+
     def differences(self, envs: Sequence[Any], saved: Saved) -> dict[int | None, list[str]]:
         """By env, why it is not the saved one. Under None, what differs outside the envs."""
         found: dict[int | None, list[str]] = {}
@@ -118,11 +135,12 @@ class Restorer:
             expected[label][name] = self._snapshots.at_start(label, name) or 0
         changed, opaque = set(map(tuple, saved.changed)), {(a, b): what for a, b, what in saved.opaque}
         names: dict[int | None, list[str]] = {}
+        trusted = self._trusted - self._checked
         for owner, name in {*_unequal(expected, now.digests), *changed}:
             attribute = name.removesuffix(ORDER).removesuffix(TEXT_ORDER)
             if name.endswith(TEXT_ORDER) and saved.string_hash != hash("covey"):
                 continue  # The audit says whether that order matters.
-            if (owner, attribute) in self._trusted or self._is_below_trusted(owner):
+            if (owner, attribute) in trusted or self._is_below_trusted(owner):
                 continue
             is_in_both = name in expected.get(owner, {}) and name in now.digests.get(owner, {})
             if owner.startswith(SHARED) and not is_in_both and (owner, name) not in changed:
