@@ -185,6 +185,14 @@ SAME = ROWS | {
     "closures that are made on the way": Case(
         "self.x = []", "self.x.append(lambda k=n: k + n)", "[f() for f in self.x]"
     ),
+    "events that call back": Case(
+        "self.x, self.events, self.top = 0, [], functools.partial(max, 3)",
+        """
+        self.events += [functools.partial(self.pay, n), functools.partial(self.pay, amount=self.top(n))]
+        self.events.pop(0)()
+        """,
+        methods="def pay(self, amount): self.x += amount",
+    ),
     "a counter of ids": Case("self.ids = itertools.count()", "self.x = next(self.ids)"),
     "a generator for each episode": Case(
         "self.total = 0",

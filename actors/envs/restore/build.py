@@ -116,6 +116,17 @@ def _method(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
     return types.MethodType(*(yield from loader.each(node["parts"], olds)))
 
 
+def _partial(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
+    made = loader.reuse(node, fresh)
+    kind = loader.kind_for(node, made or fresh)
+    model: Any = made or (fresh if type(fresh) is kind.cls else None)
+    olds = [model.func, model.args, model.keywords] if model else []
+    made = loader.made[number] = made or kind.base.__new__(kind.cls, int)
+    parts = yield from loader.each(node["parts"], olds)
+    kind.base.__setstate__(made, (*parts, vars(made)))
+    return made
+
+
 def _list(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
     limit = node["maxlen"]
     made, base = loader.container(
@@ -222,6 +233,7 @@ BUILDERS: dict[str, Builder] = {
     "function": _function,
     "cell": _cell,
     "method": _method,
+    "partial": _partial,
     "list": _list,
     "tuple": _tuple,
     "dict": _dict,

@@ -91,6 +91,9 @@ class Readers:
     def _method(self, value: Any, kind: Kind) -> Any:
         return None, (value.__func__, value.__self__)
 
+    def _partial(self, value: Any, kind: Kind) -> Any:
+        return None, (value.func, value.args, value.keywords)
+
     def _cell(self, value: Any, kind: Kind) -> Any:
         return None, kinds.contents_of(value)
 

@@ -135,6 +135,9 @@ class Saver:
     def _method(self, value: Any, kind: Kind) -> Node:
         return {"parts": self._all([value.__func__, value.__self__])}
 
+    def _partial(self, value: Any, kind: Kind) -> Node:
+        return {"parts": self._all([value.func, value.args, value.keywords])}
+
     def _cell(self, value: Any, kind: Kind) -> Node:
         return {"items": self._all(kinds.contents_of(value))}
 

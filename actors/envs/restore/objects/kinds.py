@@ -45,6 +45,7 @@ _FAMILIES: dict[type, str] = {
     np.random.SeedSequence: "seed_sequence",
     types.FunctionType: "function",
     types.MethodType: "method",
+    functools.partial: "partial",
     types.CellType: "cell",
     **dict.fromkeys(values.ITERATORS, "iterator"),
 }

@@ -1,7 +1,6 @@
 """Reading objects whose state is not in their attributes: simulators, files, iterators, compiled classes."""
 
 import enum
-import functools
 import gc
 import inspect
 import io
@@ -144,8 +143,6 @@ def read(value: Any) -> Reading:
         return Visibility.FULL, [weakref.ref.__call__(value)]
     if cls in weakref.ProxyTypes:
         return Visibility.FULL, []  # What it stands for lives only while something else holds it.
-    if cls is functools.partial:
-        return Visibility.FULL, [value.func, value.args, value.keywords]
     if issubclass(cls, io.IOBase) and package_of(cls.__module__) == "_io":
         return _file(value)
     if cls is mmap.mmap:

@@ -28,6 +28,7 @@ _READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 _ALWAYS_KNOWN = (
     *(object, int, float, str, bool, bytes, list, tuple, dict, set, frozenset, bytearray, random.Random),
     *(collections.deque, collections.OrderedDict, collections.defaultdict, collections.Counter),
+    functools.partial,
     *(types.SimpleNamespace, fractions.Fraction, uuid.UUID, uuid.SafeUUID, np.ndarray, np.ma.MaskedArray),
 )
 
