@@ -232,6 +232,11 @@ SAME = ROWS | {
         module="import polars, sqlite3",
         methods="def close(self): self.db.close()",
     ),
+    "pandas' times": Case(
+        "self.x = [pandas.Timestamp('2020', tz=zone) for zone in (None, 'UTC', 'Europe/Paris')]",
+        "self.y = pandas.Timedelta(hours=n, nanoseconds=1); self.x = [time + self.y for time in self.x]",
+        module="import pandas",
+    ),
     "a data frame": Case(
         "self.table, self.x = pandas.DataFrame({'a': range(5000), 'b': 'text'}), 0",
         "self.x += self.table.iloc[n]['a']",

@@ -1,4 +1,4 @@
-"""Immutable values of the standard library, NumPy and JAX, taken apart into simpler ones and built again."""
+"""Immutable values of the standard library, NumPy, pandas and JAX, taken apart and built again."""
 
 import datetime
 import decimal
@@ -73,8 +73,25 @@ def _make_jax_array(dtype: str, shape: tuple[int, ...], is_weak: bool, data: byt
     return sys.modules["jax.numpy"].array(array.item() if is_weak and not shape else array)
 
 
+class PandasTime:
+    """Stands for pandas' Timestamp and Timedelta."""
+
+
+def _pandas_parts(time: Any) -> list[Any]:
+    return [time.asm8, getattr(time, "tzinfo", None)]
+
+
+def _make_pandas_time(time: Any, zone: Any) -> Any:
+    pandas = sys.modules["pandas"]
+    if type(time) is np.timedelta64:
+        return pandas.Timedelta(time)
+    made = pandas.Timestamp(time)
+    return made if zone is None else made.tz_localize("UTC").tz_convert(zone)
+
+
 _CODECS: dict[type, _Codec] = {
     JaxArray: (_jax_parts, _make_jax_array),
+    PandasTime: (_pandas_parts, _make_pandas_time),
     int: (lambda value: [hex(value)], lambda text: int(text, 16)),
     float: (lambda value: [struct.pack("<d", value)], lambda data: struct.unpack("<d", data)[0]),
     complex: _by_attributes(complex, "real", "imag"),
@@ -102,6 +119,8 @@ def codec_of(kind: type) -> type | None:
         return kind
     if kind.__name__ == "ArrayImpl" and str(kind.__module__).startswith("jax"):
         return JaxArray
+    if kind.__name__ in ("Timestamp", "Timedelta") and str(kind.__module__).partition(".")[0] == "pandas":
+        return PandasTime
     is_numpys = str(kind.__module__).startswith("numpy")
     return next((base for base in (np.generic, np.dtype) if is_numpys and issubclass(kind, base)), None)
 
