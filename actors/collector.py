@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from covey.actors.envs.batch import EnvBatch
+from covey.actors.envs.step import Step
 from covey.actors.player import Choice, Player
 from covey.actors.rollout import Rollout
 from covey.common.state import Array, Columns
@@ -19,7 +20,13 @@ def collect(envs: EnvBatch, player: Player, epsilon: Array) -> Rollout:
         choices.append(choice := player.act(inputs, next(noise)))
         return choice.action
 
-    steps = envs.run(len(epsilon), choose)
+    def remember(step: Step) -> bool:
+        memories.append(player.observe(step))
+        return False
+
+    player.reset(~continues)  # An env that could not be restored has begun again.
+    memories: list[Array | None] = [player.memory_of(envs.count)] if player.has_memory else []
+    steps = envs.run(len(epsilon), choose, remember if player.has_memory else None)
     return Rollout(
         inputs=steps.inputs,
         action=np.array([choice.action for choice in choices]),
@@ -32,4 +39,5 @@ def collect(envs: EnvBatch, player: Player, epsilon: Array) -> Rollout:
         finals={
             (row, env): final for row, step in enumerate(steps.rows) for env, final in step.finals.items()
         },
+        memory=np.array(memories) if memories else None,
     )

@@ -82,6 +82,7 @@ def run_episodes(
         )
         with closing(envs):
             envs.start()
+            player.memory = None
             numbers = range(len(results), len(results) + envs.count)
             noises = _noise(policy, seed, numbers) if stochastic else itertools.repeat(None)
             returns, lengths, playing = _play_once(envs, count, player, noises, max_steps, look)
@@ -104,6 +105,7 @@ def _play_once(
     returns, lengths = np.zeros(envs.count), np.zeros(envs.count, np.int64)
 
     def is_over(step: Step) -> bool:
+        player.observe(step)
         if look:
             look(envs.envs[0])
         np.add(returns, step.reward, out=returns, where=playing)

@@ -10,6 +10,7 @@ from torch import Tensor
 from covey.actors.noise import NoiseSource
 from covey.actors.policies.fast import fast_forward
 from covey.actors.policies.policy import Policy, Tensors, to_tensors
+from covey.actors.rollout import MEMORY
 from covey.common.state import Array, Columns
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Player:
     """Plays a policy on a batch of envs, one row each, and lives as long as they do.
 
     `act` takes arrays, and `play` takes envs. Change the policy's weights only through `set_weights`.
+    If the policy has memory, each `act` is followed by `observe`, or by `reward` and `reset`.
     """
 
     def __init__(self, policy: Policy, source: NoiseSource | None = None, same_bits: bool = False) -> None:
@@ -59,6 +61,9 @@ class Player:
         """
         self.policy, self.source, self._same_bits = policy, source, same_bits
         self._forward: _Forward | None = None
+        self.has_memory = policy.initial_memory(0) is not None
+        self.memory: Array | None = None
+        """[batch, size], or None before the first step. It is replaced, and never changed in place."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Player, (self.policy, self.source, self._same_bits)
@@ -84,15 +89,60 @@ class Player:
         return self.policy.explore(normal, torch.tensor(epsilon, dtype=torch.float32)).numpy()
 
     def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
-        """The actions and extras. Export traces this, so it stays within torch."""
-        chosen: tuple[Tensor, Tensors] = self.policy(inputs, noise)
-        return chosen
+        """The actions and extras. Export traces this, so it stays within torch.
+
+        A policy's memory is among the inputs, and its next memory among the extras.
+        """
+        policy: Any = self.policy
+        if not self.has_memory:
+            return policy(inputs, noise)  # type: ignore[no-any-return]
+        seen = {name: column for name, column in inputs.items() if name != MEMORY}
+        action, extras, memory = policy.step(seen, noise, inputs[MEMORY])
+        return action, extras | {MEMORY: memory}
 
     def act(self, inputs: Columns, noise: Array | None = None) -> Choice:
         """`noise` is one step of `draw_noise`. Without it, the actions are greedy."""
         if noise is None:
-            noise = np.zeros((len(next(iter(inputs.values()))), self.policy.noise_size), np.float32)
-        return Choice(*(self._forward or self._prepare()).choose(inputs, noise))
+            noise = np.zeros((_rows(inputs), self.policy.noise_size), np.float32)
+        if not self.has_memory:
+            return Choice(*(self._forward or self._prepare()).choose(inputs, noise))
+        with torch.inference_mode():
+            tensors = to_tensors(inputs | {MEMORY: self.memory_of(len(noise))})
+            action, extras = self.forward(tensors, torch.from_numpy(noise))
+        self.memory = extras.pop(MEMORY).numpy()
+        return Choice(action.numpy(), extras)
+
+    def memory_of(self, rows: int) -> Array:
+        if self.memory is not None:
+            return self.memory
+        initial = self.policy.initial_memory(rows)
+        assert initial is not None
+        return initial.numpy()
+
+    @torch.inference_mode()
+    def value(self, inputs: Columns) -> Array:
+        """In units of the policy's `reward_scale`."""
+        remembered = {MEMORY: self.memory_of(_rows(inputs))} if self.has_memory else {}
+        return self.policy.value(to_tensors(inputs | remembered)).numpy()
+
+    def reward(self, reward: Array) -> None:
+        """What the last actions earned."""
+        if self.memory is not None and self.policy.remembers_reward():
+            self.memory = np.concatenate([self.memory[:, :-1], reward[:, None]], 1, dtype=np.float32)
+
+    def reset(self, rows: Array) -> None:
+        """Forget the episodes of the flagged rows."""
+        if self.memory is not None and rows.any():
+            self.memory = np.where(rows[:, None], np.float32(0), self.memory)
+
+    def observe(self, step: "Step") -> Array | None:
+        """Take in what the last actions led to. Returns the memory before it is reset."""
+        if self.memory is None:
+            return None
+        self.reward(step.reward)
+        remembered = self.memory
+        self.reset(step.terminated | step.truncated | ~step.valid)
+        return remembered
 
     def extras(self, choices: Sequence[Choice]) -> Columns:
         """What else the policy gives with its actions, such as `log_prob`, as [choices, batch, ...]."""
@@ -101,4 +151,9 @@ class Player:
     def play(self, envs: "EnvBatch", noise: Array | None = None) -> tuple[Choice, "Step"]:
         """Act on what the envs show, and step them."""
         choice = self.act(envs.inputs, noise)
-        return choice, envs.step(choice.action)
+        self.observe(step := envs.step(choice.action))
+        return choice, step
+
+
+def _rows(inputs: Columns) -> int:
+    return len(next(iter(inputs.values())))

@@ -6,6 +6,14 @@ import numpy as np
 
 from covey.common.state import Array, Columns
 
+MEMORY, STARTS, PREVIOUS = "memory", "sequence.starts", "sequence.previous"
+"""What a policy with memory finds among its inputs. For one step, that is `MEMORY` [rows, size].
+
+For sequences, the rows are [steps * sequences], step after step, and `MEMORY` [sequences, size] is that
+before the first step. `STARTS` marks the rows that begin an episode, and `PREVIOUS` has each row's previous
+action and reward if the policy takes them.
+"""
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -25,6 +33,14 @@ class Rollout:
     """[envs]: whether the first row goes on with the episode of the previous rollout's last."""
     finals: dict[tuple[int, int], Columns]
     """By (step, env), an episode's last inputs, where the next row of `inputs` is already a new episode's."""
+    memory: Array | None = None
+    """If the policy has one: [1 + steps, envs, size], before the first step and after each. After an
+    episode's last step it has not yet been reset, so it goes with the true successor."""
+
+    @property
+    def starts(self) -> Array:
+        """The rows before which the memory is reset."""
+        return ~np.concatenate([self.continues[None], (self.valid & ~self.ended)[:-1]])
 
     @property
     def ended(self) -> Array:

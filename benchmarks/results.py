@@ -1,6 +1,6 @@
 """The presets' scores against their targets, and a figure of the learning curves.
 
-    python benchmarks/results.py [WORD ...] [--inline --jobs 2] [--no-preset]
+    python benchmarks/results.py [WORD ...] [--inline --jobs 2] [--no-preset] [--suite memory]
 
 Each run is a plain `covey train ALGORITHM ENV --seed N`, and its score is the last policy's greedy mean over
 100 episodes. Stop it at any time: the same command goes on where it was. Words such as `ppo` or `hopper`
@@ -10,12 +10,13 @@ narrow the table down.
 import argparse
 import json
 import math
+import re
 import statistics
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,13 @@ class Task:
     env: str
     target: float
     budget: int
+    flags: tuple[str, ...] = ()
+    label: str = ""
+    """In place of the env's name."""
 
     @property
     def name(self) -> str:
-        return f"{self.algorithm}-{self.env.replace('/', '-')}".lower()
+        return re.sub(r"[^\w-]+", "-", f"{self.algorithm}-{self.label or self.env}").lower()
 
 
 TASKS = [
@@ -57,6 +61,27 @@ TASKS = [
     Task("ppo", "HalfCheetah-v5", 3_000, 1_000_000),
     Task("ppo", "MinAtar/Breakout-v1", 20, 5_000_000),
 ]
+
+EXAMPLE = Path(__file__).parent.parent / "examples/memory.py"
+POSITIONS, ANGLE = (("--wrapper", f"{EXAMPLE}:Only{kept}") for kept in ((0, 2), (0, 1)))
+NEED_MEMORY = [
+    Task("ppo", "CartPole-v1", 490, 100_000, POSITIONS, "CartPole without velocities"),
+    Task("dqn", "CartPole-v1", 450, 200_000, POSITIONS, "CartPole without velocities"),
+    Task(
+        "ppo", "Pendulum-v1", -220, 150_000, (*ANGLE, "--preset", "pendulum"), "Pendulum without its velocity"
+    ),
+    Task("ppo", "popgym-RepeatPreviousEasy-v0", 0.9, 1_000_000, (), "POPGym's RepeatPreviousEasy"),
+    Task("ppo", f"{EXAMPLE}:Cue", 0.99, 50_000, (), "A cue across 20 steps"),
+    Task("dqn", f"{EXAMPLE}:Cue", 0.99, 50_000, (), "A cue across 20 steps"),
+]
+SUITES = {
+    "presets": TASKS,
+    "memory": [
+        replace(task, flags=(*task.flags, "--steps", str(task.budget), *flags), label=task.label + ending)
+        for task in NEED_MEMORY
+        for flags, ending in ((("--memory", "gru"), ", GRU"), ((), ", no memory"))
+    ],
+}
 
 
 @dataclass(frozen=True)
@@ -83,7 +108,18 @@ def measure(task: Task, seed: int, root: Path, flags: list[str]) -> Outcome:
     if "score" not in record:
         started = time.monotonic()
         try:
-            covey("train", task.algorithm, task.env, "--seed", seed, "--dir", folder, "--resume", *flags)
+            covey(
+                "train",
+                task.algorithm,
+                task.env,
+                "--seed",
+                seed,
+                "--dir",
+                folder,
+                "--resume",
+                *task.flags,
+                *flags,
+            )
         finally:  # The attempts of a run that was stopped add up.
             record["seconds"] += time.monotonic() - started
             save(record, record_file)
@@ -103,7 +139,7 @@ def save(record: dict[str, float], file: Path) -> None:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.1f}"
+    return f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.{1 if abs(value) > 1 else 2}f}"
 
 
 def count(steps: float) -> str:
@@ -120,7 +156,7 @@ def table(outcomes: dict[Task, list[Outcome]], has_targets: bool) -> str:
         rows.append(
             {
                 "Algorithm": task.algorithm.upper(),
-                "Environment": task.env,
+                "Environment": task.label or task.env,
                 "Steps": count(steps),
                 "Scores": "; ".join(number(run.score) for run in own),
                 **({"Median": number(median)} if len(own) > 1 else {}),
@@ -145,7 +181,7 @@ def draw(outcomes: dict[Task, list[Outcome]], file: Path) -> None:
             (line,) = axes.plot(*np.transpose([stretch.mean(0) for stretch in stretches]), linewidth=1.2)
             axes.plot(run.steps, run.score, "o", color=line.get_color(), markersize=4)
         axes.axhline(task.target, color="grey", linestyle="--", linewidth=1)
-        axes.set_title(f"{task.algorithm.upper()}, {task.env}", fontsize=10)
+        axes.set_title(f"{task.algorithm.upper()}, {task.label or task.env}", fontsize=10)
         axes.xaxis.set_major_formatter(lambda steps, _: count(steps) if steps else "0")
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8)
@@ -160,11 +196,12 @@ def main() -> None:
     parser.add_argument("--inline", action="store_true", help="without Ray; the scores are the same")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--no-preset", action="store_true", help="measure the defaults, with their budgets")
+    parser.add_argument("--suite", choices=SUITES, default="presets")
     args = parser.parse_args()
-    tasks = [task for task in TASKS if all(word.lower() in task.name for word in args.words)]
+    tasks = [task for task in SUITES[args.suite] if all(word.lower() in task.name for word in args.words)]
     if not tasks:
         parser.error(f"no task has all of these in its name: {', '.join(args.words)}")
-    root = args.dir / ("defaults" if args.no_preset else "presets")
+    root = args.dir / ("defaults" if args.no_preset else args.suite)
     root.mkdir(parents=True, exist_ok=True)
     flags = ["--inline"] * args.inline + ["--no-preset"] * args.no_preset
     pool = ThreadPoolExecutor(args.jobs)

@@ -33,6 +33,10 @@ SOLVE: dict[str, Entry] = {"Stable-Baselines3": ("baselines.solve", {}), "covey"
 WORKLOADS: dict[str, dict[str, Entry]] = {
     "ppo": CARTPOLE,
     "dqn": CARTPOLE,
+    "recurrent": {
+        "sb3-contrib": ("baselines.speed", {"package": "sb3_contrib"}),
+        "covey": ("ours.speed", {}),
+    },
     "act-python": ACT,
     "act-native": ACT,
     "pong": {**SB3, "covey": ("ours.speed", {}), "covey --compile": ("ours.speed", {"compile": True})},

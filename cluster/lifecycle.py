@@ -24,6 +24,7 @@ from covey.cluster.rundir.status import StatusFile
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import ConfigError
 from covey.common.interrupts import Interrupter, Signals
+from covey.learners.memory import cell_of
 from covey.learners.policy_file import PolicyFile, weights_sha256
 
 if TYPE_CHECKING:
@@ -61,7 +62,9 @@ class RunContext:
         from covey.learners.trained import TrainedPolicy
 
         algorithm = self.plan.algorithm
-        return TrainedPolicy(file, self.storage.location, algorithm.network, type(algorithm))
+        return TrainedPolicy(
+            file, self.storage.location, algorithm.network, type(algorithm), memory=cell_of(algorithm)
+        )
 
 
 def open_log(claim: Claim, plan: Plan, stack: ExitStack) -> None:

@@ -143,5 +143,5 @@ def _warn_of_idle_steps(experiment: Experiment) -> None:
             "The learning rate reaches 0 at step %s, before the budget ends. Raise anneal_steps.",
             f"{run.anneal_steps:,}",
         )
-    if replay and replay.warmup >= run.steps:
+    if replay and replay.warmup * replay.steps_per_insert >= run.steps:
         log.warning("The warm-up takes the whole budget, so nothing will be learned. Raise steps.")

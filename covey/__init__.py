@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from covey.experiments import compare, sweep
     from covey.exporting import export, to_rllib
     from covey.learners.dqn.settings import DQN
+    from covey.learners.playing import PolicyPlayer
     from covey.learners.ppo.settings import PPO
     from covey.learners.trained import TrainedPolicy
     from covey.offline import fit, record
@@ -35,6 +36,7 @@ __all__ = [
     "Evaluation",
     "Interrupter",
     "Metric",
+    "PolicyPlayer",
     "Report",
     "Result",
     "Run",
@@ -74,6 +76,7 @@ _HOMES = {
     "offline": ("fit", "record"),
     "learners.dqn": ("DQN",),
     "learners.ppo": ("PPO",),
+    "learners.playing": ("PolicyPlayer",),
     "learners.trained": ("TrainedPolicy",),
 }
 

@@ -123,18 +123,20 @@ def load_policy(
     network: Any = None,
     algorithm: type[Algorithm] | str | None = None,
     seed: int = 0,
+    memory: Any = None,
 ) -> TrainedPolicy:
     """The policy of a run, or of a `.safetensors` file. It needs no Ray.
 
     Args:
         checkpoint: "last", "best", or a checkpoint's step.
-        network: Your own network, if the run has no import reference to it. Likewise `algorithm`.
+        network: Your own network, if the run has no import reference to it. Likewise `algorithm`, and
+            `memory` for your own cell.
         seed: For `act(greedy=False)`.
     """
     file = find_policy(path, checkpoint)
     from covey.learners.trained import TrainedPolicy
 
-    return TrainedPolicy(file, os.fspath(path), network, algorithm, seed)
+    return TrainedPolicy(file, os.fspath(path), network, algorithm, seed, memory)
 
 
 def as_trained(

@@ -58,6 +58,8 @@ def to_rllib(policy: TrainedPolicy | Location) -> PolicyModule:
     # Ray holds RLlib's code whatever the extras, so it is RLlib's own needs that tell.
     require_extra("to_rllib", "rllib", "tree", "lz4", "ormsgpack", "scipy", "pandas")
     trained = as_trained(policy)
+    if trained._player.has_memory:
+        raise ConfigError("to_rllib does not work with memory. Use policy.player(), or export it to ONNX.")
     from covey.cluster.rllib import wrap
 
     return wrap(trained._module)

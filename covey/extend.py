@@ -3,9 +3,10 @@
 from covey.actors.moments import Moments
 from covey.actors.noise import NoiseSource
 from covey.actors.policies.actor_critic import ActorCritic
+from covey.actors.policies.memory.policies import RecurrentActorCritic, RecurrentQPolicy
 from covey.actors.policies.policy import Architecture, Policy, Tensors, in_batches, to_tensors
 from covey.actors.policies.q_policy import QPolicy
-from covey.actors.rollout import Rollout
+from covey.actors.rollout import MEMORY, Rollout
 from covey.actors.spaces import Spaces
 from covey.cluster.checkpoints.retention import Checkpoint
 from covey.cluster.observers.events import Observer, RunInfo
@@ -17,14 +18,17 @@ from covey.learners.algorithm import Adder, Algorithm, FitSettings, Fraction, Le
 from covey.learners.data.dataset import Dataset
 from covey.learners.fitter import Fitter, ReplayFitter
 from covey.learners.losses import Loss, clipped_surrogate
-from covey.learners.replay.spec import Frames, Push, ReplaySpec, Sample, importance_weights
+from covey.learners.memory import MemorySettings
+from covey.learners.replay.spec import Frames, Push, ReplaySpec, Sample, Sequences, importance_weights
 from covey.learners.replay.table import Table
 from covey.learners.returns import discounted_sums, gae, n_step_returns
 from covey.learners.rollout_buffer import RolloutBuffer
+from covey.learners.sequences import SequenceAdder
 from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Optimizer, Update, Updater
 
 __all__ = [
+    "MEMORY",
     "ActorCritic",
     "Adder",
     "Algorithm",
@@ -41,6 +45,7 @@ __all__ = [
     "Learned",
     "Learner",
     "Loss",
+    "MemorySettings",
     "Moments",
     "NStepAdder",
     "NoiseSource",
@@ -51,6 +56,8 @@ __all__ = [
     "Push",
     "QPolicy",
     "Real",
+    "RecurrentActorCritic",
+    "RecurrentQPolicy",
     "ReplayFitter",
     "ReplaySpec",
     "Rollout",
@@ -59,6 +66,8 @@ __all__ = [
     "Sample",
     "Segment",
     "SegmentAdder",
+    "SequenceAdder",
+    "Sequences",
     "Spaces",
     "State",
     "Table",

@@ -13,7 +13,7 @@ from covey.actors.noise import ConstantNoise, FastNormalNoise, NoiseSource, Norm
 from covey.actors.serving.batches import Id, answer, served_outputs
 from covey.actors.serving.model import EPSILON, Model, Specs
 from covey.actors.serving.onnx_model import OnnxModel
-from covey.actors.serving.wrappers import NoiseInjector, Wrapper
+from covey.actors.serving.wrappers import MemoryTracker, NoiseInjector, Wrapper
 from covey.common.errors import ConfigError
 from covey.common.state import Columns
 
@@ -24,6 +24,7 @@ __all__ = [
     "ConstantNoise",
     "FastNormalNoise",
     "Inferer",
+    "MemoryTracker",
     "NoiseInjector",
     "NoiseSource",
     "NormalNoise",

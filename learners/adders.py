@@ -1,11 +1,13 @@
 """Adders turn rollouts into training items. They alone deal with autoresets and episode boundaries."""
 
+import math
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from covey.actors.rollout import Rollout
+from covey.actors.rollout import MEMORY, PREVIOUS, STARTS, Rollout
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError, EnvError
 from covey.common.state import Array, Columns, State, concatenate, take
@@ -45,6 +47,9 @@ class Segment:
     valid: Array
     bootstrap: Columns
     """The successors of the truncated rows, in the order of `array[truncated]`."""
+    memory: Array | None = None
+    """If the policy has one: [sequences, envs, size], before the first row of each sequence. `inputs` then
+    have what sequences need, and `bootstrap` has the memory of its rows."""
 
     @classmethod
     def join(cls, segments: Sequence["Segment"]) -> "Segment":
@@ -53,7 +58,9 @@ class Segment:
             return segments[0]
         grids = ("action", "reward", "terminated", "truncated", "valid")
         steps = np.concatenate([np.nonzero(segment.truncated)[0] for segment in segments])
+        memories = [segment.memory for segment in segments if segment.memory is not None]
         return cls(
+            memory=np.concatenate(memories, axis=1) if memories else None,
             inputs=concatenate([segment.inputs for segment in segments], axis=1),
             extras=concatenate([segment.extras for segment in segments], axis=1),
             bootstrap=take(
@@ -64,11 +71,21 @@ class Segment:
 
 
 class SegmentAdder:
+    """For a policy with memory, it cuts a rollout into equal sequences of at most `sequence_length` steps.
+
+    `previous` is how many of the memory's last columns every row needs.
+    """
+
+    _length, _previous = sys.maxsize, 0  # For a subclass with an __init__ of its own.
+
+    def __init__(self, sequence_length: int = sys.maxsize, previous: int = 0) -> None:
+        self._length, self._previous = sequence_length, previous
+
     def add(self, rollout: Rollout) -> Segment:
         truncated = rollout.truncated | _cut_short(rollout.valid)
         truncated[-1] = True
         truncated &= rollout.valid & ~rollout.terminated
-        return Segment(
+        segment = Segment(
             inputs=take(rollout.inputs, slice(-1)),
             action=rollout.action,
             extras=rollout.extras,
@@ -78,6 +95,15 @@ class SegmentAdder:
             valid=rollout.valid,
             bootstrap=rollout.next_inputs(*np.nonzero(truncated)),
         )
+        if rollout.memory is None:
+            return segment
+        starts, steps = rollout.starts, len(truncated)
+        length = math.ceil(steps / math.ceil(steps / self._length))
+        inputs = segment.inputs | {STARTS: starts}
+        if self._previous:
+            inputs[PREVIOUS] = np.where(starts[..., None], 0, rollout.memory[:-1, :, -self._previous :])
+        bootstrap = segment.bootstrap | {MEMORY: rollout.memory[1:][truncated]}
+        return replace(segment, inputs=inputs, bootstrap=bootstrap, memory=rollout.memory[:-1:length].copy())
 
     def get_state(self) -> State:
         return {}
@@ -173,27 +199,9 @@ class NStepAdder:
         )
 
     def _frames(self, rollout: Rollout) -> tuple[Frames, Array]:
-        """The new frames, env after env, and for each row the number of its observation's newest frame."""
-        depth, valid = self._depth, rollout.valid
-        continues = rollout.continues & (self._frames_sent > 0)  # A new adder may join in mid-episode.
-        starts = valid & ~np.concatenate([continues[None], (valid & ~rollout.ended)[:-1]])
-        sent_after = np.cumsum(valid + depth * starts, axis=0)
-        counts = sent_after[-1]
-        # Where each row's successor lands in the arrays that are sent.
-        position = np.cumsum(counts) - counts + sent_after - 1
-        columns = {}
-        for name, successors in rollout.next_inputs(*np.nonzero(valid)).items():
-            seen = rollout.inputs[name][:-1]
-            if name in self._stacked:
-                _require_shifted(name, seen[valid], successors, depth)
-                successors, openings = successors[:, -1], seen[starts]
-            else:
-                openings = seen[starts][:, None]
-            columns[name] = np.empty((counts.sum(), *successors.shape[1:]), successors.dtype)
-            columns[name][position[valid]] = successors
-            columns[name][position[starts][:, None] + np.arange(-depth, 0)] = openings
-        first, self._frames_sent = self._frames_sent, self._frames_sent + counts
-        return Frames(self._streams, first, counts, columns), first + sent_after - 2
+        frames, numbers = new_frames(rollout, self._streams, self._frames_sent, self._depth, self._stacked)
+        self._frames_sent = frames.first + frames.counts
+        return frames, numbers
 
     def get_state(self) -> State:
         return {"frames_sent": self._frames_sent, "waiting": self._waiting}
@@ -203,6 +211,34 @@ class NStepAdder:
         self._waiting = {
             name: np.array(state["waiting"][name]) for name in (*self._waiting, *state["waiting"])
         }
+
+
+def new_frames(
+    rollout: Rollout, streams: Array, first: Array, depth: int, stacked: Collection[str]
+) -> tuple[Frames, Array]:
+    """The new frames, env after env, and for each row the number of its observation's newest frame.
+
+    `first` has the number of each env's next frame.
+    """
+    valid = rollout.valid
+    continues = rollout.continues & (first > 0)  # A new adder may join in mid-episode.
+    starts = valid & ~np.concatenate([continues[None], (valid & ~rollout.ended)[:-1]])
+    sent_after = np.cumsum(valid + depth * starts, axis=0)
+    counts = sent_after[-1]
+    # Where each row's successor lands in the arrays that are sent.
+    position = np.cumsum(counts) - counts + sent_after - 1
+    columns = {}
+    for name, successors in rollout.next_inputs(*np.nonzero(valid)).items():
+        seen = rollout.inputs[name][:-1]
+        if name in stacked:
+            _require_shifted(name, seen[valid], successors, depth)
+            successors, openings = successors[:, -1], seen[starts]
+        else:
+            openings = seen[starts][:, None]
+        columns[name] = np.empty((counts.sum(), *successors.shape[1:]), successors.dtype)
+        columns[name][position[valid]] = successors
+        columns[name][position[starts][:, None] + np.arange(-depth, 0)] = openings
+    return Frames(streams, first, counts, columns), first + sent_after - 2
 
 
 def _require_shifted(name: str, stacks: Array, successors: Array, depth: int) -> None:

@@ -8,6 +8,7 @@ from covey.common.errors import ConfigError, suggest
 from covey.common.settings import plain
 from covey.learners.algorithm import Algorithm
 from covey.learners.dqn.settings import DQN
+from covey.learners.memory import CELLS, cell_of
 from covey.learners.ppo.settings import PPO
 
 BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN, "ppo": PPO}
@@ -43,4 +44,8 @@ def stored_settings(algorithm: Algorithm) -> dict[str, Any]:
     settings = algorithm.values()
     if "network" in settings:
         settings["network"] = references.refer(settings["network"])
+    if cell_of(algorithm) is not None:
+        cell = settings["memory"]
+        is_built_in = isinstance(cell, str) and cell.strip().lower() in CELLS
+        settings["memory"] = cell.strip().lower() if is_built_in else references.refer(cell)
     return plain(settings)

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from covey.actors.envs.adapters.masks import INFO, METHOD, gymnasium_form, mask_in, mask_path
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
-from covey.actors.policies.policy import to_tensors
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, row_of
 from covey.actors.spaces.observations import BadValue, Part
@@ -18,6 +16,7 @@ from covey.common.errors import CheckpointError, ConfigError
 from covey.common.seeding import Globals
 from covey.common.state import Array, Columns, require_like
 from covey.learners.algorithm import encoded_for
+from covey.learners.playing import PolicyPlayer
 from covey.learners.policy_file import PolicyFile, weights_sha256
 from covey.learners.registry import find_algorithm
 
@@ -26,10 +25,17 @@ class TrainedPolicy:
     """Made by `covey.load_policy`. It runs on the CPU, and needs no Ray."""
 
     def __init__(
-        self, file: PolicyFile, where: str, network: Any = None, algorithm: Any = None, seed: int = 0
+        self,
+        file: PolicyFile,
+        where: str,
+        network: Any = None,
+        algorithm: Any = None,
+        seed: int = 0,
+        memory: Any = None,
     ) -> None:
         described = file.description
-        settings = described.settings | ({} if network is None else {"network": network})
+        given = {"network": network, "memory": memory}
+        settings = described.settings | {name: value for name, value in given.items() if value is not None}
         try:
             spaces = Spaces.from_json(described.spaces)
         except (KeyError, TypeError, ValueError) as error:
@@ -51,11 +57,26 @@ class TrainedPolicy:
     def weights_sha256(self) -> str:
         return weights_sha256(self._file.weights)
 
+    def player(self, envs: int | None = None) -> PolicyPlayer:
+        """What plays episodes one step after another, as a policy with memory needs.
+
+        With `envs`, it takes and gives batches of that many.
+        """
+        return PolicyPlayer(self, envs)
+
+    def _require_no_memory(self, method: str) -> None:
+        if self._player.has_memory:
+            raise ConfigError(
+                f"This policy has memory, which {method} cannot keep. Make `player = policy.player()`, "
+                f"and call its {method.removesuffix('_batch')} at each step and its reset after each episode."
+            )
+
     def act(self, observation: Any, mask: Any = None, *, greedy: bool = True, epsilon: float = 0.05) -> Any:
         """An action of the env's own space, and a legal one if `mask` is `info["action_mask"]`.
 
         With `greedy=False`, PPO samples from its distribution, and DQN acts at random with chance `epsilon`.
         """
+        self._require_no_memory("act")
         actions, chosen = (
             self._module.spaces.actions,
             self._act(self._inputs(observation, mask), greedy, epsilon),
@@ -69,6 +90,7 @@ class TrainedPolicy:
 
         `observations` and `masks` are each batched as a vector env gives them, or are a list.
         """
+        self._require_no_memory("act_batch")
         chosen = self._act(self._batch_inputs(observations, masks), greedy, epsilon)
         return self._module.spaces.actions.decode(chosen)
 
@@ -77,11 +99,10 @@ class TrainedPolicy:
         noise = None if greedy else self._player.draw_noise(np.full(rows, float(epsilon)))
         return self._player.act(inputs, noise).action
 
-    @torch.inference_mode()
     def value(self, observation: Any, mask: Any = None) -> float:
         """The expected discounted return, in the env's own units: V for PPO, the best Q for DQN."""
-        inputs = to_tensors(self._inputs(observation, mask))
-        return float(self._module.value(inputs)) * self._module.reward_scale()
+        self._require_no_memory("value")
+        return float(self._player.value(self._inputs(observation, mask)).item()) * self._module.reward_scale()
 
     def _inputs(self, observation: Any, mask: Any) -> Columns:
         spaces = self._module.spaces

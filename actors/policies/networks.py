@@ -150,6 +150,8 @@ class DefaultNetwork(nn.Module):
 class UserNetwork(nn.Module):
     """The user's module. It gets one tensor, or for a nested observation a dict of them by dotted key."""
 
+    covey_keeps_weights = True
+
     def __init__(self, parts: Sequence[Part], factory: NetworkFactory, unshare: bool) -> None:
         """With `unshare`, it copies a module that the factory hands out again and again."""
         super().__init__()
@@ -209,6 +211,6 @@ def orthogonal(module: nn.Module, gain: float) -> None:
         nn.init.orthogonal_(module.weight, gain)
         if module.bias is not None:
             nn.init.zeros_(module.bias)
-    elif not isinstance(module, UserNetwork):
+    elif not getattr(module, "covey_keeps_weights", False):
         for child in module.children():
             orthogonal(child, gain)

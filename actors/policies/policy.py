@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from covey.actors.moments import RETURN, Moments
+from covey.actors.policies.memory.tower import Recurrence, RecurrentTower
 from covey.actors.policies.networks import DefaultNetwork, NetworkFactory, PartEncoder, UserNetwork
 from covey.actors.policies.normalizer import Normalizer
 from covey.actors.spaces import Spaces
@@ -38,13 +40,17 @@ class Architecture:
     network: NetworkFactory | None = None
     normalize_observations: bool = False
     normalize_rewards: bool = False
+    recurrence: Recurrence | None = None
 
-    def tower(self) -> DefaultNetwork | UserNetwork:
+    def tower(self) -> Any:
         """A new network from the encoded parts to `width` features."""
         parts = list(self.spaces.parts.values())
-        if self.network is None:
-            return DefaultNetwork(parts, self.hidden, self.activation)
-        return UserNetwork(parts, self.network, unshare=self.spaces.encoding.version > 1)
+        network = (
+            DefaultNetwork(parts, self.hidden, self.activation)
+            if self.network is None
+            else UserNetwork(parts, self.network, unshare=self.spaces.encoding.version > 1)
+        )
+        return RecurrentTower(network, self.recurrence, self.spaces.actions) if self.recurrence else network
 
 
 class Policy(nn.Module, ABC):
@@ -76,6 +82,16 @@ class Policy(nn.Module, ABC):
     @abstractmethod
     def value(self, inputs: Tensors) -> Tensor:
         """The value of each row, in units of `reward_scale`."""
+
+    def initial_memory(self, rows: int) -> Tensor | None:
+        """Zeros [rows, size] if it has memory. It then has `step(inputs, noise, memory)`, which gives what
+        `forward` does and the next memory, and `value` finds the memory in its inputs.
+        """
+        return None
+
+    def remembers_reward(self) -> bool:
+        """Whether the last column of its memory is to be filled with each step's reward."""
+        return False
 
     def encode(self, inputs: Tensors) -> list[Tensor]:
         return [encoder.forward(inputs[name]) for name, encoder in self._encoders]

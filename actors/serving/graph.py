@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, to_tensors
 from covey.actors.policies.q_policy import QPolicy
-from covey.actors.serving.model import EPSILON, VALUE, Specs, TensorSpec
+from covey.actors.rollout import MEMORY
+from covey.actors.serving.model import EPSILON, NEXT_MEMORY, PREVIOUS_REWARD, VALUE, Specs, TensorSpec
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, Choices, Continuous
 from covey.common.errors import ConfigError
@@ -52,10 +53,16 @@ class PolicyGraph(nn.Module):
             shapes[MASK] = (spaces.choices.mask_entries,)
         if stochastic:
             shapes[EPSILON] = (policy.noise_size,)
+        memory = policy.initial_memory(1)
+        if memory is not None:
+            shapes[MEMORY] = (memory.shape[1],)
+        if policy.remembers_reward():
+            shapes[PREVIOUS_REWARD] = ()
         self.inputs: Specs = {name: TensorSpec(shape, FLOAT) for name, shape in shapes.items()}
         self.outputs: Specs = {
             **{part.name: TensorSpec(part.shape, FLOAT) for part in actions.parts},
             VALUE: TensorSpec((), FLOAT),
+            **({} if memory is None else {NEXT_MEMORY: self.inputs[MEMORY]}),
         }
         self.rows: int | None = None
         self.spaces: Spaces | None = spaces
@@ -68,14 +75,17 @@ class PolicyGraph(nn.Module):
         noise = torch.zeros(1, self.policy.noise_size)
         if self.stochastic:
             noise = self.policy.explore(inputs.pop(EPSILON), torch.zeros(1))
-        action, _ = Player(self.policy).forward(inputs, noise)
+        if PREVIOUS_REWARD in inputs:
+            inputs[MEMORY] = torch.cat([inputs[MEMORY][:, :-1], inputs.pop(PREVIOUS_REWARD).unsqueeze(1)], 1)
+        action, extras = Player(self.policy).forward(inputs, noise)
         rows = columns[0].shape[0]
         flat = action.float().reshape(rows, self.policy.spaces.actions.width)
         decoded = [
             decoder(flat[:, part.columns].reshape(rows, *part.shape))
             for part, decoder in zip(self._parts, self.decoders, strict=True)
         ]
-        return *decoded, self.policy.value(inputs) * self._reward_scale
+        remembered = [extras[MEMORY]] if MEMORY in inputs else []
+        return *decoded, self.policy.value(inputs) * self._reward_scale, *remembered
 
     def _legal(self, mask: Tensor) -> Tensor:
         flags = []

@@ -9,6 +9,7 @@ from covey.actors.spaces import Spaces
 from covey.common.state import Columns
 
 EPSILON, VALUE = "epsilon", "value"
+NEXT_MEMORY, PREVIOUS_REWARD = "next_memory", "previous_reward"
 SPACES_KEY = "covey.spaces"
 """The entry of an ONNX file's metadata that marks it as a policy."""
 VERSION_KEY = "numerics_version"

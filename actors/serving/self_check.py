@@ -6,8 +6,9 @@ from gymnasium.spaces import Box
 
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, to_tensors
+from covey.actors.rollout import MEMORY
 from covey.actors.serving.graph import PolicyGraph
-from covey.actors.serving.model import EPSILON, VALUE, Model
+from covey.actors.serving.model import EPSILON, NEXT_MEMORY, PREVIOUS_REWARD, VALUE, Model
 from covey.actors.spaces.actions import MASK, Choices, Continuous
 from covey.actors.spaces.observations import Part
 from covey.common.errors import CoveyError
@@ -27,6 +28,10 @@ def trial_inputs(graph: PolicyGraph, rows: int, generator: np.random.Generator) 
     if EPSILON in graph.inputs:
         # Further out, Erf in float32 is too coarse for the tolerance.
         inputs[EPSILON] = generator.standard_normal((rows, policy.noise_size)).clip(-3, 3)
+    if (memory := policy.initial_memory(rows)) is not None:
+        inputs[MEMORY] = generator.uniform(-1, 1, memory.shape)
+    if PREVIOUS_REWARD in graph.inputs:
+        inputs[PREVIOUS_REWARD] = generator.standard_normal(rows)
     return {name: column.astype(np.float32) for name, column in inputs.items()}
 
 
@@ -80,6 +85,11 @@ def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
     columns = {name: raw[name].astype(part.dtype) for name, part in spaces.parts.items()}
     if MASK in raw:
         columns[MASK] = np.array([spaces.choices.read_mask(mask) for mask in raw[MASK].astype(np.int8)])
+    if MEMORY in raw:
+        player = Player(policy)
+        player.memory = raw[MEMORY]
+        player.reward(raw.get(PREVIOUS_REWARD, np.zeros(rows)))
+        columns[MEMORY] = player.memory
     inputs, noise = to_tensors(columns), torch.zeros(rows, policy.noise_size)
     if EPSILON in raw:
         noise = policy.explore(torch.tensor(raw[EPSILON]), torch.zeros(1))
@@ -96,8 +106,10 @@ def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
                 return part.name
             chosen = torch.tensor(part.outputs.start + choices.offsets + indices)
             noise = noise + torch.zeros_like(noise).scatter(1, chosen, max(TOLERANCE, slack / 100))
-    action = Player(policy).forward(inputs, noise)[0].numpy()
-    for part, own in zip(spaces.actions.parts, spaces.actions.split(action), strict=True):
+    action, extras = Player(policy).forward(inputs, noise)
+    if MEMORY in raw and not np.allclose(outputs[NEXT_MEMORY], extras[MEMORY], TOLERANCE, TOLERANCE):
+        return NEXT_MEMORY
+    for part, own in zip(spaces.actions.parts, spaces.actions.split(action.numpy()), strict=True):
         if isinstance(part.actions, Continuous):
             agrees = _same_amounts(part.actions, own, outputs[part.name])
         else:

@@ -1,4 +1,4 @@
-"""Wrappers that stand in for an inferer, and the one that fills an input with noise."""
+"""Wrappers that stand in for an inferer, such as those that fill an input with noise or with memory."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ from covey.actors.serving.batches import Id, require_named
 from covey.actors.serving.model import EPSILON, Specs
 from covey.common.errors import ConfigError, suggest
 from covey.common.seeding import derive_seed
-from covey.common.state import Columns
+from covey.common.state import Array, Columns
 
 
 class InfererLike(Protocol):
@@ -124,3 +124,86 @@ class NoiseInjector(Wrapper):
             )
         rows = zip(observations.items(), drawn, strict=True)
         return self.inner.infer({agent: {**given, self.name: noise} for (agent, given), noise in rows})
+
+
+class MemoryTracker(Wrapper):
+    """Keeps each agent's memory, from zeros at `begin_agent` until `end_agent`, and hides it.
+
+    Args:
+        pairs: For each input, the output that gives its next value. By default, `X` goes with `next_X` or
+            `X_out`, and `X_in` with `X_out`.
+    """
+
+    def __init__(self, inner: InfererLike, pairs: Mapping[str, str] | None = None) -> None:
+        super().__init__(inner)
+        self.pairs = _find_pairs(inner) if pairs is None else dict(pairs)
+        if not self.pairs:
+            raise ConfigError(
+                "No input and output of the model are a pair of memory. Name them, as pairs={'h': 'h2'}. "
+                f"The inputs are {', '.join(inner.inputs)}, and the outputs {', '.join(inner.outputs)}."
+            )
+        self._blank = {name: _blank_memory(inner, name, output) for name, output in self.pairs.items()}
+        self._memories = dict.fromkeys(inner.agents, self._blank)
+
+    @property
+    def inputs(self) -> Specs:
+        return {name: spec for name, spec in self.inner.inputs.items() if name not in self.pairs}
+
+    @property
+    def outputs(self) -> Specs:
+        return {name: spec for name, spec in self.inner.outputs.items() if name not in self.pairs.values()}
+
+    def begin_agent(self, agent: Hashable) -> None:
+        self.inner.begin_agent(agent)
+        self._memories[agent] = self._blank
+
+    def end_agent(self, agent: Hashable) -> None:
+        self.inner.end_agent(agent)
+        self._memories.pop(agent, None)
+
+    def infer(self, observations: Mapping[Id, Mapping[str, Any]]) -> dict[Id, Columns]:
+        """If it raises, no agent's memory has changed."""
+        visible = self.inputs
+        for agent, given in observations.items():
+            require_named(agent, given, visible)
+            if agent not in self._memories:
+                raise ConfigError(f"Agent {agent!r} has no memory. Call this wrapper's begin_agent first.")
+            if filled := self.pairs.keys() & given.keys():
+                raise ConfigError(
+                    f"For agent {agent!r}, '{min(filled)}' is filled by a MemoryTracker. Leave it out."
+                )
+        answers = self.inner.infer(
+            {agent: {**given, **self._memories[agent]} for agent, given in observations.items()}
+        )
+        for agent, outputs in answers.items():  # Copies, or each would keep its whole batch alive.
+            self._memories[agent] = {name: np.array(outputs[output]) for name, output in self.pairs.items()}
+        hidden = set(self.pairs.values())
+        return {
+            agent: {name: value for name, value in outputs.items() if name not in hidden}
+            for agent, outputs in answers.items()
+        }
+
+
+def _find_pairs(inner: InfererLike) -> dict[str, str]:
+    return {
+        name: output
+        for name in inner.inputs
+        for output in (f"{name.removesuffix('_in')}_out", f"next_{name}")
+        if output in inner.outputs
+    }
+
+
+def _blank_memory(inner: InfererLike, name: str, output: str) -> Array:
+    for kind, port, ports in (("input", name, inner.inputs), ("output", output, inner.outputs)):
+        if port not in ports:
+            raise ConfigError(
+                f"There is no {kind} '{port}'. There is: {', '.join(ports)}.{suggest(port, ports)}"
+            )
+    spec, given = inner.inputs[name], inner.outputs[output]
+    shape = tuple(size for size in spec.shape if size is not None)
+    if None in spec.shape or not given.fits(shape):
+        raise ConfigError(
+            f"A memory needs an input of a fixed shape and an output that fits it, but '{name}' is "
+            f"{spec} and '{output}' is {given}."
+        )
+    return np.zeros(shape, spec.dtype)

@@ -1,4 +1,4 @@
-"""Stable-Baselines3, and SBX, which has the same interface over JAX."""
+"""Stable-Baselines3, and sb3-contrib and SBX, which have the same interface."""
 
 import importlib
 from typing import Any
@@ -11,7 +11,14 @@ from systems.measuring import Act, Figures, Pace, Race, cartpole_return, setting
 
 
 def _greedy(model: Any) -> Act:
-    return lambda observations: model.predict(observations, deterministic=True)[0]
+    state = None
+
+    def act(observations: Any) -> Any:
+        nonlocal state
+        actions, state = model.predict(observations, state, deterministic=True)
+        return actions
+
+    return act
 
 
 def _after_training(model: Any, call: Any) -> None:
@@ -54,8 +61,11 @@ def speed(workload: str, seed: int, package: str) -> Figures:
         "policy_kwargs": {"net_arch": w["hidden"], "activation_fn": activations[w["activation"]]},
         **{name: w[name] for name in ("learning_rate", "gamma", "max_grad_norm")},
     }
+    if "memory" in w:
+        common["policy"] = "MlpLstmPolicy"
+        common["policy_kwargs"]["lstm_hidden_size"] = w["memory_size"]
     if w["algorithm"] == "ppo":
-        model = library.PPO(
+        model = (library.RecurrentPPO if "memory" in w else library.PPO)(
             n_steps=w["rollout_steps"],
             batch_size=w["minibatch_size"],
             n_epochs=w["epochs"],

@@ -12,6 +12,7 @@ import numpy as np
 
 WORKLOADS = Path(__file__).parent.parent / "workloads"
 JUDGE_EVERY = 2_048
+JUDGED_EPISODES = 20
 SOLVED = 475
 
 Figures = dict[str, float]
@@ -45,12 +46,12 @@ class Pace:
 
 
 def cartpole_return(act: Act) -> float:
-    """The mean of 20 greedy episodes."""
+    """The mean of some greedy episodes."""
     import gymnasium as gym
 
-    envs = gym.make_vec("CartPole-v1", 20)
+    envs = gym.make_vec("CartPole-v1", JUDGED_EPISODES)
     observations, _ = envs.reset(seed=1_000)
-    returns, playing = np.zeros(20), np.ones(20, np.bool_)
+    returns, playing = np.zeros(JUDGED_EPISODES), np.ones(JUDGED_EPISODES, np.bool_)
     while playing.any():
         observations, rewards, terminated, truncated, _ = envs.step(np.asarray(act(observations)))
         returns += rewards * playing

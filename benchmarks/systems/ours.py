@@ -6,14 +6,23 @@ import tempfile
 from typing import Any
 
 import covey
-from systems.measuring import WORKLOADS, Act, Figures, Pace, Race, cartpole_return, settings_of
+from systems.measuring import (
+    JUDGED_EPISODES,
+    WORKLOADS,
+    Act,
+    Figures,
+    Pace,
+    Race,
+    cartpole_return,
+    settings_of,
+)
 
 BUDGETS = {"ppo": 20_000_000, "dqn": 6_000_000}
 """Some minutes' worth, from which covey decides to compile. A run stops just after its first evaluation."""
 
 
 def _greedy(policy: "covey.TrainedPolicy") -> Act:
-    return policy.act_batch
+    return policy.player(JUDGED_EPISODES).act
 
 
 def speed(workload: str, seed: int, **settings: Any) -> Figures:
@@ -35,7 +44,7 @@ def speed(workload: str, seed: int, **settings: Any) -> Figures:
                 judged = run.policy
             if workload in BUDGETS and report.steps >= 0.11 * budget:
                 break
-    scored = {"return": cartpole_return(_greedy(judged))} if judged else {}
+    scored = {} if workload == "pong" else {"return": cartpole_return(_greedy(judged or run.result.policy))}
     return pace.figures() | scored | {"busy": statistics.mean(busy[len(busy) // 10 :])}
 
 

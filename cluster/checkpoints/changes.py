@@ -13,7 +13,7 @@ from covey.common.errors import ConfigError
 from covey.common.references import is_unsaved, name_in, split_call
 from covey.common.settings import plain
 
-_NAMES = ("algorithm", "env", "network")
+_NAMES = ("algorithm", "env", "network", "memory")
 _DEFINE_THE_SCORE = {"env", "wrappers", "action_mask_from", "eval_stochastic", "eval_max_steps"}
 
 

@@ -23,6 +23,7 @@ from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settin
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset
 from covey.learners.data.reading import Data, column_names, describe, recordings_in
+from covey.learners.memory import require_no_memory
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
 RUN_SETTINGS = (
@@ -116,6 +117,7 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     run_settings = {name: value for name, value in settings.items() if name in RUN_SETTINGS}
     run = build(RunConfig, run_values(run_settings, kind), given)
     algorithm.network_factory()
+    require_no_memory(algorithm, "fit")
 
     spaces, reference, env_args, is_atari = _task(data, env, pair, run)
     if env is None and not pair:  # The policy is for the recording's env, as that was wrapped.

@@ -17,12 +17,14 @@ _TREE_BYTES = 10
 
 
 def transition_bytes(experiment: Experiment) -> int:
-    """What one transition takes in replay."""
+    """What one item takes in replay."""
     spaces, replay = experiment.spaces, experiment.algorithm.replay()
     assert replay is not None
     frame = sum(
         row.nbytes // (1 if name == MASK else spaces.frame_stack) for name, row in spaces.empty(1).items()
     )
+    if replay.sequences:  # Each frame has its step beside it.
+        frame = (frame + spaces.actions.nbytes + 6) * replay.steps_per_insert
     return frame + item_bytes(spaces, replay) + (_TREE_BYTES if replay.priority_exponent is not None else 0)
 
 
@@ -35,12 +37,12 @@ def require_fits(experiment: Experiment, on_this_machine: bool) -> None:
             f"{MAX_ENVS:,} and {MAX_ROUND_STEPS:,}. Lower actors, envs_per_actor or rollout_steps."
         )
     observation = sum(row.nbytes for row in experiment.spaces.empty(1).values())
-    moved = steps * max(
-        observation,
-        replay.samples_per_insert * (2 * observation + item_bytes(experiment.spaces, replay))
-        if replay
-        else 0,
-    )
+    moved: float = steps * observation
+    if replay:
+        frames = replay.sequences.length + 1 if replay.sequences else 2
+        moved = max(
+            moved, replay.samples_for(steps) * (frames * observation + item_bytes(experiment.spaces, replay))
+        )
     if moved > MAX_ROUND_BYTES:
         raise ConfigError(
             f"A round would hand the learner {gibibytes(moved)}; the limit is {gibibytes(MAX_ROUND_BYTES)}. "
@@ -69,7 +71,7 @@ def _require_learner_fits(experiment: Experiment) -> None:
         *algorithm.hidden,
     ]
     weights = sum(before * after for before, after in itertools.pairwise(widths))
-    rows = replay.batch_size if replay else 0
+    rows = replay.in_steps(replay.batch_size, 0)[0] if replay else 0
     # Float32: a weight has a gradient and Adam's two moments, and an activation has a gradient.
     for_weights, for_batch = 4 * 4 * weights, 4 * 2 * rows * sum(algorithm.hidden)
     if for_weights + for_batch > machine_memory() and not _has_gpu(experiment):

@@ -22,6 +22,7 @@ from gymnasium.envs.registration import EnvSpec
 from covey.actors.envs.source import EnvSource
 from covey.common import references
 from covey.learners.algorithm import Algorithm
+from covey.learners.memory import cell_factory
 
 Sources = dict[str, dict[str, str]]
 """For the env, the network and the algorithm: by digest, the name of each piece of code."""
@@ -34,9 +35,10 @@ _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, enu
 def sources_of(env: EnvSource, algorithm: Algorithm) -> Sources:
     functions: list[Any] = [value for value in env.args.values() if isinstance(value, type | FunctionType)]
     functions += [wrapper.single or wrapper.vector for wrapper in env.wrappers]
+    cell = cell_factory(algorithm)
     return {
         "env": _digests(env.maker, *functions),
-        "network": _digests(algorithm.network_factory()),
+        "network": _digests(algorithm.network_factory(), *([cell] if callable(cell) else [])),
         "algorithm": _digests(type(algorithm)),
     }
 

@@ -29,6 +29,7 @@ from covey.common.metrics import Metric, metrics_of_info
 from covey.common.settings import require_known
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm, adapted, compiles_unasked
+from covey.learners.memory import MemorySettings, cell_factory, cell_of, require_no_memory
 from covey.learners.registry import algorithm_name, find_algorithm, stored_settings
 
 
@@ -52,6 +53,7 @@ def plan(
     values = with_defaults(settings, kind, preset)
     algorithm, run = build(kind, values, given), build(RunConfig, run_values(values, kind), given)
     algorithm.network_factory()
+    cell_factory(algorithm)
 
     with explaining_exits():
         found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack)
@@ -110,7 +112,8 @@ def initial_weights(experiment: Experiment) -> Columns | None:
     Spaces.from_json(file.description.spaces).require_same(
         experiment.spaces, ("observation_space", "action_space")
     )
-    for name in Algorithm.fixed_settings:
+    has_memory = cell_of(experiment.algorithm) is not None
+    for name in (MemorySettings if has_memory else Algorithm).fixed_settings:
         if (before := file.description.settings.get(name)) != now.get(name):
             raise ConfigError(
                 f"init_from has {name} = {before}, and this run {now.get(name)}. Leave {name} out."
@@ -158,16 +161,20 @@ def _require_consistent(run: RunConfig, algorithm: Algorithm) -> None:
             raise ConfigError(
                 f"{name} has no effect on a replay with schedule = '{run.schedule}'. {instead}."
             )
-    least = math.ceil(run.envs_per_actor * run.rollout_steps * replay.samples_per_insert) + replay.batch_size
+    if run.prefill:
+        require_no_memory(algorithm, "prefill")
+    items = math.ceil(replay.samples_for(run.envs_per_actor * run.rollout_steps)) + replay.batch_size
+    least, _ = replay.in_steps(items, 0)
     if run.sample_slack is not None and run.sample_slack < least:
         raise ConfigError(
             f"sample_slack = {run.sample_slack:,} would deadlock: actors would lack room for a rollout, "
             f"and the learner a whole minibatch. Give at least {least:,}."
         )
+    unit = " in sequences" if replay.sequences else ""
     limits = {
         "the number of envs": run.total_envs,
-        "the batch size": replay.batch_size,
-        "the replay capacity": replay.capacity,
+        f"the batch size{unit}": replay.batch_size,
+        f"the replay capacity{unit}": replay.capacity,
     }
     for what, limit in limits.items():
         if (run.shards or 1) > limit:

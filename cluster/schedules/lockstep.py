@@ -98,7 +98,7 @@ class Lockstep:
         counters.credit.earn(replay, inserts)
         updates = counters.credit.spend(replay, counters.shard_sizes)
         tally["replay/fill"] = (sum(counters.shard_sizes) / replay.capacity, 1)
-        tally["replay/samples_per_insert"] = (updates * replay.batch_size, inserts)
+        tally["replay/samples_per_insert"] = replay.in_steps(updates * replay.batch_size, inserts)
         shares = apportion(replay.batch_size, [1] * len(fleet.shards))
         orders = [
             fleet.order(shard, "advance", counters.rounds, updates, share, self._priorities[0], payloads=1)

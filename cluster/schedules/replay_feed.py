@@ -32,8 +32,9 @@ class ReplayFeed:
         assert spec is not None
         self._experiment, self._spec, self._fleet = experiment, spec, fleet
         self._counters, self._pending, self._tally = counters, pending, tally
-        rollout = run.envs_per_actor * run.rollout_steps * spec.samples_per_insert
-        self._ceiling = (run.sample_slack or 2 * run.actors * rollout + spec.batch_size) - rollout
+        rollout = spec.samples_for(run.envs_per_actor * run.rollout_steps)
+        slack = run.sample_slack and run.sample_slack / spec.in_steps(1, 0)[0]
+        self._ceiling = (slack or 2 * run.actors * rollout + spec.batch_size) - rollout
         self._most_updates = max(1, round(rollout * run.actors / spec.batch_size))
         homes = shard_of(np.arange(run.total_envs), run.total_envs, len(fleet.shards))
         self._homes = [np.unique(own).tolist() for own in np.split(homes, run.actors)]
@@ -66,19 +67,22 @@ class ReplayFeed:
                 counters.insert(index, count)
                 inserts += count
             else:
-                counters.lost_transitions += count
+                counters.lost_transitions += count * self._spec.steps_per_insert
         counters.credit.earn(self._spec, inserts)
         self._tally["replay/fill"] = (sum(counters.shard_sizes) / self._spec.capacity, 1)
         add_to(
             self._tally,
-            {"replay/samples_per_insert": (0, inserts), "charts/policy_lag": (self._version - version, 1)},
+            {
+                "replay/samples_per_insert": self._spec.in_steps(0, inserts),
+                "charts/policy_lag": (self._version - version, 1),
+            },
         )
 
     def _replace(self, shard: Member, lost: WorkerLost) -> None:
         fleet, counters, index = self._fleet, self._counters, shard.index
         if shard is not fleet.shards[index]:
             return
-        counters.lost_transitions += counters.shard_sizes[index]
+        counters.lost_transitions += counters.shard_sizes[index] * self._spec.steps_per_insert
         counters.shard_sizes[index] = 0
         if sum(counters.shard_sizes) < max(1, min(self._spec.warmup, self._spec.capacity)):
             counters.credit = Credit(inserted=sum(counters.shard_sizes))  # It warms up again.
@@ -122,7 +126,7 @@ class ReplayFeed:
 
         def learned(priorities: Any) -> None:
             self._version += 1
-            add_to(self._tally, {"replay/samples_per_insert": (updates * size, 0)})
+            add_to(self._tally, {"replay/samples_per_insert": self._spec.in_steps(updates * size, 0)})
             for place, order in enumerate(orders):
                 if self._spec.priority_exponent is not None and order.member in fleet.shards:
                     self._priorities[order.member].append((place, priorities))

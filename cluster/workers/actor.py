@@ -86,6 +86,7 @@ class ActorWorker:
             self._adder.set_state(with_new_keys(state.adder, self._adder.get_state(), format))
         self._noise.set_state(state.noise)
         self._discounted = np.array(state.discounted)
+        self._player.memory = None if state.memory is None else np.array(state.memory)
         self._globals.set_state(state.globals)
         return inexact_because
 
@@ -182,6 +183,7 @@ class ActorWorker:
             noise=self._noise.get_state(),
             discounted=self._discounted.copy(),
             globals=self._globals.get_state(),
+            memory=self._player.memory,
         )
 
     def close(self) -> None:

@@ -37,6 +37,7 @@ def build_shard(
         replay.priority_exponent,
         spaces.frame_stack,
         tuple(spaces.parts),
+        replay.sequences,
     )
     arguments = (spec, shard.index, transition_bytes(experiment))
     return fleet.order(shard, "build", f"{_WORKERS}.shard:ShardWorker", *arguments)

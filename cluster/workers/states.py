@@ -26,6 +26,8 @@ class ActorState:
     discounted: Array
     """[envs]: each episode's discounted return so far, for reward normalization."""
     globals: State | None
+    memory: Array | None = None
+    """[envs, size], if the policy has one."""
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def with_places(settings: Mapping[str, Any], change: Callable[[str], str]) -> di
         return f"{change(place)}:{name}{call}" if place else value
 
     result = dict(settings)
-    for key in settings.keys() & {"algorithm", "env", "network", "wrappers"}:
+    for key in settings.keys() & {"algorithm", "env", "network", "memory", "wrappers"}:
         value = settings[key]
         result[key] = list(map(changed, value)) if isinstance(value, list | tuple) else changed(value)
     return result

@@ -15,7 +15,7 @@ from covey.actors.policies.policy import Policy
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.spaces.actions import MASK
 from covey.common.seeding import derive_seed
-from covey.common.state import Columns, stack, take
+from covey.common.state import Array, Columns, stack, take
 from covey.learners.data.schema import NEXT, rows_per_batch
 
 
@@ -26,6 +26,7 @@ class Recorder:
         self._recipe, self._seed, self._epsilon = recipe, seed, epsilon
         source = None if epsilon is None else NormalNoise(derive_seed(seed, "record", "noise"))
         self._player = Player(policy, source, same_bits=True)  # A fit compares its log-probabilities.
+        self._greedy = Player(policy, same_bits=True)
         self._returns: list[float] = []
         self._lengths: list[int] = []
         self._capped = 0
@@ -46,7 +47,7 @@ class Recorder:
     def _episode(self, envs: EnvBatch, max_steps: int) -> Iterator[Columns]:
         name, earned, length, is_over = np.array(f"{self._seed}-{len(self._returns)}"), 0.0, 0, False
         while not is_over:
-            seen = envs.inputs
+            seen, memory = envs.inputs, self._player.memory
             noise = self._player.draw_noise(np.full(envs.count, self._epsilon or 0.0))
             choice, step = self._player.play(envs, noise)
             if not step.valid[0]:  # An autoreset.
@@ -55,7 +56,7 @@ class Recorder:
             row = {
                 **seen,
                 **{NEXT + part: column for part, column in step.finals.get(0, step.inputs).items()},
-                **self._log_prob(seen, choice, is_greedy=not noise[0].any()),
+                **self._log_prob(seen, memory, choice, is_greedy=not noise[0].any()),
                 "action": choice.action,
                 "reward": step.reward,
                 "terminated": step.terminated,
@@ -67,10 +68,11 @@ class Recorder:
             if is_capped:
                 self._capped += 1
                 envs.start()
+                self._player.memory = None
         self._returns.append(earned)
         self._lengths.append(length)
 
-    def _log_prob(self, inputs: Columns, choice: Choice, is_greedy: bool) -> Columns:
+    def _log_prob(self, inputs: Columns, memory: Array | None, choice: Choice, is_greedy: bool) -> Columns:
         """The log-probability with which the recorded env's action was chosen, if it is known."""
         policy = self._player.policy
         if self._epsilon is None:  # A greedy Box action is a point, which has no density.
@@ -79,6 +81,7 @@ class Recorder:
             return {
                 name: rows[0] for name, rows in self._player.extras([choice]).items() if name == "log_prob"
             }
-        is_best = is_greedy or bool(choice.action[0] == self._player.act(inputs).action[0])
+        self._greedy.memory = memory
+        is_best = is_greedy or bool(choice.action[0] == self._greedy.act(inputs).action[0])
         legal = int(inputs[MASK][0].sum()) if MASK in inputs else policy.noise_size
         return {"log_prob": np.array([math.log(self._epsilon / legal + (1 - self._epsilon) * is_best)])}

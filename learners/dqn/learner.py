@@ -1,7 +1,7 @@
 """DQN's updates: a round's minibatches, one after another, and the target network."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
@@ -39,11 +39,11 @@ def appraise(policy: Policy, rollout: Rollout) -> Columns:
     }
 
 
-def _join_shards(shares: Sequence[Columns]) -> Columns:
+def join_shards(shares: Sequence[Columns]) -> Columns:
     return shares[0] if len(shares) == 1 else concatenate(shares, axis=1)
 
 
-def _rows(columns: dict[str, Column], span: slice) -> dict[str, Column]:
+def rows_of(columns: dict[str, Column], span: slice) -> dict[str, Column]:
     return {name: column[span] for name, column in columns.items()}
 
 
@@ -64,31 +64,37 @@ class DQNLearner:
             if settings.prioritized
             else 0.0
         )
-        items = _join_shards([sample.items for sample in data])
+        if settings.normalize_observations:  # The target network shares the newest statistics.
+            self._target.network.encoders.load_state_dict(self._online.encoders.state_dict())
+        errors = self._replay(data, importance_weights(data, exponent))
+        return (
+            Learned({"replay/importance_exponent": exponent}, errors) if settings.prioritized else Learned()
+        )
+
+    def _replay(self, data: Sequence[Sample], weights: Array) -> Tensor | None:
+        """Make the updates. For a prioritized replay, returns the items' errors, [updates, batch]."""
+        items = join_shards([sample.items for sample in data])
         batches = {
             "action": items["action"][..., None],
             "reward": items["reward"] / np.float32(self._online.reward_scale()),
             "discount": items["discount"],
-            "weight": importance_weights(data, exponent) / np.float32(items["action"].shape[1]),
+            "weight": weights / np.float32(items["action"].shape[1]),
         }
-        if settings.normalize_observations:  # The target network shares the newest statistics.
-            self._target.network.encoders.load_state_dict(self._online.encoders.state_dict())
-
         outputs: list[Tensors] = []
         for piece in self._updater.upload_slices(*(sample.inputs for sample in data)):
             outputs += self._update(
                 *self._updater.upload(
-                    _join_shards([_rows(sample.inputs, piece) for sample in data]),
-                    _join_shards([_rows(sample.next_inputs, piece) for sample in data]),
-                    _rows(batches, piece),
+                    join_shards([rows_of(sample.inputs, piece) for sample in data]),
+                    join_shards([rows_of(sample.next_inputs, piece) for sample in data]),
+                    rows_of(batches, piece),
                 )
             )
-        if not settings.prioritized:
-            return Learned()
+        if not self._settings.prioritized:
+            return None
         targets, values = (
             torch.cat([span[name] for span in outputs]) for name in ("target", "losses/q_values")
         )
-        return Learned({"replay/importance_exponent": exponent}, (targets - values).abs())
+        return (targets - values).abs()
 
     def _update(self, inputs: Tensors, next_inputs: Tensors, batches: Tensors) -> list[Tensors]:
         """One update for each row of these [updates, batch] tensors. Returns the outputs of each span."""
@@ -96,20 +102,29 @@ class DQNLearner:
         most = max(1, self._online.spaces.inference_batch_size // settings.batch_size)
 
         def minibatches(span: slice) -> tuple[Tensors, ...]:
-            after = _rows(next_inputs, span)
-            batch = self._with_targets(_rows(batches, span), after)
-            return (_rows(inputs, span), batch, after)[: 2 + settings.double]
+            after = rows_of(next_inputs, span)
+            batch = self._with_targets(rows_of(batches, span), after)
+            return (rows_of(inputs, span), batch, after)[: 2 + settings.double]
 
-        outputs, first = [], 0
-        while first < updates:
+        outputs = []
+        for period in self._target_periods(updates):
             # While the target network stands still, one pass serves many minibatches, and can run ahead.
-            end = min(updates, first + self._updates_until_target_moves())
-            spans = [slice(start, min(end, start + most)) for start in range(first, end, most)]
+            spans = [
+                slice(start, min(period.stop, start + most))
+                for start in range(period.start, period.stop, most)
+            ]
             for stacked in self._updater.prefetch(minibatches, spans):
                 outputs.append(self._updater.steps(self._loss, *stacked))
+        return outputs
+
+    def _target_periods(self, updates: int) -> Iterator[slice]:
+        """The updates in stretches, after each of which the target network moves if that is due."""
+        first = 0
+        while first < updates:
+            end = min(updates, first + self._updates_until_target_moves())
+            yield slice(first, end)
             self._move_target_after_update()
             first = end
-        return outputs
 
     @torch.no_grad()
     def _with_targets(self, batch: Tensors, next_inputs: Tensors) -> Tensors:

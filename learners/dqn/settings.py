@@ -18,13 +18,10 @@ from covey.common.errors import ConfigError
 from covey.common.settings import Count, Real
 from covey.common.state import Array, Columns
 from covey.learners.adders import NStepAdder
-from covey.learners.algorithm import (
-    Algorithm,
-    FitSettings,
-    Fraction,
-    Learner,
-)
-from covey.learners.replay.spec import ReplaySpec
+from covey.learners.algorithm import Adder, FitSettings, Fraction, Learner
+from covey.learners.memory import MemorySettings
+from covey.learners.replay.spec import ReplaySpec, Sequences
+from covey.learners.sequences import SequenceAdder
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Policy
@@ -66,18 +63,21 @@ class DQNFitSettings(FitSettings):
         return self.replace(epochs=self.epochs or min(500, max(2, enough)))
 
 
-class DQN(Algorithm):
+class DQN(MemorySettings):
     """Deep Q-learning from replay, for Discrete actions."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 100_000, "envs_per_actor": 8, "rollout_steps": 16}
     async_defaults: ClassVar[Mapping[str, Any]] = {"prioritized": True, "epsilon_schedule": "ladder"}
     fixed_settings: ClassVar[tuple[str, ...]] = (
-        *Algorithm.fixed_settings,
-        "dueling",
-        "gamma",
-        "n_step",
-        "prioritized",
+        *MemorySettings.fixed_settings,
+        *("dueling", "gamma", "n_step", "prioritized", "sequence_length", "burn_in", "value_rescaling"),
     )
+    memory_settings: ClassVar[tuple[str, ...]] = (
+        *MemorySettings.memory_settings,
+        "burn_in",
+        "value_rescaling",
+    )
+    supports_memory: ClassVar[bool] = True
     fit_settings: ClassVar[type[FitSettings] | None] = DQNFitSettings
     takes_float64: ClassVar[bool] = True
 
@@ -86,7 +86,7 @@ class DQN(Algorithm):
     activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
     normalize_rewards: bool = True
     batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 128
-    """Transitions in one update."""
+    """Transitions in one update. With memory, the default is 512."""
     replay_capacity: Annotated[Count, Field(ge=1, le=10**10)] = 100_000
     """Transitions that all shards together hold."""
     samples_per_insert: Annotated[Real, Field(gt=0, le=10_000)] = 16.0
@@ -125,6 +125,12 @@ class DQN(Algorithm):
     """The length of the linear fall, or the exponential's time constant. Default: a fifth of anneal_steps."""
     epsilon_hold: Annotated[Count, Field(ge=1, le=100_000)] = 16
     """Steps for which every second env keeps a random action, up to the rollout's end; 1 for none."""
+    sequence_length: int = 40
+    """Steps in a sequence of the replay, with its burn-in."""
+    burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 8
+    """Steps at a sequence's start that only refresh the stored memory."""
+    value_rescaling: bool = False
+    """Learn values squashed as by a square root, for rewards of very different sizes."""
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()
@@ -149,10 +155,27 @@ class DQN(Algorithm):
             derived["epsilon_steps"] = max(1, anneal_steps // 5)
         # Longer sums charge an action for the random ones after it, and so prefer wrong actions near a
         # hazard. Among enumerated states, values spread fast enough without them.
-        is_chosen = "n_step" in self.model_fields_set or self.n_step != DQN.model_fields["n_step"].default
-        if isinstance(spaces.observation_space, Discrete) and self.numerics_version > 1 and not is_chosen:
+        is_enumerated = isinstance(spaces.observation_space, Discrete) and not self.has_memory
+        if is_enumerated and self.numerics_version > 1 and not self._is_chosen("n_step"):
             derived["n_step"] = 1
-        return self.replace(**derived) if derived else self
+        if self.has_memory and not self._is_chosen("batch_size"):
+            derived["batch_size"] = 512
+        fitted = self.replace(**derived) if derived else self
+        if self.has_memory:
+            fitted._require_whole_sequences()
+        return fitted
+
+    def _is_chosen(self, name: str) -> bool:
+        return name in self.model_fields_set or getattr(self, name) != DQN.model_fields[name].default
+
+    def _require_whole_sequences(self) -> None:
+        length, burn_in, _ = self._sequences()
+        for name, least in (("replay_capacity", length), ("batch_size", length - burn_in)):
+            if getattr(self, name) < least:
+                raise ConfigError(
+                    f"{name} = {getattr(self, name)} counts steps, and one sequence takes {least}. "
+                    f"Raise {name}, or lower sequence_length."
+                )
 
     def epsilon(self, steps: Array, envs: Array, total_envs: int) -> Array:
         since = np.maximum(0, steps - self.warmup_steps) / (self.epsilon_steps or 1)
@@ -179,31 +202,53 @@ class DQN(Algorithm):
         return (steps - self.warmup_steps) * self.samples_per_insert / self.batch_size >= UPDATES_TO_COMPILE
 
     def replay(self) -> ReplaySpec:
-        return ReplaySpec(
+        spec = ReplaySpec(
             capacity=self.replay_capacity,
             batch_size=self.batch_size,
             samples_per_insert=self.samples_per_insert,
             warmup=self.warmup_steps,
             priority_exponent=self.priority_exponent if self.prioritized else None,
         )
+        if not self.has_memory:
+            return spec
+        # Room for the stored state, which is an LSTM's at most unless the cell is the user's.
+        return spec.of_sequences(self._sequences(), extra_bytes=8 * self.memory_size)
 
-    def adder(self, spaces: Spaces, streams: Array) -> NStepAdder:
-        return NStepAdder(streams, self.n_step, self.gamma, spaces.frame_stack, stacked=tuple(spaces.parts))
+    def _sequences(self) -> Sequences:
+        """They overlap by half, or by more if some steps would otherwise be only in a burn-in."""
+        length = self.sequence_length
+        if self.burn_in >= length:
+            raise ConfigError(
+                f"burn_in = {self.burn_in} leaves nothing to learn from in a sequence of {length} steps. "
+                "Lower burn_in, or raise sequence_length."
+            )
+        return Sequences(length, self.burn_in, period=max(1, min(length // 2, length - self.burn_in)))
+
+    def adder(self, spaces: Spaces, streams: Array) -> Adder:
+        depth, stacked = spaces.frame_stack, tuple(spaces.parts)
+        if not self.has_memory:
+            return NStepAdder(streams, self.n_step, self.gamma, depth, stacked)
+        length, _, period = self._sequences()
+        return SequenceAdder(streams, length, period, depth, stacked, self.previous_size(spaces))
 
     def policy(self, spaces: Spaces) -> Policy:
+        from covey.actors.policies.memory.policies import RecurrentQPolicy
         from covey.actors.policies.q_policy import QPolicy
 
-        return QPolicy(self.architecture(spaces), self.dueling)
+        if not self.has_memory:
+            return QPolicy(self.architecture(spaces), self.dueling)
+        return RecurrentQPolicy(self.architecture(spaces), self.dueling, self.value_rescaling)
 
     def appraise(self, policy: Policy, rollout: Rollout) -> Columns:
         from covey.learners.dqn.learner import appraise
 
-        return appraise(policy, rollout)
+        return {} if self.has_memory else appraise(policy, rollout)
 
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
         from covey.learners.dqn.learner import DQNLearner
+        from covey.learners.dqn.r2d2 import R2D2Learner
 
-        return DQNLearner(self, updater)
+        return (R2D2Learner if self.has_memory else DQNLearner)(self, updater)
 
     def fitter(
         self, settings: DQNFitSettings, policy: Policy, dataset: Dataset, generator: np.random.Generator

@@ -40,15 +40,15 @@ class PPOLearner:
         self._has_warned = False
 
     def learn(self, data: Sequence[Segment], progress: Progress) -> Learned:
-        settings, segment = self._settings, Segment.join(data)
+        settings, segment = self._settings, self._joined(Segment.join(data))
         if not segment.valid.any():
             return Learned()
         clip = settings.clip * progress.anneal(1.0, settings.anneal_clip_to)
         shuffles = [self._shuffle(segment.valid.ravel()) for _ in range(settings.epochs)]
         inputs, values, (bootstrap, rows, plan) = self._upload_and_value(
-            _flat(segment.inputs),
+            segment,
             segment.bootstrap,
-            _flat({"action": segment.action, "log_prob": segment.extras["log_prob"]}),
+            flat_rows({"action": segment.action, "log_prob": segment.extras["log_prob"]}),
             {
                 "reward": segment.reward / np.float32(self._policy.reward_scale()),
                 "terminated": segment.terminated,
@@ -67,6 +67,12 @@ class PPOLearner:
         self._warn_of_spread()
         return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
 
+    def _joined(self, segment: Segment) -> Segment:
+        return segment
+
+    def _select(self, inputs: Tensors, index: Tensor) -> Tensors:
+        return select_rows(inputs, index)
+
     def _run_epochs(self, inputs: Tensors, rows: Tensors, plan: Tensors) -> None:
         settings = self._settings
         together = 1 if settings.target_kl else settings.epochs
@@ -83,8 +89,8 @@ class PPOLearner:
                 break
 
     def _pass_over(self, inputs: Tensors, rows: Tensors, indices: Tensor) -> None:
-        for index in indices if indices.shape[1] > 1 else ():  # One row has no variance.
-            self._policy.assess(_select(inputs, index), rows["action"].index_select(0, index))
+        for index in indices if indices[0].numel() > 1 else ():  # One row has no variance.
+            self._policy.assess(self._select(inputs, index), rows["action"].index_select(0, index.flatten()))
 
     def _warn_of_spread(self) -> None:
         """An entropy bonus pays for a wider Gaussian without end, since clipping hides what that costs."""
@@ -102,11 +108,12 @@ class PPOLearner:
             )
 
     @torch.no_grad()
-    def _upload_and_value(self, inputs: Columns, *more: Columns) -> tuple[Tensors, Tensor, list[Tensors]]:
+    def _upload_and_value(self, segment: Segment, *more: Columns) -> tuple[Tensors, Tensor, list[Tensors]]:
         """The inputs on the device, their values, and `more`, which travels with the last piece of them.
 
         Values come from the learner's weights, which with lag are newer than the actors' were.
         """
+        inputs = flat_rows(segment.inputs)
         spans, parts, values = self._updater.upload_slices(inputs), [], []
         for span in spans:
             part, *others = self._updater.upload(
@@ -135,12 +142,15 @@ class PPOLearner:
         return {"advantage": advantages, "return": returns, "value": values.view(-1)}, explained
 
     def _shuffle(self, valid: Array) -> tuple[Array, Array]:
+        return self._deal(valid, self._settings.minibatch_size)
+
+    def _deal(self, valid: Array, most: int) -> tuple[Array, Array]:
         """Row indices and weights, both [minibatches, size]. Each minibatch's weights sum to 1.
 
         The shapes depend on the settings alone. The valid rows are dealt out evenly, and what room is
         left is filled with rows that weigh nothing.
         """
-        count = math.ceil(len(valid) / self._settings.minibatch_size)
+        count = math.ceil(len(valid) / most)
         size = math.ceil(len(valid) / count)
         order = self._generator.permutation(np.flatnonzero(valid))
         indices = np.resize(order, (size, count)).T
@@ -152,7 +162,7 @@ class PPOLearner:
         self, index: Tensor, weight: Tensor, inputs: Tensors, rows: Tensors, clip: Tensor
     ) -> tuple[Tensor, Tensors]:
         """On the minibatch that `index` picks from the round's `inputs` and `rows`."""
-        return self._loss(_select(inputs, index), _select(rows, index), weight, clip)
+        return self._loss(self._select(inputs, index), select_rows(rows, index), weight, clip)
 
     def _loss(self, inputs: Tensors, batch: Tensors, weight: Tensor, clip: Tensor) -> tuple[Tensor, Tensors]:
         settings = self._settings
@@ -183,9 +193,10 @@ class PPOLearner:
         """It keeps nothing from one round to the next."""
 
 
-def _flat(grids: Columns) -> Columns:
+def flat_rows(grids: Columns) -> Columns:
     return {name: grid.reshape(-1, *grid.shape[2:]) for name, grid in grids.items()}
 
 
-def _select(columns: Tensors, index: Tensor) -> Tensors:
+def select_rows(columns: Tensors, index: Tensor) -> Tensors:
+    index = index.flatten()
     return {name: column.index_select(0, index) for name, column in columns.items()}

@@ -14,7 +14,8 @@ from covey.common.errors import ConfigError
 from covey.common.settings import Count, Real
 from covey.common.state import Array
 from covey.learners.adders import SegmentAdder
-from covey.learners.algorithm import Algorithm, FitSettings, Fraction, Learner
+from covey.learners.algorithm import FitSettings, Fraction, Learner
+from covey.learners.memory import MemorySettings
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Policy
@@ -37,15 +38,20 @@ class PPOFitSettings(FitSettings):
         return self.replace(clone_epochs=self.clone_epochs or min(200, max(2, enough)))
 
 
-class PPO(Algorithm):
+class PPO(MemorySettings):
     """Proximal policy optimization, for Discrete, MultiDiscrete, MultiBinary and Box actions."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 200_000, "envs_per_actor": 16, "rollout_steps": 64}
     async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
-    fixed_settings: ClassVar[tuple[str, ...]] = (*Algorithm.fixed_settings, "shared_tower")
+    fixed_settings: ClassVar[tuple[str, ...]] = (
+        *MemorySettings.fixed_settings,
+        "sequence_length",
+        "shared_tower",
+    )
     initial_settings: ClassVar[tuple[str, ...]] = ("initial_std",)
     fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
     takes_float64: ClassVar[bool] = True
+    supports_memory: ClassVar[bool] = True
 
     normalize_rewards: bool = True
     gae_lambda: Fraction = 0.95
@@ -84,17 +90,22 @@ class PPO(Algorithm):
         return steps * self.epochs / self.minibatch_size >= UPDATES_TO_COMPILE
 
     def adder(self, spaces: Spaces, streams: Array) -> SegmentAdder:
-        return SegmentAdder()
+        if not self.has_memory:
+            return SegmentAdder()
+        return SegmentAdder(self.sequence_length, self.previous_size(spaces))
 
     def policy(self, spaces: Spaces) -> Policy:
         from covey.actors.policies.actor_critic import ActorCritic
+        from covey.actors.policies.memory.policies import RecurrentActorCritic
 
-        return ActorCritic(self.architecture(spaces), self.shared_tower, self.initial_std)
+        kind = RecurrentActorCritic if self.has_memory else ActorCritic
+        return kind(self.architecture(spaces), self.shared_tower, self.initial_std)
 
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
         from covey.learners.ppo.learner import PPOLearner
+        from covey.learners.ppo.sequences import RecurrentPPOLearner
 
-        return PPOLearner(self, updater, generator)
+        return (RecurrentPPOLearner if self.has_memory else PPOLearner)(self, updater, generator)
 
     def fitter(
         self, settings: PPOFitSettings, policy: Policy, dataset: Dataset, generator: np.random.Generator

@@ -8,7 +8,7 @@ import numpy as np
 from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.replay.frames import FrameStore
 from covey.learners.replay.ring import Hold, Ring
-from covey.learners.replay.spec import Frames, Push, Sample
+from covey.learners.replay.spec import Frames, Push, Sample, Sequences
 from covey.learners.replay.table import Table
 
 PIECE_BYTES = 32 * 2**20
@@ -27,12 +27,15 @@ class ShardSpec:
     priority_exponent: float | None = None
     depth: int = 1
     stacked: tuple[str, ...] = ()
+    sequences: Sequences | None = None
 
 
 class Shard:
     def __init__(self, spec: ShardSpec) -> None:
         self.table = Table(spec.capacity, spec.seed, spec.priority_exponent)
-        self.frames = FrameStore(-(-spec.capacity // spec.envs), spec.depth, spec.stacked)
+        self._sequences = spec.sequences
+        frames = spec.capacity * (spec.sequences.period if spec.sequences else 1)
+        self.frames = FrameStore(-(-frames // spec.envs), spec.depth, spec.stacked)
         self._is_prioritized = spec.priority_exponent is not None
         self._staged: dict[int, dict[int, Push]] = {}
         self._committed = -1
@@ -91,7 +94,13 @@ class Shard:
 
     def sample(self, updates: int, share: int) -> Sample:
         items, keys, probabilities = self.table.sample(updates * share)
-        both = self.frames.get(items.pop("stream"), np.stack([items.pop("frame"), items.pop("next_frame")]))
+        streams, first, last = (items.pop(name) for name in ("stream", "frame", "next_frame"))
+        if self._sequences:
+            frames = self.frames.get(streams, first + np.arange(self._sequences.length + 1)[:, None])
+            inputs, next_inputs = {name: column.swapaxes(0, 1).copy() for name, column in frames.items()}, {}
+        else:
+            frames = self.frames.get(streams, np.stack([first, last]))
+            inputs, next_inputs = take(frames, 0), take(frames, 1)
 
         def by_update(columns: Columns) -> Columns:
             return {
@@ -99,8 +108,8 @@ class Shard:
             }
 
         return Sample(
-            inputs=by_update(take(both, 0)),
-            next_inputs=by_update(take(both, 1)),
+            inputs=by_update(inputs),
+            next_inputs=by_update(next_inputs),
             items=by_update(items),
             keys=keys.reshape(updates, share),
             probabilities=probabilities.reshape(updates, share),

@@ -1,7 +1,8 @@
 """What travels to and from replay shards, and the arithmetic that makes several shards one replay."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,20 @@ MAX_ENVS = 2**20
 """A stream's number is its env's index, plus this times the round in which the stream began."""
 
 
+class Sequences(NamedTuple):
+    """Items that are sequences, all in steps."""
+
+    length: int
+    burn_in: int
+    """At the start of each, and not learned from."""
+    period: int
+    """From the start of one to the start of the next."""
+
+
 @dataclass(frozen=True)
 class ReplaySpec:
+    """It counts items."""
+
     capacity: int
     batch_size: int
     samples_per_insert: float
@@ -22,6 +35,32 @@ class ReplaySpec:
     """None for uniform draws."""
     extra_bytes: int = 0
     """What an item holds beyond an n-step transition. It counts when the replay is checked against memory."""
+    sequences: Sequences | None = None
+
+    def of_sequences(self, sequences: Sequences, extra_bytes: int = 0) -> "ReplaySpec":
+        """From a spec that counts steps, the one for the same steps in sequences."""
+        period, learned = sequences.period, sequences.length - sequences.burn_in
+        return replace(
+            self,
+            capacity=max(1, self.capacity // period),
+            batch_size=max(1, self.batch_size // learned),
+            samples_per_insert=self.samples_per_insert * period / learned,
+            warmup=self.warmup // period,
+            extra_bytes=self.extra_bytes + extra_bytes,
+            sequences=sequences,
+        )
+
+    @property
+    def steps_per_insert(self) -> int:
+        return self.sequences.period if self.sequences else 1
+
+    def in_steps(self, samples: int, inserts: int) -> tuple[int, int]:
+        learned = self.sequences.length - self.sequences.burn_in if self.sequences else 1
+        return samples * learned, inserts * self.steps_per_insert
+
+    def samples_for(self, steps: int) -> float:
+        """The items that so many steps pay for."""
+        return steps / self.steps_per_insert * self.samples_per_insert
 
 
 @dataclass(frozen=True)
@@ -80,7 +119,10 @@ class Push:
 
 @dataclass(frozen=True)
 class Sample:
-    """One shard's share of each of a round's minibatches. Arrays are [updates, share, ...]."""
+    """One shard's share of each of a round's minibatches. Arrays are [updates, share, ...].
+
+    Of sequences, `inputs` has every frame, as [updates, share, length + 1, ...], and `next_inputs` is empty.
+    """
 
     inputs: Columns
     next_inputs: Columns

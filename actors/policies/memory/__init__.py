@@ -1,0 +1,1 @@
+"""Policies with memory: recurrent cells, and the built-in policies around them. Internal."""

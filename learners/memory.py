@@ -1,0 +1,117 @@
+"""The settings of a policy's memory, which DQN and PPO share."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from covey.actors.spaces import Spaces
+from covey.common import references
+from covey.common.errors import ConfigError, suggest
+from covey.common.settings import Count
+from covey.learners.algorithm import Algorithm, vouches_for
+
+if TYPE_CHECKING:
+    from covey.actors.policies.policy import Architecture
+
+CELLS = ("gru", "lstm")
+
+
+class MemorySettings(Algorithm):
+    """An algorithm that takes `memory`. Its `architecture` then has towers with a recurrent cell."""
+
+    fixed_settings: ClassVar[tuple[str, ...]] = (
+        *Algorithm.fixed_settings,
+        "memory",
+        "memory_size",
+        "feed_previous",
+    )
+    memory_settings: ClassVar[tuple[str, ...]] = ("memory_size", "feed_previous", "sequence_length")
+    """Those that have no effect without memory."""
+    supports_memory: ClassVar[bool] = False
+    """Whether its policy, adder and learner do. A subclass with one of its own has to say so again."""
+
+    memory: Annotated[
+        Any, Field(description="A recurrent cell after the network: gru, lstm, or your own as file.py:Name.")
+    ] = None
+    memory_size: Annotated[Count, Field(ge=1, le=4_096)] = 64
+    """The width of the cell."""
+    feed_previous: bool = False
+    """Also give the cell the previous action and reward."""
+    sequence_length: Annotated[Count, Field(ge=1, le=10_000)] = 32
+    """Steps that the learner unrolls the cell over. No gradient reaches further back."""
+
+    @property
+    def has_memory(self) -> bool:
+        return cell_of(self) is not None
+
+    def previous_size(self, spaces: Spaces) -> int:
+        """How many columns at the end of the memory hold the previous action and reward."""
+        return spaces.actions.size + 1 if self.feed_previous else 0
+
+    def unused(self) -> dict[str, str]:
+        if self.has_memory:
+            return super().unused()
+        idle = (name for name in self.memory_settings if not _is_redeclared(type(self), name))
+        return super().unused() | dict.fromkeys(idle, "without memory")
+
+    def architecture(self, spaces: Spaces) -> Architecture:
+        from covey.actors.policies.memory.tower import Recurrence
+
+        cell = cell_factory(self)
+        recurrence = None if cell is None else Recurrence(cell, self.memory_size, self.feed_previous)
+        return replace(super().architecture(spaces), recurrence=recurrence)
+
+
+@functools.cache
+def _is_redeclared(kind: type[Algorithm], name: str) -> bool:
+    """Whether a user's subclass declares it, perhaps for something else than covey does."""
+    users = (base for base in kind.__mro__ if not base.__module__.startswith("covey."))
+    return any(name in vars(base).get("__annotations__", ()) for base in users)
+
+
+def cell_of(algorithm: Algorithm) -> Any:
+    """Its `memory` setting, or None if it has no memory."""
+    if not isinstance(algorithm, MemorySettings):
+        return None
+    kind = type(algorithm)
+    default = kind.model_fields["memory"].default
+    names_a_cell = default in (None, *CELLS) or callable(default)
+    return algorithm.memory if names_a_cell or not _is_redeclared(kind, "memory") else None
+
+
+def cell_factory(algorithm: Algorithm) -> Any:
+    """One of `CELLS`, what makes the user's cell, or None."""
+    cell = cell_of(algorithm)
+    if cell is None:
+        return None
+    kind, parts = type(algorithm), {"policy", "adder", "learner", "replay"}
+    if not (vouches_for(kind, "supports_memory", parts) and getattr(kind, "supports_memory", False)):
+        raise ConfigError(
+            f"{kind.__name__} has a policy, adder, learner or replay of its own, which may not work with "
+            "memory. Leave memory out, or if they do, set the class variable supports_memory = True."
+        )
+    if references.is_unsaved(cell):
+        raise ConfigError(f"This run's memory has no import reference: {cell}. Pass it again, as memory=.")
+    if isinstance(cell, str) and ":" not in cell:
+        if (name := cell.strip().lower()) in CELLS:
+            return name
+        raise ConfigError(
+            f"There is no memory '{cell}'.{suggest(name, CELLS)} Choose gru or lstm, or name your own cell "
+            "as file.py:Name."
+        )
+    factory = references.load(cell) if isinstance(cell, str) else cell
+    if not callable(factory) or (not isinstance(factory, type) and hasattr(factory, "state_dict")):
+        raise ConfigError(
+            "memory must be gru, lstm, or a class or function that takes the widths of the input and the "
+            "output, and gives a cell."
+        )
+    return factory
+
+
+def require_no_memory(algorithm: Algorithm, what: str) -> None:
+    if cell_of(algorithm) is not None:
+        raise ConfigError(f"{what} does not work with memory. Leave one of them out.")
