@@ -87,29 +87,52 @@ class UserCell(nn.Module):
 
     def __init__(self, factory: CellFactory, inputs: int, size: int) -> None:
         super().__init__()
-        made = factory(inputs, size)
-        if not isinstance(made, nn.Module):
-            raise ConfigError(f"memory must return a torch.nn.Module, not a {type(made).__name__}.")
-        self.module = copy.deepcopy(made)  # A factory may hand out one module again and again.
-        sizes = (size, size) if isinstance(made, nn.LSTMCell) else getattr(made, "state_sizes", None)
+        self.module = _made_by(factory, inputs, size)
+        is_lstm = isinstance(self.module, nn.LSTMCell)
+        sizes = (size, size) if is_lstm else getattr(self.module, "state_sizes", None)
         self._is_tuple, self._sizes = sizes is not None, list(sizes or [size])
         self.width, self.state_size = self._sizes[0], sum(self._sizes)
-        with torch.no_grad():
-            self._try_out(copy.deepcopy(made).eval(), inputs)
+        modes = {layer: layer.training for layer in self.module.modules()}
+        after = self._try_out(self.module.eval(), inputs)
+        for layer, was_training in modes.items():
+            layer.training = was_training
+        # Only the state dict travels from the learner to the actors and into files.
+        with torch.random.fork_rng(devices=[]):
+            twin = _made_by(factory, inputs, size).eval()
+        twin.load_state_dict(self.module.state_dict())
+        if not torch.allclose(self._try_out(twin, inputs), after, atol=1e-5, equal_nan=True):
+            raise ConfigError(
+                "Two copies of the memory's cell with one state_dict give different outputs in eval mode. "
+                "Keep random tensors with register_buffer, and layers in an nn.ModuleList."
+            )
 
-    def _try_out(self, module: nn.Module, inputs: int) -> None:
-        state = self._split(torch.zeros(2, self.state_size))
+    @torch.no_grad()
+    def _try_out(self, module: nn.Module, inputs: int) -> Tensor:
+        self._checked_step(module, 1, inputs)  # This also gives lazy layers their weights.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # A cell may add noise.
+            return self._checked_step(module, 2, inputs)
+
+    def _checked_step(self, module: nn.Module, rows: int, inputs: int) -> Tensor:
+        seen, joined = (
+            torch.linspace(0, 1, rows * width).view(rows, width) for width in (inputs, self.state_size)
+        )
+        state = self._split(joined)
         rule = (
-            f"The memory's cell is called as cell(inputs, state) with shapes {(2, inputs)} and "
+            f"The memory's cell is called as cell(inputs, state) with shapes {(rows, inputs)} and "
             f"{_shapes(state)}, and must return the next state in the same form. For a tuple of tensors, "
             "give it `state_sizes`."
         )
         try:
-            returned = module(torch.zeros(2, inputs), state)
-        except (RuntimeError, TypeError, ValueError) as error:
+            returned = module(seen, state)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise ConfigError(f"{rule} It raised: {error}") from error
         if _shapes(returned) != _shapes(state):
             raise ConfigError(f"{rule} It returned {_shapes(returned)}.")
+        after: Tensor = torch.cat(returned, 1) if self._is_tuple else returned
+        if after.dtype != joined.dtype:
+            raise ConfigError(f"The memory's cell must return {joined.dtype}, not {after.dtype}.")
+        return after
 
     def _split(self, state: Tensor) -> Any:
         return tuple(torch.split(state, self._sizes, 1)) if self._is_tuple else state
@@ -124,6 +147,19 @@ class UserCell(nn.Module):
             output, state = self.step(row, state * kept)
             outputs.append(output)
         return torch.stack(outputs), state.detach()
+
+
+def _made_by(factory: CellFactory, inputs: int, size: int) -> nn.Module:
+    try:
+        made = factory(inputs, size)
+    except TypeError as error:
+        raise ConfigError(
+            f"memory is called with the input's width and memory_size, here ({inputs}, {size}). "
+            f"It raised: {error}"
+        ) from error
+    if not isinstance(made, nn.Module):
+        raise ConfigError(f"memory must return a torch.nn.Module, not a {type(made).__name__}.")
+    return copy.deepcopy(made)  # A factory may hand out one module again and again.
 
 
 def _shapes(state: Any) -> Any:
