@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from covey.actors.policies.memory.cells import UserCell
 from covey.actors.policies.policy import Tensors
 from covey.common.garbage import collection_paused
 from covey.common.state import State
@@ -99,6 +100,9 @@ class CompiledUpdates:
     def __init__(self, modules: Mapping[str, nn.Module], settings: Algorithm, owner: object) -> None:
         """`modules` has the policy, and gains whatever else the owner's optimizers train."""
         self._modules, self._settings = modules, settings
+        self._has_own_layers = settings.network is not None or any(
+            isinstance(part, UserCell) for part in modules[POLICY].modules()
+        )
         self._unwatched = {id(modules[POLICY]), id(settings), id(owner)}
         self._rates: dict[str, _Rate] = {}
         self._compiled: dict[Any, _Compiled] = {}
@@ -175,7 +179,7 @@ class CompiledUpdates:
         self._rates.setdefault(name, _Rate(torch.zeros_like(call.group.adam.step)))
         self._unwatched.add(id(call.group))
         trace, names = self._trace(call)
-        if self._settings.network is not None and self._settings.numerics_version > 1:
+        if self._has_own_layers and self._settings.numerics_version > 1:
             self._require_repeatable(trace, call)
         span = Span(trace, call.minibatch, call.shared)
         self.inexact_reason = None
@@ -238,7 +242,7 @@ class CompiledUpdates:
             del compiled.closure[name]
 
     def _closure(self, loss: Loss) -> dict[str, Any]:
-        own_network = self._modules[POLICY] if self._settings.network is not None else None
+        own_network = self._modules[POLICY] if self._has_own_layers else None
         return dict(reachable(own_network, (), "policy")) | dict(reachable(loss, self._unwatched))
 
     def get_state(self) -> State:

@@ -227,6 +227,20 @@ def test_a_network_with_state_in_python_trains_eagerly(interpreted, train, netwo
     assert reason in log_of(train("ppo", "CartPole-v1", network=network, steps=1, epochs=1, compile=True))
 
 
+class DrawingCell(Drawing):
+    def __init__(self, inputs, size):
+        super().__init__([inputs])
+
+    def forward(self, values, state):
+        return super().forward(values) + state
+
+
+def test_a_cell_with_state_in_python_trains_eagerly(interpreted, train):
+    small = {"memory_size": 8, "sequence_length": 2, "rollout_steps": 2, "steps": 1, "epochs": 1}
+    result = train("ppo", "CartPole-v1", memory=DrawingCell, compile=True, **small)
+    assert "something else in each pass" in log_of(result)
+
+
 class Tuned(covey.PPO):
     clip: float = 0.1
 
