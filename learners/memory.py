@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from covey.actors.spaces import Spaces
 from covey.common import references
@@ -43,6 +43,13 @@ class MemorySettings(Algorithm):
     """Also give the cell the previous action and reward."""
     sequence_length: Annotated[Count, Field(ge=1, le=10_000)] = 32
     """Steps that the learner unrolls the cell over. No gradient reaches further back."""
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _read_none(cls, cell: Any) -> Any:
+        """So that a flag can say it, and a sweep can compare with it."""
+        says_none = isinstance(cell, str) and cell.strip().lower() == "none"
+        return None if says_none and not _is_redeclared(cls, "memory") else cell
 
     @property
     def has_memory(self) -> bool:

@@ -113,7 +113,8 @@ def initial_weights(experiment: Experiment) -> Columns | None:
         experiment.spaces, ("observation_space", "action_space")
     )
     has_memory = cell_of(experiment.algorithm) is not None
-    for name in (MemorySettings if has_memory else Algorithm).fixed_settings:
+    had_memory = any(name.startswith("tower.cell.") for name in file.weights)
+    for name in (MemorySettings if has_memory or had_memory else Algorithm).fixed_settings:
         if (before := file.description.settings.get(name)) != now.get(name):
             raise ConfigError(
                 f"init_from has {name} = {before}, and this run {now.get(name)}. Leave {name} out."

@@ -100,6 +100,8 @@ def test_images_and_a_start_from_a_policy(train, algorithm):
     np.testing.assert_allclose(before, after, atol=1e-6)
     with pytest.raises(covey.ConfigError, match="init_from has memory_size = 6"):
         train(env=Pixels, init_from=first.dir, memory_size=7)
+    with pytest.raises(covey.ConfigError, match=r"init_from has memory = .*, and this run None"):
+        train(env=Pixels, init_from=first.dir, memory=None)
 
 
 @pytest.mark.parametrize("algorithm", MEMORY)
@@ -146,6 +148,13 @@ def test_what_cannot_work_is_refused_before_ray_starts(train, monkeypatch, algor
 def test_a_fit_is_refused():
     with pytest.raises(covey.ConfigError, match="fit does not work with memory"):
         covey.fit("ppo", "data.parquet", memory="gru")
+
+
+def test_none_names_no_memory():
+    class Own(covey.DQN):
+        memory: str = "short"
+
+    assert covey.PPO(memory="none").memory is None and Own(memory="none").memory == "none"
 
 
 class OwnMemory(covey.DQN):
