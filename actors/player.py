@@ -11,6 +11,7 @@ from covey.actors.noise import NoiseSource
 from covey.actors.policies.fast import fast_forward
 from covey.actors.policies.policy import Policy, Tensors, to_tensors
 from covey.actors.rollout import MEMORY
+from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Player:
         """[batch, size], or None before the first step. It is replaced, and never changed in place."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Player, (self.policy, self.source, self._same_bits)
+        return Player, (self.policy, self.source, self._same_bits), {"memory": self.memory}
 
     def set_weights(self, weights: Columns) -> None:
         self.policy.set_weights(weights)
@@ -109,7 +110,13 @@ class Player:
         with torch.inference_mode():
             tensors = to_tensors(inputs | {MEMORY: self.memory_of(len(noise))})
             action, extras = self.forward(tensors, torch.from_numpy(noise))
-        self.memory = extras.pop(MEMORY).numpy()
+        memory, shape = extras.pop(MEMORY).numpy(), tensors[MEMORY].shape
+        if memory.shape != shape:
+            raise ConfigError(
+                f"{type(self.policy).__name__}.step was given a memory of shape {tuple(shape)}, and must "
+                f"return one like it, not {memory.shape}."
+            )
+        self.memory = memory
         return Choice(action.numpy(), extras)
 
     def memory_of(self, rows: int) -> Array:
@@ -117,6 +124,11 @@ class Player:
             return self.memory
         initial = self.policy.initial_memory(rows)
         assert initial is not None
+        if initial.ndim != 2 or len(initial) != rows or initial.any() or not hasattr(self.policy, "step"):
+            raise ConfigError(
+                f"{type(self.policy).__name__} has memory, so it needs step(inputs, noise, memory), and its "
+                "initial_memory(rows) must give zeros [rows, size], as every reset does."
+            )
         return initial.numpy()
 
     @torch.inference_mode()
