@@ -206,12 +206,14 @@ def change_leaf(value, n):
 
 
 def read(value, seen):
+    # Equal ones of these may or may not be one object, but their list is, and it may lead back to them.
+    value = inside(value) if isinstance(value, Pair | types.MethodType) else value
     if any(value is old for old in seen):
         return "again"
     parts = inside(value)
     if parts is None:
         return read_leaf(value)
-    if not isinstance(value, tuple | types.MethodType):  # Equal ones of these may or may not be one object.
+    if not isinstance(value, tuple):  # Equal ones may or may not be one object.
         seen.append(value)
     if isinstance(parts, dict):
         return [(key, read(part, seen)) for key, part in parts.items()]

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hypothesis import event, given, settings
+from hypothesis import event, example, given, settings
 from hypothesis import strategies as st
 
 from tests.actors.nestings import HOLDERS, LEAVES, OPAQUE_HOLDERS, OPAQUE_LEAVES
@@ -32,6 +32,7 @@ def envs(leaves, holders):
 
 @examples
 @given(envs(LEAVES, HOLDERS))
+@example({"plans": [("named tuple", ["int"])], "spare": "last alias", "stops": [22]})
 def test_any_nesting_of_plain_things_comes_back(env):
     assert resume(ENV, **env) == (True, [])
 
