@@ -136,6 +136,8 @@ class MemoryTracker(Wrapper):
 
     def __init__(self, inner: InfererLike, pairs: Mapping[str, str] | None = None) -> None:
         super().__init__(inner)
+        if pairs is not None and not isinstance(pairs, Mapping):
+            raise ConfigError(f"pairs gives each input its output, as in {{'h': 'h2'}}, not {pairs!r:.60}.")
         self.pairs = _find_pairs(inner) if pairs is None else dict(pairs)
         if not self.pairs:
             raise ConfigError(
@@ -175,13 +177,25 @@ class MemoryTracker(Wrapper):
         answers = self.inner.infer(
             {agent: {**given, **self._memories[agent]} for agent, given in observations.items()}
         )
-        for agent, outputs in answers.items():  # Copies, or each would keep its whole batch alive.
-            self._memories[agent] = {name: np.array(outputs[output]) for name, output in self.pairs.items()}
+        memories = {  # Copies, or each would keep its whole batch alive.
+            agent: {name: np.array(outputs[output]) for name, output in self.pairs.items()}
+            for agent, outputs in answers.items()
+        }
+        _require_numbers(memories)
+        self._memories.update(memories.items())
         hidden = set(self.pairs.values())
         return {
             agent: {name: value for name, value in outputs.items() if name not in hidden}
             for agent, outputs in answers.items()
         }
+
+
+def _require_numbers(memories: Mapping[Id, Columns]) -> None:
+    """One NaN would spoil the rest of an agent's episode."""
+    for agent, memory in memories.items():
+        for name, values in memory.items():
+            if values.dtype.kind == "f" and np.isnan(values).any():
+                raise ConfigError(f"For agent {agent!r}, the next '{name}' would be NaN. Check its inputs.")
 
 
 def _find_pairs(inner: InfererLike) -> dict[str, str]:

@@ -135,6 +135,16 @@ def test_served_agents_keep_their_own_memory_with_noise_on_either_side(policy, o
                 del steps[agent]
 
 
+def test_a_nan_does_not_get_into_a_memory():
+    served = MemoryTracker(Inferer(echo(names=("x", "h"))), {"h": "x_out"})
+    served.begin_agent("ann")
+    served.begin_agent("bob")
+    with pytest.raises(covey.ConfigError, match="For agent 'bob', the next 'h' would be NaN"):
+        served.infer({"ann": {"x": [1, 1]}, "bob": {"x": [np.nan, 1]}})
+    answers = served.infer({"ann": {"x": [1, 1]}, "bob": {"x": [1, 1]}})
+    assert not any(answer["h_out"].any() for answer in answers.values())
+
+
 def test_any_model_with_pairs_is_tracked():
     served = MemoryTracker(Inferer(echo(names=("x", "h"), operation="Exp")), {"h": "x_out"})
     served.begin_agent("ann")
@@ -145,6 +155,7 @@ def test_any_model_with_pairs_is_tracked():
         ({"h": "rows"}, "an output that fits"),
         ({"y": "h_out"}, "no input 'y'"),
         ({}, "No input"),
+        (["h"], "pairs gives each input its output"),
     ):
         with pytest.raises(covey.ConfigError, match=message):
             MemoryTracker(Inferer(echo(names=("h",))), pairs)
