@@ -5,6 +5,7 @@ The compiler is imported only when it is used, since that takes seconds.
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -150,6 +151,11 @@ def _compiler_api() -> Iterator[None]:
 
 def require_cpp_compiler() -> None:
     """Fails sooner, and in clearer words, than compiling would."""
+    if cache := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
+        try:  # Torch does this while it is imported, and a failure there leaves it half imported for good.
+            os.makedirs(cache, exist_ok=True)
+        except OSError as error:
+            raise RuntimeError(f"TORCHINDUCTOR_CACHE_DIR cannot be made: {error}") from error
     try:
         from torch._inductor.cpp_builder import get_cpp_compiler
 

@@ -329,6 +329,12 @@ def test_prefetching_keeps_the_order_and_passes_errors_on():
         next(results)
 
 
+def test_a_cache_that_cannot_be_made_is_named(train, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{__file__}/cache")
+    result = train("ppo", "CartPole-v1", steps=1, rollout_steps=2, epochs=1, compile=True)
+    assert "goes on eagerly: TORCHINDUCTOR_CACHE_DIR cannot be made" in log_of(result)
+
+
 def test_without_a_compiler_it_says_so_and_trains_eagerly(tmp_path):
     command = ("-m", "covey", "train", "ppo", "CartPole-v1", "--steps", "1", "--inline", "--compile")
     process = launch(*command, cwd=tmp_path, env=own_environment() | {"CXX": str(tmp_path / "no-g++")})
