@@ -144,19 +144,20 @@ def as_trained(
     checkpoint: str | int = "last",
     network: Any = None,
     algorithm: Any = None,
+    memory: Any = None,
 ) -> TrainedPolicy:
     if isinstance(policy, str | os.PathLike):
-        return load_policy(policy, checkpoint, network=network, algorithm=algorithm)
+        return load_policy(policy, checkpoint, network=network, algorithm=algorithm, memory=memory)
     from covey.learners.trained import TrainedPolicy
 
     if not isinstance(policy, TrainedPolicy):
         raise ConfigError(
             f"Give a run, a policy file or a policy such as result.policy, not a {type(policy).__name__}."
         )
-    if checkpoint != "last" or network is not None or algorithm is not None:
+    if checkpoint != "last" or any(given is not None for given in (network, algorithm, memory)):
         raise ConfigError(
-            "checkpoint, network and algorithm have no effect on a policy that is already loaded. Leave them "
-            "out, or give the run's directory."
+            "checkpoint, network, algorithm and memory have no effect on a policy that is already loaded. "
+            "Leave them out, or give the run's directory."
         )
     return policy
 

@@ -31,12 +31,13 @@ def export(
     stochastic: bool = False,
     network: Any = None,
     algorithm: type[Algorithm] | str | None = None,
+    memory: Any = None,
 ) -> None:
     """Write a policy, or that of a run or policy file, to `path`: whole, or not at all.
 
     Args:
         path: A `.onnx` file, which is checked against the policy first, or a `.safetensors` file.
-        checkpoint: As for `load_policy`, and so are `network` and `algorithm`.
+        checkpoint: As for `load_policy`, and so are `network`, `algorithm` and `memory`.
         stochastic: Add the ONNX input `epsilon`, of standard normal noise, by which PPO samples its action.
     """
     storage, name = _destination(path)
@@ -45,8 +46,8 @@ def export(
         require_extra("Export to ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
     elif stochastic:
         raise ConfigError("stochastic has no effect on a .safetensors file, which can sample. Leave it out.")
-    trained = as_trained(policy, checkpoint, network, algorithm)
-    data = _as_onnx(trained, stochastic) if is_onnx else _as_safetensors(trained, network, algorithm)
+    trained = as_trained(policy, checkpoint, network, algorithm, memory)
+    data = _as_onnx(trained, stochastic) if is_onnx else _as_safetensors(trained, network, algorithm, memory)
     try:
         storage.write(name, data)
     except OSError as error:
@@ -75,12 +76,12 @@ def _destination(path: Location) -> tuple[Storage, str]:
     return storage, name
 
 
-def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any) -> bytes:
+def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any, memory: Any) -> bytes:
     """References that had to be given are written into the file, so that it loads without them."""
     described = trained._file.description
-    changes: dict[str, Any] = {}
-    if network is not None:
-        changes["settings"] = described.settings | {"network": references.refer(network)}
+    given = {"network": network, "memory": memory}
+    named = {name: references.refer(value) for name, value in given.items() if value is not None}
+    changes: dict[str, Any] = {"settings": described.settings | named}
     if algorithm is not None:
         changes["algorithm"] = (
             references.refer(algorithm) if isinstance(algorithm, str) else algorithm_name(algorithm)

@@ -26,6 +26,7 @@ def _parser(command: str, description: str) -> Parser:
         "--network", metavar="file.py:Name", help="your own network, if the run cannot find it"
     )
     parser.add_argument("--algorithm", metavar="file.py:Name", help="likewise for your own algorithm")
+    parser.add_argument("--memory", metavar="file.py:Name", help="likewise for your own recurrent cell")
     return parser
 
 
@@ -43,7 +44,9 @@ def _playing_parser(command: str, description: str, episodes: int) -> Parser:
 
 
 def _pop_policy(given: dict[str, Any]) -> "TrainedPolicy":
-    loading = {key: given.pop(key) for key in ("checkpoint", "network", "algorithm") if key in given}
+    loading = {
+        key: given.pop(key) for key in ("checkpoint", "network", "algorithm", "memory") if key in given
+    }
     return api.load_policy(given.pop("run"), **loading)
 
 

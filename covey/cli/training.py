@@ -132,7 +132,7 @@ def run_verify(arguments: Sequence[str]) -> int:
         metavar="STEP",
         help="a checkpoint's step, or 0 for the start; default: the checkpoint before the last",
     )
-    for name in ("env", "network", "algorithm"):
+    for name in ("env", "network", "algorithm", "memory"):
         parser.add_argument(
             f"--{name}", metavar="file.py:Name", help=f"the {name}, if the run cannot find it"
         )

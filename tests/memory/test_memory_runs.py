@@ -175,3 +175,12 @@ def test_subclasses_from_before_memory_keep_their_meaning(train):
         covey.ConfigError, match="OwnPolicy has a policy, adder, learner or replay of its own"
     ):
         train(OwnPolicy, "CartPole-v1", memory="gru")
+
+
+def test_a_cell_whose_file_has_gone_is_given_again(train, command, tmp_path):
+    (tmp_path / "cell.py").write_text("from torch.nn import RNNCell")
+    folder = train(**MEMORY["ppo"] | {"memory": f"{tmp_path}/cell.py:RNNCell", "steps": 100}).dir
+    (tmp_path / "cell.py").unlink()
+    assert command(f"eval {folder} --episodes 1")[0] == 2
+    assert command(f"export {folder} mended.safetensors --memory torch.nn:RNNCell")[0] == 0
+    assert command("eval mended.safetensors --episodes 1")[0] == 0
