@@ -16,6 +16,7 @@ from covey.cluster.workers.states import LearnerState
 from covey.common.digests import digest_of
 from covey.common.errors import TrainingError
 from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
+from covey.common.garbage import collection_paused
 from covey.common.metrics import Gauges, tally_of
 from covey.common.seeding import Globals, derive_generator, derive_seed
 from covey.common.state import Array, Columns, require_like
@@ -23,6 +24,7 @@ from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.replay.shard import Priorities
 from covey.learners.replay.spec import Sample
 from covey.learners.update.kernels import kernels, open_device
+from covey.learners.update.torch_internals import import_compiler
 from covey.learners.update.updater import Updater
 
 
@@ -31,6 +33,9 @@ class LearnerWorker:
         run, self._algorithm = experiment.run, experiment.algorithm
         if not run.inline:  # Inline, the process is the user's.
             keep_freed_memory()
+            if run.compile:  # Meanwhile the actors make their envs, and the shards load their replay.
+                with collection_paused():
+                    import_compiler()
             exempt_imports_from_collection()
         self._device = open_device(run.device)
         self._compiles = bool(run.compile)

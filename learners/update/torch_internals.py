@@ -4,6 +4,7 @@ The compiler is imported only when it is used, since that takes seconds.
 """
 
 import functools
+import importlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -147,6 +148,13 @@ def _compiler_api() -> Iterator[None]:
         yield
     except _CHANGED as error:
         raise RuntimeError(f"covey cannot use the compiler of torch {torch.__version__} ({error})") from error
+
+
+def import_compiler() -> None:
+    try:
+        importlib.import_module("torch._inductor.compile_fx")
+    except Exception:  # Compiling meets the same fault, and reports it.
+        log.debug("Torch's compiler cannot be imported.", exc_info=True)
 
 
 def require_cpp_compiler() -> None:
