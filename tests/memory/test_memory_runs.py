@@ -177,10 +177,8 @@ def test_subclasses_from_before_memory_keep_their_meaning(train):
         train(OwnPolicy, "CartPole-v1", memory="gru")
 
 
-def test_a_cell_whose_file_has_gone_is_given_again(train, command, tmp_path):
-    (tmp_path / "cell.py").write_text("from torch.nn import RNNCell")
-    folder = train(**MEMORY["ppo"] | {"memory": f"{tmp_path}/cell.py:RNNCell", "steps": 100}).dir
-    (tmp_path / "cell.py").unlink()
+def test_a_cell_without_a_reference_is_given_again(train, command):
+    folder = train(**MEMORY["ppo"] | {"memory": lambda *sizes: torch.nn.RNNCell(*sizes), "steps": 100}).dir
     assert command(f"eval {folder} --episodes 1")[0] == 2
     assert command(f"export {folder} mended.safetensors --memory torch.nn:RNNCell")[0] == 0
     assert command("eval mended.safetensors --episodes 1")[0] == 0
