@@ -24,7 +24,7 @@ COMMANDS_NOT_RUN = {
     r"^(docker|kubectl|ray) ": "it needs Docker or a cluster",
     r"^covey .*--address": "it needs a cluster",
     r"^covey .*://": "it needs an object store",
-    r"^covey .*minari:": "it needs a dataset; tests/covey/test_minari.py makes one, and runs these",
+    r"^covey .*minari:": "it needs a dataset; tests/covey/offline/test_minari.py makes one, and runs these",
     r"^covey .*--track": "it needs a tracker; tests/cluster/test_trackers.py runs both",
     r"^covey .*--device cuda": "it needs a GPU",
     r"^covey .*--schedule async": "it cannot run inline; tests/cluster/test_async.py runs that schedule",

@@ -11,7 +11,7 @@ import pytest
 import covey
 from covey.cli import main, submitting
 from covey.cluster.hosting import shipping
-from tests.cluster.loopback_cluster import free_ports
+from tests.cluster.hosting.loopback_cluster import free_ports
 
 TRAIN = ["train", "ppo", "CartPole-v1"]
 

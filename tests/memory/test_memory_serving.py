@@ -7,7 +7,7 @@ import tract
 
 import covey
 from covey.serve import ConstantNoise, Inferer, MemoryTracker, NoiseInjector
-from tests.covey.test_serve import echo
+from tests.covey.serving.test_serve import echo
 from tests.policies import FLAT, MIXED, NESTED, THREE, named, random_policy, situations
 
 SMALL = {"hidden": [8], "memory_size": 5}

@@ -14,7 +14,7 @@ from covey.cluster.hosting import joining
 from covey.cluster.hosting.connect import cluster_address
 from covey.cluster.hosting.placement import demands, shortage, total
 from covey.cluster.planning.run_config import RunConfig
-from tests.cluster.loopback_cluster import free_ports
+from tests.cluster.hosting.loopback_cluster import free_ports
 from tests.helpers import QUIET, finish, launch, own_environment
 
 

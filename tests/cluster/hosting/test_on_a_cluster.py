@@ -11,7 +11,7 @@ import pytest
 
 import covey
 from covey.common.config_file import read_config
-from tests.cluster.loopback_cluster import LoopbackCluster
+from tests.cluster.hosting.loopback_cluster import LoopbackCluster
 from tests.helpers import FULL, FULL_DQN, QUIET, finish, flags, hash_of_a, launch, status_once, wait_until
 
 SLOW = pytest.mark.slow

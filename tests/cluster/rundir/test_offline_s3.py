@@ -2,7 +2,7 @@ import pytest
 
 import covey
 from tests import envs
-from tests.cluster.test_s3 import bucket  # noqa: F401
+from tests.cluster.rundir.test_s3 import bucket  # noqa: F401
 from tests.helpers import QUIET
 
 
