@@ -189,12 +189,19 @@ def _time_limit(value: Any) -> int | None:
 def _call_with_time_limit(maker: Callable[..., Any], args: dict[str, Any]) -> Any:
     """A maker that takes `max_episode_steps` gets it. For any other it is a time limit, as for an id."""
     try:
-        return maker(**args)
+        env = maker(**args)
     except TypeError as error:
         takes_none = "takes no arguments" in str(error)  # A class without an __init__.
         if TIME_LIMIT not in args or not (_is_unexpected(TIME_LIMIT, error) or takes_none):
             raise
-    limit, env = args.pop(TIME_LIMIT), maker(**args)
+        limit, env = args.pop(TIME_LIMIT), maker(**args)
+    else:
+        limit = args.get(TIME_LIMIT)
+        if limit is None or TIME_LIMIT in _parameters(maker) or not isinstance(env, gym.Env):
+            return env
+        # Its **kwargs took the argument, and may have dropped it.
+        if env.has_wrapper_attr("_max_episode_steps") and env.get_wrapper_attr("_max_episode_steps") == limit:
+            return env
     if limit in (None, -1) or not isinstance(env, gym.Env | VectorEnv):
         return env
     return NamedWrapper(f"TimeLimit (for {TIME_LIMIT})", gym.wrappers.TimeLimit, None, (limit,)).apply(env)

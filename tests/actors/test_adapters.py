@@ -301,6 +301,15 @@ def test_an_argument_may_be_json_and_any_class_takes_a_time_limit(command):
     assert own.make().length == 0.5
 
 
+def test_a_time_limit_holds_if_keywords_swallow_it_and_is_not_doubled_if_they_pass_it_on():
+    limit = {"max_episode_steps": 2}
+    env = EnvSource.find(lambda **_: Counter(length=9), limit).make()
+    env.reset()
+    assert [env.step(0)[3] for _ in range(2)] == [False, True]
+    env = EnvSource.find(lambda **keywords: gym.make("CartPole-v1", **keywords), limit).make()
+    assert str(env).count("TimeLimit") == 1
+
+
 @pytest.mark.parametrize("env", ["CartPole-v1", "FrozenLake-v1", "tests.envs:Counter"])
 def test_a_time_limit_that_is_no_count_is_named(command, env):
     Path("c.toml").write_text('[env_args]\nmax_episode_steps = "200"')
