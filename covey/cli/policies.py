@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -79,7 +80,11 @@ def run_eval(arguments: Sequence[str]) -> int:
     result = api.evaluate(policy, **given)
     if as_json:
         keys = ("mean_return", "std_return", "mean_length", "episodes", "capped", "returns", "lengths")
-        print(json.dumps({key: getattr(result, key) for key in (*keys, "metrics")}))
+        metrics = {  # JSON has no NaN or infinity.
+            tag: value if isinstance(value, str) or math.isfinite(value) else None
+            for tag, value in result.metrics.items()
+        }
+        print(json.dumps({key: getattr(result, key) for key in keys} | {"metrics": metrics}))
         return 0
     described = policy._file.description
     is_sampled = given.get("stochastic", described.eval_stochastic)

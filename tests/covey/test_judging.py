@@ -234,3 +234,11 @@ def test_a_batch_samples_each_row_anew_and_refuses_what_is_no_batch():
     ):
         with pytest.raises(covey.ConfigError, match=message):
             policy.act_batch(observations, masks)
+
+
+def test_a_metric_that_is_not_finite_is_null_in_the_json(command, monkeypatch):
+    assert command(f"train ppo {HERE}:NeedsBoth {FLAGS} --steps 256 --dir a")[0] == 0
+    step = NeedsBoth.step
+    monkeypatch.setattr(NeedsBoth, "step", lambda *given: (*step(*given)[:4], {"gap": float("nan")}))
+    said = command("eval a --episodes 1 --info-metric gap --json")[1]
+    assert json.loads(said)["metrics"] == {"eval/gap": None}
