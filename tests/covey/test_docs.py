@@ -25,6 +25,7 @@ COMMANDS_NOT_RUN = {
     r"^covey .*--address": "it needs a cluster",
     r"^covey .*://": "it needs an object store",
     r"^covey .*minari:": "it needs a dataset; tests/covey/offline/test_minari.py makes one, and runs these",
+    r"^covey .*runs/minigrid": "it takes minutes; tests/actors/test_other_libraries.py trains on MiniGrid",
     r"^covey .*--track": "it needs a tracker; tests/cluster/test_trackers.py runs both",
     r"^covey .*--device cuda": "it needs a GPU",
     r"^covey .*--schedule async": "it cannot run inline; tests/cluster/test_async.py runs that schedule",
