@@ -37,6 +37,7 @@ WORKLOADS: dict[str, dict[str, Entry]] = {
         "sb3-contrib": ("baselines.speed", {"package": "sb3_contrib"}),
         "covey": ("ours.speed", {}),
     },
+    "sac": {**SB3, "SBX": CARTPOLE["SBX"], "covey": ("ours.speed", {})},
     "act-python": ACT,
     "act-native": ACT,
     "pong": {**SB3, "covey": ("ours.speed", {}), "covey --compile": ("ours.speed", {"compile": True})},

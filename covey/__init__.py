@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from covey.learners.dqn.settings import DQN
     from covey.learners.playing import PolicyPlayer
     from covey.learners.ppo.settings import PPO
+    from covey.learners.sac.settings import SAC
     from covey.learners.trained import TrainedPolicy
     from covey.offline import fit, record
 
 __all__ = [
     "DQN",
     "PPO",
+    "SAC",
     "CheckpointError",
     "Comparison",
     "ConfigError",
@@ -77,6 +79,7 @@ _HOMES = {
     "learners.dqn": ("DQN",),
     "learners.ppo": ("PPO",),
     "learners.playing": ("PolicyPlayer",),
+    "learners.sac.settings": ("SAC",),
     "learners.trained": ("TrainedPolicy",),
 }
 

@@ -5,7 +5,7 @@ from covey.actors.noise import NoiseSource
 from covey.actors.policies.actor_critic import ActorCritic
 from covey.actors.policies.memory.policies import RecurrentActorCritic, RecurrentQPolicy
 from covey.actors.policies.policy import Architecture, Policy, Tensors, in_batches, to_tensors
-from covey.actors.policies.q_policy import QPolicy
+from covey.actors.policies.q_policy import QPolicy, QuantileQPolicy
 from covey.actors.rollout import MEMORY, Rollout
 from covey.actors.spaces import Spaces
 from covey.cluster.checkpoints.retention import Checkpoint
@@ -17,11 +17,11 @@ from covey.learners.adders import NStepAdder, Segment, SegmentAdder
 from covey.learners.algorithm import Adder, Algorithm, FitSettings, Fraction, Learned, Learner, Progress
 from covey.learners.data.dataset import Dataset
 from covey.learners.fitter import Fitter, ReplayFitter
-from covey.learners.losses import Loss, clipped_surrogate
+from covey.learners.losses import Loss, clipped_surrogate, quantile_loss
 from covey.learners.memory import MemorySettings
 from covey.learners.replay.spec import Frames, Push, ReplaySpec, Sample, Sequences, importance_weights
 from covey.learners.replay.table import Table
-from covey.learners.returns import discounted_sums, gae, n_step_returns
+from covey.learners.returns import discounted_sums, gae, n_step_returns, vtrace
 from covey.learners.rollout_buffer import RolloutBuffer
 from covey.learners.sequences import SequenceAdder
 from covey.learners.update.target import TargetNetwork
@@ -55,6 +55,7 @@ __all__ = [
     "Progress",
     "Push",
     "QPolicy",
+    "QuantileQPolicy",
     "Real",
     "RecurrentActorCritic",
     "RecurrentQPolicy",
@@ -83,6 +84,8 @@ __all__ = [
     "importance_weights",
     "in_batches",
     "n_step_returns",
+    "quantile_loss",
     "take",
     "to_tensors",
+    "vtrace",
 ]

@@ -2,7 +2,7 @@
 
 import typing
 
-from covey import DQN, PPO
+from covey import DQN, PPO, SAC
 from covey.cli.flags import show
 from covey.cluster.planning.run_config import RunConfig
 from covey.learners.algorithm import Algorithm
@@ -70,10 +70,10 @@ def section(title: str, fields: dict[str, typing.Any], kinds: list[typing.Any]) 
 
 def page() -> str:
     sections = [
-        section("The run", RunConfig.model_fields, [DQN, PPO]),
-        section("Every algorithm", Algorithm.model_fields, [DQN, PPO]),
+        section("The run", RunConfig.model_fields, [DQN, PPO, SAC]),
+        section("Every algorithm", Algorithm.model_fields, [DQN, PPO, SAC]),
     ]
-    for kind in (DQN, PPO):
+    for kind in (DQN, PPO, SAC):
         own = {name: field for name, field in kind.model_fields.items() if name not in Algorithm.model_fields}
         sections.append(section(kind.__name__, own, [kind]))
     return "\n\n".join([INTRODUCTION, *sections])

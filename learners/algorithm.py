@@ -333,6 +333,6 @@ def _not_its_setting(name: str, kind: type[Algorithm]) -> ConfigError:
 
 def _no_fitter(kind: type[Algorithm]) -> ConfigError:
     return ConfigError(
-        f"{kind.__name__} cannot be fitted to data. Use DQN or PPO, or give it a `fitter` method and set its "
-        "`fit_settings` to covey.extend.FitSettings or a subclass."
+        f"{kind.__name__} cannot be fitted to data. Use a built-in one, or give it a `fitter` method and set "
+        "its `fit_settings` to covey.extend.FitSettings or a subclass."
     )

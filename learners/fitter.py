@@ -10,7 +10,7 @@ import torch
 from covey.common.errors import ConfigError
 from covey.common.metrics import Tally, tally_of
 from covey.learners.adders import NStepAdder
-from covey.learners.algorithm import Algorithm, Learned, Progress
+from covey.learners.algorithm import Algorithm, Learned, Learner, Progress
 from covey.learners.data.dataset import Dataset
 from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.update.updater import Updater
@@ -50,7 +50,7 @@ class Fitter(ABC):
 class ReplayFitter(Fitter):
     """For an algorithm with a replay and an `NStepAdder`: the data fills the replay, as actors would.
 
-    An epoch draws as many samples as the data has steps.
+    An epoch draws as many samples as the data has steps. `learner` takes the place of the algorithm's own.
     """
 
     def __init__(
@@ -60,10 +60,11 @@ class ReplayFitter(Fitter):
         dataset: Dataset,
         epochs: int,
         generator: np.random.Generator,
+        learner: Learner | None = None,
     ) -> None:
         super().__init__(algorithm, updater, dataset, epochs)
         spec, spaces = algorithm.replay(), dataset.spaces
-        self._learner = algorithm.learner(updater, generator)
+        self._learner = learner or algorithm.learner(updater, generator)
         adder = algorithm.adder(spaces, np.zeros(1, np.int64))
         if spec is None or not isinstance(adder, NStepAdder):
             raise ConfigError(

@@ -18,3 +18,16 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float | Tensor) ->
     """
     reach: Any = clip  # Torch takes two numbers or two tensors, which its types cannot say.
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - reach, 1 + reach) * advantage)
+
+
+def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """The quantile Huber loss (Dabney et al., 2018) of each row: the mean over all pairs.
+
+    `quantiles` [batch, n] are at the middles of n equal shares, and `targets` [batch, m] are equally likely.
+    """
+    count = quantiles.shape[1]
+    levels = (torch.arange(count, device=quantiles.device).unsqueeze(1) + 0.5) / count
+    errors = targets.unsqueeze(1) - quantiles.unsqueeze(2)
+    sizes = errors.abs()
+    huber = torch.where(sizes < 1, 0.5 * errors.square(), sizes - 0.5)
+    return (torch.where(errors < 0, 1 - levels, levels) * huber).mean((1, 2))

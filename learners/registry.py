@@ -10,8 +10,9 @@ from covey.learners.algorithm import Algorithm
 from covey.learners.dqn.settings import DQN
 from covey.learners.memory import CELLS, cell_of
 from covey.learners.ppo.settings import PPO
+from covey.learners.sac.settings import SAC
 
-BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN, "ppo": PPO}
+BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN, "ppo": PPO, "sac": SAC}
 
 
 def find_algorithm(name: Any) -> type[Algorithm]:
@@ -24,7 +25,7 @@ def find_algorithm(name: Any) -> type[Algorithm]:
         if ":" not in name and name.strip().lower() not in BUILT_IN:
             raise ConfigError(
                 f"There is no algorithm '{name}'.{suggest(name, BUILT_IN)} "
-                f"Choose {' or '.join(BUILT_IN)}, or name your own as file.py:Name."
+                f"Choose {', '.join(BUILT_IN)}, or name your own as file.py:Name."
             )
         found = references.load(name) if ":" in name else BUILT_IN[name.strip().lower()]
     if not (isinstance(found, type) and issubclass(found, Algorithm)):

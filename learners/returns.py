@@ -39,6 +39,44 @@ def gae(
     return advantages
 
 
+class VTrace(NamedTuple):
+    targets: Array
+    """For the values."""
+    advantages: Array
+    """Not yet weighted by their own step's ratio, which a surrogate loss does."""
+
+
+def vtrace(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    log_ratios: ArrayLike,
+    gamma: float,
+    gae_lambda: float = 1.0,
+) -> VTrace:
+    """V-trace (Espeholt et al., 2018), with both ratios clipped at 1. The arrays are as for `gae`.
+
+    `log_ratios` are the actions' log-probabilities now, less those when they were taken. Where all are 0, the
+    advantages are GAE's.
+    """
+    reward, value, next_value, is_last, is_cut, log_ratio = _arrays(
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        terminated=terminated,
+        truncated=truncated,
+        log_ratios=log_ratios,
+    )
+    errors = reward + float(gamma) * np.where(is_last, 0, next_value) - value
+    decay = np.where(np.logical_or(is_last, is_cut), 0, gamma * gae_lambda).astype(errors.dtype)
+    ratios = np.exp(np.minimum(log_ratio, 0)).astype(errors.dtype)
+    corrections = discounted_sums(ratios * errors, ratios * decay)
+    later = np.concatenate([corrections[1:], np.zeros_like(corrections[:1])])
+    return VTrace(value + corrections, errors + decay * later)
+
+
 def discounted_sums(values: Any, discounts: Any) -> Any:
     """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, for float arrays or tensors [steps, ...].
 

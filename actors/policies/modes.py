@@ -8,6 +8,7 @@ _MODELESS = (
     nn.Sequential,
     nn.ModuleList,
     nn.Flatten,
+    nn.LayerNorm,
     nn.ELU,
     nn.SiLU,
     nn.ParameterDict,

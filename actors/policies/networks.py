@@ -91,10 +91,10 @@ def _channels_last(images: Tensor) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last)
 
 
-def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
+def mlp(inputs: int, hidden: Sequence[int], activation: str, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for width in hidden:
-        layers += [nn.Linear(inputs, width), ACTIVATIONS[activation]()]
+        layers += [nn.Linear(inputs, width), *[nn.LayerNorm(width)] * layer_norm, ACTIVATIONS[activation]()]
         inputs = width
     return nn.Sequential(*layers)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from covey.actors.moments import RETURN, Moments
 from covey.actors.policies.memory.tower import Recurrence, RecurrentTower
-from covey.actors.policies.networks import DefaultNetwork, NetworkFactory, PartEncoder, UserNetwork
+from covey.actors.policies.networks import DefaultNetwork, NetworkFactory, PartEncoder, UserNetwork, mlp
 from covey.actors.policies.normalizer import Normalizer
 from covey.actors.spaces import Spaces
 from covey.common.state import Array, Columns
@@ -51,6 +51,10 @@ class Architecture:
             else UserNetwork(parts, self.network, unshare=self.spaces.encoding.version > 1)
         )
         return RecurrentTower(network, self.recurrence, self.spaces.actions) if self.recurrence else network
+
+    def layers(self, inputs: int, layer_norm: bool = False) -> nn.Module:
+        """The hidden layers alone, for so many input features."""
+        return mlp(inputs, self.hidden, self.activation, layer_norm)
 
 
 class Policy(nn.Module, ABC):

@@ -22,6 +22,11 @@ class QPolicy(Policy):
         """[batch, actions], with minus infinity for illegal actions."""
         return self._values_of(self.head.forward(self.tower.forward(self.encode(inputs))), inputs.get(MASK))
 
+    def action_quantiles(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        """[batch, actions, quantiles], finite also for illegal actions, and the `action_values`."""
+        values = self.action_values(inputs)
+        return torch.where(values.isneginf(), 0, values).unsqueeze(2), values
+
     def _values_of(self, values: Tensor, mask: Tensor | None) -> Tensor:
         """The action values, from what the head gives."""
         if self.dueling:
@@ -45,3 +50,28 @@ class QPolicy(Policy):
 
     def value(self, inputs: Tensors) -> Tensor:
         return self.action_values(inputs).amax(1)
+
+
+class QuantileQPolicy(QPolicy):
+    """It learns quantiles of each action's return (Dabney et al., 2018), and acts on their mean."""
+
+    def __init__(self, architecture: Architecture, dueling: bool = False, quantiles: int = 32) -> None:
+        super().__init__(architecture, dueling)
+        self._shape = (quantiles, self.head.out_features)
+        self.head = nn.Linear(self.tower.width, math.prod(self._shape))
+
+    def action_values(self, inputs: Tensors) -> Tensor:
+        # The mean of the quantiles is linear in the head's weights, which are fewer to average.
+        weight, bias = (
+            self.head.weight.view(*self._shape, -1).mean(0),
+            self.head.bias.view(self._shape).mean(0),
+        )
+        outputs = nn.functional.linear(self.tower.forward(self.encode(inputs)), weight, bias)
+        return self._values_of(outputs, inputs.get(MASK))
+
+    def action_quantiles(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        outputs, mask = self.head.forward(self.tower.forward(self.encode(inputs))), inputs.get(MASK)
+        count, width = self._shape
+        each_mask = None if mask is None else mask.repeat_interleave(count, 0)
+        quantiles = self._values_of(outputs.view(-1, width), each_mask).view(len(outputs), count, -1)
+        return torch.where(quantiles.isneginf(), 0, quantiles).transpose(1, 2), quantiles.mean(1)

@@ -34,8 +34,9 @@ def _after_training(model: Any, call: Any) -> None:
 def _updates(model: Any) -> int:
     """The optimizer's own count. Reading JAX's also waits for the updates to end."""
     policy = model.policy
-    if hasattr(policy, "optimizer"):
-        return int(next(iter(policy.optimizer.state.values()))["step"])
+    for owner in (policy, getattr(policy, "critic", None)):
+        if hasattr(owner, "optimizer") and owner.optimizer.state:
+            return int(next(iter(owner.optimizer.state.values()))["step"])
     return int((getattr(policy, "qf_state", None) or policy.actor_state).step)
 
 
@@ -51,7 +52,8 @@ def speed(workload: str, seed: int, package: str) -> Figures:
         importlib.import_module("ale_py")
         env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", envs, seed), 4)
     else:
-        torch.set_num_threads(1)  # It is faster so on small networks.
+        if workload != "sac":
+            torch.set_num_threads(1)  # It is faster so on small networks.
         env = make_vec_env(w["env"], envs, seed)
     common = {
         "policy": "CnnPolicy" if is_atari else "MlpPolicy",
@@ -75,6 +77,17 @@ def speed(workload: str, seed: int, package: str) -> Figures:
             ent_coef=w["entropy_weight"],
             **common,
         )
+    elif w["algorithm"] == "sac":
+        del common["max_grad_norm"]
+        model = library.SAC(
+            buffer_size=w["replay_capacity"],
+            learning_starts=w["warmup_steps"],
+            batch_size=w["batch_size"],
+            train_freq=w["rollout_steps"],
+            gradient_steps=w["rollout_steps"] * envs * w["samples_per_insert"] // w["batch_size"],
+            tau=w["polyak_rate"],
+            **common,
+        )
     else:
         if package == "sbx":
             del common["max_grad_norm"]  # Its DQN cannot clip.
@@ -93,7 +106,7 @@ def speed(workload: str, seed: int, package: str) -> Figures:
     pace = Pace()
     _after_training(model, lambda: pace.mark(model.num_timesteps, _updates(model)))
     model.learn(w["steps"])
-    return pace.figures() | ({} if is_atari else {"return": cartpole_return(_greedy(model))})
+    return pace.figures() | ({"return": cartpole_return(_greedy(model))} if w["env"] == "CartPole-v1" else {})
 
 
 def solve(workload: str, seed: int) -> Figures:

@@ -17,7 +17,7 @@ from systems.measuring import (
     settings_of,
 )
 
-BUDGETS = {"ppo": 20_000_000, "dqn": 6_000_000}
+BUDGETS = {"ppo": 20_000_000, "dqn": 6_000_000, "sac": 30_000}
 """Some minutes' worth, from which covey decides to compile. A run stops just after its first evaluation."""
 
 
@@ -44,7 +44,8 @@ def speed(workload: str, seed: int, **settings: Any) -> Figures:
                 judged = run.policy
             if workload in BUDGETS and report.steps >= 0.11 * budget:
                 break
-    scored = {} if workload == "pong" else {"return": cartpole_return(_greedy(judged or run.result.policy))}
+    is_cartpole = settings_of(workload)["env"] == "CartPole-v1"
+    scored = {"return": cartpole_return(_greedy(judged or run.result.policy))} if is_cartpole else {}
     return pace.figures() | scored | {"busy": statistics.mean(busy[len(busy) // 10 :])}
 
 

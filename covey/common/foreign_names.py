@@ -37,7 +37,7 @@ COUNTERPARTS = (
     Counterpart("n_step", "n_steps"),
     Counterpart("double", "double_q"),
     Counterpart("loss", "td_error_loss_fn"),
-    Counterpart("polyak_rate", "tau", "It needs target_update = 'polyak'; for a tau of 1, leave both out."),
+    Counterpart("polyak_rate", "tau", "DQN needs target_update = 'polyak'; for a tau of 1, leave both out."),
     Counterpart(
         "target_every",
         "target_update_interval target_network_update_freq",
@@ -57,6 +57,11 @@ COUNTERPARTS = (
     Counterpart("normalize_advantages", "normalize_advantage"),
     Counterpart("shared_tower", "vf_share_layers"),
     Counterpart("initial_std", "log_std_init", "It is exp(log_std_init)."),
+    # SAC
+    Counterpart("temperature", "ent_coef", "Leave it out to have it learned."),
+    Counterpart("initial_temperature", "initial_alpha"),
+    Counterpart("quantiles", "n_quantiles"),
+    Counterpart("dropped_quantiles", "top_quantiles_to_drop_per_net"),
     # The run
     Counterpart("steps", "total_timesteps"),
     Counterpart("actors", "num_env_runners"),

@@ -142,24 +142,24 @@ class DQNLearner:
     ) -> tuple[Tensor, Tensors]:
         target = batch["target"]
         if next_inputs is not None:
-            target = target.gather(1, self._choose(next_inputs)).squeeze(1)
+            target = target.gather(1, self._as_acting(next_inputs).argmax(1, keepdim=True)).squeeze(1)
         values = self._online.action_values(inputs).gather(1, batch["action"]).squeeze(1)
         penalty = functional.huber_loss if self._settings.loss == "huber" else functional.mse_loss
         loss = penalty(values, target, reduction="none").dot(batch["weight"])
         return loss, {"losses/td_loss": loss, "losses/q_values": values, "target": target}
 
     @torch.no_grad()
-    def _choose(self, inputs: Tensors) -> Tensor:
-        """The online network's best actions, as it would act: without dropout."""
+    def _as_acting(self, inputs: Tensors) -> Tensor:
+        """The online network's action values, as when it acts: without dropout."""
         if not self._online.training:
-            return self._online.action_values(inputs).argmax(1, keepdim=True)
+            return self._online.action_values(inputs)
         in_training = [module for module in self._online.modules() if module.training]
         self._online.eval()
-        choice = self._choose(inputs)
+        values = self._as_acting(inputs)
         self._online.train()
         for module in set(self._online.modules()).difference(in_training):  # Frozen blocks.
             module.training = False
-        return choice
+        return values
 
     def _updates_until_target_moves(self) -> int:
         settings = self._settings

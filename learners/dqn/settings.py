@@ -70,7 +70,16 @@ class DQN(MemorySettings):
     async_defaults: ClassVar[Mapping[str, Any]] = {"prioritized": True, "epsilon_schedule": "ladder"}
     fixed_settings: ClassVar[tuple[str, ...]] = (
         *MemorySettings.fixed_settings,
-        *("dueling", "gamma", "n_step", "prioritized", "sequence_length", "burn_in", "value_rescaling"),
+        *(
+            "dueling",
+            "gamma",
+            "n_step",
+            "prioritized",
+            "quantiles",
+            "sequence_length",
+            "burn_in",
+            "value_rescaling",
+        ),
     )
     memory_settings: ClassVar[tuple[str, ...]] = (
         *MemorySettings.memory_settings,
@@ -101,6 +110,14 @@ class DQN(MemorySettings):
     """Learn a state value and advantages."""
     loss: Literal["huber", "squared"] = "huber"
     """The loss on the TD error."""
+    quantiles: Annotated[Count, Field(ge=0, le=1_000)] = 0
+    """Learn so many quantiles of each action's return, as QR-DQN does; 0 for its mean alone."""
+    munchausen: bool = False
+    """Add the scaled log-probability of the action under a softmax of the values to its reward."""
+    munchausen_temperature: Annotated[Real, Field(gt=0, le=100)] = 0.03
+    """Of that softmax, in normalized rewards."""
+    munchausen_weight: Fraction = 0.9
+    """The weight of that log-probability."""
     prioritized: bool = False
     """Replay transitions in proportion to their TD error."""
     priority_exponent: Fraction = 0.6
@@ -139,6 +156,12 @@ class DQN(MemorySettings):
                 ("priority_exponent", "importance_exponent", "importance_exponent_end"),
                 "unless prioritized is on",
             )
+        if not self.munchausen:
+            unused |= dict.fromkeys(
+                ("munchausen_temperature", "munchausen_weight"), "unless munchausen is on"
+            )
+        if self.quantiles:
+            unused["loss"] = "with quantiles"
         idle = "target_every" if self.target_update == "polyak" else "polyak_rate"
         unused[idle] = f"with target_update = '{self.target_update}'"
         if self.epsilon_schedule == "ladder":
@@ -149,7 +172,13 @@ class DQN(MemorySettings):
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
         if not isinstance(spaces.action_space, Discrete):
-            raise ConfigError(f"DQN needs Discrete actions, and this env has {spaces.action_space}. Use PPO.")
+            raise ConfigError(
+                f"DQN needs Discrete actions, and this env has {spaces.action_space}. Use PPO, or SAC for "
+                "a Box."
+            )
+        if self.has_memory and (self.quantiles or self.munchausen):
+            name = "quantiles" if self.quantiles else "munchausen"
+            raise ConfigError(f"{name} does not work with memory. Leave one of them out.")
         derived = {}
         if self.epsilon_steps is None and self.epsilon_schedule != "ladder":
             derived["epsilon_steps"] = max(1, anneal_steps // 5)
@@ -233,8 +262,10 @@ class DQN(MemorySettings):
 
     def policy(self, spaces: Spaces) -> Policy:
         from covey.actors.policies.memory.policies import RecurrentQPolicy
-        from covey.actors.policies.q_policy import QPolicy
+        from covey.actors.policies.q_policy import QPolicy, QuantileQPolicy
 
+        if self.quantiles:
+            return QuantileQPolicy(self.architecture(spaces), self.dueling, self.quantiles)
         if not self.has_memory:
             return QPolicy(self.architecture(spaces), self.dueling)
         return RecurrentQPolicy(self.architecture(spaces), self.dueling, self.value_rescaling)
@@ -245,9 +276,12 @@ class DQN(MemorySettings):
         return {} if self.has_memory else appraise(policy, rollout)
 
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
+        from covey.learners.dqn.distributional import DistributionalLearner
         from covey.learners.dqn.learner import DQNLearner
         from covey.learners.dqn.r2d2 import R2D2Learner
 
+        if self.quantiles or self.munchausen:
+            return DistributionalLearner(self, updater)
         return (R2D2Learner if self.has_memory else DQNLearner)(self, updater)
 
     def fitter(

@@ -16,7 +16,7 @@ from covey.learners.adders import Segment
 from covey.learners.algorithm import Learned, Progress
 from covey.learners.losses import clipped_surrogate
 from covey.learners.ppo.settings import PPO
-from covey.learners.returns import discounted_sums
+from covey.learners.returns import discounted_sums, vtrace
 from covey.learners.update.updater import Updater
 
 log = logging.getLogger("covey")
@@ -60,7 +60,8 @@ class PPOLearner:
                 "weights": np.array([weights for _, weights in shuffles]),
             },
         )
-        estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan)
+        log_ratios = self._log_ratios(inputs, rows, plan["indices"][0]) if settings.vtrace else None
+        estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan, log_ratios)
         rows |= estimates
         with self._updater.fixed_batch_norm(lambda: self._pass_over(inputs, rows, plan["indices"][-1])):
             self._run_epochs(inputs, rows, plan)
@@ -124,19 +125,41 @@ class PPOLearner:
         return {name: torch.cat([part[name] for part in parts]) for name in inputs}, torch.cat(values), others
 
     @torch.no_grad()
-    def _estimate(self, values: Tensor, bootstrap: Tensors, plan: Tensors) -> tuple[Tensors, Tensor]:
-        """Each row's value, return and advantage by GAE, and the share of variance that values explain."""
+    def _log_ratios(self, inputs: Tensors, rows: Tensors, indices: Tensor) -> Tensor:
+        """How much likelier each action has become since it was taken. `indices` has every valid row."""
+        now = rows["log_prob"].clone()
+        for index in indices:
+            action = rows["action"].index_select(0, index.flatten())
+            now[index.flatten()] = self._policy.assess(self._select(inputs, index), action)[0]
+        return now - rows["log_prob"]
+
+    @torch.no_grad()
+    def _estimate(
+        self, values: Tensor, bootstrap: Tensors, plan: Tensors, log_ratios: Tensor | None = None
+    ) -> tuple[Tensors, Tensor]:
+        """Each row's value, return and advantage, and the share of variance that values explain."""
         settings, policy, valid = self._settings, self._policy, plan["valid_rows"]
         next_values = values.roll(-1, 0)
         if len(plan["truncated_rows"]):
             after_cuts = in_batches(policy.value, bootstrap, policy.spaces)
             next_values.view(-1).index_copy_(0, plan["truncated_rows"], after_cuts)
-        errors = plan["reward"] + settings.gamma * next_values.masked_fill(plan["terminated"], 0) - values
-        advantages = discounted_sums(errors, plan["goes_on"] * (settings.gamma * settings.gae_lambda)).view(
-            -1
-        )
-        returns, real = advantages + values.view(-1), advantages[valid]
-        explained = 1 - real.var(correction=0) / returns[valid].var(correction=0)
+        if log_ratios is None:
+            errors = plan["reward"] + settings.gamma * next_values.masked_fill(plan["terminated"], 0) - values
+            decay = plan["goes_on"] * (settings.gamma * settings.gae_lambda)
+            advantages = discounted_sums(errors, decay).view(-1)
+            returns = advantages + values.view(-1)
+        else:
+            grids = (plan["reward"], values, next_values, plan["terminated"], ~plan["goes_on"], log_ratios)
+            reward, value, after, is_last, is_cut, ratios = (
+                grid.view_as(values).cpu().numpy() for grid in grids
+            )
+            traced = vtrace(
+                reward, value, after, is_last, is_cut, ratios, settings.gamma, settings.gae_lambda
+            )
+            returns, advantages = (values.new_tensor(grid).view(-1) for grid in traced)
+        real = advantages[valid]
+        residual = real if log_ratios is None else (returns - values.view(-1))[valid]
+        explained = 1 - residual.var(correction=0) / returns[valid].var(correction=0)
         if settings.normalize_advantages and len(real) > 1:
             advantages = (advantages - real.mean()) / (real.std(correction=0) + 1e-8)
         return {"advantage": advantages, "return": returns, "value": values.view(-1)}, explained

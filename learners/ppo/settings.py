@@ -28,7 +28,7 @@ UPDATES_TO_COMPILE = 20_000
 
 
 class PPOFitSettings(FitSettings):
-    online_only: ClassVar[tuple[str, ...]] = ("target_kl",)
+    online_only: ClassVar[tuple[str, ...]] = ("target_kl", "vtrace")
 
     clone_epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
     """Passes that clone the logged actions. Default: enough for 1,000 updates, from 2 to 200."""
@@ -56,6 +56,8 @@ class PPO(MemorySettings):
     normalize_rewards: bool = True
     gae_lambda: Fraction = 0.95
     """How far advantages look ahead: 0 for one step, 1 for the whole return."""
+    vtrace: bool = False
+    """Correct returns and advantages for how far the policy has moved since a rollout, by V-trace."""
     epochs: Annotated[Count, Field(ge=1, le=1_000)] = 8
     """Passes over each round's data."""
     minibatch_size: Annotated[Count, Field(ge=1, le=10**7)] = 256

@@ -1,0 +1,1 @@
+"""SAC. `covey.SAC` is its public name."""

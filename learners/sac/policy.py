@@ -1,0 +1,65 @@
+"""SAC's networks: a squashed Gaussian, and a critic of observation and action."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from covey.actors.policies.policy import Architecture, Policy, Tensors
+
+LOG_STD_RANGE = (-10, 2)
+
+
+def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Actions in [-1, 1] from standard normal `noise`, all [batch, size], and their log-densities [batch]."""
+    unsquashed = mean + log_std.exp() * noise
+    # log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1.
+    log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
+    log_density = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_slope
+    return unsquashed.tanh(), log_density.sum(1)
+
+
+class Critic(nn.Module):
+    """The action joins the observation's features before the hidden layers."""
+
+    def __init__(self, architecture: Architecture, quantiles: int, layer_norm: bool) -> None:
+        super().__init__()
+        self.tower = replace(architecture, hidden=()).tower()
+        width = self.tower.width + architecture.spaces.actions.size
+        self.layers = architecture.layers(width, layer_norm)
+        self.head = nn.Linear([width, *architecture.hidden][-1], max(1, quantiles))
+
+    def forward(self, encoded: list[Tensor], action: Tensor) -> Tensor:
+        """[batch, quantiles], or [batch, 1] for the mean alone."""
+        return self.head.forward(self.layers(torch.cat([self.tower(encoded), action], 1)))
+
+
+class SACPolicy(Policy):
+    """It holds one of the two critics, for `value`. Covey maps actions in [-1, 1] to the env's bounds."""
+
+    def __init__(self, architecture: Architecture, quantiles: int = 0, layer_norm: bool = False) -> None:
+        super().__init__(architecture)
+        self.tower, self.critic = architecture.tower(), Critic(architecture, quantiles, layer_norm)
+        self.head = nn.Linear(self.tower.width, 2 * self.noise_size)
+        # A standard Gaussian is nearly uniform once it is squashed.
+        for parameter in self.head.parameters():
+            parameter.data *= 0.01
+
+    def sample(self, encoded: list[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.head.forward(self.tower(encoded))
+        mean, log_std = outputs[:, : self.noise_size], outputs[:, self.noise_size :]
+        return squashed_gaussian(mean, log_std.clamp(*LOG_STD_RANGE), noise)
+
+    def explore(self, normal: Tensor, epsilon: Tensor) -> Tensor:
+        return normal
+
+    def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
+        action, log_prob = self.sample(self.encode(inputs), noise)
+        return action, {"log_prob": log_prob}
+
+    def value(self, inputs: Tensors) -> Tensor:
+        encoded = self.encode(inputs)
+        greedy, _ = self.sample(encoded, self.head.bias.new_zeros(1, self.noise_size))
+        return self.critic.forward(encoded, greedy).mean(1)

@@ -1,0 +1,120 @@
+"""DQN's quantiles and Munchausen bonus, and PPO's V-trace."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+import covey
+from covey.extend import Spaces, Updater, gae, vtrace
+from tests.envs import Bandit
+from tests.helpers import FULL_DQN, FULL_PPO, stopped_at
+from tests.memory.memory_envs import Noisy
+from tests.policies import FLAT, named, random_policy, situations
+
+BOTH = {"quantiles": 4, "munchausen": True}
+
+
+def targets(online, target, **settings):
+    """For a step with action 1, reward 10 and discount 0.5. The third action is illegal after it."""
+    algorithm = covey.DQN(hidden=[], dueling=False, **settings)
+    policy = algorithm.policy(Spaces(FLAT, spaces.Discrete(3), masked=True))
+    learner = algorithm.learner(Updater(policy, algorithm), None)
+    for network, bias in ((policy, online), (learner._target.network, target)):
+        network.head.weight.data[:], network.head.bias.data[:] = 0, torch.tensor(bias).ravel()
+    seen, after = (
+        {"observation": torch.zeros(1, 4), "action_mask": torch.tensor([[True, True, third]])}
+        for third in (True, False)
+    )
+    batch = {"action": torch.tensor([[1]]), "reward": torch.tensor([10.0]), "discount": torch.tensor([0.5])}
+    return learner._target_quantiles(seen, batch, after)[0].tolist()
+
+
+def test_quantile_targets_are_those_of_the_best_legal_action():
+    online, target = [[9.0, 0, 99], [9, 0, 99]], [[0.0, 2, 99], [2, 4, 99]]  # [quantiles, actions]
+    assert targets(online, target, quantiles=2, double=False) == [11, 12]
+    assert targets(online, target, quantiles=2, double=True) == [10, 11]
+
+
+def test_a_munchausen_target_by_hand():
+    values, soft = (
+        [math.log(2), 0, 0],
+        {"munchausen": True, "munchausen_temperature": 1, "munchausen_weight": 0.5},
+    )
+    # The bonus is log(1/4), clipped at -1. The soft value of the legal actions is log(2 + 1).
+    assert targets(values, values, **soft) == pytest.approx([10 - 0.5 + 0.5 * math.log(3)])
+    values = [0, math.log(2), 0]
+    assert targets(values, values, **soft) == pytest.approx([10 + 0.5 * math.log(0.5) + 0.5 * math.log(3)])
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+def test_a_quantile_policy_acts_on_the_mean(dueling):
+    policy = random_policy("dqn", masked=True, quantiles=5, dueling=dueling)
+    for seen, mask in situations(policy, 5):
+        inputs = {name: torch.tensor(np.array([one])) for name, one in named(seen, mask.astype(bool)).items()}
+        quantiles, values = policy._module.action_quantiles(inputs)
+        torch.testing.assert_close(values, policy._module.action_values(inputs))
+        torch.testing.assert_close(quantiles.mean(2)[0, mask > 0], values[0, mask > 0])
+
+
+@pytest.mark.parametrize("more", [{"quantiles": 4}, {"munchausen": True}, BOTH])
+def test_they_learn(train, more):
+    arguments = {"action_space": spaces.Discrete(3), "answers": (2, 0), "mask": np.int8([1, 0, 1])}
+    small = {
+        "hidden": [16],
+        "batch_size": 32,
+        "warmup_steps": 200,
+        "samples_per_insert": 8,
+        "learning_rate": 0.01,
+    }
+    policy = train("dqn", Bandit, env_args=arguments, steps=700, **small, **more).policy
+    assert [policy.act(face, arguments["mask"]) for face in (0, 1)] == [2, 0]
+    assert policy.value(0, arguments["mask"]) == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        FULL_DQN | BOTH,
+        FULL_PPO | {"vtrace": True, "memory": "gru"},
+        pytest.param(FULL_DQN | BOTH | {"compile": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_they_resume_exactly_with_masks_and_all_else(train, fresh, settings):
+    settings = settings | {"env": Noisy, "steps": 800, "hidden": [8]}
+    whole, resumed = train(**settings), covey.resume(stopped_at(500, **fresh(**settings)).dir)
+    assert (resumed.weights_sha256, resumed.exact) == (whole.weights_sha256, True)
+
+
+def test_memory_is_refused(train):
+    with pytest.raises(covey.ConfigError, match="munchausen does not work with memory"):
+        train("dqn", "CartPole-v1", memory="gru", munchausen=True)
+
+
+@given(st.integers(0, 1_000), st.floats(0, 1), st.floats(0, 1))
+def test_vtrace_is_gae_on_policy(seed, gamma, gae_lambda):
+    generator = np.random.default_rng(seed)
+    steps = (*generator.standard_normal((3, 9, 2)), *(generator.random((2, 9, 2)) < 0.2))
+    traced, advantages = vtrace(*steps, np.zeros((9, 2)), gamma, gae_lambda), gae(*steps, gamma, gae_lambda)
+    np.testing.assert_allclose([traced.advantages, traced.targets - steps[1]], [advantages] * 2, atol=1e-9)
+
+
+def test_vtrace_by_hand():
+    # The TD errors are 1, 2 and 4, and the clipped ratios 1, 1/2 and 1/4.
+    zeros, log_ratios = [0.0] * 3, np.log([3, 0.5, 0.25])
+    traced = vtrace([1, 2, 4], zeros, zeros, [False] * 3, [False] * 3, log_ratios, gamma=0.5)
+    assert traced.targets == pytest.approx([1 + 0.5 * 1.25, 0.5 * (2 + 0.5 * 1), 1])
+    assert traced.advantages == pytest.approx([1 + 0.5 * 1.25, 2 + 0.5 * 1, 4])
+
+
+def test_vtrace_changes_ppo_only_where_rollouts_are_stale(train):
+    def weights(**settings):
+        plain = FULL_PPO | {"steps": 500, "normalize_observations": False, "learning_rate": 0.01}
+        return train(**plain, **settings).policy._file.weights["tower.layers.0.weight"]
+
+    assert np.abs(weights(lag=0, vtrace=True) - weights(lag=0)).max() < 1e-3
+    assert np.abs(weights(lag=2, vtrace=True) - weights(lag=2)).max() > 1e-2
