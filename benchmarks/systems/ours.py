@@ -17,7 +17,7 @@ from systems.measuring import (
     settings_of,
 )
 
-BUDGETS = {"ppo": 20_000_000, "dqn": 6_000_000, "sac": 30_000}
+BUDGETS = {"ppo": 15_000_000, "dqn": 4_000_000, "sac": 30_000}
 """Some minutes' worth, from which covey decides to compile. A run stops just after its first evaluation."""
 
 
@@ -29,20 +29,21 @@ def speed(workload: str, seed: int, **settings: Any) -> Figures:
     """The return is that of the policy after the peers' steps."""
     pace, busy, judged = Pace(), [], None
     short = settings_of(workload)["steps"]
-    budget = BUDGETS.get(workload, short)
+    is_long = workload in BUDGETS and settings.get("compile") is not False
+    budget = BUDGETS[workload] if is_long else short
 
     def watch(report: covey.Report) -> None:
         pace.mark(report.steps, int(report.metrics.get("charts/updates", 0)))
         busy.extend(value for tag, value in report.metrics.items() if tag == "utilization/learner")
 
     settings |= {"config": WORKLOADS / f"{workload}.toml", "steps": budget, "observers": [watch]}
-    if workload in BUDGETS:
+    if is_long:
         importlib.import_module("covey.learners.trained")  # Or judging would import torch on the clock.
     with tempfile.TemporaryDirectory() as folder, covey.start(seed=seed, dir=folder, **settings) as run:
         for report in run:
-            if workload in BUDGETS and judged is None and report.steps >= short:
+            if is_long and judged is None and report.steps >= short:
                 judged = run.policy
-            if workload in BUDGETS and report.steps >= 0.11 * budget:
+            if is_long and report.steps >= 0.11 * budget:
                 break
     is_cartpole = settings_of(workload)["env"] == "CartPole-v1"
     scored = {"return": cartpole_return(_greedy(judged or run.result.policy))} if is_cartpole else {}

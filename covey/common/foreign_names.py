@@ -69,6 +69,7 @@ COUNTERPARTS = (
     Counterpart("rollout_steps", "n_steps rollout_fragment_length"),
     Counterpart("rollout_steps", "train_batch_size train_batch_size_per_learner", _ROUND),
     Counterpart("env_args", "env_kwargs env_config"),
+    Counterpart("env_args", "max_episode_steps", "Give max_episode_steps as an argument of the env."),
     Counterpart("eval_every", "eval_freq evaluation_interval", "It counts the steps of all envs."),
     Counterpart("eval_episodes", "n_eval_episodes evaluation_duration"),
     Counterpart("checkpoint_every", "save_freq", "It counts the steps of all envs."),

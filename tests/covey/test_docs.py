@@ -122,7 +122,7 @@ def test_the_settings_page_is_current():
 
 
 def test_flags_in_the_text_exist(capsys):
-    for words in [*COMMANDS, "train dqn", "train ppo", "fit dqn", "fit ppo", ""]:
+    for words in [*COMMANDS, "train dqn", "train ppo", "train sac", "fit dqn", "fit ppo", "fit sac", ""]:
         manual.run_command(["covey", *words.split(), "--help"])
     scripts = "".join(script.read_text() for script in ROOT.glob("benchmarks/*.py"))
     known = set(re.findall(r"--[\w-]+", capsys.readouterr().out + scripts))

@@ -32,6 +32,8 @@ PAGE = (ROOT / "docs/migrating.md").read_text()
         ("ppo", "train_batch_size", "rollout_steps"),
         ("dqn", "train_batch_size", "batch_size"),
         ("ppo", "lambda_", "gae_lambda"),
+        ("sac", "ent_coef", "temperature"),
+        ("ppo", "max_episode_steps", "env_args"),
     ],
 )
 def test_a_foreign_name_is_answered_with_coveys(command, algorithm, foreign, own):
