@@ -71,6 +71,18 @@ def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
     return given_settings(None, None, flags.get("config"), **rest)
 
 
+def _flags_of_others(kind: type[Algorithm]) -> dict[str, str]:
+    """What to say to each flag of a built-in algorithm, if `kind` lacks it."""
+    owners: dict[str, list[str]] = {}
+    for other in BUILT_IN.values():
+        for name in other.model_fields:
+            owners.setdefault(flag_of(name), []).append(other.__name__)
+    return {
+        flag: f"{flag} is a setting of {' and '.join(names)}, not of {kind.__name__}. Leave it out."
+        for flag, names in owners.items()
+    }
+
+
 def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new: bool) -> dict[str, Any]:
     kind: type[Algorithm] | None = None if algorithm is None else find_algorithm(algorithm)
     if kind is None and not asks_for_help(arguments):
@@ -82,13 +94,7 @@ def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new:
     defaults = dict(kind.run_defaults) if kind else dict.fromkeys(BUILT_IN["ppo"].run_defaults)
     skipped = {*(kind.model_fields if kind else ()), *(() if is_new else ("dir",))}
     parser.add_settings("run settings", RunConfig, defaults if is_new else None, skip=skipped)
-    elsewhere = {
-        flag: f"{flag} is a setting of {other.__name__}, not of {kind.__name__}. Leave it out."
-        for other in BUILT_IN.values()
-        for flag in map(flag_of, other.model_fields)
-        if kind
-    }
-    given = parser.read(arguments, elsewhere)
+    given = parser.read(arguments, _flags_of_others(kind) if kind else {})
     if "env_flag" in given:
         given["env"] = given.pop("env_flag")
     return given

@@ -101,7 +101,7 @@ def test_a_retried_job_starts_or_continues(cli):
         ("train ppo CartPole-v1 --steps", "expected one argument"),
         ("train ppo CartPole-v1 --device tpu", "'auto', 'cpu' or 'cuda'"),
         ("train ppo CartPole-v1 --shards 1", "shards has no effect with PPO"),
-        ("train ppo CartPole-v1 --n-step 3", "a setting of DQN, not of PPO"),
+        ("train ppo CartPole-v1 --n-step 3", "a setting of DQN and SAC, not of PPO"),
         ("train ppo CartPole-v1 --inline --address auto", "address has no effect with inline"),
         ("train ppo CartPole-v1 --eval-every 0 --stop-at-return -1e2", "stop_at_return has no effect"),
         ("train ppo CartPole-v1 --env-arg size", "key=value"),
@@ -165,7 +165,7 @@ def test_a_failed_run_has_status_1(cli):
             0,
             ["action mask yes", "seed reproduces yes", "resumes exactly yes", "dqn, ppo", "No faults"],
         ),
-        ("Pendulum-v1", 0, ["algorithms ppo (DQN needs Discrete actions)", "steps per second"]),
+        ("Pendulum-v1", 0, ["algorithms ppo, sac (DQN needs Discrete actions)", "steps per second"]),
         ("tests.envs:Unseeded", 0, ["seed reproduces no", "super().reset(seed=seed)"]),
         (
             "tests.envs:OutOfBounds",

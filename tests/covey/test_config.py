@@ -92,5 +92,7 @@ def test_algorithm_settings_are_frozen_and_checked_at_once():
 
 def test_every_public_name_exists():
     for module in (covey, covey.extend):
-        named = [name for name in module.__all__ if not hasattr(getattr(module, name), "__origin__")]
-        assert [getattr(module, name).__name__ for name in named] == named  # A type alias has no name.
+        for name in module.__all__:
+            value = getattr(module, name)
+            is_nameless = isinstance(value, str) or hasattr(value, "__origin__")  # A key, or a type alias.
+            assert is_nameless or value.__name__ == name
