@@ -17,7 +17,7 @@ from systems.measuring import (
     settings_of,
 )
 
-BUDGETS = {"ppo": 15_000_000, "dqn": 4_000_000, "sac": 30_000}
+BUDGETS = {"ppo": 15_000_000, "dqn": 4_000_000, "recurrent": 3_000_000, "sac": 30_000}
 """Some minutes' worth, from which covey decides to compile. A run stops just after its first evaluation."""
 
 
