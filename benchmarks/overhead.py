@@ -107,20 +107,23 @@ def watching() -> None:
 
 
 def exactness() -> None:
-    """There is no switch for these checks, so their calls are timed. Inline, nothing overlaps them."""
+    """There is no switch for these checks, so their calls are timed.
+
+    By the thread's processor time: the digests' writer also waits for the interpreter, which costs nothing.
+    """
     from covey.actors.envs.restore.audit import Audit
     from covey.actors.envs.restore.snapshots import Snapshots
     from covey.cluster.checkpoints.repeats import RepeatCheck
     from covey.cluster.rundir.digests import DigestFile
     from covey.cluster.workers import actor, learner
 
-    spent = [0.0]
+    spent: list[float] = []
 
     def timed(function: Any) -> Any:
         def call(*arguments: Any) -> Any:
-            started = time.perf_counter()
+            started = time.thread_time()
             result = function(*arguments)
-            spent[0] += time.perf_counter() - started
+            spent.append(time.thread_time() - started)
             return result
 
         return call
@@ -134,15 +137,15 @@ def exactness() -> None:
         (Snapshots, "save"),
     ):
         setattr(owner, name, timed(getattr(owner, name)))
-    for name, steps in (("ppo", MILLION), ("dqn", 400_000)):
+    for name, steps in (("ppo", 2_500_000), ("dqn", 500_000)):
         for native in (True, False):
             settings = {"config": WORKLOADS / f"{name}.toml", "steps": steps, "native_envs": native}
             with (
                 tempfile.TemporaryDirectory() as folder,
                 covey.start(dir=folder, inline=True, compile=True, **settings, **UNWATCHED) as run,
             ):
-                marks = [(time.perf_counter(), spent[0]) for report in run if report.steps > 10_000]
-            share = (spent[0] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+                marks = [(time.perf_counter(), len(spent)) for report in run if report.steps > 10_000]
+            share = sum(spent[marks[0][1] :]) / (marks[-1][0] - marks[0][0])
             print(f"{name}, {'native' if native else 'Python'} envs: {share:.1%}", flush=True)
 
 
