@@ -136,12 +136,7 @@ def test_only_legal_actions_are_taken_and_a_resume_is_exact(fresh, env, settings
 @pytest.mark.slow
 def test_a_traced_update_learns_what_the_plain_one_does(fresh, monkeypatch):
     traces = []
-
-    def interpret(traced, own):
-        traces.append(traced)
-        return lambda tensors: traced.module(*traced.fixed, *tensors)
-
-    monkeypatch.setattr(graphs, "compile_graph", interpret)
+    monkeypatch.setattr(graphs, "compile_graph", lambda module, *_: traces.append(module) or module)
     plain, traced = (covey.train(**fresh(env=DELIVERY, compile=on, **SMALL)) for on in (False, True))
     assert len(traces) == 1
     for name, weights in plain.policy._file.weights.items():
