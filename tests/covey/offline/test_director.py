@@ -59,7 +59,8 @@ def follow(page, folder):
         if language == "python":
             exec(block, names)
         for line in block.splitlines() if language == "sh" else ():
-            assert main(shlex.split(line)[1:]) == 0, line
+            if "minari:" not in line:  # These need a dataset, which test_minari.py makes for them.
+                assert main(shlex.split(line)[1:]) == 0, line
     return names
 
 
