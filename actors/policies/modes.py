@@ -1,5 +1,8 @@
 """Train mode and eval mode: which modules have them, and which must stay in eval mode."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 from torch import nn
 
 _MODELESS = (
@@ -37,3 +40,24 @@ def frozen_blocks(module: nn.Module, parent_trains: bool = False) -> list[nn.Mod
 def batch_norms(module: nn.Module) -> list[nn.Module]:
     """The layers that keep running statistics."""
     return [part for part in module.modules() if getattr(part, "track_running_stats", False)]
+
+
+@contextmanager
+def averaging(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """In this block the layers learn their statistics, and batch norm weighs all batches so far alike.
+
+    A moving average would follow the policy's own drift, which hides the drift from it and undoes learning.
+    """
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    momenta = {layer: layer.momentum for layer in layers if isinstance(layer, kinds)}
+    try:
+        for layer in layers:
+            layer.train()
+        for layer in momenta:
+            layer.momentum = None
+        yield
+    finally:
+        for layer in layers:
+            layer.eval()
+        for layer, momentum in momenta.items():
+            layer.momentum = momentum

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.actors.policies.modes import batch_norms, frozen_blocks, has_modes
+from covey.actors.policies.modes import averaging, batch_norms, frozen_blocks, has_modes
 from covey.actors.policies.policy import Policy, Tensors
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.metrics import Tally, add_to
@@ -198,14 +198,10 @@ class Updater:
         try:
             yield
             if layers:
-                for layer in layers:
-                    layer.train()
-                with torch.no_grad():
+                with averaging(layers), torch.no_grad():
                     forward()
         finally:
             self._kept_in_eval = before
-            for layer in layers:
-                layer.eval()
 
     def _step(self, group: ParameterGroup, rate_factor: float, loss: Loss, batch: tuple[Any, ...]) -> Tensors:
         span = self._run_compiled(group, rate_factor, loss, (), batch)

@@ -17,6 +17,7 @@ from torch import nn
 
 import covey
 from covey.actors.moments import Moments
+from covey.actors.policies.modes import averaging
 from covey.actors.policies.normalizer import Normalizer
 from covey.cli import main
 from covey.extend import ActorCritic, Spaces, Updater
@@ -266,9 +267,19 @@ def test_batch_norm_leaves_ppos_ratio_at_1_and_still_learns_its_statistics(train
         assert weights[f"{tower}.module.1.running_mean"].any()
 
 
+def test_under_ppo_batch_norm_weighs_all_rounds_alike():
+    layer = nn.BatchNorm1d(1).eval()
+    for mean in (1.0, 2.0, 9.0):
+        with averaging([layer]):
+            layer(torch.tensor([[mean - 1], [mean + 1]]))
+    assert layer.running_mean.item() == pytest.approx(4)
+    assert layer.momentum == 0.1 and not layer.training
+
+
 @pytest.mark.slow
-def test_ppo_learns_as_well_with_batch_norm(train):
-    result = train("ppo", "CartPole-v1", network=batch_norm, steps=40_000, preset="off")
+@pytest.mark.parametrize("seed", range(3))
+def test_ppo_learns_as_well_with_batch_norm(train, seed):
+    result = train("ppo", "CartPole-v1", network=batch_norm, steps=40_000, preset="off", seed=seed)
     assert score(result.policy) > 400
 
 
