@@ -212,7 +212,8 @@ def test_nobody_waits_for_a_straggler(shared_ray, train, settings, tmp_path, mon
     assert (result.state, result.recoveries) == ("finished", 0) and result.updates > 50
 
 
-@pytest.mark.parametrize("delay", [0.01, pytest.param(0, marks=SLOW)], ids=["slow learner", "fast learner"])
+@SLOW
+@pytest.mark.parametrize("delay", [0.01, 0], ids=["slow learner", "fast learner"])
 def test_the_least_slack_holds_the_ratio_and_does_not_deadlock(shared_ray, train, delay):
     metrics = [covey.Metric("dawdle", "update", lambda update: time.sleep(delay))]
     result = train(**FULL_DQN, **ASYNC, sample_slack=141, steps=6_000, metrics=metrics)

@@ -131,6 +131,7 @@ def test_so_does_the_text_of_one_that_cannot_be_unpickled(train):
         train("ppo", Faulty, env_args={"fault": "raise", "at": 3}, inline=False)
 
 
+@SLOW
 def test_an_exception_in_the_learner_is_never_retried(fresh):
     def network(shape):
         import torch
@@ -176,6 +177,7 @@ def test_more_than_the_cluster_has_is_an_error_and_leaves_the_directory_free(fre
     assert covey.train("ppo", Counter, **settings | {"inline": True}, steps=1).state == "finished"
 
 
+@SLOW
 def test_an_env_named_by_its_file_reaches_the_actors(train):
     settings = {"algorithm": "dqn", "env": WAREHOUSE, "steps": 1_200}
     assert train(**settings, inline=False).weights_sha256 == train(**settings).weights_sha256
@@ -198,6 +200,7 @@ def test_a_workers_stdout_is_still_the_stream_that_it_was(tmp_path):
     assert [line for _, line in notes.lines] == ["one", "two"]
 
 
+@SLOW
 def test_a_slow_learner_holds_the_actors_back(fresh):
     def dawdle(update):
         import time

@@ -299,6 +299,7 @@ def test_a_wrong_token_or_port_is_named(cluster, command):
     assert "no Ray Jobs server" in ended(command("submit", "--address", cluster.address, "--", *training), 2)
 
 
+@SLOW
 def test_a_job_trains_after_its_files_are_deleted_and_a_new_job_resumes_it(
     cluster, command, tmp_path, monkeypatch
 ):
@@ -380,7 +381,6 @@ def test_a_job_reads_data_beside_its_env_on_every_node_and_is_warned_of_a_vanish
     }
 
 
-@SLOW
 def test_the_jobs_exit_status_is_ours_whatever_ray_address_says(cluster, command, tmp_path):
     (tmp_path / "empty").mkdir()
     words = ["submit", "--address", cluster.url, "--", "train", "ppo", "CartPole-v1", "--actors", 50]

@@ -38,7 +38,7 @@ def family_of(process):
     ("algorithm", "number"),
     [
         ("ppo", signal.SIGINT),
-        ("dqn", signal.SIGKILL),
+        pytest.param("dqn", signal.SIGKILL, marks=SLOW),
         pytest.param("dqn", signal.SIGINT, marks=SLOW),
         pytest.param("ppo", signal.SIGKILL, marks=SLOW),
         pytest.param("ppo", signal.SIGTERM, marks=SLOW),

@@ -66,7 +66,10 @@ print(again.summary["charts/episodic_return"].last.value)
 
 @pytest.mark.parametrize(
     ("folder", "env", "import_pay"),
-    [(".", "env.py:Env", "from pay import PAY"), ("mine", "mine.env:Env", "from .pay import PAY")],
+    [
+        (".", "env.py:Env", "from pay import PAY"),
+        pytest.param("mine", "mine.env:Env", "from .pay import PAY", marks=pytest.mark.slow),
+    ],
 )
 def test_a_copied_project_uses_its_own_files_even_from_inside_the_original(tmp_path, folder, env, import_pay):
     code = tmp_path / "original" / folder
