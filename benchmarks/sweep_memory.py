@@ -14,7 +14,9 @@ import psutil
 
 
 def is_trial(process: psutil.Process) -> bool:
-    return "TrialProcess" in " ".join(process.cmdline())
+    """Any worker of Ray's. Its title changes as it goes, and Tune does not keep the trainable's name."""
+    title = " ".join(process.cmdline()[:2])
+    return "default_worker.py" in title or (title.startswith("ray::") and "Agent" not in title)
 
 
 def main() -> None:
