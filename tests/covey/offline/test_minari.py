@@ -15,6 +15,7 @@ import covey
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
+TAXI = next(name for name in gym.registry if name.startswith("Taxi"))
 BRIEF = {"epochs": 1, "hidden": [8], "progress": False, "tensorboard": False, "log_file": "off"}
 
 
@@ -74,7 +75,7 @@ def create(env, played, name="mine/random-v0", **options):
         ("dqn", "CartPole-v1", "hdf5"),
         ("ppo", "Pendulum-v1", "arrow"),
         ("dqn", "Blackjack-v1", "hdf5"),
-        ("dqn", "Taxi-v3", "parquet"),
+        ("dqn", TAXI, "parquet"),
     ],
     ids=["flat", "Box actions", "a Tuple", "masks"],
 )
