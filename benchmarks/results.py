@@ -1,6 +1,6 @@
 """The presets' scores against their targets, and a figure of the learning curves.
 
-    python benchmarks/results.py [WORD ...] [--inline --jobs 2] [--no-preset] [--suite memory]
+    python benchmarks/results.py [WORD ...] [--inline --jobs 2] [--no-preset] [--suite NAME]
 
 Each run is a plain `covey train ALGORITHM ENV --seed N`, and its score is the last policy's greedy mean over
 100 episodes. Stop it at any time: the same command goes on where it was. Words such as `ppo` or `hopper`
@@ -34,7 +34,7 @@ TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
 class Task:
     algorithm: str
     env: str
-    target: float
+    target: float | None
     budget: int
     flags: tuple[str, ...] = ()
     label: str = ""
@@ -74,13 +74,35 @@ NEED_MEMORY = [
     Task("ppo", f"{EXAMPLE}:Cue", 0.99, 50_000, (), "A cue across 20 steps"),
     Task("dqn", f"{EXAMPLE}:Cue", 0.99, 50_000, (), "A cue across 20 steps"),
 ]
+CONTROL = [
+    Task("sac", "Pendulum-v1", -160, 20_000),
+    Task("sac", "LunarLanderContinuous-v3", 220, 100_000),
+    Task("sac", "HalfCheetah-v5", 4_000, 50_000),
+]
+MINATAR = [
+    Task("dqn", f"MinAtar/{game}-v1", None, 600_000, ("--preset", "minatar"))
+    for game in ("Breakout", "SpaceInvaders")
+]
+
+
+def variants(tasks: list[Task], flags: dict[str, str]) -> list[Task]:
+    """Each task at its budget, once for each of `flags`, whose key is added to the label."""
+    return [
+        replace(
+            task,
+            flags=(*task.flags, "--steps", str(task.budget), *words.split()),
+            label=", ".join(filter(None, [task.label or task.env, name])),
+        )
+        for task in tasks
+        for name, words in flags.items()
+    ]
+
+
 SUITES = {
     "presets": TASKS,
-    "memory": [
-        replace(task, flags=(*task.flags, "--steps", str(task.budget), *flags), label=task.label + ending)
-        for task in NEED_MEMORY
-        for flags, ending in ((("--memory", "gru"), ", GRU"), ((), ", no memory"))
-    ],
+    "memory": variants(NEED_MEMORY, {"GRU": "--memory gru", "no memory": ""}),
+    "sac": variants(CONTROL, {"": ""}),
+    "quantiles": variants(MINATAR, {"plain": "", "quantiles and Munchausen": "--quantiles 32 --munchausen"}),
 }
 
 
@@ -146,12 +168,17 @@ def count(steps: float) -> str:
     return f"{steps / 1e6:.3g}M" if steps >= 999_500 else f"{steps / 1e3:.3g}k"
 
 
+def verdict(task: Task, median: float, steps: int) -> dict[str, str]:
+    if task.target is None:
+        return {}
+    is_met = median >= task.target and steps <= 1.02 * task.budget  # A run ends with a whole round.
+    return {"Target": f"{task.target:,} in {count(task.budget)}", "Met": "yes" if is_met else "**no**"}
+
+
 def table(outcomes: dict[Task, list[Outcome]], has_targets: bool) -> str:
     rows = []
     for task, own in outcomes.items():
         median, steps = statistics.median(run.score for run in own), max(run.steps for run in own)
-        is_met = median >= task.target and steps <= 1.02 * task.budget  # A run ends with a whole round.
-        verdict = {"Target": f"{task.target:,} in {count(task.budget)}", "Met": "yes" if is_met else "**no**"}
         start = {"First episodes": number(statistics.median(run.curve[0][1] for run in own))}
         rows.append(
             {
@@ -160,7 +187,7 @@ def table(outcomes: dict[Task, list[Outcome]], has_targets: bool) -> str:
                 "Steps": count(steps),
                 "Scores": "; ".join(number(run.score) for run in own),
                 **({"Median": number(median)} if len(own) > 1 else {}),
-                **(verdict if has_targets else start),
+                **(verdict(task, median, steps) if has_targets else start),
                 "Seconds": "; ".join(f"{run.seconds:.0f}" for run in own),
             }
         )
@@ -180,7 +207,8 @@ def draw(outcomes: dict[Task, list[Outcome]], file: Path) -> None:
             stretches = np.array_split(np.array(run.curve), min(40, len(run.curve)))
             (line,) = axes.plot(*np.transpose([stretch.mean(0) for stretch in stretches]), linewidth=1.2)
             axes.plot(run.steps, run.score, "o", color=line.get_color(), markersize=4)
-        axes.axhline(task.target, color="grey", linestyle="--", linewidth=1)
+        if task.target is not None:
+            axes.axhline(task.target, color="grey", linestyle="--", linewidth=1)
         axes.set_title(f"{task.algorithm.upper()}, {task.label or task.env}", fontsize=10)
         axes.xaxis.set_major_formatter(lambda steps, _: count(steps) if steps else "0")
         axes.spines[["top", "right"]].set_visible(False)
