@@ -6,6 +6,7 @@ and mistakes quick to report.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -125,6 +126,7 @@ class Algorithm(Settings):
     fixed_settings: ClassVar[tuple[str, ...]] = (
         "hidden",
         "activation",
+        "layer_norm",
         "normalize_observations",
         "normalize_rewards",
         "raw_observations",
@@ -157,6 +159,8 @@ class Algorithm(Settings):
     """The widths of the hidden layers, which follow the CNN if there are images."""
     activation: Literal["relu", "tanh", "elu", "silu"] = "tanh"
     """The hidden layers' activation."""
+    layer_norm: bool = False
+    """Normalize each hidden layer before its activation."""
     network: Annotated[Any, Field(description="Your own network, in place of the CNN and hidden layers.")] = (
         None
     )
@@ -241,9 +245,10 @@ class Algorithm(Settings):
         return self
 
     def unused(self) -> dict[str, str]:
-        return (
-            {} if self.network is None else dict.fromkeys(("hidden", "activation"), "with your own network")
-        )
+        if self.network is None:
+            return {}
+        idle = ["hidden", "activation"] + ["layer_norm"] * (not is_redeclared(type(self), "layer_norm"))
+        return dict.fromkeys(idle, "with your own network")
 
     def rate(self, progress: Progress) -> float:
         return self.learning_rate * progress.anneal(1.0, self.anneal_rate_to)
@@ -258,6 +263,7 @@ class Algorithm(Settings):
             self.network_factory(),
             bool(self.normalize_observations),
             self.normalize_rewards,
+            layer_norm=not is_redeclared(type(self), "layer_norm") and self.layer_norm,
         )
 
     def network_factory(self) -> Callable[[Any], Any] | None:
@@ -305,6 +311,13 @@ def compiles_unasked(algorithm: Algorithm, steps: int) -> bool:
 def vouches_for(kind: type[Algorithm], claim: str, parts: set[str]) -> bool:
     """Whether no class has replaced one of `parts` since `claim` was last made."""
     return claim in vars(next(base for base in kind.__mro__ if {claim, *parts} & vars(base).keys()))
+
+
+@functools.cache
+def is_redeclared(kind: type[Algorithm], name: str) -> bool:
+    """Whether a user's subclass declares it, perhaps for something else than covey does."""
+    users = (base for base in kind.__mro__ if not base.__module__.startswith("covey."))
+    return any(name in vars(base).get("__annotations__", ()) for base in users)
 
 
 def fit_settings_of(kind: type[Algorithm]) -> type[FitSettings]:

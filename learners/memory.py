@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -12,7 +11,7 @@ from covey.actors.spaces import Spaces
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
 from covey.common.settings import Count
-from covey.learners.algorithm import Algorithm, vouches_for
+from covey.learners.algorithm import Algorithm, is_redeclared, vouches_for
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Architecture
@@ -49,7 +48,7 @@ class MemorySettings(Algorithm):
     def _read_none(cls, cell: Any) -> Any:
         """So that a flag can say it, and a sweep can compare with it."""
         says_none = isinstance(cell, str) and cell.strip().lower() == "none"
-        return None if says_none and not _is_redeclared(cls, "memory") else cell
+        return None if says_none and not is_redeclared(cls, "memory") else cell
 
     @property
     def has_memory(self) -> bool:
@@ -62,7 +61,7 @@ class MemorySettings(Algorithm):
     def unused(self) -> dict[str, str]:
         if self.has_memory:
             return super().unused()
-        idle = (name for name in self.memory_settings if not _is_redeclared(type(self), name))
+        idle = (name for name in self.memory_settings if not is_redeclared(type(self), name))
         return super().unused() | dict.fromkeys(idle, "without memory")
 
     def architecture(self, spaces: Spaces) -> Architecture:
@@ -73,13 +72,6 @@ class MemorySettings(Algorithm):
         return replace(super().architecture(spaces), recurrence=recurrence)
 
 
-@functools.cache
-def _is_redeclared(kind: type[Algorithm], name: str) -> bool:
-    """Whether a user's subclass declares it, perhaps for something else than covey does."""
-    users = (base for base in kind.__mro__ if not base.__module__.startswith("covey."))
-    return any(name in vars(base).get("__annotations__", ()) for base in users)
-
-
 def cell_of(algorithm: Algorithm) -> Any:
     """Its `memory` setting, or None if it has no memory."""
     if not isinstance(algorithm, MemorySettings):
@@ -87,7 +79,7 @@ def cell_of(algorithm: Algorithm) -> Any:
     kind = type(algorithm)
     default = kind.model_fields["memory"].default
     names_a_cell = default in (None, *CELLS) or callable(default)
-    return algorithm.memory if names_a_cell or not _is_redeclared(kind, "memory") else None
+    return algorithm.memory if names_a_cell or not is_redeclared(kind, "memory") else None
 
 
 def cell_factory(algorithm: Algorithm) -> Any:

@@ -21,7 +21,7 @@ _MODELESS = (
 def has_modes(module: nn.Module) -> bool:
     """False if it is known to compute the same in both modes, so that the cost of switching can be saved."""
     kinds = {type(part) for part in module.modules()}
-    return not all(kind in _MODELESS or kind.__module__.startswith("covey.actors.") for kind in kinds)
+    return not all(kind in _MODELESS or kind.__module__.startswith("covey.") for kind in kinds)
 
 
 def frozen_blocks(module: nn.Module, parent_trains: bool = False) -> list[nn.Module]:

@@ -121,7 +121,9 @@ def cnn(shape: Shape) -> tuple[nn.Sequential, int]:
 class DefaultNetwork(nn.Module):
     """A CNN for each image, all parts side by side, and then the hidden layers."""
 
-    def __init__(self, parts: Sequence[Part], hidden: Sequence[int], activation: str) -> None:
+    def __init__(
+        self, parts: Sequence[Part], hidden: Sequence[int], activation: str, layer_norm: bool = False
+    ) -> None:
         super().__init__()
         branches = [
             (nn.Flatten(), math.prod(part.encoded_shape))
@@ -131,7 +133,7 @@ class DefaultNetwork(nn.Module):
         ]
         joined = sum(width for _, width in branches)
         self.branches = nn.ModuleList(branch for branch, _ in branches)
-        self.layers = mlp(joined, hidden, activation)
+        self.layers = mlp(joined, hidden, activation, layer_norm)
         self.width = hidden[-1] if hidden else joined
         self._is_flat = len(parts) == 1 and len(parts[0].encoded_shape) == 1
 

@@ -41,20 +41,21 @@ class Architecture:
     normalize_observations: bool = False
     normalize_rewards: bool = False
     recurrence: Recurrence | None = None
+    layer_norm: bool = False
 
     def tower(self) -> Any:
         """A new network from the encoded parts to `width` features."""
         parts = list(self.spaces.parts.values())
         network = (
-            DefaultNetwork(parts, self.hidden, self.activation)
+            DefaultNetwork(parts, self.hidden, self.activation, self.layer_norm)
             if self.network is None
             else UserNetwork(parts, self.network, unshare=self.spaces.encoding.version > 1)
         )
         return RecurrentTower(network, self.recurrence, self.spaces.actions) if self.recurrence else network
 
-    def layers(self, inputs: int, layer_norm: bool = False) -> nn.Module:
+    def layers(self, inputs: int) -> nn.Module:
         """The hidden layers alone, for so many input features."""
-        return mlp(inputs, self.hidden, self.activation, layer_norm)
+        return mlp(inputs, self.hidden, self.activation, self.layer_norm)
 
 
 class Policy(nn.Module, ABC):

@@ -69,7 +69,7 @@ def upgraded_settings(stored: Mapping[str, Any]) -> State:
     if "numerics_version" in stored:
         return dict(stored)
     of_run = {"compile": False} if "rollout_steps" in stored else {}
-    return {"raw_observations": False, "numerics_version": 1, **of_run, **stored}
+    return {"raw_observations": False, "layer_norm": False, "numerics_version": 1, **of_run, **stored}
 
 
 _UPGRADES: dict[tuple[Part, int], Callable[[State], State]] = {

@@ -26,7 +26,7 @@ class SACLearner:
         self._settings, self._updater, self._generator = settings, updater, generator
         self._policy, self._cloning_weight = cast(SACPolicy, updater.policy), cloning_weight
         # The twin is no part of the policy: it is checkpointed, but never sent to the actors.
-        twin = Critic(settings.architecture(self._policy.spaces), settings.quantiles, settings.layer_norm)
+        twin = Critic(settings.architecture(self._policy.spaces), settings.quantiles)
         self._critics = nn.ModuleList([self._policy.critic, twin])
         self._critic_optimizer = updater.add_optimizer("critics", self._policy.critic, twin)
         self._targets = TargetNetwork(self._critics)

@@ -24,11 +24,11 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
 class Critic(nn.Module):
     """The action joins the observation's features before the hidden layers."""
 
-    def __init__(self, architecture: Architecture, quantiles: int, layer_norm: bool) -> None:
+    def __init__(self, architecture: Architecture, quantiles: int) -> None:
         super().__init__()
         self.tower = replace(architecture, hidden=()).tower()
         width = self.tower.width + architecture.spaces.actions.size
-        self.layers = architecture.layers(width, layer_norm)
+        self.layers = architecture.layers(width)
         self.head = nn.Linear([width, *architecture.hidden][-1], max(1, quantiles))
 
     def forward(self, encoded: list[Tensor], action: Tensor) -> Tensor:
@@ -39,9 +39,9 @@ class Critic(nn.Module):
 class SACPolicy(Policy):
     """It holds one of the two critics, for `value`. Covey maps actions in [-1, 1] to the env's bounds."""
 
-    def __init__(self, architecture: Architecture, quantiles: int = 0, layer_norm: bool = False) -> None:
+    def __init__(self, architecture: Architecture, quantiles: int = 0) -> None:
         super().__init__(architecture)
-        self.tower, self.critic = architecture.tower(), Critic(architecture, quantiles, layer_norm)
+        self.tower, self.critic = architecture.tower(), Critic(architecture, quantiles)
         self.head = nn.Linear(self.tower.width, 2 * self.noise_size)
         # A standard Gaussian is nearly uniform once it is squashed.
         for parameter in self.head.parameters():

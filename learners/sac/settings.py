@@ -49,7 +49,7 @@ class SAC(Algorithm):
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 50_000, "envs_per_actor": 4, "rollout_steps": 8}
     fixed_settings: ClassVar[tuple[str, ...]] = (
         *Algorithm.fixed_settings,
-        *("gamma", "n_step", "prioritized", "quantiles", "layer_norm"),
+        *("gamma", "n_step", "prioritized", "quantiles"),
     )
     initial_settings: ClassVar[tuple[str, ...]] = ("initial_temperature",)
     fit_settings: ClassVar[type[FitSettings] | None] = SACFitSettings
@@ -78,8 +78,6 @@ class SAC(Algorithm):
     """Where a learned temperature starts."""
     target_entropy: Real = -1.0
     """The entropy that a learned temperature aims for, for each dimension of the action."""
-    layer_norm: bool = False
-    """Normalize the critics' hidden layers."""
     quantiles: Annotated[Count, Field(ge=0, le=1_000)] = 0
     """Each critic learns so many quantiles of the return, as in TQC; 0 for its mean alone."""
     dropped_quantiles: Annotated[Count, Field(ge=0)] = 2
@@ -136,7 +134,7 @@ class SAC(Algorithm):
     def policy(self, spaces: Spaces) -> Policy:
         from covey.learners.sac.policy import SACPolicy
 
-        return SACPolicy(self.architecture(spaces), self.quantiles, self.layer_norm)
+        return SACPolicy(self.architecture(spaces), self.quantiles)
 
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
         from covey.learners.sac.learner import SACLearner
