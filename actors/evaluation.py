@@ -4,13 +4,16 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey.actors.envs.agents.backend import Outcome
+from covey.actors.envs.agents.others import OPPONENT, TEAMMATE
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.step import Step
 from covey.actors.noise import NormalNoise
+from covey.actors.opponents import EPSILON, Contestant, Lineup
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
 from covey.common.metrics import Gauges, Metric, means
@@ -18,13 +21,27 @@ from covey.common.seeding import derive_seed
 from covey.common.state import Array
 
 ENVS_AT_ONCE = 32
-EPSILON = 0.05
-"""How often DQN acts at random when it samples, as in `policy.act`."""
 NOISE_STEPS = 16
 ROLLOUT_BYTES = 2**22
 
 Look = Callable[[Any], None]
 """Is shown the first env after its reset, and after each step."""
+
+
+class Outcomes(NamedTuple):
+    """How many games ended each way."""
+
+    wins: int
+    draws: int
+    losses: int
+
+    @classmethod
+    def of(cls, scores: Sequence[float | None]) -> "Outcomes":
+        return cls(scores.count(1), scores.count(0.5), scores.count(0))
+
+    def rates(self) -> dict[str, float]:
+        names = ("win_rate", "draw_rate", "loss_rate")
+        return {name: count / sum(self) for name, count in zip(names, self, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,8 @@ class Evaluation:
     capped: int = 0
     """How many of the episodes the step cap cut short."""
     metrics: dict[str, float | str] = field(default_factory=dict)
+    outcomes: dict[str, Outcomes] = field(default_factory=dict)
+    """Against an opponent, by the seat that the policy played."""
 
     @property
     def episodes(self) -> int:
@@ -62,34 +81,63 @@ def run_episodes(
     stochastic: bool = False,
     at_once: int = ENVS_AT_ONCE,
     look: Look | None = None,
+    opponent: Contestant | None = None,
 ) -> Evaluation:
-    """Each env plays one episode. Counting the first episodes to end would favour short ones."""
+    """Each env plays one episode. Counting the first episodes to end would favour short ones.
+
+    Without an `opponent`, any agents that the policy was not trained for act at random.
+    """
     gauges = Gauges(metrics, ("action", "episode"), "eval/")
     results: list[tuple[float, int]] = []
-    player, capped = Player(policy), 0
+    player, capped, team = Player(policy), 0, recipe.team_size
+    lineup, outcomes = lineup_for(policy, recipe, opponent, EPSILON if stochastic else None), list[Outcome]()
     while len(results) < episodes:
         count = min(episodes - len(results), at_once)
         watch = gauges.watch if gauges.metrics else None
         envs = EnvBatch(
             recipe,
-            count,
+            count * team,
             derive_seed(seed, "eval"),
             "evaluation",
-            len(results),
+            len(results) * team,
             watch,
             once=True,
             tolerant=False,
+            others=lineup,
         )
         with closing(envs):
             envs.start()
             player.memory = None
-            numbers = range(len(results), len(results) + envs.count)
+            numbers = range(len(results) * team, len(results) * team + envs.count)
             noises = _noise(policy, seed, numbers) if stochastic else itertools.repeat(None)
             returns, lengths, playing = _play_once(envs, count, player, noises, max_steps, look)
+            if envs.games:  # A game's figures are means over its learning agents, who may never have moved.
+                outcomes += map(envs.games.outcome, range(count))
+                returns, lengths = np.array(
+                    [(one.mean_return, one.mean_length) for one in outcomes[-count:]]
+                ).T
+                lengths = lengths.round().astype(np.int64)
         capped += int(playing.sum())
         results += zip(returns[:count].tolist(), lengths[:count].tolist(), strict=True)
     all_returns, all_lengths = zip(*results, strict=True)
-    return Evaluation(all_returns, all_lengths, capped, means(gauges.take()))
+    return Evaluation(all_returns, all_lengths, capped, means(gauges.take()), by_seat(outcomes))
+
+
+def lineup_for(
+    policy: Policy, recipe: EnvRecipe, opponent: Contestant | None, epsilon: float | None
+) -> Lineup | None:
+    """The policy's teammates explore with `epsilon`, or with None are greedy."""
+    if recipe.roster is None:
+        return None
+    lineup = Lineup(recipe.roster)
+    lineup.roles[TEAMMATE] = Contestant(policy, recipe.roster.seating.agent_id, epsilon)
+    lineup.roles |= {OPPONENT: opponent} if opponent else {}
+    return lineup
+
+
+def by_seat(outcomes: Sequence[Outcome]) -> dict[str, Outcomes]:
+    seats = dict.fromkeys(outcome.seat for outcome in outcomes if outcome.score is not None)
+    return {seat: Outcomes.of([one.score for one in outcomes if one.seat == seat]) for seat in seats}
 
 
 def _play_once(
@@ -111,16 +159,19 @@ def _play_once(
         np.add(returns, step.reward, out=returns, where=playing)
         np.add(lengths, playing, out=lengths)
         playing[step.terminated | step.truncated] = False
-        return not np.count_nonzero(playing)
+        return not np.count_nonzero(unfinished())
+
+    def unfinished() -> Array:
+        return ~envs.games.is_over if envs.games else playing
 
     if look:
         look(envs.envs[0])
     at_once = max(1, min(64, ROLLOUT_BYTES // sum(rows.nbytes for rows in envs.inputs.values())))
     for first in range(0, max_steps, at_once):
         envs.run(min(at_once, max_steps - first), lambda seen: player.act(seen, next(noises)).action, is_over)
-        if not playing.any():
+        if not unfinished().any():
             break
-    return returns, lengths, playing
+    return returns, lengths, unfinished()
 
 
 def _noise(policy: Policy, seed: int, episodes: range) -> Iterator[Array]:

@@ -19,6 +19,7 @@ from gymnasium.vector import VectorEnv
 from covey.actors.envs.adapters.wrappers import NamedWrapper
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.evaluation import Look, run_episodes
+from covey.actors.opponents import Contestant
 from covey.actors.policies.policy import Policy
 from covey.common.errors import ConfigError, require_extra
 from covey.common.state import Array
@@ -31,7 +32,12 @@ DEFAULT_FPS = 30
 
 
 def render_gif(
-    policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, stochastic: bool = False
+    policy: Policy,
+    recipe: EnvRecipe,
+    seed: int,
+    max_steps: int,
+    stochastic: bool = False,
+    opponent: Contestant | None = None,
 ) -> bytes:
     """The start of the first episode that `run_episodes` plays on plain envs with this seed."""
     from PIL import Image
@@ -43,14 +49,19 @@ def render_gif(
         frame.thumbnail((MAX_GIF_SIDE, MAX_GIF_SIDE))
         frames.append(frame.quantize(64, Image.Quantize.FASTOCTREE) if frame.mode != "L" else frame)
 
-    fps = _film(policy, recipe, seed, min(max_steps, MAX_GIF_FRAMES), stochastic, keep)
+    fps = _film(policy, recipe, seed, min(max_steps, MAX_GIF_FRAMES), stochastic, opponent, keep)
     gif, milliseconds = io.BytesIO(), max(20, 1000 // fps)
     frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
     return gif.getvalue()
 
 
 def render_mp4(
-    policy: Policy, recipe: EnvRecipe, seed: int, max_steps: int, stochastic: bool = False
+    policy: Policy,
+    recipe: EnvRecipe,
+    seed: int,
+    max_steps: int,
+    stochastic: bool = False,
+    opponent: Contestant | None = None,
 ) -> bytes:
     """That whole episode at full size, in H.264. Frames are encoded as they come."""
     import av
@@ -68,7 +79,7 @@ def render_mp4(
                 stream.height, stream.width, stream.pix_fmt = rgb.shape[0], rgb.shape[1], "yuv420p"
             container.mux(container.streams.video[0].encode(av.VideoFrame.from_ndarray(rgb, "rgb24")))
 
-        _film(policy, recipe, seed, max_steps, stochastic, encode)
+        _film(policy, recipe, seed, max_steps, stochastic, opponent, encode)
         container.mux(container.streams.video[0].encode(None))
     return video.getvalue()
 
@@ -79,6 +90,7 @@ def _film(
     seed: int,
     max_steps: int,
     stochastic: bool,
+    opponent: Contestant | None,
     keep: Callable[[Array, float], None],
 ) -> float:
     """Gives `keep` each frame and the frame rate, which it also returns."""
@@ -92,7 +104,7 @@ def _film(
         keep((pixels * 255 if pixels.dtype.kind == "f" else pixels).astype(np.uint8), fps)
 
     with drawing(f"A video of {recipe.source.name}"):
-        run_episodes(policy, recipe, 1, seed, max_steps, stochastic=stochastic, look=look)
+        run_episodes(policy, recipe, 1, seed, max_steps, stochastic=stochastic, look=look, opponent=opponent)
     return fps
 
 
@@ -100,6 +112,7 @@ def on_screen(recipe: EnvRecipe) -> tuple[EnvRecipe, Look | None]:
     """Envs that show themselves as they play, and what `run_episodes` has to do for that."""
     with closing(recipe.source.make()) as env:
         modes = env.metadata.get("render_modes") or ()
+    modes = [mode for mode in modes if mode != "rgb_array" or not recipe.roster]  # The window is Gymnasium's.
     mode = next((mode for mode in ("human", "rgb_array", "ansi") if mode in modes), "human")
     recipe, metadata = _in_mode(recipe, mode, "rendering")
     if mode == "ansi":

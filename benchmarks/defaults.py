@@ -3,8 +3,8 @@
     python benchmarks/defaults.py [dqn ppo sac] [--jobs 2] [--seeds 1 2] [--try "dqn loss=squared n_step=3"]
 
 A score is the last policy's greedy mean return, on a scale from 0 for random play to 1 for the task's goal.
-Candidates are ranked by the interquartile mean over all tasks and seeds (Agarwal et al., 2021). Stop it at any
-time: the same command goes on where it was.
+Candidates are ranked by the interquartile mean over all tasks and seeds (Agarwal et al., 2021). Stop it at
+any time: the same command goes on where it was.
 """
 
 import argparse

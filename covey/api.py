@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.adapters.wrappers import WrapperLike
+from covey.actors.envs.agents.roster import Seating
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvLike, EnvSource
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.merging import given_settings
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.seating import against_opponent, find_opponent, require_able
 from covey.cluster.run import Run, running
 from covey.cluster.rundir.reading import find_policy, is_run, open_run
 from covey.cluster.rundir.storage import open_storage
@@ -32,6 +34,7 @@ from covey.learners.algorithm import Algorithm
 
 if TYPE_CHECKING:
     from covey.actors.evaluation import Evaluation
+    from covey.actors.opponents import Contestant
     from covey.cluster.checkpoints.retention import Retention
     from covey.cluster.observers.events import Result
     from covey.cluster.observers.hub import ObserverLike
@@ -177,6 +180,7 @@ def evaluate(
     info_metrics: Sequence[str] | None = None,
     envs: int | None = None,
     render: bool = False,
+    opponent: TrainedPolicy | Location | None = None,
 ) -> Evaluation:
     """Play episodes, each cut short after `max_steps`. What is left as None is as in the run's evaluations.
 
@@ -188,6 +192,8 @@ def evaluate(
         info_metrics: Entries of an episode's last info, whose means go into the result's `metrics`.
         envs: The most envs that are open at once.
         render: Show the episodes, one after another.
+        opponent: In a PettingZoo env, who plays the other agents: "random", "self", or a policy, run or
+            policy file. The result's `outcomes` then has the wins, draws and losses by seat.
     """
     episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     suffix = None if video is None else Path(video).suffix.lower()
@@ -206,17 +212,28 @@ def evaluate(
     stochastic = described.eval_stochastic if stochastic is None else stochastic
     keys = _checked("info_metrics", described.info_metrics if info_metrics is None else info_metrics)
     metrics = [*metrics, *metrics_of_info(keys, metrics)]
-    recipe = recipe_for(trained, env, env_args, wrappers, evaluation=True)
+    recipe, rival = with_opponent(
+        trained, recipe_for(trained, env, env_args, wrappers, evaluation=True), opponent
+    )
     with Globals(0).active():
         played, look = rendering.on_screen(recipe) if render else (recipe, None)
     with Globals(seed % 2**32).active(), rendering.drawing(f"Rendering {recipe.source.name}"):
         result = run_episodes(
-            module, played, episodes, seed, max_steps, metrics, stochastic, 1 if render else at_once, look
+            module,
+            played,
+            episodes,
+            seed,
+            max_steps,
+            metrics,
+            stochastic,
+            1 if render else at_once,
+            look,
+            rival,
         )
     if video is not None:
         encode = rendering.render_gif if suffix == ".gif" else rendering.render_mp4
         with Globals(seed % 2**32).active():
-            Path(video).write_bytes(encode(module, recipe, seed, max_steps, stochastic))
+            Path(video).write_bytes(encode(module, recipe, seed, max_steps, stochastic, rival))
     return result
 
 
@@ -250,7 +267,29 @@ def recipe_for(
         described.action_mask_from,
     )
     source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)
-    spaces = probe(source, action_mask=described.action_mask, frame_stack=1).spaces
+    seating = Seating(described.train_agents, agent_id=described.agent_id)
+    found = probe(source, action_mask=described.action_mask, frame_stack=1, seating=seating)
+    spaces = found.spaces
     own.require_same(spaces, ("observation_space", "action_space"))
     spaces = Spaces(own.observation_space, own.action_space, spaces.masked, own.frame_stack, own.encoding)
-    return EnvRecipe(source, spaces, use_mask=described.action_mask)
+    return EnvRecipe(source, spaces, use_mask=described.action_mask, roster=found.roster)
+
+
+def with_opponent(
+    trained: TrainedPolicy, recipe: EnvRecipe, opponent: TrainedPolicy | Location | None
+) -> tuple[EnvRecipe, Contestant | None]:
+    """With the seats of `opponent`, or else of the one that the run's evaluations had, and who takes them."""
+    from covey.actors.opponents import Contestant
+    from covey.learners.trained import TrainedPolicy, opponent_for
+
+    if recipe.roster is None and opponent is not None:
+        raise ConfigError(f"opponent is for PettingZoo envs, and {recipe.source.name} has one agent.")
+    opponent = trained._file.description.eval_opponent if opponent is None else opponent
+    if recipe.roster is None or opponent is None:
+        return recipe, None
+    recipe = replace(recipe, roster=(roster := against_opponent(recipe.roster)))
+    if isinstance(opponent, TrainedPolicy):
+        require_able(opponent._file, roster)
+        return recipe, Contestant(opponent._module, opponent._file.description.agent_id)
+    choice = _checked("opponent", opponent)
+    return recipe, opponent_for(trained._module, recipe, choice, find_opponent(choice, roster))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from covey.actors.envs.adapters.wrappers import WrapperLike
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.source import EnvLike
-from covey.api import AlgorithmLike, as_trained, playing_counts, recipe_for
+from covey.api import AlgorithmLike, as_trained, playing_counts, recipe_for, with_opponent
 from covey.cluster.observers.hub import ObserverLike, as_observer
 from covey.cluster.planning.fitting import plan_fit
 from covey.cluster.planning.merging import given_settings
@@ -48,6 +48,7 @@ def record(
     env_args: Mapping[str, Any] | None = None,
     max_steps: int = 30_000,
     wrappers: Sequence[WrapperLike] | None = None,
+    opponent: TrainedPolicy | Location | None = None,
 ) -> Evaluation:
     """Play episodes into a new Parquet file, each cut short after `max_steps`. Gives their returns.
 
@@ -57,6 +58,7 @@ def record(
         epsilon: For DQN, the chance of a random action; 0.1 by default. PPO samples from its distribution.
         greedy: Always take the best action.
         wrappers: In place of the run's.
+        opponent: As for `evaluate`. Each learning agent's part in a game is an episode of the file.
     """
     episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     chance = (_Exploration() if epsilon is None else _Exploration(epsilon=epsilon)).epsilon
@@ -69,7 +71,7 @@ def record(
     if epsilon is not None and (greedy or isinstance(trained._module, ActorCritic)):
         reason = "with greedy" if greedy else "with PPO, which samples from its own distribution"
         raise ConfigError(f"epsilon has no effect {reason}. Leave it out.")
-    recipe = recipe_for(trained, env, env_args, wrappers)
+    recipe, rival = with_opponent(trained, recipe_for(trained, env, env_args, wrappers), opponent)
     source, spaces = recipe.source, recipe.spaces
     recording = Recording(
         format=FORMAT,
@@ -79,8 +81,9 @@ def record(
         is_atari=source.is_atari,
         wrappers=[wrapper.reference for wrapper in source.wrappers],
         action_mask_from=source.mask_from,
+        **trained._file.description.model_dump(include={"agents", "train_agents", "agent_id"}),
     )
-    recorder = Recorder(trained._module, recipe, seed, None if greedy else chance)
+    recorder = Recorder(trained._module, recipe, seed, None if greedy else chance, rival)
     with Globals(seed % 2**32).active(), closing(recorder.batches(episodes, max_steps)) as batches:
         write_transitions(path, batches, spaces, recording)
     return recorder.played

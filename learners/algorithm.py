@@ -206,6 +206,10 @@ class Algorithm(Settings):
         """
         return False
 
+    def needs_state(self) -> bool:
+        """Whether a rollout's inputs should also have a PettingZoo env's `state()`, flat, under "state"."""
+        return False
+
     def replay(self) -> ReplaySpec | None:
         """None if the actors' items go straight to the learner."""
         return None

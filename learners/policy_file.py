@@ -28,6 +28,11 @@ class Description(Stored):
     eval_stochastic: bool = False
     eval_envs: int = 32
     info_metrics: list[str] = Field(default=[])
+    agents: list[str] = Field(default=[])
+    """Those of a PettingZoo env, in the order that `agent_id` counts them."""
+    train_agents: list[str] = Field(default=[])
+    agent_id: bool = False
+    eval_opponent: str | None = None
     spare_env_index: int = 0
     """The first `env_index` that the run itself never hands out, for playing the policy beside it."""
 

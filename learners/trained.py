@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from covey.actors.envs.adapters.masks import INFO, METHOD, gymnasium_form, mask_in, mask_path
+from covey.actors.envs.agents.roster import SELF, with_id
+from covey.actors.envs.batch import EnvRecipe
 from covey.actors.noise import NormalNoise
+from covey.actors.opponents import Contestant
 from covey.actors.player import Player
+from covey.actors.policies.policy import Policy
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, row_of
 from covey.actors.spaces.observations import BadValue, Part
@@ -56,6 +60,20 @@ class TrainedPolicy:
     @property
     def weights_sha256(self) -> str:
         return weights_sha256(self._file.weights)
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        """The names of its env's agents, if that has several."""
+        return tuple(self._file.description.agents)
+
+    def observation_of(self, agent: Any, observation: Any) -> Any:
+        """What the policy takes for that agent's observation: with the `agent_id`, if it was trained so."""
+        if str(agent) not in self.agents:
+            raise ConfigError(
+                f"There is no agent '{agent}'. The policy's env has {list(self.agents) or 'one'}."
+            )
+        is_told = self._file.description.agent_id
+        return with_id(observation, self.agents.index(str(agent))) if is_told else observation
 
     def player(self, envs: int | None = None) -> PolicyPlayer:
         """What plays episodes one step after another, as a policy with memory needs.
@@ -114,8 +132,10 @@ class TrainedPolicy:
                 mask = mask_in(observation, self._mask_path)
             return self._with_masks(inputs, None if mask is None else [mask])
         except BadValue as bad:
+            is_told = self._file.description.agent_id
+            form = "policy.observation_of(agent, observation) gives" if is_told else "the env returns"
             raise ConfigError(
-                f"The {bad}. Give one observation, as the env returns it. act_batch takes several."
+                f"The {bad}. Give one observation, as {form} it. act_batch takes several."
             ) from None
 
     def _batch_inputs(self, observations: Any, masks: Any) -> Columns:
@@ -166,3 +186,17 @@ def _rows(part: Part, observations: Any) -> int:
         return len(part.within(observations))
     except (KeyError, IndexError, TypeError):
         raise BadValue(part.name, "is missing, or is no batch") from None
+
+
+def contestant_of(file: PolicyFile) -> Contestant:
+    """A stored policy as an opponent. It samples, or all its games against a greedy policy would be alike."""
+    return Contestant(TrainedPolicy(file, "the opponent")._module, file.description.agent_id)
+
+
+def opponent_for(
+    policy: Policy, recipe: EnvRecipe, choice: str | None, file: PolicyFile | None
+) -> Contestant | None:
+    """Whom `policy` meets outside training. `file` is what `choice` names, if that is a path."""
+    if choice == SELF and recipe.roster:
+        return Contestant(policy, recipe.roster.seating.agent_id)
+    return contestant_of(file) if file else None

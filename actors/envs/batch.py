@@ -1,6 +1,7 @@
 """One actor's envs: steps them, checks what they give, and counts their returns."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from covey.actors.envs.agents.backend import AgentEnvs
+from covey.actors.envs.agents.others import Masks, Others, RandomPlay
+from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.plain import PlainEnvs
@@ -39,6 +43,13 @@ class EnvRecipe:
     spaces: Spaces
     native: bool = False
     use_mask: bool = True
+    roster: Roster | None = None
+    """If the env has several agents."""
+
+    @property
+    def team_size(self) -> int:
+        """How many of a batch's columns one env fills."""
+        return self.roster.team_size if self.roster else 1
 
 
 def _makers_of(vector: SyncVectorEnv, make_vector: Callable[[], Any]) -> Callable[[int], Any]:
@@ -59,7 +70,8 @@ class EnvBatch:
 
     With `once`, as for evaluation, an env need not go on after its first episode. Unless
     `tolerant`, an env's exception is passed on at once. `entropy_seed` replaces `seed` for the
-    generators that envs make without one.
+    generators that envs make without one. If the env has several agents, `count` and `first_index`
+    count those that learn, and `others` plays the rest: by default at random.
     """
 
     def __init__(
@@ -73,7 +85,11 @@ class EnvBatch:
         once: bool = False,
         tolerant: bool = True,
         entropy_seed: int | None = None,
+        others: Others | None = None,
     ) -> None:
+        count, first_index = math.ceil(count / recipe.team_size), first_index // recipe.team_size
+        self._others = others
+        self.games: AgentEnvs | None = None
         self._recipe, self._owner, self._once, self._tolerant = recipe, owner, once, tolerant
         self.entropy = Entropy(seed if entropy_seed is None else entropy_seed, first_index)
         with self.entropy:
@@ -103,6 +119,23 @@ class EnvBatch:
         def make(index: int = 0) -> Any:
             return first.pop() if first else make_new(index)
 
+        if roster := recipe.roster:
+            self.games = AgentEnvs(
+                make,
+                count,
+                recipe.spaces,
+                seed,
+                first_index,
+                Masks(roster, recipe.source.mask_from, recipe.use_mask),
+                self._crashed,
+                watch,
+                self.entropy,
+                self._once,
+                roster=roster,
+                others=self._others or RandomPlay(roster),
+                locate=lambda index: f"{recipe.source.name}, env {index} of {self._owner}",
+            )
+            return self.games
         if type(vector := first[0]) is SyncVectorEnv:
             # Taken out of the vector, its envs can be seeded by episode, and replayed.
             makers = _makers_of(vector, make_new)
@@ -264,12 +297,12 @@ class EnvBatch:
             raise self._located(bad, ahead) from None
 
     def _located(self, bad: BadValue, ahead: int) -> EnvError:
-        return EnvError(
-            f"{self._where(bad.row, ahead)}: {bad}. Mend the env; `covey check` finds such faults in seconds."
-        )
+        return EnvError.in_env(self._where(bad.row, ahead), bad)
 
     def _where(self, index: int | None, ahead: int = 1) -> str:
         name = self._recipe.source.name
+        if self.games:
+            return self.games.where((index or 0) // self._recipe.team_size)
         if index is None:
             return f"{name}, the vector env of {self._owner}, at step {self._steps.max() + ahead}"
         return (
@@ -279,7 +312,7 @@ class EnvBatch:
 
     def _crashed(self, indices: list[int], error: Exception) -> None:
         self._settle()
-        where = self._where(indices[0] if len(indices) == 1 else None)
+        where = self._where(indices[0] if len(indices) == 1 or self.games else None)
         recovered = self._steps[indices] - self._crashed_at[indices] >= STEPS_THAT_END_A_STREAK
         self._streak[indices] = np.where(recovered, 0, self._streak[indices]) + 1
         self._crashed_at[indices] = self._steps[indices]

@@ -74,13 +74,16 @@ def repeat(calls: Sequence[EnvCall], env: Any, seed: int | None = None) -> None:
 
 def _owner(env: Any, name: str) -> Any:
     """The outermost wrapper that has the attribute, or the env itself."""
-    return next((layer for layer in _layers(env) if hasattr(layer, name)), None)
+    having = [layer for layer in _layers(env) if hasattr(layer, name)]
+    # PettingZoo's wrappers pass on the reading of an attribute, but not its setting.
+    holding = [layer for layer in having if name in dir(layer)]
+    return next(iter(holding or having), None)
 
 
 def _layers(env: Any) -> Iterator[Any]:
     yield env
-    while env is not env.unwrapped and hasattr(env, "env"):
-        env = env.env
+    while env is not env.unwrapped and (inner := [key for key in ("aec_env", "env") if hasattr(env, key)]):
+        env = getattr(env, "env" if "env" in dir(env) else inner[0])
         yield env
 
 

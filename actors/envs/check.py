@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from gymnasium import spaces
 
+from covey.actors.envs.agents import others
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.actions import MASK, Actions, Choices
+from covey.actors.spaces.actions import MASK
 from covey.common.errors import EnvError
 from covey.common.seeding import Globals
-from covey.common.state import Array, Columns, decode, encode
+from covey.common.state import Array, Columns, decode, encode, take
 
 ENVS = 2
 MAX_STEPS = 2_000
@@ -33,20 +34,7 @@ class Findings:
 
 def random_actions(env_spaces: Spaces, inputs: Columns, count: int, generator: np.random.Generator) -> Array:
     """Legal ones, in the form that a policy gives."""
-    pieces = [
-        _random_part(
-            part.actions, inputs[MASK][:, part.outputs] if MASK in inputs else True, count, generator
-        )
-        for part in env_spaces.actions.parts
-    ]
-    return env_spaces.actions.join(pieces)
-
-
-def _random_part(actions: Actions, legal: Array | bool, count: int, generator: np.random.Generator) -> Array:
-    if not isinstance(actions, Choices):
-        return generator.uniform(-1, 1, (count, actions.size)).astype(np.float32)
-    scores = (1 + generator.random((count, actions.size))) * legal
-    return np.stack([part.argmax(1) for part in np.split(scores, actions.offsets[1:], axis=1)], axis=1)
+    return others.random_actions(env_spaces.actions, inputs.get(MASK), count, generator)
 
 
 def check_env(recipe: EnvRecipe) -> Findings:
@@ -69,7 +57,8 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
         envs.start()
         opening = _digest(*envs.inputs.values())
         while len(actions) < MAX_STEPS and seconds < MAX_SECONDS:
-            outside = _outside_bounds(recipe.spaces, envs.inputs) | outside
+            shown = take(envs.inputs, envs.games.is_present) if envs.games else envs.inputs
+            outside = _outside_bounds(recipe.spaces, shown) | outside
             actions.append(random_actions(recipe.spaces, envs.inputs, envs.count, generator))
             started = time.perf_counter()
             trace.append(_step(envs, actions[-1]))
@@ -145,7 +134,9 @@ def _repeats_on_other_entropy(
 
 
 def _open(recipe: EnvRecipe, entropy_seed: int = 0) -> EnvBatch:
-    return EnvBatch(recipe, ENVS, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed)
+    return EnvBatch(
+        recipe, ENVS * recipe.team_size, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed
+    )
 
 
 def _digest(*arrays: Array) -> int:

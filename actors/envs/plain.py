@@ -1,34 +1,29 @@
-"""Ordinary Gymnasium envs, stepped one after another. Each episode has a seed of its own."""
+"""Ordinary Gymnasium envs, stepped one after another."""
 
 import collections
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from covey.actors.envs.calls import EnvCall, repeat
+from covey.actors.envs.calls import repeat
 from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.restore import format1
+from covey.actors.envs.episodes import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
 from covey.actors.envs.restore.restoring import Restorer
-from covey.actors.envs.restore.saved import WAY_OUT, Saved
+from covey.actors.envs.restore.saved import Saved
 from covey.actors.envs.step import OnCrash, Step, Watch
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
-from covey.common.seeding import derive_seed
 from covey.common.state import Array, Columns, State, take
 
-log = logging.getLogger("covey")
-
-MAX_LOGGED_ACTIONS = 100_000
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 Env = gym.Env[Any, Any]
 
 
-class PlainEnvs:
+class PlainEnvs(SeededEnvs):
     def __init__(
         self,
         make: Callable[[int], Env],
@@ -42,34 +37,21 @@ class PlainEnvs:
         entropy: Entropy,
         once: bool,
     ) -> None:
-        self.count, self._entropy = count, entropy
-        self._make, self._spaces, self._seed, self._first_index = make, spaces, seed, first_index
+        super().__init__(make, count, seed, first_index, entropy)
+        self.count, self._spaces = count, spaces
         self._mask_key = MASK if use_mask else None
         self._on_crash, self._watch, self._once = on_crash, watch, once
-        self._episode = [-1] * count
-        self._envs = [self._build(index) for index in range(count)]
         self._playing = list(range(count))
         self._clock = 0
         self._began = [0] * count
         self._actions: collections.deque[Array] = collections.deque()
-        self.calls: list[EnvCall] = []
-        self._called_at: list[list[int]] = [[] for _ in range(count)]
-        """For each env, the steps of its episode at which the latest calls came."""
 
-    @property
-    def envs(self) -> list[Env]:
-        return self._envs
-
-    def _build(self, index: int) -> Env:
-        self._entropy.begin(index, -2 - self._episode[index])  # A number that no episode has.
-        env = self._make(index)
-        # Envs that sample their own spaces would otherwise draw from the clock.
+    def _seed_spaces(self, index: int, env: Env) -> None:
         for name in ("observation_space", "action_space"):
             getattr(env.unwrapped, name, getattr(env, name)).seed(self._derive(index, name))
-        return env
 
-    def _derive(self, index: int, what: int | str) -> int:
-        return derive_seed(self._seed, "env", self._first_index + index, what)
+    def _steps_taken(self, index: int) -> int:
+        return self._clock - self._began[index]
 
     def start(self) -> Columns:
         inputs = self._spaces.empty(self.count)
@@ -90,10 +72,6 @@ class PlainEnvs:
                 self._write(inputs, index, index, *result)
                 return
 
-    def _reset(self, index: int) -> tuple[Any, Any]:
-        self._entropy.begin(index, self._episode[index])
-        return self._envs[index].reset(seed=self._derive(index, self._episode[index]))
-
     def _write(
         self, inputs: Columns, row: int, index: int, observation: Any, info: Any, over: bool = False
     ) -> None:
@@ -108,27 +86,6 @@ class PlainEnvs:
     def _rebuild(self, index: int, error: Exception) -> None:
         self._on_crash([index], error)
         self._replace(index, self.calls)
-
-    def _replace(self, index: int, calls: Sequence[EnvCall]) -> None:
-        close_quietly(self._envs[index])
-        self._envs[index] = self._build(index)
-        repeat(calls, self._envs[index], self._derive(index, "calls"))
-
-    def keep(self, call: EnvCall) -> None:
-        self.calls.append(call)
-        for steps, began in zip(self._called_at, self._began, strict=True):
-            steps.append(self._clock - began)
-
-    def _calls_before_episode(self, index: int) -> list[EnvCall]:
-        return self.calls[: len(self.calls) - len(self._called_at[index])]
-
-    def _calls_in_episode(self, index: int) -> dict[int, list[EnvCall]]:
-        """By the number of steps that came before them."""
-        by_step: dict[int, list[EnvCall]] = collections.defaultdict(list)
-        steps = self._called_at[index]
-        for step, call in zip(steps, self.calls[len(self.calls) - len(steps) :], strict=True):
-            by_step[step].append(call)
-        return by_step
 
     def step(self, chosen: Array, step: Step) -> None:
         self._log_actions(packed := self._spaces.actions.pack(chosen))
@@ -208,9 +165,7 @@ class PlainEnvs:
         history = np.array(self._actions)
         envs = []
         for index in range(self.count):
-            length = self._clock - self._began[index]
-            episode: State = {"episode": self._episode[index], "length": length}
-            episode["called_at"] = list(self._called_at[index])
+            episode, length = self._episode_state(index), self._steps_taken(index)
             if length <= len(history):
                 episode["actions"] = history[len(history) - length :, index] if length else []
             envs.append(episode)
@@ -226,55 +181,16 @@ class PlainEnvs:
         returns: Array,
     ) -> tuple[list[int], list[str]]:
         episodes = state["envs"]
-        self._called_at = [list(episode.get("called_at", ())) for episode in episodes]
-        mismatches: dict[int, str | None] = {}
 
-        def replay(index: int, is_reset: bool = False) -> None:
-            self._episode[index] = episodes[index]["episode"]
+        def play_again(index: int, is_reset: bool) -> str | None:
             shown = take(opening, [index]) if is_reset else None
-            mismatches[index] = self._replay(index, episodes[index], shown, inputs, float(returns[index]))
+            return self._replay(index, episodes[index], shown, inputs, float(returns[index]))
 
-        for index, episode in enumerate(episodes):
-            is_reset = self._episode[index] == episode["episode"]
-            if saved.envs[index].replay:
-                repeat(self._calls_before_episode(index), self._envs[index])
-                replay(index, is_reset)
-            elif saved.state_dicts:  # A call may have changed what the env's own state leaves out.
-                repeat(self.calls, self._envs[index])
-            elif (
-                saved.digests is None and not is_reset
-            ):  # Format 1 finds objects only where a reset puts them.
-                self._episode[index] = episode["episode"]
-                self._reset(index)
-        unsaved = restorer.restore(self._envs, saved)
-        for index in unsaved:
-            self._replace(index, self._calls_before_episode(index))
-            replay(index)
-        unsaved |= {index: env.unsaved for index, env in enumerate(saved.envs) if env.unsaved}
-        differences = restorer.differences(self._envs, saved)
-
-        restarted, reasons = [], differences.get(None, [])
+        restarted, reasons = self._restore(state, restorer, saved, play_again)
         self._clock = max(episode["length"] for episode in episodes)
-        for index, episode in enumerate(episodes):
-            self._episode[index], self._began[index] = episode["episode"], self._clock - episode["length"]
-            self._entropy.set_state(index, episode["episode"], state["entropy"])
-            mismatch, found = mismatches.get(index), differences.get(index, [])
-            unverified = unsaved.get(index) or saved.envs[index].hidden
-            if saved.digests is None and index in unsaved and not mismatch:
-                found = format1.differences(episode["numbers"], self._envs[index])
-            if mismatch and unverified:
-                reasons.append(f"{mismatch}, and {unverified}. {WAY_OUT}")
-            elif found and index in unsaved and saved.digests is not None:
-                reasons.append(unsaved[index])
-            reasons += found
-            if (world := saved.envs[index].reused_world) and episode["episode"]:
-                reasons.append(
-                    f"{world} is a Box2D world that outlives episodes, and earlier ones change how it "
-                    "resolves contacts. Make a new world in reset()"
-                )
-            if mismatch and (unverified or found):
-                restarted.append(index)
-                self._begin(index, inputs)
+        self._began = [self._clock - episode["length"] for episode in episodes]
+        for index in restarted:
+            self._begin(index, inputs)
         self._restore_action_log(
             [
                 [] if index in restarted else episode.get("actions", [])
@@ -290,11 +206,7 @@ class PlainEnvs:
 
         `shown` is the first observation, if the env has already been reset for this episode.
         """
-        if "actions" not in episode:
-            repeat(self.calls[len(self._calls_before_episode(index)) :], self._envs[index])
-            return f"its episode is longer than the {MAX_LOGGED_ACTIONS:,} actions that are logged"
         env, total, seen = self._envs[index], 0.0, shown or self._spaces.empty(1)
-        mismatch = "its seed and actions did not lead to the same observation and return"
         self._entropy.env, calls = index, self._calls_in_episode(index)
         try:
             if shown is None:
@@ -304,7 +216,7 @@ class PlainEnvs:
                 observation, reward, terminated, truncated, info = env.step(action)
                 total += np.asarray(reward).item()
                 if terminated or truncated:
-                    return mismatch
+                    return WENT_ANOTHER_WAY
             if len(episode["actions"]):
                 self._write(seen, 0, index, observation, info)
         except Exception as error:  # The actions may be illegal without the state that is put back next.
@@ -312,7 +224,7 @@ class PlainEnvs:
         finally:  # The calls after the last step, and any that a replay that went wrong did not reach.
             repeat([call for rest in calls.values() for call in rest], env)
         same = total == earned and all(np.array_equal(seen[name][0], inputs[name][index]) for name in seen)
-        return None if same else mismatch
+        return None if same else WENT_ANOTHER_WAY
 
     def _restore_action_log(self, logs: list[Any]) -> None:
         """Rebuild the shared action history from each env's own, aligned at the newest."""
@@ -324,15 +236,3 @@ class PlainEnvs:
                 if len(actions):
                     history[-len(actions) :, index] = actions
             self._actions.extend(history)
-
-    def close(self) -> None:
-        for env in self._envs:
-            close_quietly(env)
-
-
-def close_quietly(env: Any) -> None:
-    """Close an env that may be broken. Its failure is logged, and does not hide an earlier one."""
-    try:
-        env.close()
-    except Exception as error:
-        log.warning("Closing an env raised %r.", error)

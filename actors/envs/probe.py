@@ -9,7 +9,11 @@ from gymnasium.wrappers import FrameStackObservation
 
 from covey.actors.diagnosis import wrapper_warnings
 from covey.actors.envs.adapters.masks import MaskInInfo, mask_origins
-from covey.actors.envs.plain import close_quietly
+from covey.actors.envs.agents.others import Masks
+from covey.actors.envs.agents.probing import spaces_of_game
+from covey.actors.envs.agents.roster import Roster, Seating
+from covey.actors.envs.agents.zoo import is_game
+from covey.actors.envs.episodes import close_quietly
 from covey.actors.envs.source import AnyEnv, EnvSource
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
@@ -23,15 +27,26 @@ class Probe:
     vector_size: int | None
     """How many envs the source makes at once, if it makes vector envs."""
     warnings: tuple[str, ...] = ()
+    roster: Roster | None = None
 
 
 def probe(
-    source: EnvSource, count: int = 1, action_mask: bool = True, frame_stack: int | None = None
+    source: EnvSource,
+    count: int = 1,
+    action_mask: bool = True,
+    frame_stack: int | None = None,
+    seating: Seating | None = None,
 ) -> Probe:
     with Globals(0).active():
         with source.explaining_arguments():
             env = source.make(count)
         try:
+            if is_game(env):
+                roster = Roster.of(env, source.name, seating or Seating())
+                masks = Masks(roster, source.mask_from, action_mask)
+                return Probe(
+                    spaces_of_game(env, source.name, roster, masks, frame_stack or 1), None, (), roster
+                )
             observation_space, action_space = (
                 _space(env, source, name) for name in ("observation", "action")
             )

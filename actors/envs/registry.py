@@ -16,6 +16,7 @@ from gymnasium.envs.registration import (
 )
 
 from covey.actors.envs.adapters.pools import PoolMaker
+from covey.actors.envs.agents.zoo import maker_of, registered_games
 from covey.common import references
 from covey.common.errors import ConfigError, require_extra, suggest
 
@@ -52,7 +53,7 @@ def creator_of(entry_point: Any) -> Any:
     return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
-def _find_spec(env_id: str, also: list[str] | None = None) -> EnvSpec:
+def _find_spec(env_id: str, also: list[str] | None = None) -> Any:
     spec = gym.registry.get(env_id)
     if spec is None:
         _register_family(env_id)
@@ -66,7 +67,11 @@ def _find_spec(env_id: str, also: list[str] | None = None) -> EnvSpec:
             )
         importlib.import_module(package)
         spec = _registered(env_id)
+    games = {} if spec else registered_games(env_id)
+    if game := games.get(re.sub(r"_v(?=\d+$)", "-v", env_id)):
+        return maker_of(game)
     if spec is None:
+        also = [*(also or ()), *games]
         raise ConfigError(
             f"There is no environment '{env_id}'.{suggest(env_id, [*gym.registry, *(also or [])])} "
             "Name your own as module:Id, module:Class or file.py:Class."

@@ -15,6 +15,7 @@ from gymnasium.vector import VectorEnv
 from covey.actors.envs.adapters.masks import INFO, with_mask_in_info
 from covey.actors.envs.adapters.pools import with_seeded_pool
 from covey.actors.envs.adapters.wrappers import NamedWrapper, WrapperLike
+from covey.actors.envs.agents.zoo import is_game
 from covey.actors.envs.arguments import ArgumentCopier, read_argument
 from covey.actors.envs.atari import is_atari, make_atari
 from covey.actors.envs.registry import creator_of, find_maker
@@ -25,6 +26,8 @@ AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[..., AnyEnv]
 
 TIME_LIMIT = "max_episode_steps"
+_FACTORIES = ("env", "parallel_env", "raw_env")
+"""PettingZoo's habit, by which the module has the env's name."""
 OFFERED = ("seed", "env_index", "evaluation")
 """What a factory is given if it has a parameter of that name, with no default and no value in `env_args`."""
 
@@ -52,7 +55,7 @@ class EnvSource:
         wrappers: Sequence[WrapperLike] = (),
         mask_from: str = INFO,
     ) -> "EnvSource":
-        if isinstance(env, gym.Env | VectorEnv):
+        if isinstance(env, gym.Env | VectorEnv) or is_game(env):
             raise ConfigError(
                 "Every actor makes its own envs, so covey needs a way to make one, not an instance. "
                 "Pass the id, the class, or a function such as `lambda: MyEnv(size=8)`."
@@ -81,6 +84,9 @@ class EnvSource:
     def name(self) -> str:
         if isinstance(self.maker, EnvSpec):
             return self.maker.id
+        module, _, attribute = self.reference.rpartition(":")
+        if attribute in _FACTORIES and not module.endswith(".py"):
+            return module.rpartition(".")[2]
         return getattr(self.maker, "__name__", type(self.maker).__name__)
 
     @property
@@ -112,16 +118,16 @@ class EnvSource:
         offered = dict(zip(OFFERED, (seed, self.first_env_index + env_index, self.evaluation), strict=True))
         args = self._copier.copy(self.args) | {name: offered[name] for name in self.asks_for}
         env = self._make_bare(args, count, native and not self.wrappers and self.mask_from == INFO)
-        if not isinstance(env, gym.Env | VectorEnv):
+        if not (isinstance(env, gym.Env | VectorEnv) or is_game(env)):
             raise ConfigError(
-                f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env or a Gymnasium vector env. "
-                "An env of the old `gym` package has to be ported or wrapped first."
+                f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env, a Gymnasium vector env or a "
+                "PettingZoo env. An env of the old `gym` package has to be ported or wrapped first."
             )
         env = with_seeded_pool(env)
         try:
             for wrapper in self.wrappers:
                 env = wrapper.apply(env)
-            wrapped: AnyEnv = with_mask_in_info(env, self.mask_from)
+            wrapped: AnyEnv = env if is_game(env) else with_mask_in_info(env, self.mask_from)
         except Exception:
             env.close()
             raise
@@ -202,6 +208,10 @@ def _call_with_time_limit(maker: Callable[..., Any], args: dict[str, Any]) -> An
         # Its **kwargs took the argument, and may have dropped it.
         if env.has_wrapper_attr("_max_episode_steps") and env.get_wrapper_attr("_max_episode_steps") == limit:
             return env
+    if limit not in (None, -1) and is_game(env):
+        raise ConfigError(
+            f"{TIME_LIMIT} does not work with PettingZoo envs. Give the env's own limit, such as max_cycles."
+        )
     if limit in (None, -1) or not isinstance(env, gym.Env | VectorEnv):
         return env
     return NamedWrapper(f"TimeLimit (for {TIME_LIMIT})", gym.wrappers.TimeLimit, None, (limit,)).apply(env)

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import iterate
 
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.plain import close_quietly
+from covey.actors.envs.episodes import close_quietly
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import WAY_OUT, Saved
 from covey.actors.envs.step import OnCrash, Step, Watch

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,10 @@ class Architecture:
             else UserNetwork(parts, self.network, unshare=self.spaces.encoding.version > 1)
         )
         return RecurrentTower(network, self.recurrence, self.spaces.actions) if self.recurrence else network
+
+    def features(self) -> Any:
+        """A tower without the hidden layers and the memory: the CNNs, or the user's network."""
+        return replace(self, hidden=(), recurrence=None).tower()
 
     def layers(self, inputs: int) -> nn.Module:
         """The hidden layers alone, for so many input features."""

@@ -24,7 +24,10 @@ class Spaces:
         masked: bool = False,
         frame_stack: int = 1,
         encoding: Encoding | None = None,
+        state_size: int = 0,
     ) -> None:
+        """`state_size` is that of the env's whole state, if a learner is to get it beside the inputs."""
+        self.state_size = state_size
         self.observation_space, self.action_space = observation_space, action_space
         self.masked, self.frame_stack = masked, frame_stack
         self.encoding = encoding or Encoding()
@@ -44,7 +47,14 @@ class Spaces:
 
     def encoded(self, encoding: Encoding) -> "Spaces":
         """The same spaces under another encoding."""
-        return Spaces(self.observation_space, self.action_space, self.masked, self.frame_stack, encoding)
+        return Spaces(
+            self.observation_space,
+            self.action_space,
+            self.masked,
+            self.frame_stack,
+            encoding,
+            self.state_size,
+        )
 
     @property
     def choices(self) -> Choices:
@@ -62,6 +72,14 @@ class Spaces:
         inputs = {name: np.zeros((rows, *part.shape), part.dtype) for name, part in self.parts.items()}
         if self.masked:
             inputs[MASK] = np.ones((rows, self.choices.size), np.bool_)
+        return inputs
+
+    def blank(self, rows: int) -> Columns:
+        """As `empty`, with values that pass the checks."""
+        inputs = self.empty(rows)
+        for name, part in self.parts.items():
+            if part.start is not None:
+                inputs[name][:] = part.start
         return inputs
 
     def write(self, inputs: Columns, row: int, observation: Any, mask: Any, terminated: bool = False) -> None:

@@ -14,7 +14,10 @@ from covey.common.references import is_unsaved, name_in, split_call
 from covey.common.settings import plain
 
 _NAMES = ("algorithm", "env", "network", "memory")
-_DEFINE_THE_SCORE = {"env", "wrappers", "action_mask_from", "eval_stochastic", "eval_max_steps"}
+_DEFINE_THE_SCORE = {
+    *("env", "wrappers", "action_mask_from", "eval_stochastic", "eval_max_steps"),
+    *("train_agents", "eval_opponent"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,8 @@ class Change:
 
     def __str__(self) -> str:
         if self.edited:
-            return f"the code of the {self.name} has changed ({self.edited})"
+            what = self.name if self.name == "opponent" else f"code of the {self.name}"
+            return f"the {what} has changed ({self.edited})"
         before, after = ("unset" if value is None else repr(value) for value in (self.before, self.after))
         return f"{self.name} was {before}, and is now {after}"
 

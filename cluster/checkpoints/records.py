@@ -11,6 +11,7 @@ from covey.cluster.rundir.manifest import BEST, POLICY, File, Manifest, Piece, S
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.counters import SAVED_COUNTERS, Counters
 from covey.cluster.schedules.evaluations import Candidate
+from covey.cluster.schedules.pool import Pool
 from covey.cluster.workers.states import ActorState, LearnerState, ShardState
 from covey.common.formats import CHECKPOINT_FORMAT, Part, upgraded
 from covey.common.state import Columns, State, encode
@@ -75,6 +76,7 @@ def write_snapshot(
         "best": best and {"round": best.round, "score": best.score},
         "task_since": snapshot.task_since,
         "commands": [command.to_state() for command in counters.commands],
+        "pool": counters.pool.to_state(),
     }
     return Manifest(
         format=CHECKPOINT_FORMAT,
@@ -111,7 +113,9 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
         )
     shards = manifest.shards if with_replay else []
     return Snapshot(
-        counters=dataclasses.replace(Counters.of(manifest), commands=_commands(schedule)),
+        counters=dataclasses.replace(
+            Counters.of(manifest), commands=_commands(schedule), pool=Pool.of(schedule.get("pool"))
+        ),
         updates=manifest.updates,
         weights=manifest.policy.policy(storage).weights,
         lagged_weights=schedule["lagged_weights"],

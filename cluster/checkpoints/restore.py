@@ -24,7 +24,10 @@ from covey.learners.replay.credit import Credit
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import envs_by_shard
 
-_NEW_ENVS = {"env", "env_args", "wrappers", "action_mask_from", "envs_per_actor", "native_envs", "schedule"}
+_NEW_ENVS = {
+    *("env", "env_args", "wrappers", "action_mask_from", "envs_per_actor", "native_envs", "schedule"),
+    *("train_agents", "opponent"),
+}
 """After a change of one of these, every env begins a new episode."""
 _NEW_LAYOUT = {"shards", "actors", "envs_per_actor", "lag", "schedule"}
 """After a change of one of these, the replay's rows are divided among the shards anew."""

@@ -35,6 +35,7 @@ class SamplingHint(Observer):
     def __init__(self, experiment: Experiment) -> None:
         run = experiment.run
         is_other_task = bool(run.eval_env_args) or "evaluation" in experiment.recipe.source.asks_for
+        is_other_task |= run.opponent != run.eval_opponent
         self._is_silent, self._budget = run.eval_stochastic or is_other_task, run.steps
         self._history: list[Report] = []
         self._in_a_row = 0

@@ -1,10 +1,12 @@
 """A checked description of a run or a fit, and the files that follow from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from covey.actors.envs.adapters.masks import INFO
 from covey.actors.envs.adapters.wrappers import refer_to_wrapper
+from covey.actors.envs.agents.roster import RANDOM, SELF
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.source import EnvSource
@@ -12,6 +14,7 @@ from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import stored_prefill
 from covey.cluster.planning.merging import run_values
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.seating import against_opponent
 from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.storage import lasting_name
 from covey.common.metrics import Metric
@@ -21,7 +24,10 @@ from covey.learners.algorithm import Algorithm
 from covey.learners.policy_file import FORMAT, Description, PolicyFile
 from covey.learners.registry import algorithm_name, stored_settings
 
-_PLAYING = ("wrappers", "action_mask_from", "eval_env_args", "eval_stochastic", "eval_envs", "info_metrics")
+_PLAYING = (
+    *("wrappers", "action_mask_from", "eval_env_args", "eval_stochastic", "eval_envs", "info_metrics"),
+    *("train_agents", "agent_id", "eval_opponent"),
+)
 """The settings that a policy file keeps, so that `covey eval` and `covey record` play as the run did."""
 
 
@@ -36,6 +42,10 @@ class Plan(Protocol):
 
     @property
     def spaces(self) -> Spaces: ...
+
+    @property
+    def agents(self) -> Sequence[str]:
+        """Their names, if the env has several."""
 
     def stored(self) -> dict[str, Any]:
         """The resolved settings as plain values: the content of `config.toml`."""
@@ -52,6 +62,13 @@ class Experiment:
     sources: Sources = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     """About the env, for when the log is open."""
+    opponent: PolicyFile | None = None
+    eval_opponent: PolicyFile | None = None
+    """Those that the settings of these names name by a path."""
+
+    @property
+    def agents(self) -> Sequence[str]:
+        return self.recipe.roster.names if self.recipe.roster else ()
 
     @property
     def spaces(self) -> Spaces:
@@ -61,7 +78,10 @@ class Experiment:
     def evaluation_recipe(self) -> EnvRecipe:
         source = self.recipe.source.with_args(self.run.eval_env_args)
         source = replace(source, evaluation=True, first_env_index=self.run.total_envs)
-        return replace(self.recipe, source=source)
+        roster = self.recipe.roster
+        if roster and self.run.eval_opponent:
+            roster = against_opponent(roster)
+        return replace(self.recipe, source=source, roster=roster)
 
     def stored(self) -> dict[str, Any]:
         names = {"algorithm": algorithm_name(type(self.algorithm)), "env": self.recipe.source.reference}
@@ -78,9 +98,15 @@ def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
     values.pop("dir", None)  # A run can be moved, and a URI can hold a password.
     if "init_from" in values:
         values["init_from"] = lasting_name(values["init_from"])
+    values |= {name: path for name, path in _stored_opponents(run).items() if name in values}
     if "prefill" in values:
         values["prefill"] = stored_prefill(values["prefill"])
     return plain(values)
+
+
+def _stored_opponents(run: RunConfig) -> dict[str, str]:
+    named = {"opponent": run.opponent, "eval_opponent": run.eval_opponent}
+    return {name: lasting_name(path) for name, path in named.items() if path and path not in (RANDOM, SELF)}
 
 
 def _stored_env_settings(run: RunConfig) -> dict[str, Any]:
@@ -93,7 +119,7 @@ def _stored_env_settings(run: RunConfig) -> dict[str, Any]:
 
 def policy_file(plan: Plan, weights: Columns, steps: int) -> PolicyFile:
     stored, run = plan.stored(), plan.run
-    playing = plain(dict(run) | _stored_env_settings(run))
+    playing = plain(dict(run) | _stored_env_settings(run) | _stored_opponents(run))
     description = Description(
         format=FORMAT,
         settings=stored_settings(plan.algorithm),
@@ -101,6 +127,7 @@ def policy_file(plan: Plan, weights: Columns, steps: int) -> PolicyFile:
         steps=steps,
         **{key: stored[key] for key in ("algorithm", "env", "env_args", "action_mask")},
         **{key: playing[key] for key in _PLAYING},
+        agents=list(plan.agents),
         spare_env_index=run.total_envs + run.eval_envs,
     )
     return PolicyFile(description, weights)

@@ -1,12 +1,13 @@
 """From the user's settings and data to a checked description of a fit, before anything is written."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gymnasium import Space
 
+from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.probe import probe
 from covey.actors.spaces import Spaces
@@ -14,6 +15,7 @@ from covey.cluster.planning.data_setting import stored_path
 from covey.cluster.planning.experiment import source_of, stored_run_settings
 from covey.cluster.planning.merging import build, require_applicable, run_values
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.seating import require_several_agents, seating_of, with_mask_origin
 from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.foreign_names import translate
@@ -36,11 +38,13 @@ RUN_SETTINGS = (
         "action_mask_from",
         "frame_stack",
         "clip_rewards",
+        "train_agents",
+        "agent_id",
     ),
     *("device", "deterministic", "learner_threads", "log_file", "tensorboard", "track", "progress"),
 )
 """Those that a fit has a use for."""
-_NEED_AN_ENV = ("env_args", "wrappers", "action_mask_from")
+_NEED_AN_ENV = ("env_args", "wrappers", "action_mask_from", "train_agents", "agent_id")
 USAGE = "Name an algorithm and the data, as in `covey fit ppo episodes.parquet`."
 NO_ENV = "<not saved: it was fitted without one>"
 
@@ -54,6 +58,7 @@ class FitPlan:
     data: Data
     env: str
     env_args: dict[str, Any]
+    agents: Sequence[str] = ()
 
     @property
     def spaces(self) -> Spaces:
@@ -119,11 +124,17 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     algorithm.network_factory()
     require_no_memory(algorithm, "fit")
 
-    spaces, reference, env_args, is_atari = _task(data, env, pair, run)
+    spaces, reference, env_args, is_atari, roster = _task(data, env, pair, run)
+    agents: Sequence[str] = roster.names if roster else ()
+    run = with_mask_origin(run, roster) if roster else run
     if env is None and not pair:  # The policy is for the recording's env, as that was wrapped.
         recording = recordings_in(data)[0]
         origin = recording.action_mask_from if spaces.masked else None
         run = run.replace(wrappers=recording.wrappers, **({"action_mask_from": origin} if origin else {}))
+        agents, run = (
+            recording.agents,
+            run.replace(train_agents=recording.train_agents, agent_id=recording.agent_id),
+        )
     clip_rewards = is_atari if run.clip_rewards is None else run.clip_rewards
     run = run.replace(
         frame_stack=spaces.frame_stack, clip_rewards=clip_rewards, learner_threads=run.learner_threads or 1
@@ -132,7 +143,9 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     # Once to refuse the spaces before the data is read, and again when its length is known.
     dataset = Dataset(data, spaces, algorithm.fit(spaces, 1), clip_rewards)
     algorithm = algorithm.fit(spaces, dataset.steps)
-    return FitPlan(algorithm, own.sized(algorithm, dataset.steps), run, dataset, data, reference, env_args)
+    return FitPlan(
+        algorithm, own.sized(algorithm, dataset.steps), run, dataset, data, reference, env_args, agents
+    )
 
 
 def _without_findings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,21 +164,25 @@ def _without_findings(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _task(data: Data, env: Any, pair: list[Any], run: RunConfig) -> tuple[Spaces, str, dict[str, Any], bool]:
-    """The spaces, the env that the policy is for with its arguments, and whether that is Atari."""
+def _task(
+    data: Data, env: Any, pair: list[Any], run: RunConfig
+) -> tuple[Spaces, str, dict[str, Any], bool, Roster | None]:
+    """The spaces, the policy's env with its arguments, whether that is Atari, and its agents."""
     if pair and (env is not None or len(pair) != 2 or not all(isinstance(space, Space) for space in pair)):
         raise ConfigError("Give either env, or both observation_space and action_space as Gymnasium spaces.")
     columns = column_names(data)
     if env is not None:
         source = source_of(env, run)
-        spaces = probe(source, action_mask=run.action_mask, frame_stack=run.frame_stack).spaces
-        return spaces, source.reference, store_arguments(run.env_args), source.is_atari
+        found = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run))
+        if found.roster is None:
+            require_several_agents(run, source.name)
+        return found.spaces, source.reference, store_arguments(run.env_args), source.is_atari, found.roster
     for name in _NEED_AN_ENV:
         if getattr(run, name) != RunConfig.model_fields[name].default:
             raise ConfigError(f"{name} has no effect without env. Name the env too, or leave it out.")
     masked = run.action_mask and schema.MASKS in columns
     if pair:
-        return Spaces(pair[0], pair[1], masked, run.frame_stack or 1), NO_ENV, {}, False
+        return Spaces(pair[0], pair[1], masked, run.frame_stack or 1), NO_ENV, {}, False, None
     if not (recordings := recordings_in(data)):
         raise ConfigError(
             f"There is no record of the spaces in {describe(data)}. Name an env that has them with --env, "
@@ -183,4 +200,4 @@ def _task(data: Data, env: Any, pair: list[Any], run: RunConfig) -> tuple[Spaces
     spaces = Spaces(
         spaces.observation_space, spaces.action_space, masked, run.frame_stack or spaces.frame_stack
     )
-    return spaces, first.env, first.env_args, first.is_atari
+    return spaces, first.env, first.env_args, first.is_atari, None

@@ -87,10 +87,12 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
         if name in source.settings
     }
     kept |= {"algorithm": kind, "action_mask": source.action_mask}
-    shaping = {"wrappers": source.wrappers, "action_mask_from": source.action_mask_from}
+    shaping: dict[str, Any] = {"wrappers": source.wrappers, "action_mask_from": source.action_mask_from}
+    shaping |= {"agent_id": True} if source.agent_id else {}
     kept |= {name: value for name, value in shaping.items() if name not in kind.model_fields}
     if "env" not in given or references.is_named_by(given["env"], source.env):
         kept |= {"env": source.env, "env_args": source.env_args}
+        kept |= {"train_agents": source.train_agents} if source.train_agents else {}
     return kept
 
 

@@ -53,7 +53,7 @@ def find_preset(choice: str, algorithm: str, source: EnvSource) -> Preset:
 
 def _id_of(source: EnvSource) -> str | None:
     if callable(source.maker):
-        return None
+        return source.name if "/" in source.name else source.reference  # PettingZoo's ids have a namespace.
     return "Atari" if source.is_atari else source.name
 
 

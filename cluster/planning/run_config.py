@@ -1,5 +1,6 @@
 """The settings of a run, whatever its algorithm."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -49,6 +50,19 @@ def _tracker(value: Any) -> str:
     return name
 
 
+def _names(value: Any) -> Any:
+    listed = [value] if isinstance(value, str | int) else value
+    return [str(name) for name in listed] if isinstance(listed, list | tuple) else value
+
+
+def _opponent(value: Any) -> Any:
+    word = str(value).strip().lower()
+    return (
+        word if word in ("random", "self") else os.fspath(value) if isinstance(value, os.PathLike) else value
+    )
+
+
+Opponent = Annotated[str, BeforeValidator(_opponent), Field(min_length=1)]
 Wrappers = Annotated[tuple[Annotated[Any, BeforeValidator(_wrapper)], ...], BeforeValidator(_listed)]
 
 
@@ -88,10 +102,24 @@ class RunConfig(Settings):
     clip_rewards: bool | None = None
     """Learn from rewards clipped to [-1, 1]. Reported returns stay the env's own. Default: for Atari."""
 
+    train_agents: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_names)] = ()
+    """In a PettingZoo env, the agents that learn, by name or prefix. Default: all."""
+    opponent: Opponent | None = None
+    """Who plays the other agents: random, self, or a run or policy file. Default: self in a turn-based env
+    without train_agents, and else random."""
+    agent_id: bool = False
+    """Tell the policy which agent it plays."""
+    self_play_pool: Annotated[Count, Field(ge=0, le=1_000)] | None = None
+    """The most earlier policies that self-play keeps. Default: 10."""
+    self_play_every: Positive | None = None
+    """Steps between two policies that join the pool. Default: a fiftieth of the budget."""
+    self_play_newest: Annotated[Real, Field(ge=0, le=1)] | None = None
+    """The share of games against the newest policy, and not one from the pool. Default: 0.5."""
+
     actors: Annotated[Count, Field(ge=1, le=1_024)] = 1
     """Processes that step envs."""
     envs_per_actor: Annotated[Count, Field(ge=1, le=16_384)] = 8
-    """Envs that an actor steps as one batch."""
+    """Envs that an actor steps as one batch. Each learning agent of a parallel env counts as one."""
     rollout_steps: Annotated[Count, Field(ge=1, le=100_000)] = 64
     """Steps of each env in one round."""
     shards: Annotated[Count, Field(ge=1, le=256)] | None = None
@@ -138,7 +166,9 @@ class RunConfig(Settings):
     """Steps between evaluations; 0 for none. Default: a tenth of the budget, within 5k and 250k;
     with stop_at_return, a fifth of that."""
     eval_episodes: Annotated[Count, Field(ge=1, le=10_000)] = 10
-    """Episodes in one evaluation."""
+    """Episodes in one evaluation. Against an opponent, the default is 100."""
+    eval_opponent: Opponent | None = None
+    """Who plays the other agents in an evaluation: as for opponent. Default: random."""
     eval_stochastic: bool = False
     """Evaluate with sampled actions, in place of greedy ones. DQN acts at random 5% of the time."""
     eval_env_args: dict[str, Any] = Field(default={})
@@ -200,6 +230,9 @@ class RunConfig(Settings):
             unused |= dict.fromkeys(evaluating, "with eval_every = 0")
         if not self.action_mask:
             unused["action_mask_from"] = "with action_mask off"
+        if self.opponent not in (None, "self"):
+            of_self_play = ("self_play_pool", "self_play_every", "self_play_newest")
+            unused |= dict.fromkeys(of_self_play, "unless the opponent is 'self'")
         if self.keep_best == "off":
             unused["keep_metric"] = "with keep_best = 'off'"
         return unused

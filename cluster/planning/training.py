@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from covey.actors.diagnosis import require_stacked
@@ -21,6 +22,7 @@ from covey.cluster.planning.merging import (
 )
 from covey.cluster.planning.presets import Preset, find_preset
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.seating import find_opponent, require_several_agents, seated, seating_of
 from covey.cluster.planning.sources import sources_of
 from covey.cluster.rundir.reading import find_policy
 from covey.common import references
@@ -30,6 +32,7 @@ from covey.common.settings import require_known
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm, adapted, compiles_unasked
 from covey.learners.memory import MemorySettings, cell_factory, cell_of, require_no_memory
+from covey.learners.policy_file import weights_sha256
 from covey.learners.registry import algorithm_name, find_algorithm, stored_settings
 
 
@@ -56,7 +59,12 @@ def plan(
     cell_factory(algorithm)
 
     with explaining_exits():
-        found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack)
+        seating = seating_of(run, algorithm.needs_state())
+        found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack, seating)
+    if roster := found.roster:
+        run = seated(run, roster, is_size_given="envs_per_actor" in settings)
+    else:
+        require_several_agents(run, source.name)
     if found.vector_size not in (None, run.envs_per_actor) and "envs_per_actor" in settings:
         raise ConfigError(
             f"{source.name} makes a vector of {found.vector_size} envs, but envs_per_actor is "
@@ -67,7 +75,7 @@ def plan(
     algorithm, spaces = adapted(algorithm, found.spaces)
     algorithm = algorithm.fit(spaces, run.anneal_steps or run.steps)
     _require_consistent(run, algorithm)
-    recipe = EnvRecipe(source, spaces, run.native_envs, run.action_mask)
+    recipe = EnvRecipe(source, spaces, run.native_envs, run.action_mask, roster)
     # A replay checks each frame as it stores it.
     if spaces.frame_stack > 1 and "frame_stack" in given and not resumed and algorithm.replay() is None:
         require_stacked(recipe)
@@ -75,7 +83,18 @@ def plan(
     warnings = (*found.warnings, *preset.warnings)
     experiment = Experiment(algorithm, run, recipe, measured, sources_of(source, algorithm), warnings)
     _require_fit_for_evaluation(experiment)
-    return experiment
+    return _with_opponents(experiment) if roster else experiment
+
+
+def _with_opponents(experiment: Experiment) -> Experiment:
+    run, training, evaluation = experiment.run, experiment.recipe.roster, experiment.evaluation_recipe.roster
+    assert training and evaluation
+    opponent = find_opponent(run.opponent, training)
+    # A run that is named may since have trained on, which a resume then notices.
+    digests = {weights_sha256(opponent.weights): "its weights"} if opponent else {}
+    sources = experiment.sources | ({"opponent": digests} if digests else {})
+    eval_opponent = find_opponent(run.eval_opponent, evaluation)
+    return replace(experiment, sources=sources, opponent=opponent, eval_opponent=eval_opponent)
 
 
 def _require_fit_for_evaluation(experiment: Experiment) -> None:
@@ -83,7 +102,7 @@ def _require_fit_for_evaluation(experiment: Experiment) -> None:
     if not run.eval_env_args and not (run.eval_every and "evaluation" in source.asks_for):
         return
     with explaining_exits():
-        spaces = probe(source, 1, run.action_mask, run.frame_stack).spaces
+        spaces = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run)).spaces
     ours, theirs = experiment.spaces.to_json(), spaces.to_json()
     for name in ("observation_space", "action_space", "masked"):
         if ours[name] != theirs[name]:

@@ -12,7 +12,7 @@ from covey.common import references
 from covey.common.errors import ConfigError
 
 PATHS = "paths.json"
-_LOCATIONS = ("init_from", "prefill")
+_LOCATIONS = ("init_from", "prefill", "opponent", "eval_opponent")
 
 
 def remember_paths(storage: Storage, config: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate, Evaluations
 from covey.cluster.schedules.feeds import Feed, LearnerInput, RolloutFeed
 from covey.cluster.schedules.pending import Pending
+from covey.cluster.schedules.pool import SelfPlay
 from covey.cluster.schedules.replay_feed import ReplayFeed
 from covey.cluster.schedules.schedule import InFlight, RoundResult
 from covey.cluster.workers.building import build_actor, build_evaluator
@@ -44,6 +45,7 @@ class Asynchronous:
             if fleet.shards
             else RolloutFeed(experiment.run, counters, self._tally)
         )
+        self._self_play = SelfPlay(experiment.run, fleet, counters.pool)
         self._idle = collections.deque(actor.index for actor in fleet.actors)
         self._moments: list[dict[str, Moments]] = []
         self._batches = self._rollouts = 0
@@ -63,6 +65,7 @@ class Asynchronous:
             self._pending.advance()
             self._hand_out_work()
         self.counters.rounds += 1
+        self._self_play.offer(self.counters.steps, self._weights)
         return [self._settled()]
 
     def settle(self) -> list[RoundResult]:
@@ -101,10 +104,13 @@ class Asynchronous:
         deliver, version = self._feed.prepare(actor), self._version
         progress = self.counters.progress(self._experiment.run)
         method = "act_and_add" if self._fleet.shards else "act"
-        order = self._fleet.order(actor, method, progress, self._weights, payloads=1)
+        drawn = self._self_play.draw(self.counters.rounds, actor.index)
+        earlier = self._self_play.arguments(drawn)
+        order = self._fleet.order(actor, method, progress, self._weights, *earlier, payloads=1)
 
         def acted(report: ActorReport) -> None:
             self.counters.count(report, self._tally)
+            self._self_play.rate(drawn, report, self._tally)
             if report.moments:
                 self._moments.append(report.moments)
             deliver(report, order.payloads[0], version)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from covey.cluster.planning.commands import Command
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.manifest import Manifest
+from covey.cluster.schedules.pool import Pool
 from covey.cluster.workers.reports import ActorReport
 from covey.common.metrics import Tally, add_to
 from covey.learners.algorithm import Progress
@@ -32,6 +33,7 @@ class Counters:
     """Why the run is no longer the one that its settings and seed describe."""
     commands: list[Command] = field(default_factory=list)
     """What the user's loop has done to the envs and the settings so far."""
+    pool: Pool = field(default_factory=Pool)
 
     @classmethod
     def of(cls, saved: Manifest | None) -> "Counters":

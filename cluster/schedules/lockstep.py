@@ -14,6 +14,7 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate, Evaluations
+from covey.cluster.schedules.pool import Earlier, SelfPlay
 from covey.cluster.schedules.schedule import InFlight, RoundResult
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.reports import ActorReport, EvaluatorReport, LearnerReport
@@ -41,6 +42,7 @@ class Lockstep:
         self._run, self._replay, self._fleet = experiment.run, experiment.algorithm.replay(), fleet
         self.counters = counters
         self.evaluations: Evaluations = _LaggedEvaluations(experiment, fleet)
+        self._self_play = SelfPlay(self._run, fleet, counters.pool)
         # The payloads of the last lag+1 rounds, oldest first.
         lag = self._run.lag
         self._weights = collections.deque([*in_flight.weights[:1]] * lag + [*in_flight.weights], lag + 1)
@@ -59,14 +61,17 @@ class Lockstep:
         """Collect a round and order its updates. Afterwards every worker's queue ends at the same round."""
         fleet, counters = self._fleet, self.counters
         progress = counters.progress(self._run)
-        acting = [self._act(actor, progress) for actor in fleet.actors]
+        drawn = [self._self_play.draw(counters.rounds, actor.index) for actor in fleet.actors]
+        acting = [self._act(actor, progress, drawn[actor.index]) for actor in fleet.actors]
         # The actors wait for these rounds anyway. Read first, a failure is blamed on the right worker.
         settled = self.settle(leave=self._run.lag)
         reports: list[ActorReport] = fleet.read_all(acting)
 
         tally: Tally = {"charts/policy_lag": (min(counters.rounds, self._run.lag), 1)}
-        for report in reports:
+        for report, earlier in zip(reports, drawn, strict=True):
             counters.count(report, tally)
+            self._self_play.rate(earlier, report, tally)
+        self._self_play.offer(counters.steps, self._weights[0])
         sampling, data = (
             self._sample(reports, tally) if self._replay else ([], [order.payloads[0] for order in acting])
         )
@@ -81,11 +86,13 @@ class Lockstep:
         counters.rounds += 1
         return settled
 
-    def _act(self, actor: Member, progress: Progress) -> Order:
-        fleet, weights = self._fleet, self._weights[0]
+    def _act(self, actor: Member, progress: Progress, drawn: Earlier | None) -> Order:
+        fleet, weights, earlier = self._fleet, self._weights[0], self._self_play.arguments(drawn)
         if self._replay:
-            return fleet.order(actor, "act_and_stage", progress, weights, self.counters.rounds, payloads=1)
-        return fleet.order(actor, "act", progress, weights, payloads=1)
+            return fleet.order(
+                actor, "act_and_stage", progress, weights, self.counters.rounds, *earlier, payloads=1
+            )
+        return fleet.order(actor, "act", progress, weights, *earlier, payloads=1)
 
     def _sample(self, reports: Sequence[ActorReport], tally: Tally) -> tuple[list[Order], list[Any]]:
         assert self._replay is not None

@@ -15,7 +15,7 @@ IMMATERIAL = frozenset(
 )
 """Where and how a run is carried out and watched. They change neither what it learns nor how it is judged."""
 
-_OF_THE_TASK = ("env_", "eval_", "wrappers")
+_OF_THE_TASK = ("env_", "eval_", "wrappers", "train_agents")
 """How the names of the settings begin that make the same env another task."""
 
 

@@ -19,6 +19,7 @@ from covey.cluster.workers.platform import describe_platform
 from covey.cluster.workers.process import exempt_imports_from_collection
 from covey.cluster.workers.reports import ActorReport
 from covey.cluster.workers.runtime import Handle, WorkerLost
+from covey.cluster.workers.seats import OtherSeats, with_outcomes
 from covey.cluster.workers.states import ActorState
 from covey.common.digests import digest_of
 from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
@@ -48,7 +49,11 @@ class ActorWorker:
         self._globals = Globals(derive_seed(seed, "actor", index), run.actor_threads)
         with self._globals.active():
             watch = self._gauges.watch if self._gauges.metrics else None
-            self._envs = EnvBatch(experiment.recipe, run.envs_per_actor, seed, f"actor {index}", first, watch)
+            self._seats = OtherSeats(experiment) if experiment.recipe.roster else None
+            others = self._seats.lineup if self._seats else None
+            self._envs = EnvBatch(
+                experiment.recipe, run.envs_per_actor, seed, f"actor {index}", first, watch, others=others
+            )
             self._policy = self._algorithm.policy(experiment.spaces).eval()
             self._player = Player(self._policy, same_bits=not run.compile)
             self.rewire(shards, start_round)
@@ -93,29 +98,37 @@ class ActorWorker:
     def platform(self) -> dict[str, str]:
         return describe_platform()
 
-    def act(self, progress: Progress, weights: Columns) -> tuple[ActorReport, Any]:
-        """One rollout, whose items are the payload."""
-        return self._collect(progress, weights)
+    def act(
+        self, progress: Progress, weights: Columns, earlier: Columns | None = None
+    ) -> tuple[ActorReport, Any]:
+        """One rollout, whose items are the payload. `earlier` is self-play's draw from its pool."""
+        return self._collect(progress, weights, earlier)
 
-    def act_and_stage(self, progress: Progress, weights: Columns, round_: int) -> tuple[ActorReport, None]:
+    def act_and_stage(
+        self, progress: Progress, weights: Columns, round_: int, earlier: Columns | None = None
+    ) -> tuple[ActorReport, None]:
         """One rollout, whose items wait in their shards until the round is committed."""
-        report, push = self._collect(progress, weights)
+        report, push = self._collect(progress, weights, earlier)
         inserts, lost = self._push(push, "stage", round_, self._index)
         for error in lost.values():
             raise error
         return dataclasses.replace(report, inserts=inserts), None
 
-    def act_and_add(self, progress: Progress, weights: Columns) -> tuple[ActorReport, None]:
+    def act_and_add(
+        self, progress: Progress, weights: Columns, earlier: Columns | None = None
+    ) -> tuple[ActorReport, None]:
         """One rollout, whose items enter their shards at once, with the actor's own priorities."""
         replay = self._algorithm.replay()
         assert replay is not None
-        report, push = self._collect(progress, weights, appraise=replay.priority_exponent is not None)
+        report, push = self._collect(
+            progress, weights, earlier, appraise=replay.priority_exponent is not None
+        )
         inserts, lost = self._push(push, "add", self._index)
         unreachable = {shard: str(error) for shard, error in lost.items()}
         return dataclasses.replace(report, inserts=inserts, unreachable=unreachable), None
 
     def _collect(
-        self, progress: Progress, weights: Columns, appraise: bool = False
+        self, progress: Progress, weights: Columns, earlier: Columns | None, appraise: bool = False
     ) -> tuple[ActorReport, Any]:
         run = self._run
         steps = progress.steps + run.total_envs * np.arange(run.rollout_steps)[:, None]
@@ -124,6 +137,8 @@ class ActorWorker:
         with self._globals.active():
             self._player.set_weights(weights)
             self._player.source = self._algorithm.noise(self._noise, self._env_indices)
+            if self._seats:
+                self._seats.fill(self._policy, earlier, epsilon)
             rollout = collect(self._envs, self._player, epsilon)
             if run.clip_rewards:
                 rollout = rollout.with_clipped_rewards()
@@ -143,7 +158,7 @@ class ActorWorker:
             tally["charts/epsilon"] = (float(epsilon.mean()), 1)
         moments, digest = self._moments(rollout), _digest(rollout)
         report = ActorReport(rollout.steps, len(finished), crashes, {}, moments, tally, {}, digest, reasons)
-        return report, items
+        return (with_outcomes(report, self._envs.games) if self._envs.games else report), items
 
     def _push(self, push: Push, *request: Any) -> tuple[dict[int, int], dict[int, WorkerLost]]:
         """Returns how many items went to each shard, and the shards that did not take them."""

@@ -20,6 +20,8 @@ class ActorReport:
     digest: str = ""
     """Of the rollout."""
     inexact_because: tuple[str, ...] = ()
+    against_earlier: tuple[float, int] = (0.0, 0)
+    """In self-play, the total score and the number of the games that ended against a policy of the pool."""
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,8 @@ class Parser(argparse.ArgumentParser):
             elif typing.get_origin(field.annotation) is Literal:
                 options = {"metavar": "|".join(map(str, typing.get_args(field.annotation)))}
             elif typing.get_origin(field.annotation) in (tuple, list):
-                options = {"nargs": "*", "metavar": "NAME=AMOUNT" if name.endswith("resources") else "N"}
+                items = {"resources": "NAME=AMOUNT", "agents": "NAME"}
+                options = {"nargs": "*", "metavar": items.get(name.rpartition("_")[2], "N")}
             group.add_argument(
                 flag_of(name),
                 dest=name,

@@ -7,13 +7,16 @@ from typing import Any
 
 from covey import api
 from covey.actors.diagnosis import network_inputs
+from covey.actors.envs.agents.roster import Roster, Seating, UnlikeAgents
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.check import check_env
-from covey.actors.envs.probe import probe
+from covey.actors.envs.probe import Probe, probe
+from covey.actors.envs.source import EnvSource
 from covey.cli.flags import Parser
 from covey.cluster.observers.display import duration, number, short_count
 from covey.cluster.planning.experiment import source_of
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.seating import require_several_agents, seating_of, with_mask_origin
 from covey.cluster.rundir.reading import how_to_go_on, open_run, read_run_config
 from covey.cluster.rundir.storage import open_storage
 from covey.cluster.studies.tables import table
@@ -21,7 +24,7 @@ from covey.common.errors import ConfigError
 from covey.common.locations import split_query
 from covey.learners.registry import BUILT_IN
 
-_ENV_SETTINGS = {"env_args", "wrappers", "action_mask", "action_mask_from"}
+_ENV_SETTINGS = {"env_args", "wrappers", "action_mask", "action_mask_from", "train_agents"}
 _MASKS = {"info": "info['action_mask']", "observation": "observation.action_mask", "method": "action_masks()"}
 
 
@@ -101,6 +104,28 @@ def run_status(arguments: Sequence[str]) -> int:
     return 0
 
 
+def _probe_first_kind(source: EnvSource, run: RunConfig) -> tuple[Probe, list[str]]:
+    """Where unlike agents would stop a run, those like the first are tried, with a warning."""
+    try:
+        return probe(source, action_mask=run.action_mask, seating=seating_of(run)), []
+    except UnlikeAgents as refusal:
+        return probe(source, action_mask=run.action_mask, seating=Seating(refusal.alike)), [str(refusal)]
+
+
+def _about_agents(roster: Roster) -> dict[str, str | None]:
+    kinds: dict[str, list[str]] = {}
+    for seat, name in enumerate(roster.names):
+        observed, actions = roster.spaces_of(seat)
+        kinds.setdefault(f"observes {observed}, acts in {actions}", []).append(name)
+    learners = ", ".join(roster.names[seat] for seat in roster.learners)
+    return {
+        "played": "in turns" if roster.is_turn_based else "in parallel",
+        "agents": "\n".join(f"{', '.join(names)}: {spaces}" for spaces, names in kinds.items()),
+        "learning": f"{learners}, one at a time" if roster.team_size < len(roster.learners) else learners,
+        "opponent": roster.default_opponent,
+    }
+
+
 def run_check(arguments: Sequence[str]) -> int:
     parser = Parser("check", "Try an env with random actions. The exit status is 1 if it would stop a run.")
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id, module:Class or file.py:Class")
@@ -109,8 +134,13 @@ def run_check(arguments: Sequence[str]) -> int:
     env = given.pop("env")
     run = RunConfig(**given)
     source, use_mask = source_of(env, run), run.action_mask
-    found = probe(source, action_mask=use_mask)
-    spaces, findings = found.spaces, check_env(EnvRecipe(source, found.spaces, use_mask=use_mask))
+    found, unlike = _probe_first_kind(source, run)
+    spaces, roster = found.spaces, found.roster
+    if roster is None:
+        require_several_agents(run, source.name)
+    origin = (with_mask_origin(run, roster) if roster else run).action_mask_from
+    findings = check_env(EnvRecipe(source, spaces, use_mask=use_mask, roster=roster))
+    findings.warnings += unlike
     findings.warnings += found.warnings
     findings.warnings += [
         f"Covey leaves the parameter '{name}' alone, since it has a default. Without one, it is filled in."
@@ -131,6 +161,7 @@ def run_check(arguments: Sequence[str]) -> int:
             "env": source.name,
             "wrappers": ", ".join(run.wrappers) or None,
             "is given": ", ".join(source.asks_for) or None,
+            **(_about_agents(roster) if roster else {}),
             "observations": spaces.observation_space,
             "images": ", ".join(
                 f"{name} (channels, height, width: {part.encoded_shape})"
@@ -141,9 +172,7 @@ def run_check(arguments: Sequence[str]) -> int:
             "network gets": "\n".join(network_inputs(spaces)),
             "frame stack": spaces.frame_stack if spaces.frame_stack > 1 else None,
             "actions": spaces.action_space,
-            "action mask": f"yes, from {_MASKS.get(source.mask_from, source.mask_from)}"
-            if spaces.masked
-            else "no",
+            "action mask": f"yes, from {_MASKS.get(origin, origin)}" if spaces.masked else "no",
             "seed reproduces": answers[findings.is_reproducible],
             "resumes exactly": answers[findings.is_restorable],
             "steps per second": speed and round(speed),

@@ -39,6 +39,11 @@ def _playing_parser(command: str, description: str, episodes: int) -> Parser:
         "--max-steps", metavar="N", help="the step at which an episode is cut short; default: 30000"
     )
     parser.add_argument("--env", help="default: the run's")
+    parser.add_argument(
+        "--opponent",
+        metavar="random|self|RUN",
+        help="in a PettingZoo env, who plays the other agents; default: as in the run's evaluations",
+    )
     parser.add_env_args()
     parser.add_repeated("wrappers")
     return parser
@@ -84,7 +89,9 @@ def run_eval(arguments: Sequence[str]) -> int:
             tag: value if isinstance(value, str) or math.isfinite(value) else None
             for tag, value in result.metrics.items()
         }
-        print(json.dumps({key: getattr(result, key) for key in keys} | {"metrics": metrics}))
+        outcomes = {seat: own._asdict() for seat, own in result.outcomes.items()}
+        more = {"metrics": metrics, **({"outcomes": outcomes} if outcomes else {})}
+        print(json.dumps({key: getattr(result, key) for key in keys} | more))
         return 0
     described = policy._file.description
     is_sampled = given.get("stochastic", described.eval_stochastic)
@@ -92,6 +99,8 @@ def run_eval(arguments: Sequence[str]) -> int:
         f"Mean return {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
         f"{result.mean_length:,.1f} over {result.episodes} {'sampled ' if is_sampled else ''}episodes."
     )
+    for seat, (wins, draws, losses) in result.outcomes.items():
+        print(f"As {seat}: {wins} won, {draws} drawn, {losses} lost.")
     for tag, value in result.metrics.items():
         print(f"{tag.removeprefix('eval/')}: {value if isinstance(value, str) else format(value, '.4g')}")
     for key in given.get("info_metrics", described.info_metrics):
@@ -99,7 +108,7 @@ def run_eval(arguments: Sequence[str]) -> int:
             print(f"{key}: not in the last info of any episode")
     _tell_of_capped(result.capped)
     is_other_task = described.eval_env_args or given.keys() & {"env", "env_args", "wrappers", "max_steps"}
-    if not (is_sampled or is_other_task or split_query(run)[0].endswith(".safetensors")):
+    if not (is_sampled or is_other_task or result.outcomes or split_query(run)[0].endswith(".safetensors")):
         history = read_reports(open_run(run))
         if gap := sampling_gap(history, policy.steps, result.mean_return):
             print(f"{gap} Try --stochastic.")

@@ -135,13 +135,15 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
     if name != "train":
         return {}
     settings = training.with_config(training.peek(training.train_parser(), arguments))
-    source = str(settings.get("init_from", ""))
-    if source and _is_relative(source) and not os.path.isfile(source):
-        raise ConfigError(
-            f"{source} is no file here, and runs are not uploaded. Give init_from a policy file, "
-            "or name the run as the cluster sees it."
-        )
-    if source or (
+    for setting in ("init_from", "opponent", "eval_opponent"):
+        source = str(settings.get(setting, ""))
+        is_path = setting == "init_from" or source.lower() not in ("random", "self")
+        if source and is_path and _is_relative(source) and not os.path.isfile(source):
+            raise ConfigError(
+                f"{source} is no file here, and runs are not uploaded. Give {setting} a policy file, "
+                "or name the run as the cluster sees it."
+            )
+    if settings.get("init_from") or (
         settings.get("resume") and "algorithm" not in settings
     ):  # The other settings come from a saved run.
         return _each_checked(settings)

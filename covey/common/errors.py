@@ -22,6 +22,10 @@ class CheckpointError(ConfigError):
 class EnvError(CoveyError):
     """An environment gave a value that training cannot use."""
 
+    @classmethod
+    def in_env(cls, where: str, fault: Exception) -> "EnvError":
+        return cls(f"{where}: {fault}. Mend the env; `covey check` finds such faults in seconds.")
+
 
 class TrainingError(CoveyError):
     """A run that cannot go on."""

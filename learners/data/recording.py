@@ -8,8 +8,10 @@ from contextlib import closing
 import numpy as np
 
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.evaluation import Evaluation
+from covey.actors.envs.step import Step
+from covey.actors.evaluation import Evaluation, lineup_for
 from covey.actors.noise import NormalNoise
+from covey.actors.opponents import Contestant
 from covey.actors.player import Choice, Player
 from covey.actors.policies.policy import Policy
 from covey.actors.policies.q_policy import QPolicy
@@ -22,7 +24,15 @@ from covey.learners.data.schema import NEXT, rows_per_batch
 class Recorder:
     """With `epsilon` None it plays greedily. Otherwise the policy explores, DQN with that chance."""
 
-    def __init__(self, policy: Policy, recipe: EnvRecipe, seed: int, epsilon: float | None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        recipe: EnvRecipe,
+        seed: int,
+        epsilon: float | None,
+        opponent: Contestant | None = None,
+    ) -> None:
+        self._others = lineup_for(policy, recipe, opponent, epsilon)
         self._recipe, self._seed, self._epsilon = recipe, seed, epsilon
         source = None if epsilon is None else NormalNoise(derive_seed(seed, "record", "noise"))
         self._player = Player(policy, source, same_bits=True)  # A fit compares its log-probabilities.
@@ -37,7 +47,14 @@ class Recorder:
 
     def batches(self, episodes: int, max_steps: int) -> Generator[Columns, None, None]:
         # Of a vector env that insists on several, the first is recorded.
-        envs = EnvBatch(self._recipe, 1, derive_seed(self._seed, "record"), "the recording", tolerant=False)
+        envs = EnvBatch(
+            self._recipe,
+            1,
+            derive_seed(self._seed, "record"),
+            "the recording",
+            tolerant=False,
+            others=self._others,
+        )
         with closing(envs):
             envs.start()
             rows = (row for _ in range(episodes) for row in self._episode(envs, max_steps))
@@ -45,43 +62,63 @@ class Recorder:
                 yield stack(batch)
 
     def _episode(self, envs: EnvBatch, max_steps: int) -> Iterator[Columns]:
-        name, earned, length, is_over = np.array(f"{self._seed}-{len(self._returns)}"), 0.0, 0, False
-        while not is_over:
-            seen, memory = envs.inputs, self._player.memory
-            noise = self._player.draw_noise(np.full(envs.count, self._epsilon or 0.0))
-            choice, step = self._player.play(envs, noise)
-            if not step.valid[0]:  # An autoreset.
-                continue
-            is_capped = length + 1 == max_steps and not (step.terminated[0] or step.truncated[0])
-            row = {
-                **seen,
-                **{NEXT + part: column for part, column in step.finals.get(0, step.inputs).items()},
-                **self._log_prob(seen, memory, choice, is_greedy=not noise[0].any()),
-                "action": choice.action,
-                "reward": step.reward,
-                "terminated": step.terminated,
-                "truncated": step.truncated | is_capped,
-            }
-            yield take(row, 0) | {"episode": name, "step": np.array(length)}
-            earned, length = earned + float(step.reward[0]), length + 1
-            is_over = row["terminated"][0] or row["truncated"][0]
+        """The first column's rows come as they are played, and those of its teammates afterwards."""
+        team, name = self._recipe.team_size, f"{self._seed}-{len(self._returns)}"
+        earned, lengths, later = np.zeros(team), np.zeros(team, np.int64), list[Columns]()
+        for taken, (seen, memory, noise, choice, step) in enumerate(self._steps(envs), 1):
+            has_ended = (step.terminated | step.truncated)[:team]
+            is_over = bool(envs.games.outcomes) if envs.games else has_ended[0]
+            is_capped = taken == max_steps and not is_over
+            for column in np.flatnonzero(step.valid[:team]).tolist():
+                final = step.finals.get(column)
+                after = take(step.inputs, column) if final is None else take(final, 0)
+                flags = {
+                    "terminated": step.terminated,
+                    "truncated": step.truncated | (is_capped & ~step.terminated),
+                }
+                row = take(seen | flags | {"action": choice.action, "reward": step.reward}, column)
+                row |= {NEXT + part: value for part, value in after.items()}
+                row |= self._log_prob(seen, memory, choice, column, is_greedy=not noise[column].any())
+                row |= {
+                    "episode": np.array(f"{name}-{column}" if team > 1 else name),
+                    "step": np.array(lengths[column]),
+                }
+                earned[column], lengths[column] = earned[column] + step.reward[column], lengths[column] + 1
+                if column:
+                    later.append(row)
+                else:
+                    yield row
             if is_capped:
                 self._capped += 1
                 envs.start()
                 self._player.memory = None
-        self._returns.append(earned)
-        self._lengths.append(length)
+            if is_over or is_capped:
+                break
+        yield from sorted(later, key=lambda row: str(row["episode"]))
+        self._returns.append(float(earned[lengths > 0].mean()))
+        self._lengths.append(round(lengths[lengths > 0].mean()))
 
-    def _log_prob(self, inputs: Columns, memory: Array | None, choice: Choice, is_greedy: bool) -> Columns:
-        """The log-probability with which the recorded env's action was chosen, if it is known."""
+    def _steps(self, envs: EnvBatch) -> Iterator[tuple[Columns, Array | None, Array, Choice, Step]]:
+        if envs.games:
+            envs.games.outcomes.clear()
+        while True:  # Ends with the reader's episode.
+            seen, memory = envs.inputs, self._player.memory
+            noise = self._player.draw_noise(np.full(envs.count, self._epsilon or 0.0))
+            choice, step = self._player.play(envs, noise)
+            if step.valid[: self._recipe.team_size].any():  # Else it is an autoreset.
+                yield seen, memory, noise, choice, step
+
+    def _log_prob(
+        self, inputs: Columns, memory: Array | None, choice: Choice, row: int, is_greedy: bool
+    ) -> Columns:
+        """The log-probability with which that row's action was chosen, if it is known."""
         policy = self._player.policy
         if self._epsilon is None:  # A greedy Box action is a point, which has no density.
-            return {} if policy.spaces.actions.has_box else {"log_prob": np.zeros(1)}
+            return {} if policy.spaces.actions.has_box else {"log_prob": np.zeros(())}
         if not isinstance(policy, QPolicy):
-            return {
-                name: rows[0] for name, rows in self._player.extras([choice]).items() if name == "log_prob"
-            }
+            extras = self._player.extras([choice])
+            return {name: rows[0, row] for name, rows in extras.items() if name == "log_prob"}
         self._greedy.memory = memory
-        is_best = is_greedy or bool(choice.action[0] == self._greedy.act(inputs).action[0])
-        legal = int(inputs[MASK][0].sum()) if MASK in inputs else policy.noise_size
-        return {"log_prob": np.array([math.log(self._epsilon / legal + (1 - self._epsilon) * is_best)])}
+        is_best = is_greedy or bool(choice.action[row] == self._greedy.act(inputs).action[row])
+        legal = int(inputs[MASK][row].sum()) if MASK in inputs else policy.noise_size
+        return {"log_prob": np.array(math.log(self._epsilon / legal + (1 - self._epsilon) * is_best))}

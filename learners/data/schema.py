@@ -38,6 +38,9 @@ class Recording(Stored):
     """Whether learning clips the rewards by default. The recorded ones are never clipped."""
     wrappers: list[str] = Field(default=[])
     action_mask_from: str = "info"
+    agents: list[str] = Field(default=[])
+    train_agents: list[str] = Field(default=[])
+    agent_id: bool = False
 
     def to_metadata(self) -> dict[bytes, bytes]:
         return {METADATA_KEY: json.dumps(self.model_dump()).encode()}

@@ -1,5 +1,6 @@
 """PPO's updates: advantages from fresh values, then shuffled epochs against the behaviour policy."""
 
+import functools
 import logging
 import math
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from covey.common.state import Array, Columns, State
 from covey.learners.adders import Segment
 from covey.learners.algorithm import Learned, Progress
 from covey.learners.losses import clipped_surrogate
+from covey.learners.ppo.central import CentralValue
 from covey.learners.ppo.settings import PPO
 from covey.learners.returns import discounted_sums, vtrace
 from covey.learners.update.updater import Updater
@@ -34,10 +36,15 @@ def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: f
 
 
 class PPOLearner:
+    _central: CentralValue | None = None  # For a subclass with an __init__ of its own.
+
     def __init__(self, settings: PPO, updater: Updater, generator: np.random.Generator) -> None:
         self._settings, self._updater, self._generator = settings, updater, generator
         self._policy = cast(ActorCritic, updater.policy)
         self._has_warned = False
+        if settings.needs_state():
+            penalty = functools.partial(clipped_value_loss, clip=settings.value_clip)
+            self._central = CentralValue(settings, updater, penalty)
 
     def learn(self, data: Sequence[Segment], progress: Progress) -> Learned:
         settings, segment = self._settings, self._joined(Segment.join(data))
@@ -60,11 +67,16 @@ class PPOLearner:
                 "weights": np.array([weights for _, weights in shuffles]),
             },
         )
+        if self._central:
+            self._central.absorb(segment)
+            values = self._central.values(inputs)
         log_ratios = self._log_ratios(inputs, rows, plan["indices"][0]) if settings.vtrace else None
         estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan, log_ratios)
         rows |= estimates
         with self._updater.fixed_batch_norm(lambda: self._pass_over(inputs, rows, plan["indices"][-1])):
             self._run_epochs(inputs, rows, plan)
+        if self._central:
+            self._central.learn(plan["indices"].flatten(0, 1), plan["weights"].flatten(0, 1), inputs, rows)
         self._warn_of_spread()
         return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
 
@@ -141,7 +153,10 @@ class PPOLearner:
         settings, policy, valid = self._settings, self._policy, plan["valid_rows"]
         next_values = values.roll(-1, 0)
         if len(plan["truncated_rows"]):
-            after_cuts = in_batches(policy.value, bootstrap, policy.spaces)
+            central = self._central
+            after_cuts = (
+                central.values(bootstrap) if central else in_batches(policy.value, bootstrap, policy.spaces)
+            )
             next_values.view(-1).index_copy_(0, plan["truncated_rows"], after_cuts)
         if log_ratios is None:
             errors = plan["reward"] + settings.gamma * next_values.masked_fill(plan["terminated"], 0) - values

@@ -14,7 +14,7 @@ from covey.common.errors import ConfigError
 from covey.common.settings import Count, Real
 from covey.common.state import Array
 from covey.learners.adders import SegmentAdder
-from covey.learners.algorithm import FitSettings, Fraction, Learner
+from covey.learners.algorithm import FitSettings, Fraction, Learner, is_redeclared
 from covey.learners.memory import MemorySettings
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ UPDATES_TO_COMPILE = 20_000
 
 
 class PPOFitSettings(FitSettings):
-    online_only: ClassVar[tuple[str, ...]] = ("target_kl", "vtrace")
+    online_only: ClassVar[tuple[str, ...]] = ("target_kl", "vtrace", "central_value")
 
     clone_epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
     """Passes that clone the logged actions. Default: enough for 1,000 updates, from 2 to 200."""
@@ -47,6 +47,7 @@ class PPO(MemorySettings):
         *MemorySettings.fixed_settings,
         "sequence_length",
         "shared_tower",
+        "central_value",
     )
     initial_settings: ClassVar[tuple[str, ...]] = ("initial_std",)
     fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
@@ -78,6 +79,8 @@ class PPO(MemorySettings):
     """Skip a round's remaining epochs once an epoch's mean KL divergence is above this; 0 for never."""
     shared_tower: bool = False
     """One network for the policy and the value, in place of one each."""
+    central_value: bool = False
+    """In a PettingZoo env, take advantages from a critic that also sees the env's state(), as MAPPO does."""
     initial_std: Annotated[Real, Field(gt=0, le=100)] = 1.0
     """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds."""
 
@@ -86,7 +89,12 @@ class PPO(MemorySettings):
             raise ConfigError(
                 "initial_std has no effect unless the actions are a Box, or hold one. Leave it out."
             )
+        if self.needs_state() and not spaces.state_size:
+            raise ConfigError("central_value is for PettingZoo envs, which have a state(). Leave it out.")
         return self
+
+    def needs_state(self) -> bool:
+        return not is_redeclared(type(self), "central_value") and self.central_value
 
     def repays_compiling(self, steps: int) -> bool:
         return steps * self.epochs / self.minibatch_size >= UPDATES_TO_COMPILE

@@ -1,7 +1,6 @@
 """SAC's networks: a squashed Gaussian, and a critic of observation and action."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ class Critic(nn.Module):
 
     def __init__(self, architecture: Architecture, quantiles: int) -> None:
         super().__init__()
-        self.tower = replace(architecture, hidden=()).tower()
+        self.tower = architecture.features()
         width = self.tower.width + architecture.spaces.actions.size
         self.layers = architecture.layers(width)
         self.head = nn.Linear([width, *architecture.hidden][-1], max(1, quantiles))

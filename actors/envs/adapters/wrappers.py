@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
+from covey.actors.envs.agents.zoo import is_game
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
 
@@ -47,6 +48,11 @@ class NamedWrapper:
     def apply(self, env: Any) -> Any:
         if type(env) is SyncVectorEnv and self.single:
             return wrap_each(env, self.apply)
+        if is_game(env) and (self.vector is None or self.vector is not self.single):
+            raise ConfigError(
+                f"The wrapper {self.reference} is for Gymnasium envs, and this is a PettingZoo env. Name one "
+                "for PettingZoo, as module:Name or file.py:Name."
+            )
         wrap = self.vector if isinstance(env, VectorEnv) else self.single
         if wrap is None and self.single:
             raise ConfigError(
@@ -62,7 +68,7 @@ class NamedWrapper:
                 f"The wrapper {self.reference} cannot be applied: {error!r}. Wrappers apply in the order "
                 'given, and take arguments as in --wrapper "FrameStackObservation(stack_size=4)".'
             ) from error
-        if not isinstance(wrapped, gym.Env | VectorEnv):
+        if not (isinstance(wrapped, gym.Env | VectorEnv) or is_game(wrapped)):
             raise ConfigError(f"The wrapper {self.reference} gave a {type(wrapped).__name__}, not an env.")
         return wrapped
 

@@ -78,6 +78,7 @@ _DRAWING = {
     *("median_vert", "background_img"),
 }
 """Where Gymnasium's and MiniGrid's envs keep the canvas and the sprites that they load when first drawn."""
+_GAMES = ("pettingzoo.utils.env.AECEnv", "pettingzoo.utils.env.ParallelEnv")
 _DRAWERS = ("gymnasium.envs.", "gymnasium.wrappers.rendering.", "gymnasium.wrappers.vector.rend", "minigrid.")
 
 
@@ -125,7 +126,7 @@ def _classify(cls: type) -> Kind:
     names = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
     in_python = [base for base in cls.__mro__ if _is_in_python(base)]
     base = next(base for base in cls.__mro__ if not _is_in_python(base))
-    is_env = issubclass(cls, gym.Env | VectorEnv)
+    is_env = issubclass(cls, gym.Env | VectorEnv) or any(name in _GAMES for name in names)
     slots = {
         name: slot
         for owner in in_python

@@ -1,0 +1,1 @@
+"""PettingZoo envs, in which several agents play."""

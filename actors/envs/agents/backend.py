@@ -1,0 +1,397 @@
+"""PettingZoo envs as a batch in which each learning agent is a column.
+
+A step takes each column from one of its agent's turns to the next. The other seats are played in between,
+and the rewards on the way are summed. A column whose agent has left, or has yet to join, is not valid.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from covey.actors.envs.agents.games import BrokenRule, Game, Ledger, View
+from covey.actors.envs.agents.others import EARLIER, OPPONENT, TEAMMATE, Decision, Masks, Others
+from covey.actors.envs.agents.roster import STATE, Roster, with_id
+from covey.actors.envs.calls import repeat
+from covey.actors.envs.entropy import Entropy
+from covey.actors.envs.episodes import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
+from covey.actors.envs.restore.restoring import Restorer
+from covey.actors.envs.restore.saved import Saved
+from covey.actors.envs.step import OnCrash, Step, Watch
+from covey.actors.spaces import Spaces
+from covey.actors.spaces.composite import actions_of
+from covey.actors.spaces.observations import BadValue
+from covey.common.errors import EnvError
+from covey.common.state import Array, Columns, State
+
+MAX_MOVES_WITHOUT_TURN = 10_000
+MAX_MOVES_WITHOUT_SIDE = 1_000
+"""When the learning agents have all left, the game is played on for its outcome, but only so far."""
+
+
+class Outcome(NamedTuple):
+    """Of one game, for the learning side."""
+
+    game: int
+    seat: str
+    mean_return: float
+    mean_length: float
+    score: float | None
+    """1 for a win, 0.5 for a draw and 0 for a loss. None without an opponent."""
+    against_earlier: bool
+
+
+@dataclass
+class _Table:
+    """An env's current episode."""
+
+    game: Game
+    columns: dict[int, int]
+    """By learning seat."""
+    generator: np.random.Generator
+    """For the other seats. Each game has its own, so that none depends on the rest of the batch."""
+    opponent_role: str = OPPONENT
+    chosen: dict[int, Array] = field(default_factory=dict)
+    """By seat, the packed actions of the next move."""
+    log: dict[int, list[Array]] = field(default_factory=dict)
+    memories: dict[int, Array] = field(default_factory=dict)
+    acted: set[int] = field(default_factory=set)
+    """The learning seats whose transition is open."""
+    moves_without_side: int = 0
+    is_over: bool = False
+
+
+class AgentEnvs(SeededEnvs):
+    def __init__(
+        self,
+        make: Callable[[int], Any],
+        count: int,
+        spaces: Spaces,
+        seed: int,
+        first_index: int,
+        masks: Masks,
+        on_crash: OnCrash,
+        watch: Watch | None,
+        entropy: Entropy,
+        once: bool,
+        *,
+        roster: Roster,
+        others: Others,
+        locate: Callable[[int], str],
+    ) -> None:
+        """`count` and `first_index` are of envs, not of columns. `locate` names an env."""
+        self._roster, self._spaces, self._masks, self._others = roster, spaces, masks, others
+        super().__init__(make, count, seed, first_index, entropy)
+        self.count, self._locate = count * roster.team_size, locate
+        self._on_crash, self._watch, self._once = on_crash, watch, once
+        self._actions = [actions_of(space, 2) for space in roster.action_spaces]
+        self._tables = [self._new_table(index) for index in range(count)]
+        self._blank = spaces.blank(1)
+        """What a column without an agent shows."""
+        if spaces.state_size:
+            self._blank[STATE] = np.zeros((1, spaces.state_size), np.float32)
+        self.outcomes: list[Outcome] = []
+        """Of the games that have ended, for the reader to clear."""
+
+    def _seed_spaces(self, index: int, env: Any) -> None:
+        for seat, agent in enumerate(self._roster.agents):
+            for name in ("observation_space", "action_space"):
+                getattr(env, name)(agent).seed(self._derive(index, name, seat))
+
+    def _steps_taken(self, index: int) -> int:
+        return self._tables[index].game.ledger.moves
+
+    def _new_table(self, index: int) -> _Table:
+        roster, episode = self._roster, self._episode[index]
+        learning = roster.learning_in(self._first_index + index + episode)
+        generator = np.random.default_rng(self._derive(index, episode, "others"))
+        role = EARLIER if generator.random() < self._others.earlier_share else OPPONENT
+        columns = {seat: index * roster.team_size + place for place, seat in enumerate(learning)}
+        return _Table(Game(roster), columns, generator, role)
+
+    @property
+    def is_present(self) -> Array:
+        """Which columns have an agent that is to act."""
+        return np.array(
+            [seat in table.game.ledger.to_move for table in self._tables for seat in table.columns]
+        )
+
+    @property
+    def is_over(self) -> Array:
+        """By env, for those that play once."""
+        return np.array([table.is_over for table in self._tables])
+
+    def where(self, index: int) -> str:
+        return f"{self._locate(index)}, {self._tables[index].game.moment}"
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenRule as broken:
+            index = self._entropy.env if broken.game is None else broken.game
+            raise EnvError.in_env(self.where(index), broken) from None
+
+    def start(self) -> Columns:
+        inputs = {name: row.repeat(self.count, 0) for name, row in self._blank.items()}
+        self._restart(range(len(self._envs)), inputs)
+        return inputs
+
+    def _restart(self, indices: Sequence[int], inputs: Columns) -> None:
+        step = Step(inputs, np.zeros(self.count), *np.zeros((3, self.count), np.bool_))
+        with self._blaming():
+            for index in indices:
+                self._begin(index)
+                for name, row in self._blank.items():
+                    inputs[name][list(self._tables[index].columns.values())] = row
+            self._play_until_turns(indices, step)
+
+    def _begin(self, index: int) -> None:
+        self._called_at[index].clear()
+        while True:  # Ends when the reset works or `on_crash` raises.
+            self._episode[index] += 1
+            table = self._tables[index] = self._new_table(index)
+            try:
+                table.game.open(self._envs[index], self._reset(index))
+                return
+            except BrokenRule:
+                raise
+            except Exception as error:
+                self._rebuild(index, error)
+
+    def _rebuild(self, index: int, error: Exception) -> None:
+        self._on_crash(list(self._tables[index].columns.values()), error)
+        self._replace(index, self.calls)
+
+    def step(self, chosen: Array, step: Step) -> None:
+        packed = self._spaces.actions.pack(chosen)
+        playing = [index for index, table in enumerate(self._tables) if not table.is_over]
+        step.valid[:] = False
+        for name, row in self._blank.items():
+            step.inputs[name][:] = row
+        with self._blaming():
+            for index in playing:
+                table = self._tables[index]
+                for seat in table.game.ledger.to_move:
+                    if (column := table.columns.get(seat)) is not None:
+                        table.chosen[seat], step.valid[column] = packed[column], True
+                        table.acted.add(seat)
+                self._move(index, step)
+            self._play_until_turns(playing, step)
+
+    def _move(self, index: int, step: Step) -> None:
+        table, self._entropy.env = self._tables[index], index
+        game = table.game
+        actions = {seat: self._for_env(seat, table.chosen[seat]) for seat in game.ledger.to_move}
+        if game.ledger.moves < MAX_LOGGED_ACTIONS:
+            for seat in actions:
+                table.log.setdefault(seat, []).append(table.chosen[seat].copy())
+        try:
+            game.move(self._envs[index], actions)
+        except BrokenRule:
+            raise
+        except Exception as error:
+            step.valid[[table.columns[seat] for seat in table.acted]] = False
+            self._rebuild(index, error)
+            self._begin(index)
+
+    def _for_env(self, seat: int, packed: Array) -> Any:
+        return self._actions[seat].unpack(np.array([packed]))[0]  # A copy, which the env may change.
+
+    def _play_until_turns(self, indices: Sequence[int], step: Step) -> None:
+        """Until a learning agent is to act in each env. Those who act along with it have then chosen."""
+        for _ in range(MAX_MOVES_WITHOUT_TURN):
+            decisions: list[Decision] = []
+            indices = [index for index in indices if self._attend(index, step, decisions)]
+            if decisions:
+                self._others.choose(decisions, len(self._envs))
+            for decision in decisions:
+                table = self._tables[decision.game]
+                table.chosen[decision.seat] = decision.action
+                if decision.memory is not None:
+                    table.memories[decision.seat] = decision.memory
+            if not indices:
+                return self._check(step.inputs)
+            for index in indices:
+                if self._tables[index].is_over:
+                    self._begin(index)
+                else:
+                    self._move(index, step)
+        names = ", ".join(self._roster.names[seat] for seat in self._tables[indices[0]].columns)
+        raise BrokenRule(f"{names} has had no turn in {MAX_MOVES_WITHOUT_TURN:,} steps", indices[0])
+
+    def _check(self, inputs: Columns) -> None:
+        """At once, since a column may be another agent's by the end of the rollout."""
+        try:
+            self._spaces.check(inputs)
+        except BadValue as bad:
+            index, place = divmod(bad.row or 0, self._roster.team_size)
+            agent = self._roster.agents[list(self._tables[index].columns)[place]]
+            raise BrokenRule(f"for {agent!r}, {bad}", index) from None
+
+    def _attend(self, index: int, step: Step, decisions: list[Decision]) -> bool:
+        """Take in an env's last move. Returns whether it has to go on before a learning agent can act."""
+        table, self._entropy.env = self._tables[index], index
+        game, side = table.game, self._roster.side_of(tuple(table.columns))
+        for seat, view in game.ended.items():
+            if seat in table.acted:
+                column = table.columns[seat]
+                (step.terminated if view.terminated else step.truncated)[column] = True
+                step.finals[column] = {name: row.copy() for name, row in self._blank.items()}
+                self._show(index, step.finals[column], 0, seat, view, is_last=True)
+                self._close_transition(table, seat, view, step)
+        table.moves_without_side += all(seat in game.ledger.left for seat in side)
+        if not game.waiting or table.moves_without_side > MAX_MOVES_WITHOUT_SIDE:
+            table.is_over = True
+            self.outcomes.append(self.outcome(index))
+            return not self._once
+        goes_on = True
+        for seat, view in game.waiting.items():
+            if seat in table.columns:
+                goes_on = False
+                self._show(index, step.inputs, table.columns[seat], seat, view)
+                if seat in table.acted:
+                    self._close_transition(table, seat, view, step)
+                continue
+            role = TEAMMATE if seat in side else table.opponent_role
+            reward, game.ledger.unpaid[seat] = game.ledger.unpaid[seat], 0.0
+            legal, memory = self._masks.legal(seat, view), table.memories.get(seat)
+            decisions.append(
+                Decision(index, seat, role, view.observation, legal, reward, table.generator, memory)
+            )
+        if not goes_on and self._spaces.state_size:
+            step.inputs[STATE][list(table.columns.values())] = self._state(index)
+        return goes_on
+
+    def _close_transition(self, table: _Table, seat: int, view: View, step: Step) -> None:
+        unpaid = table.game.ledger.unpaid
+        step.reward[table.columns[seat]], reward, unpaid[seat] = unpaid[seat], unpaid[seat], 0.0
+        table.acted.remove(seat)
+        if self._watch:
+            action, info = self._for_env(seat, table.chosen[seat]), view.info or {}
+            self._watch(action, view.observation, reward, seat in table.game.ended, info)
+
+    def _show(
+        self, index: int, inputs: Columns, row: int, seat: int, view: View, is_last: bool = False
+    ) -> None:
+        observation = with_id(view.observation, seat) if self._roster.seating.agent_id else view.observation
+        mask = None if view.terminated else self._masks.given(seat, view)
+        # An agent that is cut short often has no mask left, as it is no longer its turn.
+        is_unmasked = view.terminated or (is_last and (mask is None or not np.any(mask)))
+        if view.terminated and view.observation is None:
+            return
+        try:
+            self._spaces.write(inputs, row, observation, mask, is_unmasked)
+            if is_last:
+                self._spaces.check(inputs)
+        except BadValue as bad:
+            raise BrokenRule(f"for {self._roster.agents[seat]!r}, {bad}") from None
+        if is_last and not view.terminated and self._spaces.state_size:
+            inputs[STATE][row] = self._state(index)
+
+    def _state(self, index: int) -> Array:
+        state = read_state(self._envs[index])
+        if state.size != self._spaces.state_size or not np.isfinite(state).all():
+            raise BrokenRule(f"state() must give {self._spaces.state_size} finite numbers, not {state!r:.80}")
+        return state
+
+    def outcome(self, index: int) -> Outcome:
+        """Of an env's game, as it stands."""
+        table, roster = self._tables[index], self._roster
+        ledger, side = table.game.ledger, roster.side_of(tuple(table.columns))
+        present = [seat for seat in range(len(roster.agents)) if ledger.lengths[seat] or seat in ledger.left]
+        own = [seat for seat in table.columns if seat in present] or list(table.columns)
+        ours = [ledger.returns[seat] for seat in side if seat in present] or [0.0]
+        theirs = [ledger.returns[seat] for seat in present if seat not in side] or [0.0]
+        lead = _mean(ours) - (max(theirs) if roster.is_each_for_itself else _mean(theirs))
+        return Outcome(
+            game=index,
+            seat=roster.names[own[0]] if roster.team_size == 1 else "team",
+            mean_return=_mean([ledger.returns[seat] for seat in own]),
+            mean_length=_mean([ledger.lengths[seat] for seat in own]),
+            score=(0.5 + (lead > 1e-9) / 2 - (lead < -1e-9) / 2) if roster.opponents else None,
+            against_earlier=table.opponent_role == EARLIER,
+        )
+
+    def get_state(self) -> State:
+        return {"envs": [self._table_state(index, table) for index, table in enumerate(self._tables)]}
+
+    def _table_state(self, index: int, table: _Table) -> State:
+        ledger = table.game.ledger
+        state = self._episode_state(index) | {
+            "ledger": copy.deepcopy(vars(ledger)),
+            "generator": table.generator.bit_generator.state,
+            "role": table.opponent_role,
+            "chosen": _by_name(
+                {seat: table.chosen[seat] for seat in ledger.to_move if seat not in table.columns}
+            ),
+            "memories": _by_name(table.memories),
+        }
+        return state | ({"actions": _by_name(table.log)} if ledger.moves <= MAX_LOGGED_ACTIONS else {})
+
+    def set_state(
+        self,
+        state: State,
+        restorer: Restorer,
+        saved: Saved,
+        opening: Columns,
+        inputs: Columns,
+        returns: Array,
+    ) -> tuple[list[int], list[str]]:
+        episodes = state["envs"]
+        lost, reasons = self._restore(
+            state, restorer, saved, lambda index, is_reset: self._replay(index, episodes[index], inputs)
+        )
+        for index, episode in enumerate(episodes):
+            table = self._tables[index] = self._new_table(index)
+            table.game = Game(self._roster, Ledger.of(episode["ledger"]))
+            table.generator.bit_generator.state, table.opponent_role = episode["generator"], episode["role"]
+            table.chosen, table.memories = _by_seat(episode["chosen"]), _by_seat(episode["memories"])
+            table.log = {seat: list(rows) for seat, rows in _by_seat(episode.get("actions", {})).items()}
+        self.outcomes.clear()
+        self._restart(lost, inputs)
+        return [column for index in lost for column in self._tables[index].columns.values()], reasons
+
+    def _replay(self, index: int, episode: State, inputs: Columns) -> str | None:
+        """Play the episode again from its seed. Returns what went wrong, if anything."""
+        env, table, calls = self._envs[index], self._new_table(index), self._calls_in_episode(index)
+        game, logs = table.game, {seat: iter(rows) for seat, rows in _by_seat(episode["actions"]).items()}
+        seen = {name: np.array(column) for name, column in inputs.items()}
+        try:
+            game.open(env, self._reset(index))
+            for move in range(episode["length"]):
+                repeat(calls.pop(move, ()), env)
+                game.move(env, {seat: self._for_env(seat, next(logs[seat])) for seat in game.waiting})
+            for seat in game.waiting.keys() & table.columns.keys():
+                self._show(index, seen, table.columns[seat], seat, game.waiting[seat])
+        except Exception as error:  # The actions may be illegal without the state that is put back next.
+            return f"replaying its actions raised {error!r}"
+        finally:
+            repeat([call for rest in calls.values() for call in rest], env)
+        is_same = all(
+            getattr(game.ledger, name) == episode["ledger"][name] for name in ("returns", "to_move")
+        )
+        return (
+            None
+            if is_same and all(np.array_equal(seen[name], inputs[name]) for name in seen)
+            else WENT_ANOTHER_WAY
+        )
+
+
+def read_state(env: Any) -> Array:
+    return np.asarray(env.state(), np.float32).ravel()
+
+
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
+
+
+def _by_name(by_seat: Mapping[int, Any]) -> Columns:
+    return {str(seat): np.array([value]) for seat, value in by_seat.items()}
+
+
+def _by_seat(by_name: Mapping[str, Array]) -> dict[int, Array]:
+    return {int(seat): np.array(value)[0] for seat, value in by_name.items()}

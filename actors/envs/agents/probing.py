@@ -1,0 +1,52 @@
+"""What a PettingZoo env shows the learning agents, found by playing until one of them has a turn."""
+
+from typing import Any
+
+import numpy as np
+
+from covey.actors.envs.agents.backend import MAX_MOVES_WITHOUT_TURN, read_state
+from covey.actors.envs.agents.games import BrokenRule, Game
+from covey.actors.envs.agents.others import Masks, random_actions
+from covey.actors.envs.agents.roster import Roster
+from covey.actors.spaces import Spaces
+from covey.actors.spaces.composite import actions_of
+from covey.common.errors import ConfigError, EnvError
+
+
+def spaces_of_game(env: Any, name: str, roster: Roster, masks: Masks, frame_stack: int) -> Spaces:
+    Spaces(*roster.policy_spaces)  # Refuses a space before the env has to give a value.
+    game, generator = Game(roster), np.random.default_rng(0)
+    try:
+        for attempt in range(MAX_MOVES_WITHOUT_TURN):
+            if game.waiting:
+                game.move(env, _random_move(game, roster, masks, generator))
+            else:
+                game = Game(roster)
+                game.open(env, env.reset(seed=attempt))
+            for seat in (seat for seat in game.waiting if seat in roster.learners):
+                is_masked = masks.given(seat, game.waiting[seat]) is not None
+                state_size = _state_size(env, name) if roster.seating.with_state else 0
+                return Spaces(*roster.policy_spaces, is_masked, frame_stack, state_size=state_size)
+        names = ", ".join(roster.names[seat] for seat in roster.learners)
+        raise BrokenRule(f"{names} has had no turn in {MAX_MOVES_WITHOUT_TURN:,} steps")
+    except BrokenRule as broken:
+        raise EnvError.in_env(f"{name}, {game.moment}", broken) from None
+
+
+def _random_move(game: Game, roster: Roster, masks: Masks, generator: np.random.Generator) -> dict[int, Any]:
+    move = {}
+    for seat, view in game.waiting.items():
+        actions, legal = actions_of(roster.action_spaces[seat], 2), masks.legal(seat, view)
+        chosen = random_actions(actions, None if legal is None else legal[None], 1, generator)
+        move[seat] = actions.unpack(actions.pack(chosen))[0]
+    return move
+
+
+def _state_size(env: Any, name: str) -> int:
+    try:
+        return read_state(env).size
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"central_value needs state() to give an array of numbers, and that of {name} does not: "
+            f"{error!r}. Add it to the env, or leave central_value out."
+        ) from None

@@ -1,0 +1,167 @@
+"""Who plays in a PettingZoo env, and who of them learns. A *seat* is a place in its `possible_agents`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+
+from covey.actors.envs.agents.zoo import is_turn_based
+from covey.common.errors import ConfigError, suggest
+
+AGENT_ID = "agent_id"
+"""The key under which an observation says whose it is."""
+STATE = "state"
+"""The input that holds the env's `state()`, for a central critic."""
+RANDOM, SELF = "random", "self"
+
+
+class UnlikeAgents(ConfigError):
+    alike: Sequence[str] = ()
+    """The agents that have the spaces of the first."""
+
+
+@dataclass(frozen=True)
+class Seating:
+    """What the user has said about the agents."""
+
+    train_agents: Sequence[str] = ()
+    has_opponent: bool = False
+    agent_id: bool = False
+    with_state: bool = False
+
+
+@dataclass(frozen=True)
+class Roster:
+    agents: tuple[Any, ...]
+    observation_spaces: tuple[gym.Space[Any], ...]
+    action_spaces: tuple[gym.Space[Any], ...]
+    is_turn_based: bool
+    seating: Seating
+
+    @classmethod
+    def of(cls, game: Any, name: str, seating: Seating) -> "Roster":
+        agents = tuple(getattr(game, "possible_agents", ()))
+        if not agents or len(set(map(str, agents))) < len(agents):
+            raise ConfigError(f"{name} has to list each agent that can ever play, once, in possible_agents.")
+        found = (
+            tuple(_space_of(game, name, kind, agent) for agent in agents)
+            for kind in ("observation_space", "action_space")
+        )
+        return cls(agents, next(found), next(found), is_turn_based(game), seating).seated(seating)
+
+    def seated(self, seating: Seating) -> "Roster":
+        roster = replace(self, seating=seating)
+        roster._require_playable()
+        return roster
+
+    def _require_playable(self) -> None:
+        first, *others = self.learners
+        unlike = {seat: how for seat in others if (how := self.difference(seat, *self.spaces_of(first)))}
+        for seat, difference in unlike.items():
+            alike = [self.names[one] for one in self.learners if one not in unlike]
+            refusal = UnlikeAgents(
+                f"The learning agents share one policy, but {self.names[seat]} has {difference} of "
+                f"{self.names[first]}. Pick like agents, as with --train-agents {' '.join(alike)}, or pad "
+                "the spaces with a wrapper."
+            )
+            refusal.alike = alike
+            raise refusal
+        if self.seating.has_opponent and not self.opponents:
+            raise ConfigError(
+                f"No agent is left for an opponent, since {', '.join(self.names)} would all learn. Name "
+                "fewer in train_agents, or none for the seats to be taken in turn."
+            )
+
+    def spaces_of(self, seat: int) -> tuple[gym.Space[Any], gym.Space[Any]]:
+        return self.observation_spaces[seat], self.action_spaces[seat]
+
+    def difference(self, seat: int, *theirs: gym.Space[Any]) -> str | None:
+        """How a seat's observation and action spaces differ from these."""
+        pairs = zip(("observation", "action"), self.spaces_of(seat), theirs, strict=True)
+        unlike = (f"the {kind} space {own}, not the {other}" for kind, own, other in pairs if own != other)
+        return next(unlike, None)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(map(str, self.agents))
+
+    @cached_property
+    def seats(self) -> dict[Any, int]:
+        return {agent: seat for seat, agent in enumerate(self.agents)}
+
+    @cached_property
+    def learners(self) -> tuple[int, ...]:
+        """The seats that the learning policy can take."""
+        chosen: set[str] = set()
+        for given in self.seating.train_agents:
+            # A whole name is no prefix, or agent_1 would bring agent_10 along.
+            found = {given} & {*self.names} or {name for name in self.names if name.startswith(given)}
+            if not found:
+                raise ConfigError(
+                    f"No agent's name is or begins with '{given}'.{suggest(given, self.names)} "
+                    f"The agents are {', '.join(self.names)}."
+                )
+            chosen |= found
+        return tuple(seat for seat, name in enumerate(self.names) if name in chosen or not chosen)
+
+    @cached_property
+    def is_each_for_itself(self) -> bool:
+        """Whether the policy takes one seat after another, and an opponent all the rest."""
+        is_contest = self.is_turn_based or self.seating.has_opponent
+        return is_contest and not self.seating.train_agents and len(self.agents) > 1
+
+    @cached_property
+    def opponents(self) -> tuple[int, ...]:
+        """The seats that an opponent can take."""
+        is_any = self.is_each_for_itself
+        return tuple(seat for seat in range(len(self.agents)) if is_any or seat not in self.learners)
+
+    @property
+    def team_size(self) -> int:
+        """How many agents of one env learn at the same time. Each counts as one of an actor's envs."""
+        return 1 if self.is_turn_based or self.is_each_for_itself else len(self.learners)
+
+    @property
+    def default_opponent(self) -> str | None:
+        return SELF if self.is_each_for_itself else RANDOM if self.opponents else None
+
+    def learning_in(self, game: int) -> tuple[int, ...]:
+        """The seats whose transitions are learned from in a game of that number."""
+        return self.learners if self.team_size > 1 else (self.learners[game % len(self.learners)],)
+
+    def side_of(self, learning: tuple[int, ...]) -> tuple[int, ...]:
+        """Those seats and their teammates."""
+        return learning if self.is_each_for_itself else self.learners
+
+    @property
+    def policy_spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
+        observed, actions = self.spaces_of(self.learners[0])
+        return space_with_id(observed, len(self.agents)) if self.seating.agent_id else observed, actions
+
+
+def _space_of(game: Any, name: str, kind: str, agent: Any) -> gym.Space[Any]:
+    try:
+        space = getattr(game, kind)(agent)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ConfigError(f"{name} has to give a space from {kind}({agent!r}), but: {error!r}.") from error
+    if not isinstance(space, gym.Space):
+        raise ConfigError(f"{name}.{kind}({agent!r}) gave a {type(space).__name__}, not a Gymnasium space.")
+    return space
+
+
+def space_with_id(space: gym.Space[Any], agents: int) -> spaces.Dict:
+    parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
+    if AGENT_ID in parts:
+        raise ConfigError(f"The observation has an entry '{AGENT_ID}' of its own. Leave --agent-id out.")
+    return spaces.Dict([*parts.items(), (AGENT_ID, spaces.Discrete(agents))])
+
+
+def with_id(observation: Any, seat: Any) -> dict[str, Any]:
+    """A value of `space_with_id`."""
+    return {
+        **(observation if isinstance(observation, Mapping) else {"observation": observation}),
+        AGENT_ID: seat,
+    }

@@ -1,0 +1,105 @@
+"""Policies in the seats that are not being learned from: teammates and opponents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.actors.envs.agents.games import BrokenRule
+from covey.actors.envs.agents.others import Decision, RandomPlay
+from covey.actors.envs.agents.roster import Roster, with_id
+from covey.actors.player import Player
+from covey.actors.policies.policy import Policy
+from covey.actors.spaces.actions import MASK
+from covey.actors.spaces.observations import BadValue
+from covey.common.state import Array, Columns
+
+EPSILON = 0.05
+"""How often DQN acts at random when it samples, as in `policy.act`."""
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    """A noise source for draws that have been made already."""
+
+    normal: Array
+
+    def draw(self, shape: tuple[int, ...]) -> Array:
+        return self.normal
+
+
+class Contestant:
+    """A policy as it plays other seats, for as long as its weights stay the same."""
+
+    def __init__(self, policy: Policy, agent_id: bool, epsilon: Array | float | None = EPSILON) -> None:
+        """`epsilon` may be one for each env. With None the policy is greedy, and else it samples."""
+        self._player, self._agent_id, self._epsilon = Player(policy), agent_id, epsilon
+
+    def choose(self, decisions: Sequence[Decision], games: int, roster: Roster) -> None:
+        # Each decision has a fixed row in a batch of a fixed size, so its bits do not depend on the others.
+        width = 1 if roster.is_turn_based else len(roster.agents)
+        rows = [decision.game * width + decision.seat % width for decision in decisions]
+        player, size = self._player, games * width
+        inputs = self._inputs(decisions, rows, size, roster)
+        if player.has_memory:
+            self._recall(decisions, rows, size)
+        noise = None
+        if self._epsilon is not None:
+            normal = np.zeros((size, player.policy.noise_size), np.float32)
+            for row, decision in zip(rows, decisions, strict=True):
+                decision.generator.standard_normal(dtype=np.float32, out=normal[row])
+            player.source = _Drawn(normal)
+            noise = player.draw_noise(np.broadcast_to(self._epsilon, games).repeat(width))
+        packed = player.policy.spaces.actions.pack(player.act(inputs, noise).action)
+        for row, decision in zip(rows, decisions, strict=True):
+            decision.action = packed[row]
+            decision.memory = None if player.memory is None else player.memory[row]
+
+    def _inputs(self, decisions: Sequence[Decision], rows: list[int], size: int, roster: Roster) -> Columns:
+        spaces = self._player.policy.spaces
+        inputs = spaces.blank(size)
+        by_row = dict(zip(rows, decisions, strict=True))
+        try:
+            for row, decision in by_row.items():
+                seen = (
+                    with_id(decision.observation, decision.seat) if self._agent_id else decision.observation
+                )
+                for name, part in spaces.parts.items():
+                    inputs[name][row] = part.read(seen)
+                if decision.legal is not None:
+                    if MASK not in inputs:  # A policy that was trained without masks can still take them.
+                        inputs[MASK] = np.ones((size, spaces.choices.size), np.bool_)
+                    inputs[MASK][row] = decision.legal
+            spaces.check(inputs)
+        except BadValue as bad:
+            guilty = by_row[row if bad.row is None else bad.row]
+            raise BrokenRule(f"for {roster.agents[guilty.seat]!r}, {bad}", guilty.game) from None
+        return inputs
+
+    def _recall(self, decisions: Sequence[Decision], rows: list[int], size: int) -> None:
+        player, rewards = self._player, np.zeros(size)
+        player.memory = None
+        memory = np.array(player.memory_of(size))
+        for row, decision in zip(rows, decisions, strict=True):
+            if decision.memory is not None:
+                memory[row], rewards[row] = decision.memory, decision.reward
+        player.memory = memory
+        player.reward(rewards)
+
+
+class Lineup:
+    """Who plays each role. One that has nobody is played at random."""
+
+    def __init__(self, roster: Roster, earlier_share: float = 0.0) -> None:
+        self._roster, self._random, self.earlier_share = roster, RandomPlay(roster), earlier_share
+        self.roles: dict[str, Contestant] = {}
+
+    def choose(self, decisions: Sequence[Decision], games: int) -> None:
+        groups: dict[Contestant | None, list[Decision]] = {}
+        for decision in decisions:
+            groups.setdefault(self.roles.get(decision.role), []).append(decision)
+        for contestant, own in groups.items():
+            if contestant is None:
+                self._random.choose(own)
+            else:
+                contestant.choose(own, games, self._roster)
