@@ -40,6 +40,7 @@ WORKLOADS: dict[str, dict[str, Entry]] = {
     "sac": {**SB3, "SBX": CARTPOLE["SBX"], "covey": ("ours.speed", {})},
     "act-python": ACT,
     "act-native": ACT,
+    "agents": {"A bare loop": ("acting.bare_agents", {}), "covey": ("acting.training_agents", {})},
     "pong": {**SB3, "covey": ("ours.speed", {}), "covey --compile": ("ours.speed", {"compile": True})},
     "replay": {
         "cpprb": ("replays.cpprb", {}),

@@ -15,7 +15,7 @@ from gymnasium.vector import VectorEnv
 from covey.actors.envs.adapters.masks import INFO, with_mask_in_info
 from covey.actors.envs.adapters.pools import with_seeded_pool
 from covey.actors.envs.adapters.wrappers import NamedWrapper, WrapperLike
-from covey.actors.envs.agents.zoo import is_game
+from covey.actors.envs.agents.zoo import is_game, without_checks
 from covey.actors.envs.arguments import ArgumentCopier, read_argument
 from covey.actors.envs.atari import is_atari, make_atari
 from covey.actors.envs.registry import creator_of, find_maker
@@ -123,7 +123,7 @@ class EnvSource:
                 f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env, a Gymnasium vector env or a "
                 "PettingZoo env. An env of the old `gym` package has to be ported or wrapped first."
             )
-        env = with_seeded_pool(env)
+        env = without_checks(env) if is_game(env) else with_seeded_pool(env)
         try:
             for wrapper in self.wrappers:
                 env = wrapper.apply(env)

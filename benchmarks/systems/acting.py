@@ -1,13 +1,14 @@
 """One actor without a learner, and a bare loop that steps the same envs with ready-made actions."""
 
 import itertools
+import tempfile
 import time
 from collections.abc import Callable
 
 import gymnasium as gym
 import numpy as np
 
-from systems.measuring import Figures
+from systems.measuring import Figures, Pace
 
 ENV, ROLLOUT_STEPS, SECONDS = "CartPole-v1", 64, 3
 SHAPES = {"act-python": (16, False), "act-native": (64, True)}
@@ -70,6 +71,38 @@ def our_rollout(workload: str, seed: int) -> Callable[[], object]:
         envs.finished.clear()
 
     return rollout
+
+
+SPREAD, SPREAD_ENVS = "mpe2.simple_spread_v4:parallel_env", 6
+
+
+def bare_agents(workload: str, seed: int) -> Figures:
+    from mpe2 import simple_spread_v4
+
+    envs = [simple_spread_v4.parallel_env() for _ in range(SPREAD_ENVS)]
+    actions = np.random.default_rng(seed).integers(5, size=(ROLLOUT_STEPS, SPREAD_ENVS, 3))
+    for index, env in enumerate(envs):
+        env.reset(seed=seed * SPREAD_ENVS + index)
+
+    def step_each() -> None:
+        for row in actions:
+            for env, own in zip(envs, row, strict=True):
+                env.step(dict(zip(env.agents, own, strict=True)))
+                if not env.agents:
+                    env.reset()
+
+    return _pace(step_each, 3 * SPREAD_ENVS)
+
+
+def training_agents(workload: str, seed: int) -> Figures:
+    """A whole PPO run on Ray with the defaults, and not only its actor."""
+    import covey
+
+    pace = Pace()
+    with tempfile.TemporaryDirectory() as folder:
+        watch = [lambda report: pace.mark(report.steps, 0)]
+        covey.train("ppo", SPREAD, preset="off", steps=40_000, seed=seed, dir=folder, observers=watch)
+    return {"value": pace.figures()["value"]}
 
 
 def bare(workload: str, seed: int) -> Figures:

@@ -20,6 +20,8 @@ class TargetNetwork(Generic[Module]):
         self._online = online
         self.network = copy.deepcopy(online).requires_grad_(False).eval()
         self._normalizers = [part for part in self.network.modules() if isinstance(part, Normalizer)]
+        self._parameters = list(self.network.parameters()), list(online.parameters())
+        self._has_buffers = any(True for _ in online.buffers())
 
     def copy(self) -> None:
         """Take the online network's weights."""
@@ -30,7 +32,9 @@ class TargetNetwork(Generic[Module]):
         """Move the parameters `rate` of the way to the online network's. Buffers are copied."""
         if not 0 <= rate <= 1:
             raise ValueError(f"The Polyak rate must be from 0 to 1, not {rate}.")
-        torch_internals.lerp_each(list(self.network.parameters()), list(self._online.parameters()), rate)
+        torch_internals.lerp_each(*self._parameters, rate)
+        if not self._has_buffers:
+            return
         for own, online in zip(self.network.buffers(), self._online.buffers(), strict=True):
             own.copy_(online)
         self._refresh()

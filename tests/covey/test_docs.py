@@ -12,7 +12,7 @@ from tests.covey import manual
 from tests.helpers import QUIET, ROOT
 
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
-SLOW = {"docs/director.md", "docs/experiments.md", "docs/recipes.md", "docs/sac.md"}
+SLOW = {"docs/agents.md", "docs/director.md", "docs/experiments.md", "docs/recipes.md", "docs/sac.md"}
 
 # By a pattern of the command. Covey's flags are still parsed, and a script or make target has to exist.
 COMMANDS_NOT_RUN = {
@@ -20,6 +20,7 @@ COMMANDS_NOT_RUN = {
     r"^pip ": "it installs packages",
     r"^python benchmarks/": "it takes minutes or hours",
     r"^python examples/curriculum": "it takes a minute; tests/cluster/test_steering.py runs that curriculum",
+    r"^python examples/kalah": "it waits for a player; tests/agents/test_runs.py is one",
     r"^tensorboard ": "it serves until it is stopped",
     r"^(docker|kubectl|ray) ": "it needs Docker or a cluster",
     r"^covey .*--address": "it needs a cluster",

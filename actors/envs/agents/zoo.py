@@ -23,6 +23,16 @@ def is_turn_based(game: Any) -> bool:
     return isinstance(game, sys.modules["pettingzoo"].AECEnv)
 
 
+def without_checks(game: Any) -> Any:
+    """Without the wrappers that only assert what covey ensures anyway. They can take half of a step."""
+    if type(game).__name__ == "aec_to_parallel_wrapper":
+        game.aec_env = without_checks(game.aec_env)
+    wrappers = importlib.import_module("pettingzoo.utils.wrappers")
+    while type(game) in (wrappers.OrderEnforcingWrapper, wrappers.AssertOutOfBoundsWrapper):
+        game = game.env
+    return game
+
+
 def registered_games(env_id: str) -> dict[str, Any]:
     """PettingZoo's specs by id, if this id may be among them. A parallel form wins over a turn-based one."""
     family = env_id.partition("/")[0]
