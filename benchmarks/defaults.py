@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -139,7 +140,9 @@ def main() -> None:
         if algorithm in task.steps
     ]
     args.file.parent.mkdir(parents=True, exist_ok=True)
-    with args.file.open("a+") as file, ProcessPoolExecutor(args.jobs) as pool:
+    with args.file.open("a+") as file, ExitStack() as stack:
+        pool = ProcessPoolExecutor(args.jobs)
+        stack.callback(pool.shutdown, cancel_futures=True)
         file.seek(0)
         records = {Trial(*map(record.get, Trial._fields)): record for record in map(json.loads, file)}
         pending = {pool.submit(measure, trial): trial for trial in trials if trial not in records}

@@ -66,6 +66,9 @@ def _encoding(encoder: PartEncoder) -> Callable[[Array], Array]:
 
 
 def _torch_layer(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    if isinstance(module, nn.LayerNorm):
+        fixed = module.normalized_shape, module.weight.detach(), module.bias.detach(), module.eps
+        return lambda values: nn.functional.layer_norm(values, *fixed)
     if not isinstance(module, nn.Linear):
         return module.forward
     bias, weight, addmm = module.bias.detach(), module.weight.detach().t(), torch.addmm
@@ -80,7 +83,8 @@ def _numpy_layer(module: nn.Module) -> Callable[[Array], Any]:
     if isinstance(module, Tanh):
         return lambda values: np.tanh(values, values)
     if not isinstance(module, nn.Linear):
-        return lambda values: module.forward(torch.from_numpy(values)).numpy()
+        layer = _torch_layer(module)
+        return lambda values: layer(torch.from_numpy(values)).numpy()
     weight, bias = module.weight.detach().numpy().T.copy(), module.bias.detach().numpy()
     biases = functools.lru_cache(1)(lambda rows: bias[None].repeat(rows, 0))
 

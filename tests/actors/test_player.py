@@ -19,6 +19,7 @@ ROWS = 64
 KINDS = {
     "dqn": ("dqn", FLAT, THREE, False, {"dueling": False}),
     "dueling and masked": ("dqn", NESTED, THREE, True, {"dueling": True, "activation": "silu"}),
+    "layer norm": ("dqn", FLAT, THREE, False, {"layer_norm": True}),
     "no hidden layer": ("dqn", FLAT, THREE, True, {"hidden": [], "dueling": False}),
     "standardized": ("ppo", FLAT, THREE, True, {"normalize_observations": True}),
     "gaussian": ("ppo", NESTED, UNEVEN, False, {"normalize_observations": True, "activation": "relu"}),
