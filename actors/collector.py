@@ -1,5 +1,7 @@
 """The acting loop: one batched forward pass and one step of every env, again and again."""
 
+from typing import Protocol
+
 import numpy as np
 import torch
 
@@ -7,26 +9,40 @@ from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.step import Step
 from covey.actors.player import Choice, Player
 from covey.actors.rollout import Rollout
+from covey.actors.some_rows import SomeRows
 from covey.common.state import Array, Columns
 
 
+class Timer(Protocol):
+    """Is started before each step of the envs, and stopped after it."""
+
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
 @torch.inference_mode(False)  # An env may use torch with gradients, whatever mode the caller is in.
-def collect(envs: EnvBatch, player: Player, epsilon: Array) -> Rollout:
+def collect(envs: EnvBatch, player: Player | SomeRows, epsilon: Array, timer: Timer | None = None) -> Rollout:
     """One step for each row of `epsilon` [steps, envs], the chance of a random action."""
     continues, noise = envs.lengths > 0, iter(player.draw_noise(epsilon))
     choices: list[Choice] = []
 
     def choose(inputs: Columns) -> Array:
         choices.append(choice := player.act(inputs, next(noise)))
+        if timer:
+            timer.start()
         return choice.action
 
-    def remember(step: Step) -> bool:
-        memories.append(player.observe(step))
+    def after_step(step: Step) -> bool:
+        if timer:
+            timer.stop()
+        if player.has_memory:
+            memories.append(player.observe(step))
         return False
 
     player.reset(~continues)  # An env that could not be restored has begun again.
     memories: list[Array | None] = [player.memory_of(envs.count)] if player.has_memory else []
-    steps = envs.run(len(epsilon), choose, remember if player.has_memory else None)
+    steps = envs.run(len(epsilon), choose, after_step if player.has_memory or timer else None)
     return Rollout(
         inputs=steps.inputs,
         action=np.array([choice.action for choice in choices]),

@@ -35,10 +35,10 @@ class Contestant:
         """`epsilon` may be one for each env. With None the policy is greedy, and else it samples."""
         self._player, self._agent_id, self._epsilon = Player(policy), agent_id, epsilon
 
-    def choose(self, decisions: Sequence[Decision], games: int, roster: Roster) -> None:
+    def choose(self, decisions: Sequence[Decision], first: int, games: int, roster: Roster) -> None:
         # Each decision has a fixed row in a batch of a fixed size, so its bits do not depend on the others.
         width = 1 if roster.is_turn_based else len(roster.agents)
-        rows = [decision.game * width + decision.seat % width for decision in decisions]
+        rows = [(first + decision.game) * width + decision.seat % width for decision in decisions]
         player, size = self._player, games * width
         inputs = self._inputs(decisions, rows, size, roster)
         if player.has_memory:
@@ -90,7 +90,11 @@ class Contestant:
 class Lineup:
     """Who plays each role. One that has nobody is played at random."""
 
-    def __init__(self, roster: Roster, earlier_share: float = 0.0) -> None:
+    def __init__(
+        self, roster: Roster, earlier_share: float = 0.0, place: tuple[int, int] | None = None
+    ) -> None:
+        """If the batch is a share of an actor's, `place` has its first env's index and the actor's count."""
+        self._place = place
         self._roster, self._random, self.earlier_share = roster, RandomPlay(roster), earlier_share
         self.roles: dict[str, Contestant] = {}
 
@@ -102,4 +106,4 @@ class Lineup:
             if contestant is None:
                 self._random.choose(own)
             else:
-                contestant.choose(own, games, self._roster)
+                contestant.choose(own, *(self._place or (0, games)), self._roster)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.actors.noise import NoiseSource
 from covey.actors.policies.fast import fast_forward
-from covey.actors.policies.policy import Policy, Tensors, to_tensors
+from covey.actors.policies.policy import Policy, Tensors, device_of, to_tensors
 from covey.actors.rollout import MEMORY
 from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns
@@ -36,16 +36,18 @@ class _ModuleForward:
     """Any policy, through its own `forward`."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy, self._device = policy, device_of(policy)
 
     def choose(self, inputs: Columns, noise: Array) -> tuple[Array, Tensors]:
         with torch.inference_mode():
-            action, extras = self._policy(to_tensors(inputs), torch.from_numpy(noise))
-        return action.numpy(), extras
+            action, extras = self._policy(
+                to_tensors(inputs, self._device), torch.from_numpy(noise).to(self._device)
+            )
+        return action.cpu().numpy(), extras
 
     @torch.inference_mode()
     def extras(self, kept: Sequence[Tensors]) -> Columns:
-        return {name: torch.stack([step[name] for step in kept]).numpy() for name in kept[0]}
+        return {name: torch.stack([step[name] for step in kept]).cpu().numpy() for name in kept[0]}
 
 
 class Player:
@@ -74,7 +76,8 @@ class Player:
         self._forward = None
 
     def _prepare(self) -> _Forward:
-        self._forward = fast_forward(self.policy, self._same_bits) or _ModuleForward(self.policy)
+        fast = fast_forward(self.policy, self._same_bits) if device_of(self.policy).type == "cpu" else None
+        self._forward = fast or _ModuleForward(self.policy)
         return self._forward
 
     @torch.inference_mode()
@@ -86,8 +89,8 @@ class Player:
         shape = (*epsilon.shape, self.policy.noise_size)
         if self.source is None:
             return np.zeros(shape, np.float32)
-        normal = torch.tensor(self.source.draw(shape))
-        return self.policy.explore(normal, torch.tensor(epsilon, dtype=torch.float32)).numpy()
+        normal = torch.tensor(self.source.draw(shape), device=device_of(self.policy))
+        return self.policy.explore(normal, normal.new_tensor(epsilon, dtype=torch.float32)).cpu().numpy()
 
     def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
         """The actions and extras. Export traces this, so it stays within torch.
@@ -108,16 +111,16 @@ class Player:
         if not self.has_memory:
             return Choice(*(self._forward or self._prepare()).choose(inputs, noise))
         with torch.inference_mode():
-            tensors = to_tensors(inputs | {MEMORY: self.memory_of(len(noise))})
-            action, extras = self.forward(tensors, torch.from_numpy(noise))
-        memory, shape = extras.pop(MEMORY).numpy(), tensors[MEMORY].shape
+            tensors = to_tensors(inputs | {MEMORY: self.memory_of(len(noise))}, device_of(self.policy))
+            action, extras = self.forward(tensors, torch.from_numpy(noise).to(tensors[MEMORY].device))
+        memory, shape = extras.pop(MEMORY).cpu().numpy(), tensors[MEMORY].shape
         if memory.shape != shape:
             raise ConfigError(
                 f"{type(self.policy).__name__}.step was given a memory of shape {tuple(shape)}, and must "
                 f"return one like it, not {memory.shape}."
             )
         self.memory = memory
-        return Choice(action.numpy(), extras)
+        return Choice(action.cpu().numpy(), extras)
 
     def memory_of(self, rows: int) -> Array:
         if self.memory is not None:
@@ -129,7 +132,7 @@ class Player:
                 f"{type(self.policy).__name__} has memory, so it needs step(inputs, noise, memory), and its "
                 "initial_memory(rows) must give zeros [rows, size], as every reset does."
             )
-        return initial.numpy()
+        return initial.cpu().numpy()
 
     @torch.inference_mode()
     def value(self, inputs: Columns) -> Array:

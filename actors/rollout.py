@@ -1,10 +1,11 @@
 """A round of one actor's experience."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from covey.common.state import Array, Columns
+from covey.common.state import Array, Columns, concatenate
 
 MEMORY, STARTS, PREVIOUS = "memory", "sequence.starts", "sequence.previous"
 """What a policy with memory finds among its inputs. For one step, that is `MEMORY` [rows, size].
@@ -36,6 +37,25 @@ class Rollout:
     memory: Array | None = None
     """If the policy has one: [1 + steps, envs, size], before the first step and after each. After an
     episode's last step it has not yet been reset, so it goes with the true successor."""
+
+    @classmethod
+    def join(cls, shares: Sequence["Rollout"]) -> "Rollout":
+        """Those of neighbouring envs as one."""
+        grids = ("action", "reward", "terminated", "truncated", "valid")
+        firsts = np.cumsum([0, *(len(share.continues) for share in shares)]).tolist()
+        memories = [share.memory for share in shares if share.memory is not None]
+        return cls(
+            inputs=concatenate([share.inputs for share in shares], axis=1),
+            extras=concatenate([share.extras for share in shares], axis=1),
+            continues=np.concatenate([share.continues for share in shares]),
+            finals={
+                (step, first + env): final
+                for first, share in zip(firsts, shares, strict=False)
+                for (step, env), final in share.finals.items()
+            },
+            memory=np.concatenate(memories, axis=1) if memories else None,
+            **concatenate([{name: getattr(share, name) for name in grids} for share in shares], axis=1),
+        )
 
     @property
     def starts(self) -> Array:

@@ -23,8 +23,9 @@ from covey.cluster.rundir.manifest import CheckpointId, Damaged
 from covey.cluster.schedules.evaluations import Candidate
 from covey.cluster.schedules.schedule import RoundResult, Schedule
 from covey.cluster.schedules.steering import Steering
+from covey.cluster.sizing import Sizing
 from covey.cluster.workers.fleet import Fleet
-from covey.cluster.workers.runtime import WorkerLost
+from covey.cluster.workers.runtime import Rearrange, WorkerLost
 from covey.common.errors import CheckpointError, ConfigError, TrainingError
 from covey.common.state import Columns
 
@@ -56,7 +57,10 @@ class Driver:
         self._schedule: Schedule | None = None
         """None until the workers have been started, and again after a loss."""
         self._platform: dict[str, str] = {}
-        self._steering = Steering(experiment, fleet)
+        self._steering, self._sizing = (
+            Steering(experiment, fleet),
+            Sizing(experiment, fleet, context.stop_reason),
+        )
         self._unseen: dict[str, float | str] = {}
         """The metrics that the next step's report will have."""
         self._reported_rounds = 0
@@ -162,7 +166,8 @@ class Driver:
             found = self._checkpointer.newest
             try:
                 saved = found.manifest if found else None
-                restored = restore(self._experiment, self._fleet, self._storage, saved, self._initial)
+                room = self._sizing.arrange(saved.steps if saved else 0)
+                restored = restore(self._experiment, self._fleet, self._storage, saved, self._initial, room)
                 break
             except Damaged as error:
                 if found is None or (found.is_chosen and not self._status.has_begun):
@@ -175,6 +180,9 @@ class Driver:
         counters = restored.schedule.counters
         if not self._status.has_begun:
             self._steering = Steering(self._experiment, self._fleet, counters.commands)
+            device = restored.platform["device"]
+            log.info("The learner runs on %s.", "the CPU" if device == "cpu" else f"the GPU ({device})")
+            self._status.details["device"] = device
             for name, value in self._steering.settings.items():
                 log.info("The run's loop had changed %s to %r, which still holds.", name, value)
         self._status.follow(counters, found.manifest.updates if found else 0, self._fleet)
@@ -194,6 +202,8 @@ class Driver:
         return found
 
     def _recover(self, lost: WorkerLost) -> None:
+        # Ray may take seconds to notice that a node is gone, and the first try to recover then fails too.
+        is_same_loss = self._schedule is None and self._losses_in_a_row and self._sizing.has_lost_node()
         self._schedule = None
         try:
             self._await_checkpoint()
@@ -203,6 +213,10 @@ class Driver:
         if reason := self._context.stop_reason():  # A scheduler's SIGTERM often reaches the workers too.
             self._status.fall_back_to(newest.manifest if newest else None)
             self._status.end("stopped", f"{reason}, and {lost}")
+            return
+        if isinstance(lost, Rearrange):
+            self._sizing.take(lost)
+        if isinstance(lost, Rearrange) or is_same_loss:
             return
         if newest and newest.place.steps > self._furthest_saved:
             self._furthest_saved, self._losses_in_a_row = newest.place.steps, 0
@@ -232,6 +246,10 @@ class Driver:
         if self._is_over(schedule):
             self._conclude(schedule)
             return None
+        if reason := self._sizing.reason_to_move():
+            self._save_now(schedule)
+            log.info("The workers move at step %d, since %s.", schedule.counters.steps, reason)
+            raise Rearrange(reason)
         self._play_round(schedule)
         self._reported_rounds = schedule.counters.rounds
         metrics, self._unseen = self._unseen, {}

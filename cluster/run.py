@@ -146,10 +146,12 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
         yield None
         return
     with ExitStack() as stack:
-        runtime = connect(experiment.run, how_to_go_on(experiment.stored(), storage.location))
+        runtime = connect(
+            experiment.run, how_to_go_on(experiment.stored(), storage.location), context.stop_reason
+        )
         stack.callback(runtime.close)
         context.signals.install()  # Starting Ray has replaced the signal handlers.
-        fleet = Fleet(runtime, experiment.run)
+        fleet = Fleet(runtime, experiment.run, processes=0)  # The driver sizes it.
         stack.callback(lambda: fleet.dismiss(politely=context.status.state != "running"))
         driver = Driver(experiment, fleet, context, opened.found, retention)
         stack.callback(driver.close)

@@ -99,9 +99,15 @@ def _compare(
     final_weights = weights_sha256(last.policy.policy(storage).weights)
     stretch = (first.steps if first else 0, last.steps)
     with ExitStack() as stack:
-        runtime = connect(experiment.run)
+        run = experiment.run  # Splitting an actor may take a rollback, which a verification does without.
+        run = run.replace(processes=min(run.first_processes, run.actors)) if run.processes != "auto" else run
+        runtime = connect(run)
         stack.callback(runtime.close)
-        fleet = Fleet(runtime, experiment.run)
+        fleet = Fleet(
+            runtime,
+            run,
+            runtime.tenancy.place(run.first_processes, 1, lambda: None) if runtime.tenancy else None,
+        )
         stack.callback(fleet.dismiss, politely=True)
         schedule = restore(
             experiment, fleet, storage, first, None if first else initial_weights(experiment)

@@ -52,6 +52,11 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk through all of torch, Ray and pandas.
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # Or `auto` would take another path on a machine with a GPU.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def _needs_ray(item):
     return item is not None and "shared_ray" in item.fixturenames
 
@@ -74,7 +79,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs CUDA")
+            pytest.skip("needs CUDA, and `make test-gpu`")
 
 
 @pytest.fixture

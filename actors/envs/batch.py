@@ -19,6 +19,7 @@ from covey.actors.envs.plain import PlainEnvs
 from covey.actors.envs.restore.format1 import upgrade_envs
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import Saved
+from covey.actors.envs.restore.separately import SEPARATE, SeparateRestorer, is_separate, shared_among
 from covey.actors.envs.restore.snapshots import Snapshots
 from covey.actors.envs.source import EnvSource
 from covey.actors.envs.step import Backend, Step, Steps, Watch, running_totals
@@ -94,7 +95,10 @@ class EnvBatch:
         self.entropy = Entropy(seed if entropy_seed is None else entropy_seed, first_index)
         with self.entropy:
             self._backend = self._open(count, seed, first_index, watch)
+        self.saves_separately = False
+        """Whether `get_state` saves each env on its own. Set it before `start` or `set_state`."""
         self._snapshots: Snapshots | None = None
+        self._separate: list[Snapshots] = []
         self._running: Steps | None = None
         self.count = self._backend.count
         self.inputs: Columns = {}
@@ -157,7 +161,9 @@ class EnvBatch:
         """
         self._begin_episodes()
         if not self._once:
-            self._snapshots = Snapshots(self._backend.envs, self._recipe.source.factory)
+            factory = self._recipe.source.factory
+            self._snapshots = Snapshots(self.envs, factory)
+            self._separate = [Snapshots([env], factory) for env in self.envs if self.saves_separately]
         if calls:
             self._backend.calls = list(calls)
             with self.entropy:
@@ -196,11 +202,22 @@ class EnvBatch:
 
     def audit(self) -> list[str]:
         """Call after each round. Returns why a run on these envs is not exact, resumed or not."""
-        self.snapshots.audit.after_round(self._backend.envs)
+        for snapshots, envs in self._saving():
+            snapshots.audit.after_round(envs)
         return self._inexact_because()
 
+    def _saving(self) -> list[tuple[Snapshots, Sequence[Any]]]:
+        if not self._separate:
+            return [(self.snapshots, self.envs)]
+        return [(own, [env]) for own, env in zip(self._separate, self.envs, strict=True)]
+
+    def shared_object(self) -> str | None:
+        """With `saves_separately`: something that two envs hold, and would each get a copy of."""
+        return shared_among(self._separate)
+
     def _inexact_because(self) -> list[str]:
-        reasons = self._snapshots.audit.reasons if self._snapshots else []
+        audits = [snapshots.audit for snapshots in (self._snapshots, *self._separate) if snapshots]
+        reasons = dict.fromkeys(reason for audit in audits for reason in audit.reasons)
         return [f"{self._recipe.source.name} is not reproducible: {reason}" for reason in reasons]
 
     def step(self, actions: Array) -> Step:
@@ -337,12 +354,15 @@ class EnvBatch:
     def get_state(self) -> State:
         counters = {name: array.copy() for name, array in self._counters().items()}
         backend = self._backend.get_state()
-        backend |= {"snapshot": self.snapshots.save(self._backend.envs), "entropy": self.entropy.get_state()}
+        saved = [snapshots.save(envs) for snapshots, envs in self._saving()]
+        backend |= {SEPARATE: saved} if self._separate else {"snapshot": saved[0]}
+        backend["entropy"] = self.entropy.get_state()
         return {"backend": backend, "inputs": self.inputs, **counters}
 
     def set_state(self, state: State, calls: Sequence[EnvCall] = ()) -> list[str]:
         """Returns why the restore is not exact, if it is not. Envs that are lost begin a new episode."""
-        state = upgrade_envs(state)
+        self.saves_separately |= is_separate(state)
+        state = state if is_separate(state) else upgrade_envs(state)
         self.start()
         self._backend.calls = list(calls)
         opening, self.inputs = (
@@ -351,14 +371,22 @@ class EnvBatch:
         )
         for name, array in self._counters().items():
             array[:] = state[name]
-        saved = Saved.of(state["backend"]["snapshot"])
+        restorer: Restorer
+        if is_separate(state):
+            resumed = list(zip(self._separate, map(Saved.of, state["backend"][SEPARATE]), strict=True))
+            restorer = SeparateRestorer(resumed)
+            saved = restorer.summary
+        else:
+            restorer, saved = Restorer(self.snapshots), Saved.of(state["backend"]["snapshot"])
+            resumed = [(self.snapshots, saved)]
         with self._locating(ahead=0), self.entropy:
             restarted, reasons = self._backend.set_state(
-                state["backend"], Restorer(self.snapshots), saved, opening, self.inputs, self.returns
+                state["backend"], restorer, saved, opening, self.inputs, self.returns
             )
             self._recipe.spaces.check(self.inputs)
         self.returns[restarted] = self.lengths[restarted] = 0
-        self.snapshots.audit.resume(saved)
+        for snapshots, own in resumed:
+            snapshots.audit.resume(own)
         name = self._recipe.source.name
         unrestored = [f"{name} could not be restored: {reason}" for reason in dict.fromkeys(reasons)]
         return [*unrestored, *self._inexact_because()]

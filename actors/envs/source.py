@@ -99,6 +99,17 @@ class EnvSource:
         return isinstance(self.maker, EnvSpec) and is_atari(self.maker)
 
     @property
+    def has_native_form(self) -> bool:
+        """Whether `make` can give a native vector env that is the same env."""
+        is_bare = not self.wrappers and self.mask_from == INFO
+        return (
+            is_bare
+            and isinstance(self.maker, EnvSpec)
+            and not self.is_atari
+            and _has_native_twin(self.maker, self.args)
+        )
+
+    @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         if isinstance(self.maker, EnvSpec):
             return _parameters(creator_of(self.maker.entry_point or self.maker.vector_entry_point))

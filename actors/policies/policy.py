@@ -24,6 +24,11 @@ def to_tensors(columns: Mapping[str, Array], device: torch.device | None = None)
     return {name: torch.asarray(column, copy=True, device=device) for name, column in columns.items()}
 
 
+def device_of(module: nn.Module) -> torch.device:
+    first = next(module.parameters(), None)
+    return torch.device("cpu") if first is None else first.device
+
+
 def in_batches(function: Callable[[Tensors], Tensor], inputs: Tensors, spaces: Spaces) -> Tensor:
     """`function(inputs)`, computed on `spaces.inference_batch_size` rows at a time."""
     pieces = zip(

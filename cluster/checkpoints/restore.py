@@ -11,12 +11,14 @@ from covey.cluster.checkpoints.records import Snapshot, read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay, capacities, route
 from covey.cluster.planning.commands import Command, env_calls, steered_settings, to_build_from, with_settings
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.layout import Room
 from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.prefill import prefill
 from covey.cluster.schedules.registry import SCHEDULES
 from covey.cluster.schedules.schedule import InFlight, Schedule
-from covey.cluster.workers.building import build_actor, build_evaluator, build_learner, build_shard
+from covey.cluster.workers.actors import Actors
+from covey.cluster.workers.building import build_evaluator, build_learner, build_shard
 from covey.cluster.workers.fleet import START_TIMEOUT, Fleet
 from covey.cluster.workers.states import ActorState
 from covey.common.state import Columns
@@ -45,17 +47,22 @@ class Restored:
 
 
 def restore(
-    experiment: Experiment, fleet: Fleet, storage: Storage, saved: Manifest | None, initial: Columns | None
+    experiment: Experiment,
+    fleet: Fleet,
+    storage: Storage,
+    saved: Manifest | None,
+    initial: Columns | None,
+    room: Room | None = None,
 ) -> Restored:
-    """`initial` has the weights to start from if nothing is `saved`."""
+    """`initial` has the weights to start from if nothing is `saved`. `room` is as for `Stepper.begin`."""
     run, put = experiment.run, fleet.runtime.put
     snapshot = read_snapshot(storage, saved, run.checkpoint_replay) if saved else Snapshot(weights=initial)
     changed = changed_settings(saved, experiment) if saved else {}
     lacks_replay = bool(saved and fleet.shards and not snapshot.shards)
-    actors = _actor_states(snapshot, run.actors, changed, lacks_replay)
+    states = _actor_states(snapshot, run.actors, changed, lacks_replay)
     counters = snapshot.counters
     counters.start_rounds = [
-        counters.start_rounds[index] if state else counters.rounds for index, state in enumerate(actors)
+        counters.start_rounds[index] if state else counters.rounds for index, state in enumerate(states)
     ]
 
     # A setting that the resume changes wins over what the user's loop had made of it.
@@ -66,10 +73,8 @@ def restore(
     steered = to_build_from(experiment, settings)
 
     fleet.reset()
-    building = [
-        build_learner(steered, fleet),
-        *(build_actor(steered, fleet, actor, counters.start_rounds[actor.index]) for actor in fleet.actors),
-    ]
+    actors = Actors(steered, fleet)
+    building = [build_learner(steered, fleet), *actors.build(counters.start_rounds, states)]
     replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
     same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
     recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
@@ -78,20 +83,17 @@ def restore(
     learning = fleet.order(
         fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
     )
-    acting = [
-        fleet.order(actor, "begin", actors[actor.index], snapshot.format, calls) for actor in fleet.actors
-    ]
-    asking = [fleet.order(actor, "platform") for actor in fleet.actors]
-    of_learner, *of_actors = fleet.read_all([learning, *acting], START_TIMEOUT + run.round_timeout)
+    of_actors = actors.begin(counters.start_rounds, states, snapshot.format, calls, room)
+    of_learner = fleet.read(learning, START_TIMEOUT + run.round_timeout)
     if settings:
         fleet.read(fleet.order(fleet.learner, "follow_rate_of", with_settings(experiment, settings)))
-    platform, unlike = _common_platform(of_learner, fleet.read_all(asking))
+    platform, unlike = _common_platform(of_learner, actors.ask_envs("platform"))
     for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
         evaluator.setup_orders.append(build_evaluator(experiment, fleet, evaluator))
 
     reasons = [str(change) for change in changed.values() if not change.keeps_exact]
     reasons += [*unlike, *(platform_changes(saved.platform, platform) if saved else [])]
-    reasons += [reason for of_actor in of_actors for reason in of_actor]
+    reasons += of_actors
     if lacks_replay:
         reasons.append("the replay was left out of the checkpoint, so it warms up again")
     if not run.deterministic and platform["device"] != "cpu":

@@ -28,6 +28,7 @@ from covey.cluster.rundir.storage import Storage, with_retries
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate
 from covey.cluster.schedules.schedule import InFlight, Schedule
+from covey.cluster.workers.actors import Ordered
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import TrainingError
@@ -51,7 +52,7 @@ class _Ordered:
     best: Candidate | None
     task_since: int
     learner: Order
-    actors: list[Order]
+    actors: Sequence[Ordered]
     shards: list[Order]
 
 
@@ -100,7 +101,7 @@ class Checkpointer:
             schedule.evaluations.best,
             schedule.evaluations.task_since,
             fleet.order(fleet.learner, "snapshot", payloads=1),
-            [fleet.order(actor, "snapshot", payloads=1) for actor in schedule.checkpointed_actors],
+            schedule.snapshot_actors(),
             [
                 fleet.order(shard, "snapshot", _saved_until(self._pieces.get(shard, [])), payloads=1)
                 for shard in shards
@@ -175,7 +176,9 @@ class Checkpointer:
 
     def _write_files(self, ordered: _Ordered, place: CheckpointId) -> Manifest:
         fetch = self._fleet.fetch
-        updates, *_ = self._fleet.read_all([ordered.learner, *ordered.actors])
+        updates = self._fleet.read(ordered.learner)
+        for actor in ordered.actors:
+            actor.read(self._fleet)
         unsaved = self._fleet.read_all(ordered.shards)
         *lagged_weights, weights = map(fetch, ordered.in_flight.weights)
         snapshot = Snapshot(
@@ -190,7 +193,7 @@ class Checkpointer:
             best=ordered.best,
             task_since=ordered.task_since,
             learner=fetch(ordered.learner.payloads[0]),
-            actors=[fetch(order.payloads[0]) for order in ordered.actors],
+            actors=[fetch(one.actor.payloads[0]) for one in ordered.actors],
             shards=[fetch(order.payloads[0]) for order in ordered.shards],
         )
         pieces = [

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
 import cloudpickle
@@ -36,13 +37,14 @@ def preflight(experiment: Experiment) -> None:
     require_fits(experiment, on_this_machine=is_local)
     if run.address and caller_has_ray():
         raise ConfigError("Ray is already initialised here, so address cannot apply. Leave it out.")
-    if is_local and run.device == "cuda":
-        import torch
+    for setting, instead in (("device", "'auto' or 'cpu'"), ("actor_device", "'cpu'")):
+        if is_local and getattr(run, setting) == "cuda":
+            import torch
 
-        if not torch.cuda.is_available():
-            raise ConfigError(
-                "device = 'cuda' needs 1 GPU, and torch finds none on this machine. Use 'auto' or 'cpu'."
-            )
+            if not torch.cuda.is_available():
+                raise ConfigError(
+                    f"{setting} = 'cuda' needs 1 GPU, and torch finds none on this machine. Use {instead}."
+                )
     if not run.inline:
         try:
             cloudpickle.dumps(experiment)
@@ -60,28 +62,37 @@ def cluster_address(run: RunConfig) -> str | None:
     return os.environ["RAY_ADDRESS"] if is_job() else run.address or None
 
 
-def connect(run: RunConfig, resume_command: str | None = None) -> Runtime:
-    """`resume_command` is shown to the user if Ray itself dies."""
+def connect(
+    run: RunConfig, resume_command: str | None = None, stop_reason: Callable[[], str | None] = lambda: None
+) -> Runtime:
+    """`resume_command` is shown to the user if Ray itself dies. `stop_reason` ends a wait for room."""
     if run.inline:
         return InlineRuntime()
     code, advice = UserCode(), f"Continue with: {resume_command}" if resume_command else "Try again."
     with ExitStack() as stack:
         stack.enter_context(without_unhandled_errors())
-        worker_variables = fixed_hash_seed()
+        worker_variables, is_private = fixed_hash_seed(), False
         if caller_has_ray():
             pass
         elif address := cluster_address(run):
             stack.enter_context(joined(address))
         else:
             stack.enter_context(_private_ray(run, advice))
-            worker_variables = {}  # They inherit them. A runtime env would start each process anew.
+            # They inherit the variables. A runtime env would start each process anew.
+            worker_variables, is_private = {}, True
         from covey.cluster.hosting.node_health import NodeHealth
         from covey.cluster.hosting.ray_runtime import RayRuntime
-        from covey.cluster.hosting.reservation import reserved
+        from covey.cluster.hosting.reservation import callers_group, reserved
+        from covey.cluster.hosting.tenancy import ElasticRoom, FixedRoom
 
         health = NodeHealth(advice)
-        reservation = stack.enter_context(reserved(run, health))
-        return RayRuntime(reservation, code, worker_variables, health, stack.pop_all())
+        reservation = stack.enter_context(reserved(run, health, stop_reason))
+        is_fixed = is_private or callers_group()
+        tenancy = (
+            FixedRoom(run, reservation, is_private) if is_fixed else ElasticRoom(run, reservation, health)
+        )
+        stack.callback(tenancy.close)
+        return RayRuntime(tenancy, code, worker_variables, health, stack.pop_all())
 
 
 def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:
@@ -90,7 +101,7 @@ def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:
         log.warning("RAY_ADDRESS is set, but this run stays on this machine. --address joins a cluster.")
     needed = total(demands(run, cluster_has_gpu=False))
     # Ray starts a process ahead for each CPU, so one for each worker lets them start side by side.
-    workers = run.actors + 1 + (run.shards or 0) + bool(run.eval_every)
+    workers = run.first_processes + 1 + (run.shards or 0) + bool(run.eval_every)
     named = {name: math.ceil(n) for name, n in needed.items() if name not in ("CPU", "GPU", "memory")}
     crash = f"Error: The run's process was killed, or Ray died and ended it. Checkpoints are safe. {advice}"
     return local_ray(max(workers, math.ceil(needed.get("CPU", 0))), named, crash)

@@ -1,6 +1,7 @@
 """What each worker needs, and why a cluster has no room for them. Arithmetic only: it needs no Ray."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,15 +33,50 @@ def demands(run: RunConfig, cluster_has_gpu: bool) -> list[Demand]:
     learner = _needs("learner", run.learner_cpus, run.learner_resources)
     if run.device == "cpu" and "GPU" in learner:
         raise ConfigError("A GPU in learner_resources has no effect with device = 'cpu'. Leave it out.")
+    actor = _needs("actor", run.actor_cpus, run.actor_resources)
+    shares_gpu = run.actor_device == "cuda" and "GPU" not in actor
+    if shares_gpu:  # Half of one for all, and the other half for the learner.
+        actor["GPU"] = max(1, int(0.5 / _SMALLEST) // run.first_processes) * _SMALLEST
     if run.device == "cuda" or (run.device == "auto" and cluster_has_gpu):
-        learner.setdefault("GPU", 1)
+        learner.setdefault("GPU", 0.5 if shares_gpu else 1)
     if not run.shards and (run.shard_cpus or run.shard_resources):
         raise ConfigError("shard_cpus and shard_resources have no effect without a replay. Leave them out.")
     return [
-        Demand("actor", run.actors, _needs("actor", run.actor_cpus, run.actor_resources)),
+        Demand("actor", run.first_processes, actor),
         Demand("shard", run.shards or 0, _needs("shard", run.shard_cpus, run.shard_resources)),
         Demand("learner", 1, learner),
     ]
+
+
+def with_processes(wanted: Sequence[Demand], count: int, core_share: float = 1.0) -> list[Demand]:
+    """With that many actor processes. If their envs mostly wait, they reserve that share of a CPU."""
+    actor, *rest = wanted
+    each = dict(actor.each)
+    if core_share < 0.5 and each.get("CPU", 0) > 0:
+        each["CPU"] = math.ceil(100 * min(1, each["CPU"]) * max(core_share, 0.01)) / 100
+    return [Demand("actor", count, each), *rest]
+
+
+def bundles_of(wanted: Sequence[Demand]) -> list[dict[str, float]]:
+    return [dict(demand.each) for demand in wanted if demand.each for _ in range(demand.count)]
+
+
+def most_processes(wanted: Sequence[Demand], nodes: Sequence[Resources]) -> int:
+    """Of the wanted actor processes, how many fit beside the other workers. 0 if those do not."""
+    actor, *rest = wanted
+    left = [collections.defaultdict(float, node) for node in nodes]
+
+    def cost(node: Resources, each: Resources) -> int:
+        after = {name: amount - each.get(name, 0) for name, amount in node.items()}
+        return _room(actor.each, node) - _room(actor.each, after) if actor.each else 0
+
+    for each in reversed(bundles_of(rest)):
+        if not (fitting := [node for node in left if _room(each, node)]):
+            return 0
+        chosen = min(fitting, key=functools.partial(cost, each=each))
+        for name, amount in each.items():
+            chosen[name] -= amount
+    return min(actor.count, sum(_room(actor.each, node) for node in left)) if actor.each else actor.count
 
 
 def _needs(role: str, cpus: float, pairs: Iterable[str]) -> dict[str, float]:

@@ -149,10 +149,22 @@ def in_tune_trials(variables: Mapping[str, str]) -> Iterator[None]:
         yield
 
 
+def draining_nodes() -> list[str]:
+    try:
+        return list(_private("ray._private.state", "state").get_draining_nodes())
+    except (*_CHANGED, sys.modules["ray"].exceptions.RaySystemError):  # Such a node is then simply lost.
+        return []
+
+
 def free_resources_by_node() -> list[Mapping[str, float]] | None:
     """None if only the cluster's total can be had, from `ray.available_resources`."""
+    by_id = free_resources_by_id()
+    return None if by_id is None else list(by_id.values())
+
+
+def free_resources_by_id() -> dict[str, Mapping[str, float]] | None:
     try:
-        return list(_private("ray._private.state", "available_resources_per_node")().values())
+        return dict(_private("ray._private.state", "available_resources_per_node")())
     except (*_CHANGED, sys.modules["ray"].exceptions.RaySystemError) as error:  # The last under Ray Client.
         _note_fallback("list each node's free resources", error)
         return None

@@ -16,7 +16,7 @@ import ray
 from ray import exceptions
 
 from covey.cluster.hosting.node_health import NodeHealth
-from covey.cluster.hosting.reservation import Reservation
+from covey.cluster.hosting.tenancy import ElasticRoom, FixedRoom
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.workers.runtime import EVERY_ROUND, Call, Handle, Host, Receipt, WorkerLost
 from covey.common.errors import TrainingError
@@ -163,7 +163,7 @@ class _RayHandle:
 
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
         self.health.poll()
-        if method in EVERY_ROUND:
+        if method.rpartition(":")[2] in EVERY_ROUND:
             # Ray serializes each argument apart, at many times pickle's cost, but passes bytes as they are.
             references = [arg for arg in args if isinstance(arg, ray.ObjectRef)]
             plain = [... if isinstance(arg, ray.ObjectRef) else arg for arg in args]
@@ -182,14 +182,14 @@ class _RayHandle:
 class RayRuntime:
     def __init__(
         self,
-        reservation: Reservation,
+        tenancy: FixedRoom | ElasticRoom,
         code: UserCode,
         worker_variables: Mapping[str, str],
         health: NodeHealth,
         connection: contextlib.ExitStack,
     ) -> None:
         """`connection` ends whatever covey started for this run."""
-        self._reservation, self._code = reservation, ray.put(code)
+        self.tenancy, self._code = tenancy, ray.put(code)
         self._health, self._connection = health, connection
         options: Any = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
         if worker_variables:
@@ -198,7 +198,7 @@ class RayRuntime:
 
     def spawn(self, name: str, role: str) -> Handle:
         self._health.check()
-        placed = self._class.options(**self._reservation.options(name, role))
+        placed = self._class.options(**self.tenancy.reservation.options(name, role))
         return _RayHandle(name, placed.remote(name, self._code), self._health)
 
     def kill(self, handle: _RayHandle) -> None:

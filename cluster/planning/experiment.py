@@ -65,6 +65,13 @@ class Experiment:
     opponent: PolicyFile | None = None
     eval_opponent: PolicyFile | None = None
     """Those that the settings of these names name by a path."""
+    why_whole: str | None = None
+    """Why an actor's envs cannot be split over processes, if that is plain before they run."""
+
+    @property
+    def envs_in_actor(self) -> int:
+        """Copies of the env, each of which may have several learning agents."""
+        return self.run.envs_per_actor // self.recipe.team_size
 
     @property
     def agents(self) -> Sequence[str]:

@@ -17,6 +17,8 @@ Seconds = Annotated[Real, Field(gt=0, le=10**7)]
 _PLACEMENT = (
     "address",
     "wait_for_resources",
+    "processes",
+    "min_processes",
     *(f"{role}_{what}" for role in ("actor", "learner", "shard") for what in ("cpus", "resources")),
 )
 
@@ -48,6 +50,12 @@ def _tracker(value: Any) -> str:
     if (name := str(value).strip().lower()) not in ("wandb", "mlflow"):
         raise ValueError("must be wandb or mlflow")
     return name
+
+
+def _processes(value: Any) -> int | str:
+    if (word := str(value).strip().lower()) != "auto" and not (word.isdecimal() and int(word) > 0):
+        raise ValueError("must be auto, or a whole number of at least 1")
+    return word if word == "auto" else int(word)
 
 
 def _names(value: Any) -> Any:
@@ -117,11 +125,17 @@ class RunConfig(Settings):
     """The share of games against the newest policy, and not one from the pool. Default: 0.5."""
 
     actors: Annotated[Count, Field(ge=1, le=1_024)] = 1
-    """Processes that step envs."""
+    """Batches of envs. Each has a process of its own, unless processes says otherwise."""
     envs_per_actor: Annotated[Count, Field(ge=1, le=16_384)] = 8
     """Envs that an actor steps as one batch. Each learning agent of a parallel env counts as one."""
     rollout_steps: Annotated[Count, Field(ge=1, le=100_000)] = 64
     """Steps of each env in one round."""
+    processes: Annotated[int | str, BeforeValidator(_processes)] = "auto"
+    """How many processes step the envs, from 1 to one for each env. It never changes the weights. auto is one
+    for each actor, and more if the envs are slow and there is room."""
+    min_processes: Annotated[Count, Field(ge=1)] | None = None
+    """On a cluster, the fewest that a run goes on with, or else waits for. Default: all at the start, and 1
+    after the loss of a node."""
     shards: Annotated[Count, Field(ge=1, le=256)] | None = None
     """Processes that hold the replay, for an algorithm that has one. Default: 1."""
     schedule: Literal["lockstep", "async"] = "lockstep"
@@ -133,6 +147,8 @@ class RunConfig(Settings):
     """Under async, the samples that the learner may owe before actors wait. Default: two rounds' worth."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the learner runs. auto takes a GPU if there is one."""
+    actor_device: Literal["cpu", "cuda"] = "cpu"
+    """Where the actors' forward passes run. A GPU pays only for a large network. The bits depend on it."""
     compile: bool | None = None
     """Compile the update into one graph. It costs some seconds at the start, and needs a C++ compiler.
     Default: on if the budget's updates will repay that."""
@@ -240,6 +256,16 @@ class RunConfig(Settings):
     @property
     def rules(self) -> ScheduleRules:
         return RULES[self.schedule]
+
+    @property
+    def first_processes(self) -> int:
+        """How many step the envs until anything has been measured."""
+        return self.processes if isinstance(self.processes, int) else self.actors
+
+    @property
+    def least_processes(self) -> int:
+        """Actors that need resources stay apart by default, since a process has only one's."""
+        return self.min_processes or (self.actors if self.actor_resources else 1)
 
     @property
     def total_envs(self) -> int:

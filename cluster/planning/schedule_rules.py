@@ -23,7 +23,7 @@ RULES = {
         unused=("sample_slack",), unused_with_replay={}, defaults=lambda kind: {}, inexact_because=None
     ),
     "async": ScheduleRules(
-        unused=("inline", "eval_lag", "deterministic"),
+        unused=("inline", "eval_lag", "deterministic", "processes", "min_processes"),
         unused_with_replay={"lag": "sample_slack limits that"},
         defaults=lambda kind: kind.async_defaults,
         inexact_because="the async schedule depends on timing",

@@ -53,10 +53,10 @@ def require_fits(experiment: Experiment, on_this_machine: bool) -> None:
     if replay:
         require_replay_fits(replay.capacity, transition_bytes(experiment), "The replay")
     _require_learner_fits(experiment)
-    if not run.inline and run.actors * WORKER_BYTES > machine_memory():
+    if not run.inline and run.first_processes * WORKER_BYTES > machine_memory():
         raise ConfigError(
-            f"{run.actors} actors need at least {gibibytes(run.actors * WORKER_BYTES)}, and this machine has "
-            f"{gibibytes(machine_memory())}. Use fewer actors with more envs_per_actor, or a cluster."
+            f"{run.first_processes} actors need at least {gibibytes(run.first_processes * WORKER_BYTES)}, "
+            f"and this machine has {gibibytes(machine_memory())}. Lower processes, or use a cluster."
         )
 
 

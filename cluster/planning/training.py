@@ -82,8 +82,29 @@ def plan(
     measured = (*metrics, *metrics_of_info(run.info_metrics, metrics))
     warnings = (*found.warnings, *preset.warnings)
     experiment = Experiment(algorithm, run, recipe, measured, sources_of(source, algorithm), warnings)
+    experiment = replace(experiment, why_whole=_why_whole(recipe, found.vector_size))
     _require_fit_for_evaluation(experiment)
+    _require_envs_for_processes(experiment)
     return _with_opponents(experiment) if roster else experiment
+
+
+def _why_whole(recipe: EnvRecipe, vector_size: int | None) -> str | None:
+    if vector_size:
+        return "it is a vector env. Name a single env"
+    is_native = recipe.native and recipe.source.has_native_form
+    return (
+        "it is stepped in its native vector form. --no-native-envs steps single ones" if is_native else None
+    )
+
+
+def _require_envs_for_processes(experiment: Experiment) -> None:
+    run = experiment.run
+    if run.first_processes > (envs := run.actors * experiment.envs_in_actor):
+        raise ConfigError(
+            f"processes = {run.processes} is more than the run's {envs} envs. Use at most {envs}."
+        )
+    if run.processes != "auto" and (run.min_processes or 1) > run.first_processes:
+        raise ConfigError(f"min_processes = {run.min_processes} is more than processes. Lower it.")
 
 
 def _with_opponents(experiment: Experiment) -> Experiment:

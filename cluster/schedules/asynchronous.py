@@ -19,6 +19,7 @@ from covey.cluster.schedules.pending import Pending
 from covey.cluster.schedules.pool import SelfPlay
 from covey.cluster.schedules.replay_feed import ReplayFeed
 from covey.cluster.schedules.schedule import InFlight, RoundResult
+from covey.cluster.workers.actors import Ordered
 from covey.cluster.workers.building import build_actor, build_evaluator
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.reports import ActorReport, EvaluatorReport, LearnerReport
@@ -54,8 +55,7 @@ class Asynchronous:
     def in_flight(self) -> InFlight:
         return InFlight([self._weights])
 
-    @property
-    def checkpointed_actors(self) -> Sequence[Member]:
+    def snapshot_actors(self) -> Sequence[Ordered]:
         return ()
 
     def round(self) -> list[RoundResult]:
@@ -105,8 +105,8 @@ class Asynchronous:
         progress = self.counters.progress(self._experiment.run)
         method = "act_and_add" if self._fleet.shards else "act"
         drawn = self._self_play.draw(self.counters.rounds, actor.index)
-        earlier = self._self_play.arguments(drawn)
-        order = self._fleet.order(actor, method, progress, self._weights, *earlier, payloads=1)
+        earlier = self._self_play.weights_of(drawn)
+        order = self._fleet.order(actor, method, progress, self._weights, earlier, payloads=1)
 
         def acted(report: ActorReport) -> None:
             self.counters.count(report, self._tally)
@@ -127,7 +127,7 @@ class Asynchronous:
         counters.start_rounds[actor.index] = start_round = counters.new_start_round()
         steered = to_build_from(self._experiment, steered_settings(counters.commands))
         successor.setup_orders += [
-            build_actor(steered, self._fleet, successor, start_round),
+            build_actor(steered, self._fleet, successor, actor.index, start_round),
             self._fleet.order(successor, "begin", None, CHECKPOINT_FORMAT, env_calls(counters.commands)),
         ]
         self._idle.append(actor.index)

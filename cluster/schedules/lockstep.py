@@ -16,6 +16,7 @@ from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate, Evaluations
 from covey.cluster.schedules.pool import Earlier, SelfPlay
 from covey.cluster.schedules.schedule import InFlight, RoundResult
+from covey.cluster.workers.actors import Actors, Ordered
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.reports import ActorReport, EvaluatorReport, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
@@ -40,7 +41,7 @@ class Lockstep:
         self, experiment: Experiment, fleet: Fleet, counters: Counters, in_flight: InFlight, updates: int
     ) -> None:
         self._run, self._replay, self._fleet = experiment.run, experiment.algorithm.replay(), fleet
-        self.counters = counters
+        self.counters, self._actors = counters, Actors(experiment, fleet)
         self.evaluations: Evaluations = _LaggedEvaluations(experiment, fleet)
         self._self_play = SelfPlay(self._run, fleet, counters.pool)
         # The payloads of the last lag+1 rounds, oldest first.
@@ -53,19 +54,18 @@ class Lockstep:
     def in_flight(self) -> InFlight:
         return InFlight(list(self._weights), list(self._priorities))
 
-    @property
-    def checkpointed_actors(self) -> Sequence[Member]:
-        return self._fleet.actors
+    def snapshot_actors(self) -> Sequence[Ordered]:
+        return self._actors.snapshots()
 
     def round(self) -> list[RoundResult]:
         """Collect a round and order its updates. Afterwards every worker's queue ends at the same round."""
         fleet, counters = self._fleet, self.counters
         progress = counters.progress(self._run)
-        drawn = [self._self_play.draw(counters.rounds, actor.index) for actor in fleet.actors]
-        acting = [self._act(actor, progress, drawn[actor.index]) for actor in fleet.actors]
+        drawn = [self._self_play.draw(counters.rounds, actor) for actor in range(self._run.actors)]
+        acting = [self._act(actor, progress, earlier) for actor, earlier in enumerate(drawn)]
         # The actors wait for these rounds anyway. Read first, a failure is blamed on the right worker.
         settled = self.settle(leave=self._run.lag)
-        reports: list[ActorReport] = fleet.read_all(acting)
+        reports: list[ActorReport] = [ordered.read(fleet) for ordered in acting]
 
         tally: Tally = {"charts/policy_lag": (min(counters.rounds, self._run.lag), 1)}
         for report, earlier in zip(reports, drawn, strict=True):
@@ -73,7 +73,7 @@ class Lockstep:
             self._self_play.rate(earlier, report, tally)
         self._self_play.offer(counters.steps, self._weights[0])
         sampling, data = (
-            self._sample(reports, tally) if self._replay else ([], [order.payloads[0] for order in acting])
+            self._sample(reports, tally) if self._replay else ([], [one.actor.payloads[0] for one in acting])
         )
         moments = [report.moments for report in reports]
         learning = fleet.order(fleet.learner, "learn", progress, moments, *data, payloads=2)
@@ -86,13 +86,11 @@ class Lockstep:
         counters.rounds += 1
         return settled
 
-    def _act(self, actor: Member, progress: Progress, drawn: Earlier | None) -> Order:
-        fleet, weights, earlier = self._fleet, self._weights[0], self._self_play.arguments(drawn)
+    def _act(self, actor: int, progress: Progress, drawn: Earlier | None) -> Ordered:
+        acting = (progress, self._weights[0], self._self_play.weights_of(drawn))
         if self._replay:
-            return fleet.order(
-                actor, "act_and_stage", progress, weights, self.counters.rounds, *earlier, payloads=1
-            )
-        return fleet.order(actor, "act", progress, weights, *earlier, payloads=1)
+            return self._actors.act(actor, "act_and_stage", acting, self.counters.rounds)
+        return self._actors.act(actor, "act", acting)
 
     def _sample(self, reports: Sequence[ActorReport], tally: Tally) -> tuple[list[Order], list[Any]]:
         assert self._replay is not None

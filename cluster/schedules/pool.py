@@ -56,13 +56,13 @@ class SelfPlay:
             return None
         return members[derive_seed(self._run.seed, "opponent", round_, actor) % len(members)]
 
-    def arguments(self, drawn: Earlier | None) -> list[Any]:
-        """What an actor's call gets besides its own weights. A member is put into the object store once."""
+    def weights_of(self, drawn: Earlier | None) -> Any:
+        """As a payload. A member is put into the object store once."""
         if drawn is None:
-            return []
+            return None
         if drawn.steps not in self._payloads:
             self._payloads[drawn.steps] = self._fleet.runtime.put(drawn.weights)
-        return [self._payloads[drawn.steps]]
+        return self._payloads[drawn.steps]
 
     def rate(self, drawn: Earlier | None, report: ActorReport, tally: Tally) -> None:
         if drawn is None:

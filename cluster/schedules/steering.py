@@ -16,6 +16,7 @@ from covey.cluster.planning.commands import (
 )
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import Counters
+from covey.cluster.workers.actors import Actors
 from covey.cluster.workers.fleet import Fleet
 from covey.common.state import encode
 
@@ -68,11 +69,8 @@ class Steering:
         return self._ask_actors("call_envs", call, False)
 
     def _ask_actors(self, method: str, *arguments: Any) -> list[Any]:
-        fleet = self._fleet
-        orders = [fleet.order(actor, method, *arguments) for actor in fleet.actors]
-        for actor in fleet.actors:  # One that replaces a lost actor may still be starting.
-            fleet.read_setup(actor)
-        return [answer for answers in fleet.read_all(orders) for answer in answers or ()]
+        answers = Actors(self._experiment, self._fleet).ask_envs(method, *arguments)
+        return [answer for own in answers for answer in own]
 
     def _carry_out(self, command: Command, earlier: dict[str, Any]) -> list[Any]:
         if command.call:
@@ -80,7 +78,7 @@ class Steering:
         fleet, settings = self._fleet, earlier | command.settings
         if command.settings.keys() - RATE_SETTINGS:
             algorithm = to_build_from(self._experiment, settings).algorithm
-            self._ask_actors("rebuild", algorithm)
+            Actors(self._experiment, fleet).rebuild(algorithm)
             fleet.read(fleet.order(fleet.learner, "rebuild", algorithm))
         fleet.read(fleet.order(fleet.learner, "follow_rate_of", with_settings(self._experiment, settings)))
         return []

@@ -9,6 +9,7 @@ from covey.learners.replay.spec import envs_by_shard
 
 _WORKERS = __name__.rpartition(".")[0]
 """Workers are named, not imported, so that the driver does without torch."""
+STEPPER = f"{_WORKERS}.stepper:Stepper"
 
 
 def build_learner(experiment: Experiment, fleet: Fleet) -> Order:
@@ -19,10 +20,18 @@ def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> 
     return fleet.order(evaluator, "build", f"{_WORKERS}.evaluator:EvaluatorWorker", experiment)
 
 
-def build_actor(experiment: Experiment, fleet: Fleet, actor: Member, start_round: int) -> Order:
+def build_actor(
+    experiment: Experiment,
+    fleet: Fleet,
+    process: Member,
+    actor: int,
+    start_round: int,
+    slot: int = 0,
+    has_envs: bool = True,
+) -> Order:
     shards = [shard.handle for shard in fleet.shards]
-    arguments = (experiment, actor.index, start_round, shards, fleet.recovery)
-    return fleet.order(actor, "build", f"{_WORKERS}.actor:ActorWorker", *arguments)
+    arguments = (experiment, actor, start_round, shards, fleet.recovery, has_envs)
+    return fleet.order(process, "build", f"{_WORKERS}.actor:ActorWorker", *arguments, slot=slot)
 
 
 def build_shard(

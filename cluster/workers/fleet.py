@@ -3,7 +3,7 @@
 import collections
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from covey.common.errors import TrainingError
 log = logging.getLogger("covey")
 
 START_TIMEOUT = 300.0
+INTERRUPT_SECONDS = 1.0
 SURVIVOR_TIMEOUT = 10.0
 """A worker that is still busy after this long is replaced too, which is always safe."""
 
@@ -54,7 +55,8 @@ class Order:
 
 
 class Fleet:
-    def __init__(self, runtime: Runtime, run: RunConfig) -> None:
+    def __init__(self, runtime: Runtime, run: RunConfig, processes: int | None = None) -> None:
+        """By default each actor has a process."""
         self.runtime, self.timeout = runtime, run.round_timeout
         self._max_recoveries = run.max_recoveries
         self.recovery = -1
@@ -64,25 +66,48 @@ class Fleet:
         """How many evaluations in a row have lost their evaluator. A rollback does not reset it."""
         self.busy: collections.Counter[str] = collections.Counter()
         """Seconds of work by role, summed over its workers."""
-        counts = {
+        self.interrupt: Callable[[], None] = lambda: None
+        """Is called now and then during a wait for a process that may have no room. It may raise."""
+        self._counts = {
             "learner": 1,
-            "actor": run.actors,
+            "actor": 0,
             "shard": run.shards or 0,
             "evaluator": int(bool(run.eval_every)),
         }
-        self.members = [
-            Member(role, index, runtime.spawn(name_of(role, index), role))
-            for role, count in counts.items()
-            for index in range(count)
-        ]
-        self.learner = self.members[0]
+        self.members: list[Member] = []
+        self.actors: list[Member] = []
+        """The processes that step envs. Which actors they host is `Actors`' matter."""
+        self.shards: list[Member] = []
+        self.resize(run.actors if processes is None else processes)
+
+    def resize(self, processes: int) -> None:
+        """Start the workers that are missing, and end any actor processes beyond that number."""
+        present = {(member.role, member.index): member for member in self.members}
+        counts = self._counts | {"actor": processes}
+        places = [(role, index) for role, count in counts.items() for index in range(count)]
+        self.members = [present.pop(place) if place in present else self._spawn(*place) for place in places]
         self.actors, self.shards = self.having("actor"), self.having("shard")
+        self._end(list(present.values()), politely=True)
+
+    def _spawn(self, role: str, index: int) -> Member:
+        return Member(role, index, self.runtime.spawn(name_of(role, index), role))
+
+    @property
+    def learner(self) -> Member:
+        return self.members[0]
+
+    @property
+    def nodes(self) -> set[str]:
+        """How the ids of the workers' nodes begin."""
+        return {member.identity["node"].rpartition("/")[2] for member in self.members if member.identity}
 
     def having(self, role: str) -> list[Member]:
         return [member for member in self.members if member.role == role]
 
-    def order(self, member: Member, method: str, *args: Any, payloads: int = 0) -> Order:
-        call = member.handle.call(self.recovery, method, *args, payloads=payloads)
+    def order(self, member: Member, method: str, *args: Any, payloads: int = 0, slot: int = 0) -> Order:
+        call = member.handle.call(
+            self.recovery, f"{slot}:{method}" if slot else method, *args, payloads=payloads
+        )
         in_queue = 1 if member.role == "actor" else 2  # The others are given their next call early.
         is_starting = not member.identity or any(earlier.method == "build" for earlier in member.setup_orders)
         patience = in_queue * self.timeout + (START_TIMEOUT if is_starting else 0)
@@ -99,12 +124,16 @@ class Fleet:
 
     def ended(self, orders: Sequence[Order], wait: bool) -> list[Order]:
         """The orders that have finished or are overdue, for `read_ended`. With `wait`, at least one."""
+        started = time.monotonic()
         while True:  # Ends by the first deadline.
-            timeout = max(0.0, min(order.deadline for order in orders) - time.monotonic()) if wait else 0.0
+            left = min(order.deadline for order in orders) - time.monotonic() if wait else 0.0
+            timeout = max(0.0, min(left, INTERRUPT_SECONDS))
             ready, now = set(self.runtime.ready([order.call for order in orders], timeout)), time.monotonic()
             ended = [order for place, order in enumerate(orders) if place in ready or order.deadline <= now]
             if ended or not wait:
                 return ended
+            if now - started > SURVIVOR_TIMEOUT and not any(order.member.identity for order in orders):
+                self.interrupt()
 
     def read_ended(self, order: Order) -> Any:
         member = order.member
@@ -154,27 +183,45 @@ class Fleet:
         for order in orders:
             member = order.member
             member.setup_orders.clear()
+            if not member.identity:
+                self._await_start(order)
             try:
-                patience = max(0.1, deadline - time.monotonic()) if member.identity else START_TIMEOUT
-                self.read(order, patience)
+                self.read(order, max(0.1, deadline - time.monotonic()))
             except WorkerLost:
+                self.interrupt()
                 log.info("Replacing %s.", member.name)
                 self.runtime.kill(member.handle)
                 member.handle, member.identity = self.runtime.spawn(member.name, member.role), {}
                 starting.append(self.order(member, "reset"))
-        self.read_all(starting, START_TIMEOUT)
+        for order in starting:
+            self._await_start(order)
+            self.read(order)
+
+    def _await_start(self, order: Order) -> None:
+        deadline = time.monotonic() + START_TIMEOUT
+        while not self.runtime.ready([order.call], INTERRUPT_SECONDS):
+            if time.monotonic() > deadline:
+                raise WorkerLost(f"{order.member.name} did not start within {START_TIMEOUT:g} s")
+            self.interrupt()
 
     def dismiss(self, politely: bool) -> None:
         """End the workers. `politely` lets them close their envs first."""
+        self.recovery += 1
+        self._end(self.members, politely)
+
+    def vacate(self, politely: bool) -> None:
+        """End the workers, for `resize` to start others."""
+        self.dismiss(politely)
+        self.members = []
+
+    def _end(self, members: Sequence[Member], politely: bool) -> None:
         try:
-            if politely:
-                self.recovery += 1
-                self.read_all(
-                    [self.order(member, "reset") for member in self.actors if member.identity],
-                    SURVIVOR_TIMEOUT,
-                )
+            closing = [
+                member for member in members if politely and member.role == "actor" and member.identity
+            ]
+            self.read_all([self.order(member, "reset") for member in closing], SURVIVOR_TIMEOUT)
         except WorkerLost as lost:
             log.warning("Not every env was closed: %s.", lost)
         finally:
-            for member in self.members:
+            for member in members:
                 self.runtime.kill(member.handle)

@@ -9,6 +9,7 @@ import torch
 
 from covey.actors.moments import Moments
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.workers.gpus import device_for
 from covey.cluster.workers.platform import describe_platform
 from covey.cluster.workers.process import exempt_imports_from_collection, keep_freed_memory
 from covey.cluster.workers.reports import LearnerReport
@@ -23,7 +24,7 @@ from covey.common.state import Array, Columns, require_like
 from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.replay.shard import Priorities
 from covey.learners.replay.spec import Sample
-from covey.learners.update.kernels import kernels, open_device
+from covey.learners.update.kernels import kernels
 from covey.learners.update.torch_internals import import_compiler
 from covey.learners.update.updater import Updater
 
@@ -37,7 +38,7 @@ class LearnerWorker:
                 with collection_paused():
                     import_compiler()
             exempt_imports_from_collection()
-        self._device = open_device(run.device)
+        self._device = device_for(run.device)
         self._compiles = bool(run.compile)
         self._is_deterministic = run.deterministic and not run.rules.inexact_because
         self._generator = derive_generator(run.seed, "learner")

@@ -4,16 +4,17 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from covey.cluster.planning.layout import StepCost
 from covey.cluster.planning.memory import explaining_memory
 from covey.common import references
 from covey.common.errors import explaining_exits
 from covey.common.garbage import collection_paused
 
-EVERY_ROUND = frozenset({"act", "act_and_stage", "act_and_add", "learn", "advance", "draw"})
+EVERY_ROUND = frozenset({"act", "act_and_stage", "act_and_add", "roll", "learn", "advance", "draw"})
 """The workers' frequent methods. Payloads aside, their arguments hold nothing of Ray's or of the user's."""
 
 
@@ -21,6 +22,23 @@ class WorkerLost(Exception):
     """A worker died or missed its deadline, or something that it held is gone."""
 
     is_overdue = False
+
+
+class Rearrange(WorkerLost):
+    """Nothing is lost, but the workers have to be built again in another layout, as after a loss."""
+
+
+class CannotSplit(Rearrange):
+    """Says why an actor's envs have to stay in one process."""
+
+
+class WorthSplitting(Rearrange):
+    def __init__(self, cost: StepCost) -> None:
+        super().__init__(cost)
+        self.cost = cost
+
+    def __str__(self) -> str:
+        return "its envs were about to be spread over more processes"
 
 
 class StaleCall(Exception):
@@ -50,7 +68,35 @@ class Handle(Protocol):
         """With `payloads`, the method returns a tuple: the receipt's value, then that many payloads."""
 
 
+class Spare(NamedTuple):
+    """What all the processes that step envs could have."""
+
+    cores: float
+    free_bytes: float
+
+
+class Tenancy(Protocol):
+    """The room that a run has. A `core_share` is how much of its CPUs a process needs, if its envs wait."""
+
+    def is_placed(self, processes: int, core_share: float) -> bool:
+        """If not, `place` will end every worker."""
+
+    def place(self, processes: int, core_share: float, stop_reason: Callable[[], str | None]) -> int:
+        """Returns for how many processes there is room. Raises `WorkerLost` if it waits in vain."""
+
+    def spare(self) -> Spare | None:
+        """None if the run has to keep to what it has."""
+
+    def has_lost_node(self) -> bool: ...
+
+    def reason_to_move(self, nodes: Collection[str]) -> str | None: ...
+
+
 class Runtime(Protocol):
+    @property
+    def tenancy(self) -> Tenancy | None:
+        """None inline."""
+
     def spawn(self, name: str, role: str) -> Handle: ...
 
     def kill(self, handle: Any) -> None: ...
@@ -67,10 +113,13 @@ class Runtime(Protocol):
 
 
 class Host:
-    """Holds one worker. A recovery builds the worker anew, and calls from before it are then refused."""
+    """Holds a process's workers. A recovery builds them anew, and calls from before it are then refused.
+
+    There is mostly one. A method such as "2:act" is for the one in slot 2.
+    """
 
     def __init__(self) -> None:
-        self._worker: Any = None
+        self._workers: dict[str, Any] = {}
         self._recovery = -1
 
     def call(self, recovery: int, method: str, payloads: int, *args: Any) -> tuple[Any, ...]:
@@ -78,7 +127,7 @@ class Host:
             return self._call(recovery, method, payloads, *args)
 
     def _call(self, recovery: int, method: str, payloads: int, *args: Any) -> tuple[Any, ...]:
-        started = time.perf_counter()
+        started, (slot, _, method) = time.perf_counter(), method.rpartition(":")
         if method == "reset":
             self._reset(recovery)
             result: Any = {"pid": os.getpid(), "node": socket.gethostname()}
@@ -86,19 +135,21 @@ class Host:
             raise StaleCall(f"A call of recovery {recovery} reached a worker of recovery {self._recovery}.")
         elif method == "ping":
             result = None
-        elif method == "build":
+        elif method in ("build", "import"):
             with collection_paused():
-                role = references.load(args[0])
-            self._worker, result = role(*args[1:]), None
+                role, result = references.load(args[0]), None
+            if method == "build":
+                self._workers[slot] = role(*args[1:])
         else:
-            result = getattr(self._worker, method)(*args)
+            result = getattr(self._workers.get(slot), method)(*args)
         value, *rest = result if payloads else (result,)
         return Receipt(value, time.perf_counter() - started), *rest
 
     def _reset(self, recovery: int) -> None:
-        worker, self._worker, self._recovery = self._worker, None, recovery
-        if hasattr(worker, "close"):
-            worker.close()
+        workers, self._workers, self._recovery = self._workers, {}, recovery
+        for worker in workers.values():
+            if hasattr(worker, "close"):
+                worker.close()
 
 
 @dataclass(frozen=True)
@@ -123,6 +174,8 @@ class _InlineHandle:
 
 class InlineRuntime:
     """A call runs at once, in this process, and a payload is the value itself."""
+
+    tenancy = None
 
     def spawn(self, name: str, role: str) -> Handle:
         return _InlineHandle()

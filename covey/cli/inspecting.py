@@ -75,6 +75,7 @@ def run_status(arguments: Sequence[str]) -> int:
         {
             "state": f"{status['state']} ({status['reason'] or 'pid ' + str(status.get('pid', 'unknown'))})",
             "run": f"{status['algorithm']} on {status['env']}",
+            "device": status.get("device"),
             "steps": f"{status['steps']:,} of {status['budget']:,}",
             **{key.replace("_", " "): f"{status[key]:,.2f}" for key in measured if key in status},
             "best return": f"{status['best_return']:,.2f} at step {status['best_steps']:,}"

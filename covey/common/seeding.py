@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from covey.common.state import State
+from covey.common.state import State, encode
 
 _SWAPPING = threading.RLock()
 """The generators belong to the whole process, so threads take turns with them."""
@@ -43,6 +43,18 @@ class Globals:
         self._threads = threads
         self._seed = seed
         self._state: State | None = None
+        self._marked = b""
+
+    def mark(self) -> None:
+        """`has_drawn` compares with the generators as they are now. Call both outside `active`."""
+        self._marked = self._fingerprint()
+
+    @property
+    def has_drawn(self) -> bool:
+        return self._fingerprint() != self._marked
+
+    def _fingerprint(self) -> bytes:
+        return encode(self.get_state() or {})
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -105,8 +117,7 @@ def _seed_globals(seed: int) -> None:
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(seed)
+        torch.cuda.manual_seed(seed)  # If CUDA has yet to start, torch keeps the seed for then.
 
 
 def _read_globals() -> State:

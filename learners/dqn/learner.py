@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from covey.actors.policies.policy import Policy, Tensors, in_batches, to_tensors
+from covey.actors.policies.policy import Policy, Tensors, device_of, in_batches, to_tensors
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
 from covey.common.state import Array, Columns, State, concatenate
@@ -28,8 +28,8 @@ def appraise(policy: Policy, rollout: Rollout) -> Columns:
     network, (steps, envs) = cast(QPolicy, policy), rollout.valid.shape
     ended = np.nonzero(rollout.ended)
     seen = {name: column.reshape(-1, *column.shape[2:]) for name, column in rollout.inputs.items()}
-    inputs = to_tensors(concatenate([seen, rollout.next_inputs(*ended)]))
-    values = in_batches(network.action_values, inputs, policy.spaces).numpy() * policy.reward_scale()
+    inputs = to_tensors(concatenate([seen, rollout.next_inputs(*ended)]), device_of(policy))
+    values = in_batches(network.action_values, inputs, policy.spaces).cpu().numpy() * policy.reward_scale()
     grid = values[: (steps + 1) * envs].reshape(steps + 1, envs, -1)
     next_value = grid[1:].max(axis=2)
     next_value[ended] = values[(steps + 1) * envs :].max(axis=1)

@@ -9,17 +9,27 @@ import torch
 from covey.common.errors import ConfigError
 
 
-def open_device(asked: str) -> torch.device:
-    if asked == "cpu" or not torch.cuda.is_available():
-        if asked == "cuda":
-            raise ConfigError(
-                "device = 'cuda', but the learner's torch cannot use CUDA. Install a CUDA build there."
-            )
-        return torch.device("cpu")
+def why_no_gpu() -> str | None:
+    """It tries a kernel, since torch may list a GPU for which it has none."""
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} cannot use CUDA here"
     # cuBLAS reads this when it starts, and is reproducible only with a fixed workspace.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.cuda.init()  # type: ignore[no-untyped-call]
-    return torch.device("cuda")
+    try:
+        ones = torch.ones(2, 2, device="cuda")
+        (ones @ ones).relu().sum().item()
+    except (RuntimeError, AssertionError) as error:
+        return f"torch {torch.__version__} cannot run a kernel on it ({str(error).strip().splitlines()[0]})"
+    return None
+
+
+def open_device(asked: str, setting: str = "device") -> torch.device:
+    reason = "it is not asked for" if asked == "cpu" else why_no_gpu()
+    if reason and asked == "cuda":
+        raise ConfigError(
+            f"{setting} = 'cuda', but {reason}. Install a build of torch for that GPU where the workers run."
+        )
+    return torch.device("cpu" if reason else "cuda")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import copy
 from typing import Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from covey.actors.policies.normalizer import Normalizer
 from covey.common.state import State
@@ -20,7 +20,10 @@ class TargetNetwork(Generic[Module]):
         self._online = online
         self.network = copy.deepcopy(online).requires_grad_(False).eval()
         self._normalizers = [part for part in self.network.modules() if isinstance(part, Normalizer)]
-        self._parameters = list(self.network.parameters()), list(online.parameters())
+        self._parameters: tuple[list[Tensor], list[Tensor]] = (
+            list(self.network.parameters()),
+            list(online.parameters()),
+        )
         self._has_buffers = any(True for _ in online.buffers())
 
     def copy(self) -> None:

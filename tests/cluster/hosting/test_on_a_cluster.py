@@ -116,7 +116,7 @@ def local_twin(command, folder, inline, **options):
 
 def inline_twin(folder):
     settings = read_config(folder / "config.toml") | QUIET | {"steps": covey.status(folder)["steps"]}
-    kept = {name: value for name, value in settings.items() if name != "address"}
+    kept = {name: value for name, value in settings.items() if name not in ("address", "processes")}
     return covey.train(**kept | {"inline": True}, dir=f"{folder}-inline").weights_sha256
 
 
@@ -139,7 +139,6 @@ def test_a_run_over_two_nodes_has_the_local_hash_though_a_node_and_the_users_fil
 ):
     folder, project = tmp_path / "run", write_project(tmp_path / "project")
     settings = [*flags(OWN), *ENDLESS, "--checkpoint-every", 1_000, "--dir", folder]
-    # With four CPUs, the run cannot go on without the node that joins.
     process = command("train", *settings, "--actors", 3, "--address", cluster.address, cwd=project)
     said(process, "made with.*py_modules_files")
     before = status_once(folder, lambda status: status["checkpoints"] and status["workers"])
@@ -152,7 +151,7 @@ def test_a_run_over_two_nodes_has_the_local_hash_though_a_node_and_the_users_fil
         file.unlink()
     doomed = [worker for worker in before["workers"] if worker["node"] in spread["learner"]]
     cluster.remove(cluster.node_of(doomed[0]))
-    said(process, "Replacing the learner")
+    said(process, "step.* the envs, until there is room for 3")
     joined = cluster.add(cpus=3)
     after = whole_again(folder, before, doomed)
     assert joined in map(cluster.node_of, after["workers"])
@@ -161,7 +160,7 @@ def test_a_run_over_two_nodes_has_the_local_hash_though_a_node_and_the_users_fil
 
     status = covey.status(folder)
     assert status["exact"]
-    assert status["recoveries"] >= 1
+    assert status["recoveries"] == 1
     assert status["weights_sha256"] == local_twin(command, folder, inline, cwd=write_project(project))
     assert set(re.findall(r"\[actor \d\] a hashes to (\S+)", output)) == {str(hash_of_a(0))}
     assert cluster.token not in output
@@ -190,6 +189,75 @@ def test_an_async_run_outlives_a_node_while_another_joins(cluster, command, tmp_
     assert covey.status(folder)["recoveries"] >= len(doomed)
 
 
+def actors_in(status):
+    return [worker for worker in status["workers"] if worker["role"] == "actor"]
+
+
+def running_with(folder, count, after=0):
+    """The status once that many processes have stepped the envs beyond `after`."""
+    steps = status_once(folder, lambda status: len(actors_in(status)) == count)["steps"]
+    return status_once(folder, lambda status: status["steps"] > max(after, steps) + 300)
+
+
+@SLOW
+def test_a_run_goes_from_three_nodes_to_one_and_back_to_the_local_hash(cluster, command, tmp_path):
+    folder, _ = tmp_path / "run", cluster.add(cpus=3)
+    settings = [*flags(FULL_DQN), *ENDLESS, "--no-native-envs", "--checkpoint-every", 1_000, "--dir", folder]
+    process = command("train", *settings, "--processes", 6, "--address", cluster.address)
+    before = running_with(folder, 6, after=1_000)
+    assert len(nodes_by_role(before)["actor"]) == 3
+    for node in cluster.nodes[2:]:
+        cluster.remove(node)
+    alone = running_with(folder, 2, before["steps"])
+    assert len({worker["node"] for worker in alone["workers"]}) == 1
+    _, third = cluster.add(cpus=3), cluster.add(cpus=3)
+    try:
+        assert len(nodes_by_role(running_with(folder, 6))["actor"]) == 3
+        output = stopped(process)
+    finally:
+        cluster.retire(third)
+    status = covey.status(folder)
+    assert (status["exact"], status["recoveries"], output.count("Rolling back")) == (True, 1, 1), output
+    assert status["weights_sha256"] == inline_twin(folder)
+
+
+@SLOW
+def test_a_node_that_is_drained_hands_its_envs_over_without_a_rollback(cluster, command, tmp_path):
+    folder, doomed = tmp_path / "run", cluster.add(cpus=3)
+    settings = [*flags(FULL["ppo"]), *ENDLESS, "--no-native-envs", "--processes", 6, "--dir", folder]
+    process = command("train", *settings, "--address", cluster.address)
+    try:
+        worker = next(one for one in actors_in(running_with(folder, 6)) if cluster.node_of(one) is doomed)
+        listed = cluster.ask("/api/v0/nodes")["data"]["result"]["result"]
+        [node] = [one["node_id"] for one in listed if one["node_id"].startswith(worker["node"][-8:])]
+        why = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "a test"]
+        cluster.ray("drain-node", "--address", cluster.address, "--node-id", node, *why)
+        assert worker["node"] not in nodes_by_role(running_with(folder, 5))["actor"]
+        output = stopped(process)
+    finally:
+        cluster.retire(doomed)
+    assert "since a node is being drained" in output and "Rolling back" not in output
+    assert (covey.status(folder)["exact"], covey.status(folder)["recoveries"]) == (True, 0)
+    assert covey.status(folder)["weights_sha256"] == inline_twin(folder)
+
+
+@SLOW
+def test_a_run_starts_with_min_processes_waits_for_them_and_heeds_a_stop(cluster, command, tmp_path):
+    folder, third = tmp_path / "run", cluster.add(cpus=1)
+    asked = ["--no-native-envs", "--processes", 8, "--min-processes", 6, "--address", cluster.address]
+    process = command(
+        "train", *flags(FULL["ppo"]), *ENDLESS, *asked, "--checkpoint-every", 500, "--dir", folder
+    )
+    try:
+        running_with(folder, 6, after=1_000)
+    finally:
+        cluster.retire(third)
+    said(process, "The run waits for room for its workers. The run needs 7 CPUs")
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert covey.status(folder)["state"] == "stopped" and covey.status(folder)["checkpoints"]
+
+
 @SLOW
 def test_a_run_says_what_it_waits_for_when_a_node_takes_the_only_room(cluster, command, tmp_path):
     folder, licensed = tmp_path / "run", cluster.add(cpus=1, simulator=1)
@@ -197,7 +265,7 @@ def test_a_run_says_what_it_waits_for_when_a_node_takes_the_only_room(cluster, c
     process = command("train", "ppo", "CartPole-v1", *ENDLESS, *asked, "--dir", folder)
     before = status_once(folder, lambda status: status["steps"] and status["workers"])
     cluster.remove(licensed)
-    said(process, "A node is gone, and actor 0 waits for one with 1 CPU and 1 of 'simulator'")
+    said(process, "The run waits for room for its workers. The run needs 1 of 'simulator'")
     licensed = cluster.add(cpus=1, simulator=1)
     try:
         after = whole_again(folder, before, [w for w in before["workers"] if w["role"] == "actor"])

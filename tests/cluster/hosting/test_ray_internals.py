@@ -155,7 +155,7 @@ def test_a_job_client_with_another_signature_still_answers(monkeypatch):
 )
 def test_a_full_cluster_is_described_by_its_total(changed_ray, monkeypatch, free, message):
     monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": free})
-    monkeypatch.setattr(reservation, "_nodes", lambda: {"node": {"CPU": 8}})
+    monkeypatch.setattr(reservation, "usable_nodes", lambda: {"node": {"CPU": 8}})
     monkeypatch.setattr(reservation, "RELEASE_SECONDS", 0)
     monkeypatch.setattr(reservation, "PLACING_SECONDS", 0)
     run, unplaced = reservation.RunConfig(), SimpleNamespace(wait=lambda seconds: False)

@@ -1,0 +1,65 @@
+"""Which process steps which envs, and how many processes help. None of it changes what a run learns."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from covey.learners.replay.spec import apportion
+
+LEAST_SHARE_SECONDS = 0.05
+"""A process that steps for less than this in a round is not worth its calls."""
+LEAST_SAVING_SECONDS = 30.0
+"""Over the rest of the run. Starting the processes takes a good part of that."""
+
+
+class Share(NamedTuple):
+    """Some of an actor's envs, by their index in it."""
+
+    process: int
+    slot: int
+    """Which of its process's workers steps them."""
+    envs: range
+
+
+def layout(actors: int, envs: int, processes: int) -> list[list[Share]]:
+    """Each actor's shares. Slot 0 of a split actor's first process joins their rollouts."""
+    if processes <= actors:
+        return [[Share(actor % processes, actor // processes, range(envs))] for actor in range(actors)]
+    places, shares = iter(range(processes)), []
+    for count in apportion(processes, [1] * actors):
+        ends = [envs * part // count for part in range(count + 1)]
+        shares.append([Share(next(places), int(count > 1), range(*ends[part:][:2])) for part in range(count)])
+    return shares
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Of one step of all of an actor's envs."""
+
+    seconds: float
+    core_share: float
+    """Of that time, how much a processor was busy."""
+    process_bytes: int
+
+
+@dataclass(frozen=True)
+class Room:
+    """What one actor's envs could have, and what is left for them to do."""
+
+    cores: float
+    free_bytes: float
+    envs: int
+    rollout_steps: int
+    rounds: int
+
+    def processes_for(self, cost: StepCost) -> int:
+        rollout = cost.seconds * self.rollout_steps
+        limits = (
+            self.envs,
+            rollout / LEAST_SHARE_SECONDS,
+            self.cores / max(cost.core_share, 0.01) + 0.25,
+            1 + self.free_bytes / cost.process_bytes,
+        )
+        most = max(1, int(min(limits)))
+        count = math.ceil(self.envs / math.ceil(self.envs / most))  # The fewest with no larger shares.
+        return count if self.rounds * rollout * (1 - 1 / count) > LEAST_SAVING_SECONDS else 1
