@@ -7,7 +7,7 @@ NEWEST ?= .venv-newest
 WORKERS ?= 2
 PYTEST = pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: train test test-all test-newest newest-venv bytecode lint bench docs
+.PHONY: train test test-all test-gpu test-newest newest-venv bytecode lint bench docs
 
 train: $(READY)
 	$(BIN)/covey train ppo CartPole-v1
@@ -18,6 +18,10 @@ test: bytecode
 
 test-all: bytecode
 	$(BIN)/$(PYTEST)
+
+# It needs neither Ray nor an extra. PY names a Python that has covey's other dependencies, and pytest.
+test-gpu: $(if $(PY),,$(READY_FOR_TESTS))
+	$(or $(PY),$(BIN)/python) -m pytest --confcutdir tests/gpu tests/gpu --device cuda --report gpu-report.md
 
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile covey again.
 bytecode: $(READY_FOR_TESTS)

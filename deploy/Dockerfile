@@ -22,7 +22,10 @@ COPY . /opt/covey
 # The launcher's autoscaler calls AWS through boto3.
 RUN pip install -c /opt/covey/constraints.txt "/opt/covey${EXTRAS:+[$EXTRAS]}" boto3
 
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
+# GKE mounts the driver under /usr/local/nvidia. NVIDIA_VISIBLE_DEVICES stays unset: on Kubernetes it would
+# show a pod the GPUs that it has not asked for.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0 \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000

@@ -36,6 +36,7 @@ available_node_types:
     resources: {CPU: 1, GPU: 1}  # The learner's own CPU, which leaves none for an actor.
     docker:
       worker_image: covey:cuda
+      worker_run_options: ["--gpus all"]  # The launcher picks NVIDIA's runtime, but hands it no GPU.
     node_config:
       InstanceType: g6.xlarge
       ImageId: *image

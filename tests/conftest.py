@@ -15,6 +15,8 @@ from covey.cli import main
 from covey.cluster.hosting.local_ray import caller_has_ray, environment, local_ray
 from tests.helpers import QUIET
 
+# Or `auto` would take another path on a machine with a GPU. `make test-gpu` does without this file.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
@@ -52,11 +54,6 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk through all of torch, Ray and pandas.
 
 
-def pytest_configure(config):
-    if config.option.markexpr != "gpu":  # Or `auto` would take another path on a machine with a GPU.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-
 def _needs_ray(item):
     return item is not None and "shared_ray" in item.fixturenames
 
@@ -72,14 +69,6 @@ def pytest_runtest_teardown(nextitem):
 
 def pytest_sessionfinish():
     _shared_ray.close()
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs CUDA, and `make test-gpu`")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import datetime
 import math
 import shlex
 import time
+from urllib.parse import parse_qsl
 
 import numpy as np
 from rich import box
@@ -15,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from covey.cluster.observers.events import Observer, Point, Report, Result, RunInfo
-from covey.common.locations import as_argument
+from covey.common.locations import as_argument, split_query
 
 LINE_EVERY = 5.0
 COLUMNS, LINES = 80, 24
@@ -78,7 +79,7 @@ class Display(Observer):
         if config.get("compile") is True:
             self._say("The update is compiled, so the first one takes some seconds. --no-compile skips that.")
         if config["tensorboard"]:
-            self._watch_command = f"tensorboard --logdir {shlex.quote(as_argument(run.dir))}"
+            self._watch_command = tensorboard_command(run.dir)
             self._say(f"Watch it with: {self._watch_command}")
         if self._console.is_terminal:
             self._live = Live(
@@ -204,3 +205,17 @@ def _summary_table(result: Result, lines: int) -> Table:
         name = Text(tag, no_wrap=True, overflow="ellipsis")
         table.add_row(name, *(cell for point in result.summary[tag] for cell in cells(point)))
     return table
+
+
+def tensorboard_command(location: str) -> str:
+    """TensorBoard takes no options in a URI. For S3 it needs boto3, and reads them from variables."""
+    place, query = split_query(location)
+    options, variables = dict(parse_qsl(query.removeprefix("?"))), {}
+    if place.lower().startswith("s3://"):
+        endpoint = options.get("endpoint_override")
+        if endpoint and "://" not in endpoint:
+            endpoint = f"{options.get('scheme', 'https')}://{endpoint}"
+        variables = {"AWS_DEFAULT_REGION": options.get("region"), "S3_ENDPOINT": endpoint}
+    words = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value]
+    words += ["tensorboard", "--logdir", shlex.quote(as_argument(place))]
+    return " ".join(words) + ("  # It needs boto3." if variables else "")

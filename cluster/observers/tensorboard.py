@@ -3,9 +3,10 @@
 import html
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
@@ -17,27 +18,61 @@ from covey.cluster.rundir.journal import Journal
 from covey.cluster.rundir.storage import Storage
 from covey.common.config_file import format_config
 
+EVENTS = "events.out.tfevents."
+_HEADER, _FOOTER = 12, 4
+"""Around a record: its length and that one's checksum, and its own checksum."""
+
+
+def _records(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each with its step, up to any that a crash has cut off or spoiled."""
+    start = 0
+    while (end := start + _HEADER + int.from_bytes(data[start : start + 8], "little") + _FOOTER) <= len(data):
+        try:
+            event = Event.FromString(data[start + _HEADER : end - _FOOTER])
+        except DecodeError:
+            return
+        yield (0 if event.HasField("session_log") else event.step), data[start:end]
+        start = end
+
 
 class TensorBoard(Observer):
     def __init__(self, storage: Storage) -> None:
-        # TensorBoard reads a folder's files in the order of their names.
-        self._journal = Journal(storage, f"events.out.tfevents.{time.time():.6f}.covey")
-        self._records = RecordWriter(self._journal)
+        self._storage = storage
         self._config: Mapping[str, Any] = {}
+        self._open_file()
+
+    def _open_file(self) -> None:
+        # TensorBoard reads a folder's files in the order of their names.
+        self._name = f"{EVENTS}{time.time():.6f}.covey"
+        self._journal = Journal(self._storage, self._name)
+        self._records = RecordWriter(self._journal)
+        self._write(file_version="brain.Event:2")
 
     def _write(self, **fields: Any) -> None:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def on_start(self, run: RunInfo) -> None:
         self._config = run.config
-        self._write(file_version="brain.Event:2")
 
     def on_rewind(self, steps: int) -> None:
-        """A session's start makes TensorBoard drop all events from its step on."""
+        """Later events leave the files, since TensorBoard's default loader ignores a session's start."""
+        self._journal.flush(now=True)
+        for name in self._storage.top_names():
+            if name.startswith(EVENTS) and name.endswith(".covey"):
+                self._cut(name, steps)
         self._write(step=steps + 1 if steps else 0, session_log=SessionLog(status=SessionLog.START))
         text = format_config(self._config).decode()
         self._write(step=steps, summary=Summary(value=[_text("config", text), _hparams(self._config)]))
         self._journal.flush()
+
+    def _cut(self, name: str, steps: int) -> None:
+        data = self._storage.read(name)
+        records = list(_records(data))
+        kept = [record for step, record in records if step <= steps]
+        if len(kept) < len(records):
+            self._storage.write(name, b"".join(kept))
+            if name == self._name:  # A TensorBoard that is running would go on reading the old file.
+                self._open_file()
 
     def on_report(self, report: Report) -> None:
         values = [

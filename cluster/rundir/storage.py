@@ -50,6 +50,9 @@ class Storage(Protocol):
     def names(self, folder: str = "") -> list[str]:
         """The files below `folder`, at any depth, sorted."""
 
+    def top_names(self) -> list[str]:
+        """The files that are in no folder."""
+
     def sizes(self, folder: str) -> dict[str, int]:
         """The same files, each with its bytes."""
 
@@ -121,6 +124,9 @@ class LocalStorage:
         found = (Path(place, file) for place, _, files in os.walk(self.root / folder) for file in files)
         return sorted(path.relative_to(self.root).as_posix() for path in found)
 
+    def top_names(self) -> list[str]:
+        return sorted(path.name for path in self.root.iterdir() if path.is_file())
+
     def sizes(self, folder: str) -> dict[str, int]:
         sizes = {}
         for name in self.names(folder):
@@ -180,8 +186,14 @@ class ObjectStorage:
     def names(self, folder: str = "") -> list[str]:
         return sorted(self.sizes(folder))
 
+    def top_names(self) -> list[str]:
+        return sorted(self._sizes("", recursive=False))
+
     def sizes(self, folder: str) -> dict[str, int]:
-        selector = self._fs.FileSelector(self._path(folder), allow_not_found=True, recursive=True)
+        return self._sizes(folder, recursive=True)
+
+    def _sizes(self, folder: str, recursive: bool) -> dict[str, int]:
+        selector = self._fs.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
         found = with_retries(
             lambda: self._files.get_file_info(selector), f"list {folder}", self.guard.patience
         )
@@ -197,7 +209,10 @@ class ObjectStorage:
     def delete(self, name: str) -> None:
         self.guard.check()
         kind = self._files.get_file_info(self._path(name)).type
-        if kind == self._fs.FileType.Directory:
+        if kind == self._fs.FileType.Directory and self._files.type_name == "gcs":
+            for file in self.names(name):  # Its `delete_dir` fails on a folder that has no marker.
+                self._files.delete_file(self._path(file))
+        elif kind == self._fs.FileType.Directory:
             self._files.delete_dir(self._path(name))
         elif kind == self._fs.FileType.File:
             self._files.delete_file(self._path(name))

@@ -7,6 +7,7 @@ from typing import Any
 from covey.common.errors import ConfigError
 
 Location = str | os.PathLike[str]
+GCS_RETRY_SECONDS = 5
 
 
 def without_password(location: Location) -> str:
@@ -30,11 +31,18 @@ def open_uri(uri: str) -> tuple[Any, str]:
     from pyarrow import fs
 
     try:
-        filesystem, path = fs.FileSystem.from_uri(uri)
+        filesystem, path = fs.FileSystem.from_uri(_with_retry_limit(uri))
     except (pyarrow.ArrowException, OSError) as error:
         shown = without_password(uri)
         raise ConfigError(f"Cannot open {shown}: {str(error).replace(uri, shown)}") from None
     return filesystem, path.rstrip("/")
+
+
+def _with_retry_limit(uri: str) -> str:
+    """On GCS, Arrow would try one call for 15 minutes, past the run's lease and its storage_timeout."""
+    if not uri.lower().startswith(("gs://", "gcs://")) or "retry_limit_seconds=" in uri:
+        return uri
+    return f"{uri}{'&' if '?' in uri else '?'}retry_limit_seconds={GCS_RETRY_SECONDS}"
 
 
 def has_real_folders(filesystem: Any) -> bool:

@@ -1,10 +1,14 @@
+import contextlib
 import io
+import json
 import threading
 import time
+import urllib.request
 from pathlib import Path
 from unittest import mock
 
 import pandas as pd
+import psutil
 import pyarrow.json
 import pytest
 from PIL import Image
@@ -15,7 +19,20 @@ from covey.cluster.observers import hub
 from covey.cluster.rundir.journal import Journal
 from covey.extend import Observer
 from tests.envs import Counter, Faulty, GlobalDice
-from tests.helpers import FULL, FULL_PPO, WAREHOUSE, reports_of, series, stopped_at
+from tests.helpers import (
+    FULL,
+    FULL_PPO,
+    WAREHOUSE,
+    alive,
+    finish,
+    free_port,
+    launch,
+    own_environment,
+    reports_of,
+    series,
+    stopped_at,
+    wait_until,
+)
 
 COMMON_TAGS = {
     "charts/episodic_return", "charts/episodic_length", "charts/learning_rate", "charts/policy_lag",
@@ -324,3 +341,29 @@ def test_the_closing_summary_fits_80_by_24_and_ends_with_what_matters(fresh, cap
     assert f"{result.summary['eval/episodic_return'].last.value:g} in evaluation" in returns
     assert spent.startswith("Time: ")
     assert (last, best) == (f"Last policy: {result.policy_path}", f"Best policy: {result.best_policy_path}")
+
+
+def test_tensorboards_default_loader_shows_no_point_that_was_given_up(train, tmp_path):
+    result = train(
+        **FULL["ppo"], steps=1_500, log_every=100, checkpoint_every=500, keep_last=5, tensorboard=True
+    )
+    first = covey.status(result.dir)["checkpoints"][0]
+    with covey.start(dir=result.dir, resume=True, from_step=first):
+        pass  # No later point comes that would push the old ones out.
+    port = free_port()
+    words = ["--logdir", result.dir, "--host", "127.0.0.1", "--port", port, "--load_fast", "true"]
+    server = launch("-m", "tensorboard.main", *words, env=own_environment() | {"TMPDIR": str(tmp_path)})
+
+    def shown():
+        url = f"http://127.0.0.1:{port}/data/plugin/scalars/scalars?run=.&tag=charts/updates"
+        with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=10) as answer:
+            return [step for _, step, _ in json.load(answer)]
+
+    try:
+        steps = wait_until(shown)
+    finally:
+        family = psutil.Process(server.pid).children()
+        server.terminate()
+        finish(server)
+        wait_until(lambda: not alive(family))
+    assert steps == [step for step, _ in series(result.dir, "charts/updates")] and steps[-1] <= first

@@ -1,7 +1,5 @@
 """Whole runs on tiny envs, which must find the known answer."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -9,9 +7,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 import covey
-from covey.extend import Updater
 from tests.envs import Bandit, Counter, tiny_network, vector_of
-from tests.helpers import FULL, reports_of, series, stopped_at
+from tests.helpers import reports_of, series
 
 SMALL = {"hidden": [32], "learning_rate": 0.01, "envs_per_actor": 8, "rollout_steps": 8}
 QUICK = {
@@ -259,41 +256,3 @@ def test_weights_that_turn_nan_are_neither_broadcast_nor_saved(fresh):
         covey.train("ppo", Counter, **settings)
     weights = covey.load_policy(settings["dir"], network=Rots)._file.weights
     assert all(np.isfinite(tensor).all() for tensor in weights.values())
-
-
-@pytest.mark.gpu
-@BOTH
-def test_a_gpu_learner_learns_and_its_checkpoint_goes_on_without_one(train, algorithm):
-    result = train(algorithm, Bandit, steps=1_500, device="cuda", **QUICK[algorithm])
-    assert [result.policy.act(face) for face in (0, 1)] == [0, 1]
-    resumed = covey.resume(result.dir, steps=2_000, device="cpu")
-    assert (resumed.state, resumed.exact) == ("finished", False)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("compile", [False, True])
-@BOTH
-def test_a_gpu_run_is_reproducible_and_resumes_exactly(train, fresh, algorithm, compile):
-    settings = {**FULL[algorithm], "steps": 3_000, "device": "cuda", "compile": compile}
-    resumed = covey.resume(stopped_at(1_500, **fresh(**settings)).dir)
-    assert (resumed.weights_sha256, resumed.exact) == (train(**settings).weights_sha256, True)
-    assert "cannot be compiled" not in Path(resumed.dir, "experiment.log").read_text()
-    assert not torch.are_deterministic_algorithms_enabled()
-    assert not train(**settings, deterministic=False).exact
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("compile", [False, True])
-@BOTH
-def test_an_update_does_not_wait_for_the_gpu(train, monkeypatch, algorithm, compile):
-    step = Updater.step
-
-    def strict_step(updater, *arguments):
-        torch.cuda.set_sync_debug_mode("error" if updater.updates > 2 else "default")  # Capturing does wait.
-        try:
-            return step(updater, *arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(Updater, "step", strict_step)
-    assert train(**FULL[algorithm], steps=1_000, device="cuda", compile=compile).updates > 10

@@ -249,7 +249,6 @@ def learn_once(settings, device, monkeypatch):
     return updater.policy.get_weights(), learned.priorities, events
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("settings", "work", "count"),
     [
@@ -258,7 +257,7 @@ def learn_once(settings, device, monkeypatch):
     ],
 )
 def test_a_large_round_is_uploaded_between_its_work_and_teaches_the_same(
-    settings, work, count, device, monkeypatch
+    settings, work, count, monkeypatch, device="cpu"
 ):
     weights, priorities, events = learn_once(settings, device, monkeypatch)
     assert events.count("upload") == 1

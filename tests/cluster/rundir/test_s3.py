@@ -1,5 +1,6 @@
 import json
-import socket
+import re
+import shlex
 import subprocess
 import time
 
@@ -9,22 +10,24 @@ from pyarrow import fs
 import covey
 from covey.cluster.rundir import lock
 from covey.cluster.rundir.storage import open_storage
-from tests.helpers import FULL_DQN, launch, stopped_at, wait_until
+from tests.helpers import (
+    FULL_DQN,
+    finish,
+    free_port,
+    is_listening,
+    launch,
+    own_environment,
+    stopped_at,
+    wait_until,
+)
 
 
 @pytest.fixture(scope="module")
 def bucket():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     server = launch("-m", "moto.server", "-H", "127.0.0.1", "-p", port, stdout=subprocess.DEVNULL)
-
-    def is_listening():
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
-
     try:
-        wait_until(is_listening)
+        wait_until(lambda: is_listening(port))
         options = {"endpoint_override": f"127.0.0.1:{port}", "scheme": "http", "region": "us-east-1"}
         fs.S3FileSystem(
             access_key="key", secret_key="hush", allow_bucket_creation=True, **options
@@ -56,6 +59,20 @@ def test_a_run_in_s3_is_stopped_resumed_pruned_and_loaded(bucket, fresh, train, 
     assert sum(name.startswith("events.out.tfevents") for name in storage.names()) == 2
     assert "hush" not in "".join(capsys.readouterr())
     assert all(b"hush" not in storage.read(name) for name in storage.names())
+
+
+@pytest.mark.slow
+def test_the_tensorboard_command_that_is_shown_finds_the_events(bucket, train, capsys):
+    train(**FULL_DQN, steps=300, dir=bucket("shown"), tensorboard=True, progress=True)
+    shown = re.search("Watch it with: (.*)", "".join(capsys.readouterr()))[1]
+    *variables, program, flag, logdir = shlex.split(shown, comments=True)
+    given = dict(word.split("=") for word in variables) | {
+        "AWS_ACCESS_KEY_ID": "key",
+        "AWS_SECRET_ACCESS_KEY": "hush",
+    }
+    assert program == "tensorboard" and given["S3_ENDPOINT"].startswith("http://127.0.0.1:")
+    inspection = launch("-m", "tensorboard.main", "--inspect", flag, logdir, env=own_environment() | given)
+    assert "charts/updates" in finish(inspection)
 
 
 def test_a_lease_keeps_a_second_writer_out_until_it_runs_out(bucket, monkeypatch):
