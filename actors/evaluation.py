@@ -16,7 +16,8 @@ from covey.actors.noise import NormalNoise
 from covey.actors.opponents import EPSILON, Contestant, Lineup
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
-from covey.common.metrics import Gauges, Metric, means
+from covey.actors.some_rows import SomeRows
+from covey.common.metrics import Gauges, Metric, Tally, add_to, means
 from covey.common.seeding import derive_seed
 from covey.common.state import Array
 
@@ -71,6 +72,30 @@ class Evaluation:
         return float(np.mean(self.lengths))
 
 
+@dataclass
+class Played:
+    """An evaluation's episodes, or a share of them, by their numbers."""
+
+    results: dict[int, tuple[float, int]] = field(default_factory=dict)
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    capped: int = 0
+    tally: Tally = field(default_factory=dict)
+
+
+def summarize(shares: Sequence[Played]) -> Evaluation:
+    tally: Tally = {}
+    for share in shares:
+        add_to(tally, share.tally)
+    results, outcomes = (
+        [one for _, one in sorted(item for share in shares for item in getattr(share, name).items())]
+        for name in ("results", "outcomes")
+    )
+    returns, lengths = zip(*results, strict=True)
+    return Evaluation(
+        returns, lengths, sum(share.capped for share in shares), means(tally), by_seat(outcomes)
+    )
+
+
 def run_episodes(
     policy: Policy,
     recipe: EnvRecipe,
@@ -83,53 +108,81 @@ def run_episodes(
     look: Look | None = None,
     opponent: Contestant | None = None,
 ) -> Evaluation:
+    played = play(policy, recipe, episodes, seed, max_steps, metrics, stochastic, at_once, look, opponent)
+    return summarize([played])
+
+
+def play(
+    policy: Policy,
+    recipe: EnvRecipe,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    metrics: Sequence[Metric] = (),
+    stochastic: bool = False,
+    at_once: int = ENVS_AT_ONCE,
+    look: Look | None = None,
+    opponent: Contestant | None = None,
+    share: tuple[int, int] = (0, 1),
+) -> Played:
     """Each env plays one episode. Counting the first episodes to end would favour short ones.
 
-    Without an `opponent`, any agents that the policy was not trained for act at random.
+    Without an `opponent`, any agents that the policy was not trained for act at random. With a `share` of
+    (i, n), it plays the i-th of n parts of each batch, as that would go among the rest.
     """
     gauges = Gauges(metrics, ("action", "episode"), "eval/")
-    results: list[tuple[float, int]] = []
-    player, capped, team = Player(policy), 0, recipe.team_size
-    lineup, outcomes = lineup_for(policy, recipe, opponent, EPSILON if stochastic else None), list[Outcome]()
-    while len(results) < episodes:
-        count = min(episodes - len(results), at_once)
-        watch = gauges.watch if gauges.metrics else None
+    played, player, team, (part, parts) = Played(), Player(policy), recipe.team_size, share
+    size = first = 0
+    while (first := first + size) < episodes:
+        size = min(episodes - first, at_once)
+        start, stop = size * part // parts, size * (part + 1) // parts
+        if not (count := stop - start):
+            continue
         envs = EnvBatch(
             recipe,
             count * team,
             derive_seed(seed, "eval"),
             "evaluation",
-            len(results) * team,
-            watch,
+            (first + start) * team,
+            gauges.watch if gauges.metrics else None,
             once=True,
             tolerant=False,
-            others=lineup,
+            others=lineup_for(policy, recipe, opponent, EPSILON if stochastic else None, (start, size)),
+            share_start=start,
         )
         with closing(envs):
             envs.start()
-            player.memory = None
-            numbers = range(len(results) * team, len(results) * team + envs.count)
-            noises = _noise(policy, seed, numbers) if stochastic else itertools.repeat(None)
-            returns, lengths, playing = _play_once(envs, count, player, noises, max_steps, look)
+            if envs.count < count:  # A factory of vector envs has a size of its own.
+                size = stop = count = envs.count
+            player.memory, rows = None, size * team if count < size else envs.count
+            acting = SomeRows(player, slice(start * team, stop * team), rows) if count < size else player
+            streams = range(first * team, first * team + rows)
+            noises = _noise(policy, seed, streams) if stochastic else itertools.repeat(None)
+            returns, lengths, playing = _play_once(envs, count, acting, noises, max_steps, look)
+            numbers = range(first + start, first + stop)
             if envs.games:  # A game's figures are means over its learning agents, who may never have moved.
-                outcomes += map(envs.games.outcome, range(count))
-                returns, lengths = np.array(
-                    [(one.mean_return, one.mean_length) for one in outcomes[-count:]]
-                ).T
+                outcomes = list(map(envs.games.outcome, range(count)))
+                played.outcomes |= zip(numbers, outcomes, strict=True)
+                returns, lengths = np.array([(one.mean_return, one.mean_length) for one in outcomes]).T
                 lengths = lengths.round().astype(np.int64)
-        capped += int(playing.sum())
-        results += zip(returns[:count].tolist(), lengths[:count].tolist(), strict=True)
-    all_returns, all_lengths = zip(*results, strict=True)
-    return Evaluation(all_returns, all_lengths, capped, means(gauges.take()), by_seat(outcomes))
+        played.capped += int(playing.sum())
+        results = zip(returns[:count].tolist(), lengths[:count].tolist(), strict=True)
+        played.results |= zip(numbers, results, strict=True)
+    played.tally = gauges.take()
+    return played
 
 
 def lineup_for(
-    policy: Policy, recipe: EnvRecipe, opponent: Contestant | None, epsilon: float | None
+    policy: Policy,
+    recipe: EnvRecipe,
+    opponent: Contestant | None,
+    epsilon: float | None,
+    place: tuple[int, int] | None = None,
 ) -> Lineup | None:
     """The policy's teammates explore with `epsilon`, or with None are greedy."""
     if recipe.roster is None:
         return None
-    lineup = Lineup(recipe.roster)
+    lineup = Lineup(recipe.roster, place=place)
     lineup.roles[TEAMMATE] = Contestant(policy, recipe.roster.seating.agent_id, epsilon)
     lineup.roles |= {OPPONENT: opponent} if opponent else {}
     return lineup
@@ -143,7 +196,7 @@ def by_seat(outcomes: Sequence[Outcome]) -> dict[str, Outcomes]:
 def _play_once(
     envs: EnvBatch,
     count: int,
-    player: Player,
+    player: Player | SomeRows,
     noises: Iterator[Array | None],
     max_steps: int,
     look: Look | None,

@@ -26,7 +26,7 @@ class SomeRows:
         whole[self._rows] = values
         return whole
 
-    def act(self, inputs: Columns, noise: Array) -> Choice:
+    def act(self, inputs: Columns, noise: Array | None) -> Choice:
         whole = self._player.policy.spaces.blank(self._size)
         for name, column in inputs.items():
             if name in whole:

@@ -33,12 +33,15 @@ class Sizing:
         if tenancy is None:
             fleet.resize(run.actors)
             return None
+        evaluators = len(fleet.having("evaluator"))
         if not tenancy.is_placed(self._wanted, self._core_share):
             fleet.vacate(politely=not tenancy.has_lost_node())
         fleet.resize(tenancy.place(self._wanted, self._core_share, self._stop_reason))
         if self._said != (count := len(fleet.actors)):
             lack = f", until there is room for {self._wanted}" if count < self._wanted else ""
             log.info("%s the envs%s.", f"{count} processes step" if count > 1 else "One process steps", lack)
+        if evaluators != (now := len(fleet.having("evaluator"))) > 1:
+            log.info("%d share the evaluations.", now)
         self._said = count
         if self._may_split and count == run.actors and (spare := tenancy.spare()):
             rounds = math.ceil((run.steps - steps) / (run.total_envs * run.rollout_steps))

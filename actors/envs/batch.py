@@ -72,7 +72,8 @@ class EnvBatch:
     With `once`, as for evaluation, an env need not go on after its first episode. Unless
     `tolerant`, an env's exception is passed on at once. `entropy_seed` replaces `seed` for the
     generators that envs make without one. If the env has several agents, `count` and `first_index`
-    count those that learn, and `others` plays the rest: by default at random.
+    count those that learn, and `others` plays the rest: by default at random. A share of a batch that
+    plays once has `share_start` envs before it.
     """
 
     def __init__(
@@ -87,9 +88,10 @@ class EnvBatch:
         tolerant: bool = True,
         entropy_seed: int | None = None,
         others: Others | None = None,
+        share_start: int = 0,
     ) -> None:
         count, first_index = math.ceil(count / recipe.team_size), first_index // recipe.team_size
-        self._others = others
+        self._others, self._share_start = others, share_start
         self.games: AgentEnvs | None = None
         self._recipe, self._owner, self._once, self._tolerant = recipe, owner, once, tolerant
         self.entropy = Entropy(seed if entropy_seed is None else entropy_seed, first_index)
@@ -114,7 +116,7 @@ class EnvBatch:
         def make_new(index: int = 0) -> Any:
             own_seed = derive_seed(seed, "factory", first_index + index)
             # Batches that play once follow one another, so each can have the same indices.
-            env_index = index if self._once else first_index + index
+            env_index = index + (self._share_start if self._once else first_index)
             return recipe.source.make(count, recipe.native, own_seed, env_index)
 
         first = [make_new()]

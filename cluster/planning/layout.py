@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from covey.cluster.planning.run_config import RunConfig
 from covey.learners.replay.spec import apportion
 
 LEAST_SHARE_SECONDS = 0.05
 """A process that steps for less than this in a round is not worth its calls."""
 LEAST_SAVING_SECONDS = 30.0
 """Over the rest of the run. Starting the processes takes a good part of that."""
+PROCESSES_PER_EVALUATOR = 3
 
 
 class Share(NamedTuple):
@@ -30,6 +32,19 @@ def layout(actors: int, envs: int, processes: int) -> list[list[Share]]:
         ends = [envs * part // count for part in range(count + 1)]
         shares.append([Share(next(places), int(count > 1), range(*ends[part:][:2])) for part in range(count)])
     return shares
+
+
+def evaluators_for(run: RunConfig, processes: int) -> int:
+    """Envs that are worth splitting for training would otherwise keep the run waiting for evaluations."""
+    if not run.eval_every or processes <= run.actors:
+        return int(bool(run.eval_every))
+    envs = min(run.eval_episodes, run.eval_envs)
+    return fewest_with_like_shares(envs, math.ceil(processes / PROCESSES_PER_EVALUATOR))
+
+
+def fewest_with_like_shares(envs: int, processes: int) -> int:
+    """The fewest processes whose largest share is no larger than that of so many."""
+    return math.ceil(envs / math.ceil(envs / processes))
 
 
 @dataclass(frozen=True)
@@ -58,8 +73,7 @@ class Room:
             self.envs,
             rollout / LEAST_SHARE_SECONDS,
             self.cores / max(cost.core_share, 0.01) + 0.25,
-            1 + self.free_bytes / cost.process_bytes,
+            1 + self.free_bytes / cost.process_bytes / (1 + 1 / PROCESSES_PER_EVALUATOR),
         )
-        most = max(1, int(min(limits)))
-        count = math.ceil(self.envs / math.ceil(self.envs / most))  # The fewest with no larger shares.
+        count = fewest_with_like_shares(self.envs, max(1, int(min(limits))))
         return count if self.rounds * rollout * (1 - 1 / count) > LEAST_SAVING_SECONDS else 1

@@ -31,6 +31,7 @@ class Evaluations(ABC):
     def __init__(self, experiment: Experiment, fleet: Fleet) -> None:
         self._experiment, self._run, self._fleet = experiment, experiment.run, fleet
         self._orders: collections.deque[tuple[Candidate, Order]] = collections.deque()
+        self._shares: dict[Order, list[Order]] = {}
         self.best: Candidate | None = None
         self.task_since = 0
         """Scores up to this step were reported for another task, which a resume has changed."""
@@ -44,8 +45,16 @@ class Evaluations(ABC):
     def order(self, candidate: Candidate) -> None:
         if self._fleet.evaluations_lost >= MAX_LOST_IN_A_ROW:
             return
-        for evaluator in self._fleet.having("evaluator"):
-            self._orders.append((candidate, self._fleet.order(evaluator, "evaluate", candidate.weights)))
+        fleet, weights = self._fleet, candidate.weights
+        if evaluators := fleet.having("evaluator"):
+            count = len(evaluators)
+            sharing = evaluators if count > 1 else []
+            shares = [
+                fleet.order(one, "play_share", weights, one.index, count, payloads=1) for one in sharing
+            ]
+            order = fleet.order(evaluators[0], "evaluate", weights, *(share.payloads[0] for share in shares))
+            self._shares[order] = shares
+            self._orders.append((candidate, order))
 
     @property
     @abstractmethod
@@ -66,6 +75,8 @@ class Evaluations(ABC):
     def _result(self, order: Order) -> EvaluatorReport:
         fleet = self._fleet
         try:
+            for share in self._shares.pop(order):
+                self._wait_for(share)
             result = self._wait_for(order)
         except WorkerLost as lost:
             if order.member in fleet.members:

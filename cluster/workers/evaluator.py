@@ -2,7 +2,7 @@
 
 import logging
 
-from covey.actors.evaluation import Outcomes, run_episodes
+from covey.actors.evaluation import Outcomes, Played, play, summarize
 from covey.actors.opponents import Contestant
 from covey.actors.rendering import render_gif
 from covey.cluster.planning.experiment import Experiment
@@ -17,35 +17,23 @@ log = logging.getLogger("covey")
 class EvaluatorWorker:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._films = experiment, experiment.run.eval_video
-        self._recipe = experiment.evaluation_recipe
+        self._recipe, self._seed = experiment.evaluation_recipe, derive_seed(experiment.run.seed, "evaluator")
         with Globals(0).active():
             self._policy = experiment.algorithm.policy(experiment.spaces).eval()
 
-    def evaluate(self, weights: Columns) -> EvaluatorReport:
+    def play_share(self, weights: Columns, part: int, parts: int) -> tuple[None, Played | None]:
+        """As the payload. It is None if the episodes might go another way among the rest, or have failed."""
+        played, generators = self._play(weights, (part, parts))
+        return None, None if generators.has_drawn else played
+
+    def evaluate(self, weights: Columns, *shares: Played | None) -> EvaluatorReport:
         """A failure here costs the one result, since evaluation must never change how a run ends."""
-        experiment, run = self._experiment, self._experiment.run
-        seed = derive_seed(run.seed, "evaluator")
-        self._policy.set_weights(weights)
-        with Globals(seed, run.actor_threads).active():
-            try:
-                opponent = opponent_for(
-                    self._policy, self._recipe, run.eval_opponent, experiment.eval_opponent
-                )
-                result = run_episodes(
-                    self._policy,
-                    self._recipe,
-                    run.eval_episodes,
-                    seed,
-                    run.eval_max_steps,
-                    experiment.metrics,
-                    run.eval_stochastic,
-                    run.eval_envs,
-                    opponent=opponent,
-                )
-            except Exception:
-                log.warning("An evaluation failed, and has no result.", exc_info=True)
+        parts = [share for share in shares if share] if shares and all(shares) else []
+        if not parts:
+            if not (whole := self._play(weights, (0, 1))[0]):
                 return EvaluatorReport({})
-            video = self._film(seed, opponent) if self._films else None
+            parts = [whole]
+        result, video = summarize(parts), self._film() if self._films else None
         if result.capped:
             log.info("%d evaluation episodes were cut short at eval_max_steps.", result.capped)
         scores = {
@@ -61,12 +49,49 @@ class EvaluatorWorker:
             result.metrics | {f"eval/{name}": score for name, score in scores.items()}, video
         )
 
-    def _film(self, seed: int, opponent: Contestant | None) -> bytes | None:
+    def _opponent(self) -> Contestant | None:
+        experiment = self._experiment
+        return opponent_for(
+            self._policy, self._recipe, experiment.run.eval_opponent, experiment.eval_opponent
+        )
+
+    def _play(self, weights: Columns, share: tuple[int, int]) -> tuple[Played | None, Globals]:
+        run, generators = self._experiment.run, Globals(self._seed, self._experiment.run.actor_threads)
+        self._policy.set_weights(weights)
+        try:
+            with generators.active():
+                opponent = self._opponent()
+            generators.mark()
+            with generators.active():
+                return play(
+                    self._policy,
+                    self._recipe,
+                    run.eval_episodes,
+                    self._seed,
+                    run.eval_max_steps,
+                    self._experiment.metrics,
+                    run.eval_stochastic,
+                    run.eval_envs,
+                    opponent=opponent,
+                    share=share,
+                ), generators
+        except Exception:
+            outcome = "is played again as a whole" if share[1] > 1 else "has no result"
+            log.warning("An evaluation failed, and %s.", outcome, exc_info=True)
+            return None, generators
+
+    def _film(self) -> bytes | None:
         run = self._experiment.run
         try:
-            return render_gif(
-                self._policy, self._recipe, seed, run.eval_max_steps, run.eval_stochastic, opponent
-            )
+            with Globals(self._seed, run.actor_threads).active():
+                return render_gif(
+                    self._policy,
+                    self._recipe,
+                    self._seed,
+                    run.eval_max_steps,
+                    run.eval_stochastic,
+                    self._opponent(),
+                )
         except Exception as error:
             log.warning("There will be no videos: %s", error)
             self._films = False

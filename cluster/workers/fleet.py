@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from covey.cluster.planning.layout import evaluators_for
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.workers.runtime import Call, Handle, Runtime, WorkerLost
 from covey.common.errors import TrainingError
@@ -36,7 +37,7 @@ class Member:
 
 
 def name_of(role: str, index: int) -> str:
-    return f"{role} {index}" if role in ("actor", "shard") else f"the {role}"
+    return f"{role} {index}" if index or role in ("actor", "shard") else f"the {role}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +69,7 @@ class Fleet:
         """Seconds of work by role, summed over its workers."""
         self.interrupt: Callable[[], None] = lambda: None
         """Is called now and then during a wait for a process that may have no room. It may raise."""
-        self._counts = {
-            "learner": 1,
-            "actor": 0,
-            "shard": run.shards or 0,
-            "evaluator": int(bool(run.eval_every)),
-        }
+        self._run = run
         self.members: list[Member] = []
         self.actors: list[Member] = []
         """The processes that step envs. Which actors they host is `Actors`' matter."""
@@ -81,9 +77,15 @@ class Fleet:
         self.resize(run.actors if processes is None else processes)
 
     def resize(self, processes: int) -> None:
-        """Start the workers that are missing, and end any actor processes beyond that number."""
+        """Start the workers that are missing, and end any that this many actor processes leave over."""
         present = {(member.role, member.index): member for member in self.members}
-        counts = self._counts | {"actor": processes}
+        run = self._run
+        counts = {
+            "learner": 1,
+            "actor": processes,
+            "shard": run.shards or 0,
+            "evaluator": evaluators_for(run, processes),
+        }
         places = [(role, index) for role, count in counts.items() for index in range(count)]
         self.members = [present.pop(place) if place in present else self._spawn(*place) for place in places]
         self.actors, self.shards = self.having("actor"), self.having("shard")

@@ -20,7 +20,7 @@ from covey.cluster.hosting.placement import Demand, most_processes
 from covey.cluster.planning.layout import Room, StepCost, layout
 from covey.cluster.workers.runtime import InlineRuntime, Spare
 from tests.agents.games import TICTACTOE, Crowd
-from tests.helpers import FULL_DQN, FULL_PPO, status_once, stopped_at
+from tests.helpers import FULL_DQN, FULL_PPO, series, status_once, stopped_at
 
 SLOW = pytest.mark.slow
 PLAIN = {"native_envs": False, "steps": 1_200}
@@ -110,6 +110,28 @@ def test_a_killed_share_is_recovered_from(shared_ray, train, fresh):
         list(run)
     assert (run.result.recoveries, run.result.exact) == (1, True)
     assert run.result.weights_sha256 == train(**settings).weights_sha256
+
+
+class DrawsInEvaluation(CartPoleEnv):
+    def __init__(self, draws=False):
+        super().__init__()
+        self.draws = draws
+
+    def step(self, action):
+        return super().step(np.random.randint(2) if self.draws else action)
+
+
+DRAWING = RUNS["dqn"] | {"env": DrawsInEvaluation, "eval_env_args": {"draws": True}}
+
+
+@pytest.mark.parametrize("name", ["ppo with memory", "self-play", "teams", "draws"])
+def test_several_evaluators_give_the_scores_of_one(without_ray, train, name):
+    settings = RUNS.get(name, DRAWING) | {"steps": 500, "eval_every": 200, "eval_stochastic": True}
+    settings |= {"eval_episodes": 7, "eval_envs": 5}
+    split, whole = train(**settings, inline=False, processes=8), train(**settings)
+    assert "3 share the evaluations" in log_of(split)
+    for tag in ("episodic_return", "return_std", "episodic_length"):
+        assert series(split.dir, f"eval/{tag}") == series(whole.dir, f"eval/{tag}") != []
 
 
 class Waiting(CartPoleEnv):
@@ -223,7 +245,7 @@ def test_a_layout_has_every_env_once_and_uses_every_process(actors, envs, data):
         ({}, 0.16, 1.0, 1),
         ({"cores": 7}, 0.16, 1.0, 6),  # Seven would have no smaller largest share.
         ({"cores": 64}, 0.002, 1.0, 2),
-        ({"free_bytes": 3 * 2**28}, 0.16, 0.02, 4),
+        ({"free_bytes": 4 * 2**28}, 0.16, 0.02, 4),  # One more is an evaluator.
         ({"rounds": 2}, 0.16, 0.02, 1),
     ],
 )
