@@ -2,13 +2,15 @@
 
     python benchmarks/chaos.py [--kills 50] [--seed 0]
 
-The seed chooses the victims and the moments. The victim is the driver, an actor, a shard or the
-learner, and gets SIGKILL. Two kills in five wait until a checkpoint is being written. After a kill of
-the driver the same command is run again, as a scheduler would. DQN and PPO take turns.
+The seed chooses the faults and their moments. The driver, an actor's process, a shard or the learner gets
+SIGKILL, or the run is resized: it gets SIGTERM. Two faults in five wait until a checkpoint is being written.
+Once the driver has gone, the same command is run again, as a scheduler would, with another `--processes`.
+DQN, PPO with memory, SAC and self-play take turns.
 """
 
 import argparse
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,19 +27,25 @@ import covey
 
 STEPS, CHECKPOINT_EVERY = 30_000, 2_000
 COMMON = (
-    f"CartPole-v1 --actors 2 --steps {STEPS} --checkpoint-every {CHECKPOINT_EVERY} --seed 1 --no-progress"
+    f"--actors 2 --envs-per-actor 4 --rollout-steps 16 --steps {STEPS} --checkpoint-every {CHECKPOINT_EVERY} "
+    "--normalize-observations --normalize-rewards --no-preset --no-compile --eval-episodes 2 --seed 1 "
+    "--no-progress"
 )
+REPLAY = "--shards 2 --prioritized --replay-capacity 10k --samples-per-insert 2 --hidden 32 32"
 RUNS = {
-    "dqn": "--shards 2 --prioritized --replay-capacity 10k --samples-per-insert 4 --normalize-observations",
-    "ppo": "--rollout-steps 16 --normalize-observations --normalize-rewards --no-native-envs",
+    "dqn": f"dqn CartPole-v1 --no-native-envs {REPLAY}",
+    "ppo": "ppo CartPole-v1 --no-native-envs --memory gru --memory-size 16 --epochs 2",
+    "sac": f"sac Pendulum-v1 --batch-size 128 {REPLAY}",
+    "self-play": "ppo classic/tictactoe-v3 --epochs 2",
 }
+PROCESSES = range(1, 5)
 DEADLINE = 300
 
 
 @dataclass(frozen=True)
 class Kill:
     victim: str
-    """The driver, or a role."""
+    """The driver, a role, or "resize"."""
     index: int
     steps: int
     in_checkpoint: bool
@@ -45,18 +53,18 @@ class Kill:
 
 
 def plan(algorithm: str, count: int, dice: random.Random) -> list[Kill]:
-    roles = ["driver", "actor", "learner", *(["shard"] if algorithm == "dqn" else [])]
+    roles = ["driver", "resize", "actor", "learner", *(["shard"] if "--shards" in RUNS[algorithm] else [])]
     dice.shuffle(roles)
     moments = sorted(dice.randrange(1, STEPS * 2 // 3) for _ in range(count))
     return [
-        Kill(roles[n % len(roles)], dice.randrange(2), steps, dice.random() < 0.4, dice.random() * 0.05)
+        Kill(roles[n % len(roles)], dice.randrange(12), steps, dice.random() < 0.4, dice.random() * 0.05)
         for n, steps in enumerate(moments)
     ]
 
 
 def command(algorithm: str, folder: Path, *more: str) -> list[str]:
-    settings = f"{COMMON} {RUNS[algorithm]}".split()
-    return [sys.executable, "-m", "covey", "train", algorithm, *settings, "--dir", str(folder), *more]
+    settings = f"{RUNS[algorithm]} {COMMON}".split()
+    return [sys.executable, "-m", "covey", "train", *settings, "--dir", str(folder), *more]
 
 
 def wait_for(condition: Callable[[], object], what: str, pause: float = 0.05) -> None:
@@ -76,15 +84,17 @@ def is_alive(process: psutil.Process) -> bool:
 class Trial:
     """One run, under attack."""
 
-    def __init__(self, algorithm: str, folder: Path) -> None:
-        self.algorithm, self.folder = algorithm, folder
+    def __init__(self, algorithm: str, folder: Path, dice: random.Random) -> None:
+        self.algorithm, self.folder, self.dice, self.processes = algorithm, folder, dice, 0
         self.seen: set[psutil.Process] = set()
         self.recoveries = 0
         self.launch()
 
     def launch(self) -> None:
+        self.processes = self.dice.choice([count for count in PROCESSES if count != self.processes])
+        more = ("--resume", "--processes", str(self.processes), "--max-recoveries", "100")
         with self.folder.with_suffix(".log").open("a") as log:
-            self.driver = subprocess.Popen(command(self.algorithm, self.folder, "--resume"), stderr=log)
+            self.driver = subprocess.Popen(command(self.algorithm, self.folder, *more), stderr=log)
 
     def check_driver(self) -> None:
         if self.driver.poll() is not None:
@@ -122,9 +132,9 @@ class Trial:
             wait_for(lambda: self.check_driver() or self.unfinished() - stale, "a checkpoint", pause=0.002)
         else:
             time.sleep(kill.delay)
-        victim.kill()
+        victim.send_signal(signal.SIGTERM if kill.victim == "resize" else signal.SIGKILL)
         was_writing = bool(self.unfinished() - stale)
-        if kill.victim == "driver":
+        if kill.victim in ("driver", "resize"):
             self.driver.wait(DEADLINE)
             self.launch()
         else:
@@ -132,9 +142,9 @@ class Trial:
         return was_writing
 
 
-def attack(algorithm: str, folder: Path, kills: list[Kill]) -> tuple[int, int]:
+def attack(algorithm: str, folder: Path, kills: list[Kill], dice: random.Random) -> tuple[int, int]:
     """Returns how many kills hit a checkpoint's write, and how many processes were left over."""
-    trial = Trial(algorithm, folder)
+    trial = Trial(algorithm, folder, dice)
     try:
         in_checkpoint = sum(trial.strike(kill) for kill in kills)
         with suppress(psutil.NoSuchProcess):
@@ -158,23 +168,25 @@ def main() -> None:
     dice, expected, totals = random.Random(args.seed), {}, Counter()
     with tempfile.TemporaryDirectory() as scratch:
         for number, made in enumerate(range(0, args.kills, args.kills_per_run)):
-            algorithm, folder = list(RUNS)[number % 2], Path(scratch, f"run{number}")
+            algorithm, folder = list(RUNS)[number % len(RUNS)], Path(scratch, f"run{number}")
             if algorithm not in expected:
                 subprocess.run(
                     command(algorithm, Path(scratch, algorithm), "--inline"), check=True, timeout=DEADLINE
                 )
                 expected[algorithm] = covey.status(Path(scratch, algorithm))["weights_sha256"]
             kills = plan(algorithm, min(args.kills_per_run, args.kills - made), dice)
-            in_checkpoint, left_over = attack(algorithm, folder, kills)
+            in_checkpoint, left_over = attack(algorithm, folder, kills, dice)
             status = covey.status(folder)
             is_exact = status["exact"] and status["weights_sha256"] == expected[algorithm]
             totals.update(exact=is_exact * len(kills), in_checkpoint=in_checkpoint, left_over=left_over)
             totals.update(kill.victim for kill in kills)
             victims = ", ".join(f"{kill.victim} after {kill.steps}" for kill in kills)
             print(f"{algorithm}: {victims}: {'exact' if is_exact else 'DIFFERENT'}", flush=True)
-    by_role = ", ".join(f"{totals[role]} {role}" for role in ("driver", "actor", "shard", "learner"))
+    by_role = ", ".join(
+        f"{totals[role]} {role}" for role in ("driver", "actor", "shard", "learner", "resize")
+    )
     print(
-        f"{args.kills} kills ({by_role}), "
+        f"{args.kills} faults ({by_role}), "
         f"{totals['in_checkpoint']} during a checkpoint's write: {totals['exact']} exact, "
         f"{totals['left_over']} processes left over."
     )

@@ -1,7 +1,8 @@
-"""How the async schedule scales, on an env that sleeps as a slow simulator would.
+"""How runs scale, on an env that sleeps as a slow simulator would.
 
-    python benchmarks/scaling.py actors|straggler|costs|cartpole
+    python benchmarks/scaling.py processes|actors|straggler|costs|cartpole
 
+processes  Whole default commands at 10 ms a step, against the same with `--processes 1`. The rest is async.
 actors     Steps per second with 1 and 32 actors, at 100 ms a step, so that two cores can serve them all.
 straggler  Four actors, one of them ten times slower, against the sum of what each makes in a like fleet.
 costs      What a call and a byte cost, and the driver's time for one rollout.
@@ -18,6 +19,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import results
 
 import covey
 from covey.cluster.hosting.connect import connect
@@ -32,7 +34,7 @@ ALGORITHMS = {"dqn": {"samples_per_insert": 4, "warmup_steps": 100}, "ppo": {"ep
 class Sleepy(gym.Wrapper):
     """With a `marker`, it is ten times slower in the first process that steps it."""
 
-    def __init__(self, seconds: float, marker: str | None = None) -> None:
+    def __init__(self, seconds: float = STEP_SECONDS, marker: str | None = None) -> None:
         super().__init__(gym.make("CartPole-v1"))
         self._seconds, self._marker = seconds, marker
 
@@ -68,6 +70,32 @@ def steady(algorithm: str, actors: int, seconds: float = 12, **more: Any) -> dic
     start = next(mark for mark in marks[1:] if mark[0] >= marks[1][0] + 2)
     spent, steps, updates, driver = np.subtract(marks[-1], start)
     return {"speed": steps / spent, "updates_per_step": updates / steps, "driver_per_step": driver / steps}
+
+
+def processes() -> None:
+    for algorithm in ALGORITHMS:
+        seconds, hashes = [], set()
+        for flags in ([], ["--processes", "1"]):
+            with tempfile.TemporaryDirectory() as folder:
+                started = time.monotonic()
+                results.covey(
+                    "train",
+                    algorithm,
+                    f"{__file__}:Sleepy",
+                    "--steps",
+                    "30k",
+                    "--seed",
+                    1,
+                    "--dir",
+                    folder,
+                    *flags,
+                )
+                seconds.append(time.monotonic() - started)
+                status = covey.status(folder)
+            hashes.add(status["weights_sha256"])
+            count = sum(worker["role"] == "actor" for worker in status["workers"])
+            print(f"{algorithm}, {count} processes: {seconds[-1]:.0f} s", flush=True)
+        print(f"{algorithm}: {seconds[1] / seconds[0]:.1f} times as fast, {len(hashes)} hash", flush=True)
 
 
 def actors() -> None:
@@ -140,5 +168,5 @@ def cartpole() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["actors", "straggler", "costs", "cartpole"])
+    parser.add_argument("what", choices=["processes", "actors", "straggler", "costs", "cartpole"])
     globals()[parser.parse_args().what]()
