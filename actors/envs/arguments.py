@@ -13,6 +13,7 @@ import numpy as np
 
 from covey.common import references
 from covey.common.errors import ConfigError
+from covey.common.references import module_of
 
 _LITERAL, _PATH = "$python", "$path"
 
@@ -38,7 +39,7 @@ class ArgumentCopier:
     def copy(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         copies: dict[int, Any] = {}
         for value in _parts_of(dict(arguments)):
-            if isinstance(value, np.memmap) or type(value).__module__.startswith("multiprocessing."):
+            if isinstance(value, np.memmap) or module_of(type(value)).startswith("multiprocessing."):
                 copies[id(value)] = value  # These are made to be shared.
             elif (
                 type(value) is np.ndarray

@@ -42,6 +42,7 @@ def probe(
             env = source.make(count)
         try:
             if is_game(env):
+                env.reset(seed=0)  # Some have their spaces only then.
                 roster = Roster.of(env, source.name, seating or Seating())
                 masks = Masks(roster, source.mask_from, action_mask)
                 return Probe(

@@ -163,6 +163,10 @@ class EnvSource:
             yield
         except ConfigError:
             raise
+        except ImportError as error:
+            if isinstance(self.maker, EnvSpec) or "/" not in self.name:
+                raise
+            raise ConfigError(f"{self.name} needs a package that is missing: {error}") from error
         except TypeError as error:
             wrong = [key for key in self.args if _is_unexpected(key, error)]
             if not wrong and "required positional argument" not in str(error):

@@ -31,7 +31,7 @@ class Change:
 
     def __str__(self) -> str:
         if self.edited:
-            what = self.name if self.name == "opponent" else f"code of the {self.name}"
+            what = self.name if self.name.endswith("opponent") else f"code of the {self.name}"
             return f"the {what} has changed ({self.edited})"
         before, after = ("unset" if value is None else repr(value) for value in (self.before, self.after))
         return f"{self.name} was {before}, and is now {after}"
@@ -80,7 +80,7 @@ def _edits(manifest: Manifest, experiment: Experiment) -> dict[str, Change]:
                 edits[name] = Change(name, before, after, edited=f"{before} is now {after}")
         elif differing := digests.keys() ^ manifest.sources[name].keys():
             pieces = {(manifest.sources[name] | digests)[digest] for digest in differing}
-            edits[name] = Change(name, before, after, edited=", ".join(sorted(pieces)))
+            edits[name] = Change(name, before, after, name in LEAVE_WEIGHTS_ALONE, ", ".join(sorted(pieces)))
     return edits
 
 

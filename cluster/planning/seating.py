@@ -10,6 +10,7 @@ from covey.actors.spaces import Spaces
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.reading import find_policy
 from covey.common.errors import ConfigError, CoveyError
+from covey.common.references import is_unsaved
 from covey.learners.policy_file import PolicyFile
 
 SELF_PLAY = ("self_play_pool", "self_play_every", "self_play_newest")
@@ -79,6 +80,12 @@ def find_opponent(choice: str | None, roster: Roster) -> PolicyFile | None:
         file = find_policy(choice)
     except CoveyError as error:
         raise ConfigError(f"An opponent is '{RANDOM}', '{SELF}', a run or a policy file. {error}") from None
+    described = file.description
+    if any(map(is_unsaved, (described.algorithm, *map(described.settings.get, ("network", "memory"))))):
+        raise ConfigError(
+            f"The opponent in {choice} has no import reference to its own code. Name the code in a copy, as "
+            "with `covey export RUN opponent.safetensors --network file.py:Name`, and give that file."
+        )
     require_able(file, roster)
     return file
 

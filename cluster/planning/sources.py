@@ -21,8 +21,11 @@ from gymnasium.envs.registration import EnvSpec
 
 from covey.actors.envs.source import EnvSource
 from covey.common import references
+from covey.common.references import module_of
 from covey.learners.algorithm import Algorithm
 from covey.learners.memory import cell_factory
+from covey.learners.policy_file import PolicyFile, weights_sha256
+from covey.learners.registry import find_algorithm
 
 Sources = dict[str, dict[str, str]]
 """For the env, the network and the algorithm: by digest, the name of each piece of code."""
@@ -35,12 +38,21 @@ _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, enu
 def sources_of(env: EnvSource, algorithm: Algorithm) -> Sources:
     functions: list[Any] = [value for value in env.args.values() if isinstance(value, type | FunctionType)]
     functions += [wrapper.single or wrapper.vector for wrapper in env.wrappers]
+    return {"env": _digests(env.maker, *functions), **_of_algorithm(algorithm)}
+
+
+def _of_algorithm(algorithm: Algorithm) -> Sources:
     cell = cell_factory(algorithm)
     return {
-        "env": _digests(env.maker, *functions),
         "network": _digests(algorithm.network_factory(), *([cell] if callable(cell) else [])),
         "algorithm": _digests(type(algorithm)),
     }
+
+
+def sources_of_opponent(file: PolicyFile) -> dict[str, str]:
+    described = file.description
+    code = _of_algorithm(find_algorithm(described.algorithm)(**described.settings))
+    return code["network"] | code["algorithm"] | {weights_sha256(file.weights): "its weights"}
 
 
 def _digests(*things: Any) -> dict[str, str]:
@@ -106,8 +118,8 @@ class _Walk:
 
     def _describe_class(self, kind: type) -> Any:
         bases = self.describe(kind.__bases__)
-        if kind.__module__ != "__main__":
-            return self._note(kind.__module__)
+        if module_of(kind) != "__main__":
+            return self._note(module_of(kind))
         members = {
             name: item
             for name, item in vars(kind).items()

@@ -23,7 +23,7 @@ from covey.cluster.planning.merging import (
 from covey.cluster.planning.presets import Preset, find_preset
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.seating import find_opponent, require_several_agents, seated, seating_of
-from covey.cluster.planning.sources import sources_of
+from covey.cluster.planning.sources import sources_of, sources_of_opponent
 from covey.cluster.rundir.reading import find_policy
 from covey.common import references
 from covey.common.errors import ConfigError, explaining_exits
@@ -32,7 +32,6 @@ from covey.common.settings import require_known
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm, adapted, compiles_unasked
 from covey.learners.memory import MemorySettings, cell_factory, cell_of, require_no_memory
-from covey.learners.policy_file import weights_sha256
 from covey.learners.registry import algorithm_name, find_algorithm, stored_settings
 
 
@@ -62,7 +61,7 @@ def plan(
         seating = seating_of(run, algorithm.needs_state())
         found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack, seating)
     if roster := found.roster:
-        run = seated(run, roster, is_size_given="envs_per_actor" in settings)
+        run = seated(run, roster, is_size_given="envs_per_actor" in given)
     else:
         require_several_agents(run, source.name)
     if found.vector_size not in (None, run.envs_per_actor) and "envs_per_actor" in settings:
@@ -110,12 +109,15 @@ def _require_envs_for_processes(experiment: Experiment) -> None:
 def _with_opponents(experiment: Experiment) -> Experiment:
     run, training, evaluation = experiment.run, experiment.recipe.roster, experiment.evaluation_recipe.roster
     assert training and evaluation
-    opponent = find_opponent(run.opponent, training)
+    files = {
+        "opponent": find_opponent(run.opponent, training),
+        "eval_opponent": find_opponent(run.eval_opponent, evaluation),
+    }
     # A run that is named may since have trained on, which a resume then notices.
-    digests = {weights_sha256(opponent.weights): "its weights"} if opponent else {}
-    sources = experiment.sources | ({"opponent": digests} if digests else {})
-    eval_opponent = find_opponent(run.eval_opponent, evaluation)
-    return replace(experiment, sources=sources, opponent=opponent, eval_opponent=eval_opponent)
+    sources = experiment.sources | {name: sources_of_opponent(file) for name, file in files.items() if file}
+    return replace(
+        experiment, sources=sources, opponent=files["opponent"], eval_opponent=files["eval_opponent"]
+    )
 
 
 def _require_fit_for_evaluation(experiment: Experiment) -> None:

@@ -189,7 +189,10 @@ class Stepper:
         stepped = Stepped(rollout, envs.finished, [], envs.crashes, tally, tuple(envs.audit()))
         envs.finished, envs.crashes = [], 0
         if envs.games:
-            stepped, envs.games.outcomes = replace(stepped, outcomes=envs.games.outcomes), []
+            outcomes, envs.games.outcomes = envs.games.outcomes, []
+            # A game that ended before the agent's first turn has no transition, but it has a return.
+            unplayed = [(outcome.mean_return, 0) for outcome in outcomes if not outcome.mean_length]
+            stepped = replace(stepped, outcomes=outcomes, finished=stepped.finished + unplayed)
         return stepped
 
     def snapshot(self) -> tuple[None, ActorState]:

@@ -99,8 +99,9 @@ def run_eval(arguments: Sequence[str]) -> int:
         f"Mean return {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
         f"{result.mean_length:,.1f} over {result.episodes} {'sampled ' if is_sampled else ''}episodes."
     )
+    opponent = without_password(given.get("opponent") or described.eval_opponent or "random")
     for seat, (wins, draws, losses) in result.outcomes.items():
-        print(f"As {seat}: {wins} won, {draws} drawn, {losses} lost.")
+        print(f"As {seat}, against {opponent}: {wins} won, {draws} drawn, {losses} lost.")
     for tag, value in result.metrics.items():
         print(f"{tag.removeprefix('eval/')}: {value if isinstance(value, str) else format(value, '.4g')}")
     for key in given.get("info_metrics", described.info_metrics):

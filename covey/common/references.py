@@ -25,6 +25,11 @@ _texts: dict[str, tuple[Path, bytes]] = {}
 """By module, the file that it was loaded from and what that held."""
 
 
+def module_of(kind: Any) -> str:
+    """Some classes of C libraries, such as SWIG's, name no module."""
+    return str(getattr(kind, "__module__", "builtins"))
+
+
 def unsaved(value: object) -> str:
     """What a run stores in place of something that has no reference, such as a lambda."""
     return f"<not saved: {getattr(value, '__name__', type(value).__name__)}>"

@@ -89,14 +89,14 @@ class Recorder:
                 else:
                     yield row
             if is_capped:
-                self._capped += 1
+                self._capped += int((step.valid[:team] & ~has_ended).sum())
                 envs.start()
                 self._player.memory = None
             if is_over or is_capped:
                 break
         yield from sorted(later, key=lambda row: str(row["episode"]))
-        self._returns.append(float(earned[lengths > 0].mean()))
-        self._lengths.append(round(lengths[lengths > 0].mean()))
+        self._returns += earned[lengths > 0].tolist()
+        self._lengths += lengths[lengths > 0].tolist()
 
     def _steps(self, envs: EnvBatch) -> Iterator[tuple[Columns, Array | None, Array, Choice, Step]]:
         if envs.games:

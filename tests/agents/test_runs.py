@@ -7,8 +7,11 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pettingzoo
 import pyarrow.parquet as pq
 import pytest
+from gymnasium import spaces
+from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 import covey
 from covey.cluster.planning.run_config import RunConfig
@@ -65,12 +68,12 @@ def test_self_play_learns_under_the_async_schedule(shared_ray, train, base):
     settings = base | POOL | {"hidden": [64], "learning_rate": 3e-3, "steps": 30_000}
     result = train(**settings, env=TICTACTOE, schedule="async", inline=False)
     assert covey.evaluate(result.policy, episodes=200).mean_return > 0.45
-    assert len(pool_of(result.dir)["members"]) == 3 and series(result.dir, "charts/elo")
+    assert len(saved_with_schedule(result.dir, "pool")["members"]) == 3 and series(result.dir, "charts/elo")
 
 
-def pool_of(folder):
+def saved_with_schedule(folder, key):
     file = sorted(Path(folder).glob("checkpoints/*/schedule.safetensors"))[-1]
-    return decode(file.read_bytes(), "a test")["pool"]
+    return decode(file.read_bytes(), "a test")[key]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +89,7 @@ def test_self_play_beats_random_play_and_its_own_past(self_played):
     )
     assert wins == pytest.approx((first + second) / 2) and first > 0.75 and second > 0.45
     assert series(self_played.dir, "charts/elo")[-1][1] > 30
-    members = pool_of(self_played.dir)["members"]
+    members = saved_with_schedule(self_played.dir, "pool")["members"]
     assert len(members) == 4 and members[-1]["steps"] > 7_000
 
 
@@ -100,7 +103,10 @@ def test_eval_reports_each_seat_against_any_opponent(self_played, command, train
     assert sum(result["returns"]) == sum(own["wins"] - own["losses"] for own in outcomes.values()) > 10
     untrained = train(**PPO, env=TICTACTOE, steps=1)
     assert covey.evaluate(untrained.dir, episodes=100, opponent=self_played.policy).mean_return < -0.1
-    assert "As player_2: " in command(f"eval {untrained.dir} --opponent {self_played.dir}")[1]
+    assert (
+        f"As player_2, against {self_played.dir}: "
+        in command(f"eval {untrained.dir} --opponent {self_played.dir}")[1]
+    )
     one_by_one = covey.evaluate(self_played.dir, episodes=12, opponent="self", envs=1)
     assert one_by_one == covey.evaluate(self_played.dir, episodes=12, opponent="self")
 
@@ -115,6 +121,88 @@ def test_a_stored_policy_is_the_opponent_and_a_change_of_it_is_noticed(self_play
     covey.export(weak.dir, file)
     assert not covey.resume(strong.dir, steps=800).exact
     assert "the opponent has changed" in Path(strong.dir, "experiment.log").read_text()
+
+
+def test_an_edit_of_an_opponents_code_is_noticed_and_another_eval_opponent_is_another_task(train, tmp_path):
+    code, rival = tmp_path / "net.py", tmp_path / "rival.safetensors"
+    code.write_text("import torch\ndef net(shape):\n    return torch.nn.Linear(shape[0], 4)")
+    own = {name: value for name, value in PPO.items() if name != "hidden"} | {"network": f"{code}:net"}
+    covey.export(train(**own, env=Turns, steps=1).dir, rival)
+    judged = train(**PPO, env=Turns, steps=96, eval_opponent=rival, eval_every=96, eval_episodes=2)
+    trained = train(**PPO, env=Turns, steps=96, opponent=rival)
+    code.write_text(code.read_text() + ".requires_grad_(True)")
+    assert not covey.resume(trained.dir, steps=192).exact
+    assert covey.resume(judged.dir, steps=192).exact and saved_with_schedule(judged.dir, "task_since") == 96
+
+
+def test_an_opponent_keeps_its_mask_when_the_policy_has_none(train):
+    class OnlyFirstIsFree(Crowd):
+        def _acts(self, agent, action):
+            super()._acts(agent, (self.clock + 1) % 4 if agent == "agent_0" else action)
+
+    assert (
+        train(**PPO, env=OnlyFirstIsFree, train_agents="agent_0", action_mask=False, steps=200).env_errors
+        == 0
+    )
+
+
+class Folding(Turns):
+    """In half of the games agent_1 wins before it has moved, and in the others it loses."""
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.agents, self.folds = ["agent_0", "agent_1"], seed % 2
+        self._seat(self.agents)
+        self.agent_selection = "agent_0"
+
+    def step(self, action):
+        if action is None:
+            return self._was_dead_step(action)
+        if self.folds or self.agent_selection == "agent_1":
+            self.rewards = {"agent_0": 1 - 2 * self.folds, "agent_1": 2 * self.folds - 1}
+            self.terminations = dict.fromkeys(self.agents, True)
+            self._accumulate_rewards()
+        self.agent_selection = "agent_1"
+
+
+def test_a_game_that_ends_before_the_agents_turn_counts_in_its_return(train):
+    result = train(**PPO, env=Folding, env_args={"agents": 2}, train_agents="agent_1", steps=96, log_every=96)
+    [(_, mean)], [(_, wins)] = (
+        series(result.dir, f"charts/{tag}") for tag in ("episodic_return", "win_rate")
+    )
+    assert mean == pytest.approx(2 * wins - 1) and 0.3 < wins < 0.7
+
+
+class Picky(Signal):
+    """Its spaces come with the reset. Only one agent has a mask, in Gymnasium's form for a MultiDiscrete."""
+
+    def action_space(self, agent):
+        return spaces.MultiDiscrete([2, 3], seed=self.clock)
+
+    def reset(self, seed=None, options=None):
+        return super().reset(seed)[0], {"right": {"action_mask": (np.int8([0, 1]), np.int8([0, 0, 1]))}}
+
+    def step(self, actions):
+        assert actions["right"].tolist() == [1, 2]
+        seen, infos = self.reset()
+        ended, self.agents = dict.fromkeys(self.agents, True), []
+        return seen, dict.fromkeys(ended, 0), dict.fromkeys(ended, False), ended, infos
+
+
+def turns_in_parallel_form():
+    return turn_based_aec_to_parallel(pettingzoo.make("aec", TICTACTOE))
+
+
+@pytest.mark.parametrize("env", [Picky, turns_in_parallel_form])
+def test_envs_in_unusual_but_legal_forms_train(train, env):
+    result = train(**PPO, env=env, steps=100)
+    assert result.exact and result.updates and not result.env_errors
+
+
+def test_an_env_that_holds_box2d_bodies_trains(train):
+    """SWIG's classes have no `__module__`."""
+    result = train(**PPO, env="sisl/multiwalker-v10", steps=100)
+    assert result.updates and not result.env_errors
 
 
 def test_a_rating_settles_where_its_score_says():
@@ -194,7 +282,8 @@ def test_a_recording_has_an_episode_for_each_agent_and_can_be_fitted(train, tmp_
     episodes = {}
     for row in rows:
         episodes.setdefault(row["eps_id"], []).append(row)
-    assert played.episodes == 20 and (len(episodes) > 30 if env is Crowd else len(episodes) == 20)
+    assert played.episodes == len(episodes) and sum(played.lengths) == len(rows)
+    assert len(episodes) > 30 if env is Crowd else len(episodes) == 20
     for own in episodes.values():
         assert [row["t"] for row in own] == list(range(len(own)))
         assert [row["terminateds"] or row["truncateds"] for row in own] == [False] * (len(own) - 1) + [True]

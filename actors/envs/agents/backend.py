@@ -6,7 +6,7 @@ and the rewards on the way are summed. A column whose agent has left, or has yet
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from covey.common.errors import EnvError
 from covey.common.state import Array, Columns, State
 
 MAX_MOVES_WITHOUT_TURN = 10_000
-MAX_MOVES_WITHOUT_SIDE = 1_000
+MAX_MOVES_AFTER_LEAVING = 1_000
 """When the learning agents have all left, the game is played on for its outcome, but only so far."""
 
 
@@ -60,7 +60,7 @@ class _Table:
     memories: dict[int, Array] = field(default_factory=dict)
     acted: set[int] = field(default_factory=set)
     """The learning seats whose transition is open."""
-    moves_without_side: int = 0
+    moves_after_leaving: int = 0
     is_over: bool = False
 
 
@@ -89,6 +89,7 @@ class AgentEnvs(SeededEnvs):
         self._on_crash, self._watch, self._once = on_crash, watch, once
         self._actions = [actions_of(space, 2) for space in roster.action_spaces]
         self._tables = [self._new_table(index) for index in range(count)]
+        self._has_keys = isinstance(roster.observation_spaces[roster.learners[0]], Mapping)
         self._blank = spaces.blank(1)
         """What a column without an agent shows."""
         if spaces.state_size:
@@ -99,7 +100,8 @@ class AgentEnvs(SeededEnvs):
     def _seed_spaces(self, index: int, env: Any) -> None:
         for seat, agent in enumerate(self._roster.agents):
             for name in ("observation_space", "action_space"):
-                getattr(env, name)(agent).seed(self._derive(index, name, seat))
+                with suppress(AttributeError):  # Its spaces come with a reset, which then seeds them.
+                    getattr(env, name)(agent).seed(self._derive(index, name, seat))
 
     def _steps_taken(self, index: int) -> int:
         return self._tables[index].game.ledger.moves
@@ -243,8 +245,8 @@ class AgentEnvs(SeededEnvs):
                 step.finals[column] = {name: row.copy() for name, row in self._blank.items()}
                 self._show(index, step.finals[column], 0, seat, view, is_last=True)
                 self._close_transition(table, seat, view, step)
-        table.moves_without_side += all(seat in game.ledger.left for seat in side)
-        if not game.waiting or table.moves_without_side > MAX_MOVES_WITHOUT_SIDE:
+        table.moves_after_leaving += all(seat in game.ledger.left for seat in table.columns)
+        if not game.waiting or table.moves_after_leaving > MAX_MOVES_AFTER_LEAVING:
             table.is_over = True
             self.outcomes.append(self.outcome(index))
             return not self._once
@@ -258,7 +260,7 @@ class AgentEnvs(SeededEnvs):
                 continue
             role = TEAMMATE if seat in side else table.opponent_role
             reward, game.ledger.unpaid[seat] = game.ledger.unpaid[seat], 0.0
-            legal, memory = self._masks.legal(seat, view), table.memories.get(seat)
+            legal, memory = self._masks.legal(seat, view, role != TEAMMATE), table.memories.get(seat)
             decisions.append(
                 Decision(index, seat, role, view.observation, legal, reward, table.generator, memory)
             )
@@ -279,11 +281,16 @@ class AgentEnvs(SeededEnvs):
     ) -> None:
         observation = with_id(view.observation, seat) if self._roster.seating.agent_id else view.observation
         mask = None if view.terminated else self._masks.given(seat, view)
-        # An agent that is cut short often has no mask left, as it is no longer its turn.
-        is_unmasked = view.terminated or (is_last and (mask is None or not np.any(mask)))
+        if isinstance(view.observation, Mapping) and not self._has_keys:
+            raise BrokenRule(
+                f"the observation of {self._roster.agents[seat]!r} is a dict, but its space is not. Declare "
+                f"it as a gymnasium.spaces.Dict with the keys {list(view.observation)}"
+            )
         if view.terminated and view.observation is None:
             return
         try:
+            # An agent that is cut short often has no legal action left, as it is no longer its turn.
+            is_unmasked = mask is None or (is_last and not self._allows_any(mask))
             self._spaces.write(inputs, row, observation, mask, is_unmasked)
             if is_last:
                 self._spaces.check(inputs)
@@ -292,8 +299,16 @@ class AgentEnvs(SeededEnvs):
         if is_last and not view.terminated and self._spaces.state_size:
             inputs[STATE][row] = self._state(index)
 
+    def _allows_any(self, mask: Any) -> bool:
+        return not self._spaces.masked or bool(self._spaces.choices.read_mask(mask).any())
+
     def _state(self, index: int) -> Array:
-        state = read_state(self._envs[index])
+        try:
+            state = read_state(self._envs[index])
+        except Exception as error:
+            raise BrokenRule(
+                f"state() raised {error!r}. It also has to work after the step that truncates the last agents"
+            ) from error
         if state.size != self._spaces.state_size or not np.isfinite(state).all():
             raise BrokenRule(f"state() must give {self._spaces.state_size} finite numbers, not {state!r:.80}")
         return state

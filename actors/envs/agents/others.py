@@ -94,9 +94,9 @@ class Masks:
             own = origin if is_like_learner and origin != INFO else default_origin(roster, seat)
             self._paths.append(None if own == INFO else mask_path(space, own))
 
-    def given(self, seat: int, view: View) -> Any:
-        """As the env gives it, or None."""
-        if not self._use_mask:
+    def given(self, seat: int, view: View, is_opponent: bool = False) -> Any:
+        """As the env gives it, or None. An opponent keeps its mask if the run has switched masks off."""
+        if not (self._use_mask or (is_opponent and self._choices[seat])):
             return None
         if (path := self._paths[seat]) is None:
             return view.info.get(MASK) if isinstance(view.info, Mapping) else None
@@ -105,9 +105,13 @@ class Masks:
         except (KeyError, IndexError, TypeError):
             raise BrokenRule(f"the observation of {self._roster.agents[seat]!r} lacks its mask") from None
 
-    def legal(self, seat: int, view: View) -> Array | None:
+    def legal(self, seat: int, view: View, is_opponent: bool = True) -> Array | None:
         """One flag for each choice."""
-        mask, choices, agent = self.given(seat, view), self._choices[seat], self._roster.agents[seat]
+        mask, choices, agent = (
+            self.given(seat, view, is_opponent),
+            self._choices[seat],
+            self._roster.agents[seat],
+        )
         if mask is None:
             return None
         if choices is None:

@@ -1,4 +1,4 @@
-"""What a PettingZoo env shows the learning agents, found by playing until one of them has a turn."""
+"""What a PettingZoo env shows the learning agents, found by playing until they have had a turn."""
 
 from typing import Any
 
@@ -12,10 +12,14 @@ from covey.actors.spaces import Spaces
 from covey.actors.spaces.composite import actions_of
 from covey.common.errors import ConfigError, EnvError
 
+MOVES_TO_MEET_ALL = 50
+
 
 def spaces_of_game(env: Any, name: str, roster: Roster, masks: Masks, frame_stack: int) -> Spaces:
     Spaces(*roster.policy_spaces)  # Refuses a space before the env has to give a value.
     game, generator = Game(roster), np.random.default_rng(0)
+    is_masked: dict[int, bool] = {}
+    state_size = 0
     try:
         for attempt in range(MAX_MOVES_WITHOUT_TURN):
             if game.waiting:
@@ -23,10 +27,13 @@ def spaces_of_game(env: Any, name: str, roster: Roster, masks: Masks, frame_stac
             else:
                 game = Game(roster)
                 game.open(env, env.reset(seed=attempt))
-            for seat in (seat for seat in game.waiting if seat in roster.learners):
-                is_masked = masks.given(seat, game.waiting[seat]) is not None
-                state_size = _state_size(env, name) if roster.seating.with_state else 0
-                return Spaces(*roster.policy_spaces, is_masked, frame_stack, state_size=state_size)
+            for seat in game.waiting.keys() & roster.learners:
+                is_masked[seat] = masks.given(seat, game.waiting[seat]) is not None
+                state_size = state_size or (_state_size(env, name) if roster.seating.with_state else 0)
+            if len(is_masked) == len(roster.learners) or (is_masked and attempt >= MOVES_TO_MEET_ALL):
+                return Spaces(
+                    *roster.policy_spaces, any(is_masked.values()), frame_stack, state_size=state_size
+                )
         names = ", ".join(roster.names[seat] for seat in roster.learners)
         raise BrokenRule(f"{names} has had no turn in {MAX_MOVES_WITHOUT_TURN:,} steps")
     except BrokenRule as broken:

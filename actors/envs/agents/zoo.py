@@ -25,6 +25,8 @@ def is_turn_based(game: Any) -> bool:
 
 def without_checks(game: Any) -> Any:
     """Without the wrappers that only assert what covey ensures anyway. They can take half of a step."""
+    if type(game).__name__ == "turn_based_aec_to_parallel_wrapper":  # It has the idle agents act too.
+        game = game.aec_env
     if type(game).__name__ == "aec_to_parallel_wrapper":
         game.aec_env = without_checks(game.aec_env)
     wrappers = importlib.import_module("pettingzoo.utils.wrappers")

@@ -11,6 +11,7 @@ from covey.actors.envs.restore.objects import caches, kinds, set_order, sets
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.objects.sets import Hashing
 from covey.actors.envs.restore.saved import Saved
+from covey.common.references import module_of
 
 _KEEP_IT_ON_THE_ENV = "All envs in a process share it, those of evaluations too. Keep it on the env"
 
@@ -127,7 +128,7 @@ class Audit:
                 if kind.family == "function":
                     cells = zip(member.__code__.co_freevars, member.__closure__ or (), strict=True)
                     yield from ((name, item) for name, cell in cells for item in kinds.contents_of(cell))
-                elif (kind.get_dict or kind.slots) and self._scope.follows(kind.cls.__module__):
+                elif (kind.get_dict or kind.slots) and self._scope.follows(module_of(kind.cls)):
                     yield from kind.attributes(member).items()
 
     def _add(self, reason: str) -> None:

@@ -22,6 +22,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from covey.actors.envs.restore.objects import values
+from covey.common.references import module_of
 
 BIT_GENERATORS = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
 
@@ -123,7 +124,7 @@ def kind_of_class(cls: type) -> Kind:
 
 
 def _classify(cls: type) -> Kind:
-    names = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
+    names = [f"{module_of(base)}.{base.__qualname__}" for base in cls.__mro__]
     in_python = [base for base in cls.__mro__ if _is_in_python(base)]
     base = next(base for base in cls.__mro__ if not _is_in_python(base))
     is_env = issubclass(cls, gym.Env | VectorEnv) or any(name in _GAMES for name in names)
@@ -161,7 +162,7 @@ def _family(cls: type, base: type, names: list[str], is_env: bool) -> str:
     if is_env and base is object:
         return "object"
     frees_something = any(
-        "__del__" in vars(owner) and is_installed(owner.__module__) for owner in cls.__mro__
+        "__del__" in vars(owner) and is_installed(module_of(owner)) for owner in cls.__mro__
     )
     if frees_something or issubclass(cls, threading.Thread | io.IOBase | random.SystemRandom):
         return "native"
@@ -215,7 +216,7 @@ def name_of(code: Any) -> str:
     if type(code) is types.FunctionType:
         return function_name(code.__code__, code.__globals__)
     if issubclass(type(code), type):
-        return f"{module_label(code.__module__)}.{code.__qualname__}"
+        return f"{module_label(module_of(code))}.{code.__qualname__}"
     if issubclass(type(code), types.ModuleType):
         return module_label(vars(code).get("__name__"))
     return str(getattr(code, "__qualname__", None) or getattr(code, "__name__", type(code).__name__))

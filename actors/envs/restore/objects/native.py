@@ -16,6 +16,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
 from covey.actors.envs.restore.objects.kinds import kind_of, name_of, package_of
+from covey.common.references import module_of
 
 
 class Visibility(enum.IntEnum):
@@ -120,7 +121,7 @@ def wrapped_by(value: Any) -> Any:
 def read(value: Any) -> Reading:
     """How far the object can be seen into, and the values that make up what is seen."""
     cls, kind = type(value), kind_of(value)
-    names = [f"{package_of(base.__module__)}.{base.__name__}" for base in cls.__mro__]
+    names = [f"{package_of(module_of(base))}.{base.__name__}" for base in cls.__mro__]
     if reader := next((_READERS[name] for name in names if name in _READERS), None):
         return reader(value)
     if any(name.startswith("Box2D.") for name in names):
@@ -143,7 +144,7 @@ def read(value: Any) -> Reading:
         return Visibility.FULL, [weakref.ref.__call__(value)]
     if cls in weakref.ProxyTypes:
         return Visibility.FULL, []  # What it stands for lives only while something else holds it.
-    if issubclass(cls, io.IOBase) and package_of(cls.__module__) == "_io":
+    if issubclass(cls, io.IOBase) and package_of(module_of(cls)) == "_io":
         return _file(value)
     if cls is mmap.mmap:
         return Visibility.HIDDEN, [value.tell()]
@@ -164,7 +165,7 @@ def _by_protocol(value: Any) -> Reading:
     """Ask as pickle would, but only a library's own code. Nothing is ever built from the answer."""
     kind = kind_of(value)
     base, own = kind.base, [kind.attributes(value)] if kind.cls is not kind.base else []
-    if base is not object and package_of(base.__module__) not in ("_socket", "_ssl", "_ctypes"):
+    if base is not object and package_of(module_of(base)) not in ("_socket", "_ssl", "_ctypes"):
         for name in ("__getstate__", "__reduce__"):
             method = inspect.getattr_static(kind.cls if _is_pybind(base) else base, name, None)
             if method is None or method is vars(object).get(name):

@@ -20,6 +20,7 @@ import numpy as np
 
 from covey.actors.envs.restore.objects import kinds, native
 from covey.actors.envs.restore.objects.kinds import is_installed, kind_of, name_of, package_of
+from covey.common.references import module_of
 
 _STATELESS = {"numpy", "torch", "gymnasium", "covey", "scipy", "pandas", *sys.stdlib_module_names}
 """Libraries that keep no env's state in their modules, but for the generators that each worker has."""
@@ -88,7 +89,7 @@ class Scope:
         waiting = [item for item in code if id(item) not in self._met]
         for item in waiting:
             if issubclass(type(item), type) and kinds.kind_of_class(item).is_env:
-                self.packages |= {package_of(base.__module__) for base in item.__mro__} - _STATELESS
+                self.packages |= {package_of(module_of(base)) for base in item.__mro__} - _STATELESS
         # An import inside a function may have run by now.
         imported = sorted(self._imports & sys.modules.keys())
         self._imports.difference_update(imported)
@@ -111,7 +112,7 @@ class Scope:
         elif issubclass(type(item), types.ModuleType):
             self._modules.append(item)
             self._note_library(vars(item).get("__name__"))
-        elif issubclass(type(item), type) and self.follows(item.__module__):
+        elif issubclass(type(item), type) and self.follows(module_of(item)):
             label = self.name_of(item)
             self._classes[label if label not in self._classes else f"{label}#{len(self._classes)}"] = item
             yield from item.__mro__[1:]

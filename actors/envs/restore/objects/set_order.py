@@ -20,6 +20,7 @@ import numpy as np
 from covey.actors.envs.restore.objects.kinds import kind_of
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.objects.sets import Hashing, hashing_of
+from covey.common.references import module_of
 
 _SAMPLE = 16
 _MAKE_SETS = {"union", "intersection", "difference", "symmetric_difference"}
@@ -148,7 +149,7 @@ class _Names:
             inside = kind.base.__iter__(value)
         elif kind.cls is np.ndarray:
             inside = value.flat[:_SAMPLE].tolist() if value.dtype.kind in "OSTU" else ()
-        elif kind.family in ("value", "text", "enum") or scope.follows(kind.cls.__module__):
+        elif kind.family in ("value", "text", "enum") or scope.follows(module_of(kind.cls)):
             _note(self.values, name, hashing_of([] if kind.cls.__hash__ is None else [value]))
         for item in itertools.islice(inside, _SAMPLE if depth < 2 else 0):
             self.look_at(name, item, scope, depth + 1)

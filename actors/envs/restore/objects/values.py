@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from covey.common.references import module_of
+
 SCALARS = frozenset({type(None), bool, int, float, str})
 
 _TIME = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
@@ -117,11 +119,11 @@ def codec_of(kind: type) -> type | None:
     """The class whose codec serves `kind`, if it is a value's."""
     if kind in _CODECS:
         return kind
-    if kind.__name__ == "ArrayImpl" and str(kind.__module__).startswith("jax"):
+    if kind.__name__ == "ArrayImpl" and module_of(kind).startswith("jax"):
         return JaxArray
-    if kind.__name__ in ("Timestamp", "Timedelta") and str(kind.__module__).partition(".")[0] == "pandas":
+    if kind.__name__ in ("Timestamp", "Timedelta") and module_of(kind).partition(".")[0] == "pandas":
         return PandasTime
-    is_numpys = str(kind.__module__).startswith("numpy")
+    is_numpys = module_of(kind).startswith("numpy")
     return next((base for base in (np.generic, np.dtype) if is_numpys and issubclass(kind, base)), None)
 
 
