@@ -78,18 +78,7 @@ def processes() -> None:
         for flags in ([], ["--processes", "1"]):
             with tempfile.TemporaryDirectory() as folder:
                 started = time.monotonic()
-                results.covey(
-                    "train",
-                    algorithm,
-                    f"{__file__}:Sleepy",
-                    "--steps",
-                    "30k",
-                    "--seed",
-                    1,
-                    "--dir",
-                    folder,
-                    *flags,
-                )
+                results.covey("train", algorithm, f"{__file__}:Sleepy", "--seed", 1, "--dir", folder, *flags)
                 seconds.append(time.monotonic() - started)
                 status = covey.status(folder)
             hashes.add(status["weights_sha256"])

@@ -1,10 +1,13 @@
 """The pieces for your own algorithms and observers, and those that are useful alone."""
 
+from covey.actors.envs.agents.roster import STATE
 from covey.actors.moments import Moments
 from covey.actors.noise import NoiseSource
 from covey.actors.policies.actor_critic import ActorCritic
 from covey.actors.policies.memory.policies import RecurrentActorCritic, RecurrentQPolicy
-from covey.actors.policies.policy import Architecture, Policy, Tensors, in_batches, to_tensors
+from covey.actors.policies.networks import orthogonal
+from covey.actors.policies.normalizer import Normalizer
+from covey.actors.policies.policy import Architecture, Policy, Tensors, device_of, in_batches, to_tensors
 from covey.actors.policies.q_policy import QPolicy, QuantileQPolicy
 from covey.actors.rollout import MEMORY, Rollout
 from covey.actors.spaces import Spaces
@@ -29,6 +32,7 @@ from covey.learners.update.updater import Optimizer, Update, Updater
 
 __all__ = [
     "MEMORY",
+    "STATE",
     "ActorCritic",
     "Adder",
     "Algorithm",
@@ -49,6 +53,7 @@ __all__ = [
     "Moments",
     "NStepAdder",
     "NoiseSource",
+    "Normalizer",
     "Observer",
     "Optimizer",
     "Policy",
@@ -79,11 +84,13 @@ __all__ = [
     "Updater",
     "clipped_surrogate",
     "concatenate",
+    "device_of",
     "discounted_sums",
     "gae",
     "importance_weights",
     "in_batches",
     "n_step_returns",
+    "orthogonal",
     "quantile_loss",
     "take",
     "to_tensors",

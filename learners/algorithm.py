@@ -248,10 +248,13 @@ class Algorithm(Settings):
             )
         return self
 
+    def _is_redeclared(self, name: str) -> bool:
+        return is_redeclared(type(self), name)
+
     def unused(self) -> dict[str, str]:
         if self.network is None:
             return {}
-        idle = ["hidden", "activation"] + ["layer_norm"] * (not is_redeclared(type(self), "layer_norm"))
+        idle = ["hidden", "activation"] + ["layer_norm"] * (not self._is_redeclared("layer_norm"))
         return dict.fromkeys(idle, "with your own network")
 
     def rate(self, progress: Progress) -> float:
@@ -267,7 +270,7 @@ class Algorithm(Settings):
             self.network_factory(),
             bool(self.normalize_observations),
             self.normalize_rewards,
-            layer_norm=not is_redeclared(type(self), "layer_norm") and self.layer_norm,
+            layer_norm=not self._is_redeclared("layer_norm") and self.layer_norm,
         )
 
     def network_factory(self) -> Callable[[Any], Any] | None:

@@ -48,9 +48,11 @@ def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Ch
     now = experiment.stored()
     defaults = plain({name: fields[name].default for name in now.keys() & fields.keys()})
     harmless = LEAVE_WEIGHTS_ALONE - type(experiment.algorithm).model_fields.keys()
+    idle = experiment.algorithm.unused()
     return _edits(manifest, experiment) | {
         name: replace(change, keeps_exact=name in harmless)
         for name, change in changes(defaults | manifest.config, now).items()
+        if name in now or name not in idle
     }
 
 

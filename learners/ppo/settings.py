@@ -14,7 +14,7 @@ from covey.common.errors import ConfigError
 from covey.common.settings import Count, Real
 from covey.common.state import Array
 from covey.learners.adders import SegmentAdder
-from covey.learners.algorithm import FitSettings, Fraction, Learner, is_redeclared
+from covey.learners.algorithm import FitSettings, Fraction, Learner
 from covey.learners.memory import MemorySettings
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class PPO(MemorySettings):
         return self
 
     def needs_state(self) -> bool:
-        return not is_redeclared(type(self), "central_value") and self.central_value
+        return not self._is_redeclared("central_value") and self.central_value
 
     def repays_compiling(self, steps: int) -> bool:
         return steps * self.epochs / self.minibatch_size >= UPDATES_TO_COMPILE

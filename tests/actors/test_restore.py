@@ -10,6 +10,7 @@ import pytest
 from covey.actors.envs import plain
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.check import random_actions
+from covey.actors.envs.episodes import TOO_LONG
 from covey.common.seeding import Globals
 from covey.common.state import decode, encode
 from tests.envs import Alternating, Counter, GlobalDice, Unseeded
@@ -123,7 +124,7 @@ def test_the_action_log_is_capped(monkeypatch):
     monkeypatch.setattr(plain, "MAX_LOGGED_ACTIONS", 10)
     envs = stepped(endless, 64)  # The log is trimmed every 32 steps.
     assert len(envs._backend._actions) == 10
-    assert "longer than the 10 actions" in restored(envs, recipe_of(endless))[1][0]
+    assert TOO_LONG in restored(envs, recipe_of(endless))[1][0]
 
 
 class Level:

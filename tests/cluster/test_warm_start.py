@@ -16,7 +16,7 @@ def test_init_from_goes_on_from_the_policy_and_a_resume_needs_it_no_more(train, 
     settings = {"init_from": first.dir, "steps": 1_500, "seed": 5}
     with covey.start(**fresh(**settings)) as run:
         assert run.policy.weights_sha256 == first.weights_sha256
-        learner = run._driver._fleet.learner.handle._host._worker._learner
+        learner = run._driver._fleet.learner.handle._host._workers[""]._learner
         if algorithm == "dqn":
             np.testing.assert_equal(learner.get_state()["target"], first.policy._file.weights)
         assert learner._settings.gamma == 0.9

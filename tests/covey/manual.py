@@ -66,6 +66,7 @@ def keep_small(monkeypatch):
                 settings |= at_most(saved["steps"] + STEPS, settings, "steps")
             if "from_step" in settings:
                 settings["from_step"] = saved["checkpoints"][0]
+        settings.pop("processes", None)
         return start(*args, **settings | {"inline": True, "compile": False})
 
     def small_fit(algorithm, data, *args, **settings):

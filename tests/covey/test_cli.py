@@ -27,7 +27,7 @@ def test_train_status_eval_and_resume(cli):
         "--env-arg size=4 --steps 2k --gamma=0.9 --hidden 16 8 --normalize_rewards --inline --eval-every 1e3"
     )
     status, out, err = cli(f"train PPO {WAREHOUSE} {flags} --dir a")
-    assert (status, err) == (0, "")
+    assert (status, err) == (0, "The learner runs on the CPU.\n")
     assert "tensorboard --logdir a" in out
     config = tomllib.loads(Path("a/config.toml").read_text())
     given = {

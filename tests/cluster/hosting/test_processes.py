@@ -142,7 +142,7 @@ def test_the_local_ray_keeps_to_loopback_needs_its_token_and_leaves_nothing(tmp_
     assert "htons(53)" not in (tmp_path / "calls").read_text()
     for line in ("right token: 0", "wrong token: refused", "left: []", "changed: []"):
         assert line in done.stdout
-    assert done.stderr == ""
+    assert done.stderr == "3 processes step the envs.\nThe learner runs on the CPU.\n"
     assert not re.search("[0-9a-f]{64}", Path(tmp_path, "run/config.toml").read_text())
 
 
