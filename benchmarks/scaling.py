@@ -10,6 +10,7 @@ cartpole   Both algorithms' defaults with two actors, on three seeds.
 """
 
 import argparse
+import itertools
 import os
 import tempfile
 import time
@@ -73,18 +74,18 @@ def steady(algorithm: str, actors: int, seconds: float = 12, **more: Any) -> dic
 
 
 def processes() -> None:
+    ended = {}
+    for count, algorithm in itertools.product(("auto", "1"), ALGORITHMS):
+        with tempfile.TemporaryDirectory() as folder:
+            started, flags = time.monotonic(), ("--seed", 1, "--dir", folder, "--processes", count)
+            results.covey("train", algorithm, f"{__file__}:Sleepy", *flags)
+            seconds, status = time.monotonic() - started, covey.status(folder)
+        ended[algorithm, count] = seconds, status["weights_sha256"]
+        used = sum(worker["role"] == "actor" for worker in status["workers"])
+        print(f"{algorithm}, {used} processes: {seconds:.0f} s", flush=True)
     for algorithm in ALGORITHMS:
-        seconds, hashes = [], set()
-        for flags in ([], ["--processes", "1"]):
-            with tempfile.TemporaryDirectory() as folder:
-                started = time.monotonic()
-                results.covey("train", algorithm, f"{__file__}:Sleepy", "--seed", 1, "--dir", folder, *flags)
-                seconds.append(time.monotonic() - started)
-                status = covey.status(folder)
-            hashes.add(status["weights_sha256"])
-            count = sum(worker["role"] == "actor" for worker in status["workers"])
-            print(f"{algorithm}, {count} processes: {seconds[-1]:.0f} s", flush=True)
-        print(f"{algorithm}: {seconds[1] / seconds[0]:.1f} times as fast, {len(hashes)} hash", flush=True)
+        (auto, own), (one, other) = ended[algorithm, "auto"], ended[algorithm, "1"]
+        print(f"{algorithm}: {one / auto:.1f} times as fast, {'same' if own == other else 'OTHER'} weights")
 
 
 def actors() -> None:

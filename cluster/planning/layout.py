@@ -11,7 +11,7 @@ LEAST_SHARE_SECONDS = 0.05
 """A process that steps for less than this in a round is not worth its calls."""
 LEAST_SAVING_SECONDS = 30.0
 """Over the rest of the run. Starting the processes takes a good part of that."""
-PROCESSES_PER_EVALUATOR = 3
+PROCESSES_PER_EVALUATOR = 2
 
 
 class Share(NamedTuple):

@@ -245,7 +245,7 @@ def test_a_layout_has_every_env_once_and_uses_every_process(actors, envs, data):
         ({}, 0.16, 1.0, 1),
         ({"cores": 7}, 0.16, 1.0, 6),  # Seven would have no smaller largest share.
         ({"cores": 64}, 0.002, 1.0, 2),
-        ({"free_bytes": 4 * 2**28}, 0.16, 0.02, 4),  # One more is an evaluator.
+        ({"free_bytes": 5 * 2**28}, 0.16, 0.02, 4),  # The rest is for evaluators.
         ({"rounds": 2}, 0.16, 0.02, 1),
     ],
 )

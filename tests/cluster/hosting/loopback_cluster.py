@@ -33,6 +33,8 @@ class Node:
         settings |= {"temp_dir": self.folder, "object_store_memory": 150 * 2**20}
         settings |= {"node_manager_port": 0, "min_worker_port": 0, "max_worker_port": 0}
         settings |= {"dashboard_agent_listen_port": free_ports(1)[0], "include_log_monitor": False}
+        if settings.get("num_gpus"):  # Ray wants one listed. No machine has this one.
+            environment = environment | {"CUDA_VISIBLE_DEVICES": "99"}
         script = Path(__file__).with_name("node_script.py")
         with self._log.open("w") as log:
             self._process = launch(script, json.dumps(settings), env=environment, stdout=log, cwd=self.folder)

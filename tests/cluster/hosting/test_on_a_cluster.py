@@ -272,7 +272,7 @@ def test_a_run_says_what_it_waits_for_when_a_node_takes_the_only_room(cluster, c
         assert [w["role"] for w in after["workers"] if cluster.node_of(w) is licensed] == ["actor"]
         stopped(process)
     finally:
-        cluster.remove(licensed)
+        cluster.retire(licensed)
 
 
 @SLOW
