@@ -75,7 +75,7 @@ def steady(algorithm: str, actors: int, seconds: float = 12, **more: Any) -> dic
 
 def processes() -> None:
     ended = {}
-    for count, algorithm in itertools.product(("auto", "1"), ALGORITHMS):
+    for count, algorithm in itertools.product(("1", "auto"), ALGORITHMS):
         with tempfile.TemporaryDirectory() as folder:
             started, flags = time.monotonic(), ("--seed", 1, "--dir", folder, "--processes", count)
             results.covey("train", algorithm, f"{__file__}:Sleepy", *flags)

@@ -68,6 +68,8 @@ class Driver:
         self._seen_round = self._seen_evaluation = -1
         """The last round, and the steps of the last evaluation, whose metrics have entered `_unseen`."""
         self.is_between_rounds = True
+        self.is_watched = True
+        """Whether users' code sees the reports, and so may act on an evaluation."""
         self._losses_in_a_row = 0
         self._checked_steps = 0
         """The step up to which intervals have fired. A schedule may also count steps between two rounds."""
@@ -268,8 +270,15 @@ class Driver:
         before, self._checked_steps = self._checked_steps, counters.steps
         if crosses(run.eval_every, before, counters.steps) and not evaluations.is_behind:
             evaluations.order(Candidate(counters.rounds, counters.steps, schedule.in_flight.weights[-1]))
-        self._read_evaluations(schedule, counters.rounds)
+        self._read_evaluations(schedule, counters.rounds - self._extra_eval_lag())
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
+
+    def _extra_eval_lag(self) -> int:
+        """Slow envs get until the next evaluation, if nothing that reaches the weights can tell."""
+        run = self._run
+        if self.is_watched or run.stop_at_return is not None or len(self._fleet.having("evaluator")) < 2:
+            return 0
+        return max(0, (run.eval_every or 0) // (run.total_envs * run.rollout_steps) - run.eval_lag)
 
     def _is_over(self, schedule: Schedule) -> bool:
         spent = schedule.counters.steps >= self._run.steps

@@ -47,6 +47,12 @@ class Run:
         while self._driver and (report := self._driver.step()):
             yield report
 
+    def _finish(self, is_watched: bool) -> None:
+        if self._driver:
+            self._driver.is_watched = is_watched
+        for _ in self:
+            pass
+
     @property
     def steps(self) -> int:
         """The env steps so far, those before a resume included."""

@@ -85,8 +85,7 @@ def start(
 def train(algorithm: AlgorithmLike | None = None, env: EnvLike | None = None, **settings: Any) -> Result:
     """Train to the end. It takes all that `start` takes."""
     with start(algorithm, env, **settings) as run:
-        for _ in run:
-            pass
+        run._finish(is_watched=bool(settings.get("observers")))
     return run.result
 
 

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import covey
 from covey.cluster.hosting.placement import Demand, most_processes
 from covey.cluster.planning.layout import Room, StepCost, layout
+from covey.cluster.schedules.lockstep import Lockstep
 from covey.cluster.workers.runtime import InlineRuntime, Spare
 from tests.agents.games import TICTACTOE, Crowd
 from tests.helpers import FULL_DQN, FULL_PPO, series, status_once, stopped_at
@@ -132,6 +133,24 @@ def test_several_evaluators_give_the_scores_of_one(without_ray, train, name):
     assert "3 share the evaluations" in log_of(split)
     for tag in ("episodic_return", "return_std", "episodic_length"):
         assert series(split.dir, f"eval/{tag}") == series(whole.dir, f"eval/{tag}") != []
+
+
+@pytest.mark.parametrize(
+    ("settings", "lag"), [({}, 4), ({"stop_at_return": 1e9}, 1), ({"observers": [print]}, 1)]
+)
+def test_several_evaluators_get_longer_if_nobody_acts_on_their_results(
+    without_ray, train, monkeypatch, settings, lag
+):
+    rounds, step = [], Lockstep.round
+
+    def noting(schedule):
+        rounds.append(len(schedule.evaluations.pending))
+        return step(schedule)
+
+    monkeypatch.setattr(Lockstep, "round", noting)
+    shape = {"envs_per_actor": 4, "rollout_steps": 8, "steps": 11 * 32, "eval_every": 4 * 32, "eval_lag": 1}
+    train("ppo", "Acrobot-v1", **shape, eval_max_steps=5, inline=False, processes=4, **settings)
+    assert rounds[:8] == [0] * 4 + [1] * lag + [0] * (4 - lag)
 
 
 class Waiting(CartPoleEnv):
