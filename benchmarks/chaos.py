@@ -9,6 +9,7 @@ DQN, PPO with memory, SAC and self-play take turns.
 """
 
 import argparse
+import itertools
 import random
 import signal
 import subprocess
@@ -38,7 +39,7 @@ RUNS = {
     "sac": f"sac Pendulum-v1 --batch-size 128 {REPLAY}",
     "self-play": "ppo classic/tictactoe-v3 --epochs 2",
 }
-PROCESSES = range(1, 5)
+PROCESSES = range(1, 4)
 DEADLINE = 300
 
 
@@ -53,9 +54,16 @@ class Kill:
 
 
 def plan(algorithm: str, count: int, dice: random.Random) -> list[Kill]:
-    roles = ["driver", "resize", "actor", "learner", *(["shard"] if "--shards" in RUNS[algorithm] else [])]
+    roles = [
+        "driver",
+        "resize",
+        "actor",
+        "actor",
+        "learner",
+        "shard" if "--shards" in RUNS[algorithm] else "actor",
+    ]
     dice.shuffle(roles)
-    moments = sorted(dice.randrange(1, STEPS * 2 // 3) for _ in range(count))
+    moments = sorted(dice.randrange(1, STEPS // 2) for _ in range(count))
     return [
         Kill(roles[n % len(roles)], dice.randrange(12), steps, dice.random() < 0.4, dice.random() * 0.05)
         for n, steps in enumerate(moments)
@@ -119,6 +127,12 @@ class Trial:
         pids = [worker["pid"] for worker in workers if worker["role"] == kill.victim] or [self.driver.pid]
         return psutil.Process(pids[kill.index % len(pids)])
 
+    def has_steps_left(self) -> bool:
+        """Enough for another fault to land before the end."""
+        return (
+            not (self.folder / "config.toml").exists() or covey.status(self.folder)["steps"] < STEPS * 2 // 3
+        )
+
     def unfinished(self) -> set[Path]:
         """Checkpoints in the writing. Older ones without a manifest are being pruned, or were cut off."""
         folders = sorted(self.folder.glob("checkpoints/*"), key=lambda path: int(path.name.split("-")[1]))
@@ -142,11 +156,13 @@ class Trial:
         return was_writing
 
 
-def attack(algorithm: str, folder: Path, kills: list[Kill], dice: random.Random) -> tuple[int, int]:
-    """Returns how many kills hit a checkpoint's write, and how many processes were left over."""
+def attack(algorithm: str, folder: Path, kills: list[Kill], dice: random.Random) -> tuple[list[bool], int]:
+    """Returns whether each kill that was made hit a checkpoint, and how many processes were left over."""
     trial = Trial(algorithm, folder, dice)
     try:
-        in_checkpoint = sum(trial.strike(kill) for kill in kills)
+        in_checkpoint = [
+            trial.strike(kill) for kill in itertools.takewhile(lambda _: trial.has_steps_left(), kills)
+        ]
         with suppress(psutil.NoSuchProcess):
             for _ in range(DEADLINE):
                 trial.seen |= set(psutil.Process(trial.driver.pid).children(recursive=True))
@@ -167,18 +183,19 @@ def main() -> None:
     args = parser.parse_args()
     dice, expected, totals = random.Random(args.seed), {}, Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        for number, made in enumerate(range(0, args.kills, args.kills_per_run)):
+        for number in itertools.takewhile(lambda _: totals["made"] < args.kills, itertools.count()):
             algorithm, folder = list(RUNS)[number % len(RUNS)], Path(scratch, f"run{number}")
             if algorithm not in expected:
                 subprocess.run(
                     command(algorithm, Path(scratch, algorithm), "--inline"), check=True, timeout=DEADLINE
                 )
                 expected[algorithm] = covey.status(Path(scratch, algorithm))["weights_sha256"]
-            kills = plan(algorithm, min(args.kills_per_run, args.kills - made), dice)
+            kills = plan(algorithm, min(args.kills_per_run, args.kills - totals["made"]), dice)
             in_checkpoint, left_over = attack(algorithm, folder, kills, dice)
-            status = covey.status(folder)
+            status, kills = covey.status(folder), kills[: len(in_checkpoint)]
             is_exact = status["exact"] and status["weights_sha256"] == expected[algorithm]
-            totals.update(exact=is_exact * len(kills), in_checkpoint=in_checkpoint, left_over=left_over)
+            totals.update(exact=is_exact * len(kills), in_checkpoint=sum(in_checkpoint), left_over=left_over)
+            totals.update(made=len(kills))
             totals.update(kill.victim for kill in kills)
             victims = ", ".join(f"{kill.victim} after {kill.steps}" for kill in kills)
             print(f"{algorithm}: {victims}: {'exact' if is_exact else 'DIFFERENT'}", flush=True)
