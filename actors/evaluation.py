@@ -135,7 +135,8 @@ def play(
     size = first = 0
     while (first := first + size) < episodes:
         size = min(episodes - first, at_once)
-        start, stop = size * part // parts, size * (part + 1) // parts
+        # A last, smaller batch is cut at the same places, so that an `env_index` stays in one process.
+        start, stop = (min(size, min(episodes, at_once) * end // parts) for end in (part, part + 1))
         if not (count := stop - start):
             continue
         envs = EnvBatch(

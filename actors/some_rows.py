@@ -4,13 +4,18 @@ The last bits of a matrix product depend on the batch's size and on a row's plac
 rows' values. So the policy always gets the whole batch's shape, with blanks for the rows that are elsewhere.
 """
 
+import copy
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
+import torch
 
 from covey.actors.envs.step import Step
 from covey.actors.player import Choice, Player
-from covey.actors.policies.policy import Policy
+from covey.actors.policies.policy import Policy, device_of, to_tensors
+from covey.actors.rollout import MEMORY
+from covey.actors.spaces import Spaces
 from covey.common.state import Array, Columns, take
 
 
@@ -26,14 +31,17 @@ class SomeRows:
         whole[self._rows] = values
         return whole
 
-    def act(self, inputs: Columns, noise: Array | None) -> Choice:
+    def padded_inputs(self, inputs: Columns) -> Columns:
         whole = self._player.policy.spaces.blank(self._size)
         for name, column in inputs.items():
             if name in whole:
                 whole[name][self._rows] = column
             else:
                 whole[name] = self._padded(column, 0)
-        choice = self._player.act(whole, noise)
+        return whole
+
+    def act(self, inputs: Columns, noise: Array | None) -> Choice:
+        choice = self._player.act(self.padded_inputs(inputs), noise)
         return Choice(choice.action[self._rows], choice.kept)
 
     def extras(self, choices: Sequence[Choice]) -> Columns:
@@ -54,12 +62,39 @@ class SomeRows:
 
 
 def mixes_rows(policy: Policy, inputs: Columns) -> bool:
-    """Whether the first row's results change when the others are blank."""
+    """Whether one half of a batch gets other results when the other half is blank."""
+    inputs = _varied(policy.spaces, inputs)
     size = len(next(iter(inputs.values())))
     noise = np.zeros((size, policy.noise_size), np.float32)
-    results = []
-    for rows in (slice(0, size), slice(0, 1)):
-        player = SomeRows(Player(policy, same_bits=True), rows, size)
+
+    def results(rows: slice) -> list[Array]:
+        whole = Player(policy, same_bits=True)
+        player = SomeRows(whole, rows, size)
         choice = player.act(take(inputs, rows), noise)
-        results.append([choice.action[0], *(grid[0, 0] for grid in player.extras([choice]).values())])
-    return not all(np.array_equal(one, other, equal_nan=True) for one, other in zip(*results, strict=True))
+        found = [choice.action, *(grid[0] for grid in player.extras([choice]).values())]
+        seen = player.padded_inputs(take(inputs, rows))
+        seen |= {MEMORY: whole.memory_of(size)} if whole.has_memory else {}
+        with torch.no_grad(), suppress(NotImplementedError):  # A greedy action hides most changes.
+            found.append(policy.value(to_tensors(seen, device_of(policy))).cpu().numpy()[rows])
+        return found
+
+    together = results(slice(0, size))
+    return not all(
+        np.array_equal(own, among[rows], equal_nan=True)
+        for rows in (slice(0, size // 2), slice(size // 2, size))
+        for own, among in zip(results(rows), together, strict=True)
+    )
+
+
+def _varied(spaces: Spaces, inputs: Columns) -> Columns:
+    """Envs often start alike, and then look like blanks."""
+    space, generator = copy.deepcopy(spaces.observation_space), np.random.default_rng(0)
+    space.seed(0)
+    varied = {name: np.array(column) for name, column in inputs.items()}
+    for name, part in spaces.parts.items():
+        column = varied[name]
+        if column.dtype.kind == "f":  # A sample within float32's widest bounds would overflow.
+            column += generator.standard_normal(column.shape) * (1 + abs(column))
+        else:
+            column[:] = [part.read(space.sample()) for _ in column]
+    return varied

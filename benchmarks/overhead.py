@@ -1,6 +1,6 @@
 """What checkpoints and watching cost, and whether memory stays flat.
 
-    python benchmarks/overhead.py checkpoints|watching|exactness|table|compiling|driver|footprint|memory|atari
+    python benchmarks/overhead.py WHAT
 
 checkpoints  The `dqn` workload with a full prioritized replay of a million transitions, which the
              warm-up fills, with and without a checkpoint every 100,000 steps.
@@ -11,6 +11,7 @@ compiling    Runs of about a minute with the defaults and a cold cache, and with
 driver       The processor time of the driver's process for each small async rollout.
 footprint    The most memory that all processes of each workload hold, compiled.
 memory       The resident memory of all processes in a run that turns that replay over ten times.
+pool         The same in self-play, while policies of 1 MB pass through a pool of ten.
 atari        Memory and losses at the start of both Atari presets on Pong, with a replay that soon is full.
 
 To measure another checkout, put it first on PYTHONPATH.
@@ -238,6 +239,11 @@ def memory() -> None:
     follow(FULL_REPLAY | quick, MILLION, 10 * MILLION)
 
 
+def pool() -> None:
+    game = {"algorithm": "ppo", "env": "classic/tictactoe-v3", "hidden": [350, 350], "epochs": 1}
+    follow(game | {"self_play_every": 1_024, "progress": False}, 20_000, 140_000)
+
+
 def atari() -> None:
     pong = {"env": "ALE/Pong-v5", "progress": False}
     follow(pong | {"algorithm": "ppo"}, 10_000, 60_000)
@@ -248,6 +254,6 @@ def atari() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    jobs = [checkpoints, watching, exactness, table, compiling, driver, footprint, memory, atari]
+    jobs = [checkpoints, watching, exactness, table, compiling, driver, footprint, memory, pool, atari]
     parser.add_argument("what", choices=[job.__name__ for job in jobs])
     globals()[parser.parse_args().what]()

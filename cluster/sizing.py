@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
 
 from covey.cluster.planning.experiment import Experiment
@@ -10,6 +11,9 @@ from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.runtime import CannotSplit, Rearrange, WorkerLost, WorthSplitting
 
 log = logging.getLogger("covey")
+
+FIRST_START_SECONDS = 15.0
+"""After a stop signal, how long a run's first start may go on, to reach a checkpoint."""
 
 
 class Sizing:
@@ -22,7 +26,7 @@ class Sizing:
         self._tenancy = None if "processes" in self._run.rules.unused else fleet.runtime.tenancy
         self._may_split = self._run.processes == "auto" and experiment.envs_in_actor > 1
         self._room: Room | None = None
-        self._said = 0
+        self._said, self._stop_by = 0, math.inf
         fleet.interrupt = self._interrupt
         if experiment.why_whole and self._wanted > self._run.actors:
             self.take(CannotSplit(experiment.why_whole))
@@ -41,7 +45,7 @@ class Sizing:
             lack = f", until there is room for {self._wanted}" if count < self._wanted else ""
             log.info("%s the envs%s.", f"{count} processes step" if count > 1 else "One process steps", lack)
         if evaluators != (now := len(fleet.having("evaluator"))) > 1:
-            log.info("%d share the evaluations.", now)
+            log.info("%d evaluators share the evaluations.", now)
         self._said = count
         if self._may_split and count == run.actors and (spare := tenancy.spare()):
             rounds = math.ceil((run.steps - steps) / (run.total_envs * run.rollout_steps))
@@ -82,5 +86,7 @@ class Sizing:
     def _interrupt(self) -> None:
         if self.has_lost_node():
             raise WorkerLost("a node was lost")
-        if self._fleet.recovery and self._stop_reason():  # The first start goes on to a checkpoint.
-            raise WorkerLost("a worker had yet to start")
+        if self._stop_reason():
+            self._stop_by = min(self._stop_by, time.monotonic() + FIRST_START_SECONDS)
+            if self._fleet.recovery or time.monotonic() > self._stop_by:
+                raise WorkerLost("a worker had yet to start")

@@ -78,7 +78,7 @@ def restore(
     replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
     same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
     recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
-    fleet.read_all(building, START_TIMEOUT)
+    fleet.read_starting(building, START_TIMEOUT)
 
     learning = fleet.order(
         fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1

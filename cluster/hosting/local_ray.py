@@ -90,7 +90,11 @@ def local_ray(
         stack.callback(tell_janitor)  # Before the shutdown, after which workers are no longer descendants.
         homes = {"HOME": folder, "PYTHONUSERBASE": site.getuserbase(), "COVEY_HOME": str(Path.home())}
         # Workers inherit this environment, so the ones that Ray starts ahead can be used.
-        with environment(homes | fixed_hash_seed()), ray_internals.without_idle_services():
+        with (
+            environment(homes | fixed_hash_seed()),
+            ray_internals.without_idle_services(),
+            ray_internals.in_own_process_groups(),
+        ):
             ray.init(
                 address="local",
                 num_cpus=cpus,

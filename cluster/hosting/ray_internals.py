@@ -120,6 +120,18 @@ def without_idle_services() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def in_own_process_groups() -> Iterator[None]:
+    """A signal to the driver's group, as `timeout` sends, would end Ray before the run has stopped."""
+    module, name = "ray._private.services", "ConsolePopen"
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_patched(module, name, partial(_private(module, name), process_group=0)))
+        except _CHANGED as error:
+            _note_fallback("start its processes in groups of their own", error)
+        yield
+
+
 def _reads_bootstrap_file() -> bool:
     package = Path(sys.modules["ray"].__path__[0])
     sources = package.glob("dashboard/modules/usage_stats/*.py")

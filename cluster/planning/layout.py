@@ -36,7 +36,8 @@ def layout(actors: int, envs: int, processes: int) -> list[list[Share]]:
 
 def evaluators_for(run: RunConfig, processes: int) -> int:
     """Envs that are worth splitting for training would otherwise keep the run waiting for evaluations."""
-    if not run.eval_every or processes <= run.actors:
+    # Only the training envs have been checked for what splitting would change.
+    if not run.eval_every or processes <= run.actors or run.eval_env_args:
         return int(bool(run.eval_every))
     envs = min(run.eval_episodes, run.eval_envs)
     return fewest_with_like_shares(envs, math.ceil(processes / PROCESSES_PER_EVALUATOR))

@@ -102,8 +102,11 @@ def _require_envs_for_processes(experiment: Experiment) -> None:
         raise ConfigError(
             f"processes = {run.processes} is more than the run's {envs} envs. Use at most {envs}."
         )
-    if run.processes != "auto" and (run.min_processes or 1) > run.first_processes:
-        raise ConfigError(f"min_processes = {run.min_processes} is more than processes. Lower it.")
+    most, what = (
+        (envs, f"the run's {envs} envs") if run.processes == "auto" else (run.first_processes, "processes")
+    )
+    if (run.min_processes or 1) > most:
+        raise ConfigError(f"min_processes = {run.min_processes} is more than {what}. Lower it.")
 
 
 def _with_opponents(experiment: Experiment) -> Experiment:

@@ -107,8 +107,8 @@ class Actors:
             for actor, state in enumerate(states)
             if self._is_split(actor) and (state is None or not is_separate(state.envs))
         }
-        fleet.read_all(splitting.values(), patience)
-        fleet.read_all(
+        fleet.read_starting(splitting.values(), patience)
+        fleet.read_starting(
             [order for actor in splitting for order in self._build_split(actor, start_rounds[actor])],
             patience,
         )
@@ -118,7 +118,8 @@ class Actors:
             orders.append((actor, self._to_share(self._home(actor), "begin", state, format, calls, room)))
             for share in self._layout[actor] if self._is_split(actor) else ():
                 orders.append((actor, self._to_share(share, "begin", state, calls)))
-        reasons = [(actor, reason) for actor, order in orders for reason in fleet.read(order, patience)]
+        answers = fleet.read_starting((order for _, order in orders), patience)
+        reasons = [(actor, reason) for (actor, _), own in zip(orders, answers, strict=True) for reason in own]
         for actor, reason in reasons:
             if actor in splitting:
                 raise CannotSplit(reason)

@@ -173,6 +173,16 @@ class Fleet:
     def read_all(self, orders: Iterable[Order], timeout: float | None = None) -> list[Any]:
         return [self.read(order, timeout) for order in list(orders)]
 
+    def read_starting(self, orders: Iterable[Order], timeout: float) -> list[Any]:
+        """As `read_all`, for calls that make envs. That can take minutes, so it may be interrupted."""
+        values = []
+        for order in list(orders):
+            deadline = time.monotonic() + timeout
+            while time.monotonic() < deadline and not self.runtime.ready([order.call], INTERRUPT_SECONDS):
+                self.interrupt()
+            values.append(self.read(order, timeout if time.monotonic() < deadline else 0.1))
+        return values
+
     def fetch(self, payload: Any) -> Any:
         return self.runtime.fetch(payload, self.timeout)
 

@@ -183,9 +183,8 @@ class Stepper:
             self._seats.fill(self.policy, earlier, epsilon)
         rollout = collect(envs, self._acting, epsilon, self._stopwatch)
         self._stopwatch = None if self._stopwatch is None or self._stopwatch.is_done else self._stopwatch
-        tally = self._gauges.take() | (
-            {} if chance is None else {"charts/epsilon": (float(epsilon.mean()), 1)}
-        )
+        tally, own = self._gauges.take(), epsilon[:, self._rows]
+        tally |= {} if chance is None else {"charts/epsilon": (float(own.sum()), own.size)}
         stepped = Stepped(rollout, envs.finished, [], envs.crashes, tally, tuple(envs.audit()))
         envs.finished, envs.crashes = [], 0
         if envs.games:

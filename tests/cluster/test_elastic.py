@@ -20,7 +20,7 @@ from covey.cluster.hosting.placement import Demand, most_processes
 from covey.cluster.planning.layout import Room, StepCost, layout
 from covey.cluster.schedules.lockstep import Lockstep
 from covey.cluster.workers.runtime import InlineRuntime, Spare
-from tests.agents.games import TICTACTOE, Crowd
+from tests.agents.games import SPREAD, TICTACTOE, Crowd
 from tests.helpers import FULL_DQN, FULL_PPO, series, status_once, stopped_at
 
 SLOW = pytest.mark.slow
@@ -114,15 +114,15 @@ def test_a_killed_share_is_recovered_from(shared_ray, train, fresh):
 
 
 class DrawsInEvaluation(CartPoleEnv):
-    def __init__(self, draws=False):
+    def __init__(self, env_index):
         super().__init__()
-        self.draws = draws
+        self.draws = env_index >= 8
 
     def step(self, action):
         return super().step(np.random.randint(2) if self.draws else action)
 
 
-DRAWING = RUNS["dqn"] | {"env": DrawsInEvaluation, "eval_env_args": {"draws": True}}
+DRAWING = RUNS["dqn"] | {"env": DrawsInEvaluation, "actors": 2, "envs_per_actor": 4}
 
 
 @pytest.mark.parametrize("name", ["ppo with memory", "self-play", "teams", "draws"])
@@ -130,7 +130,7 @@ def test_several_evaluators_give_the_scores_of_one(without_ray, train, name):
     settings = RUNS.get(name, DRAWING) | {"steps": 500, "eval_every": 200, "eval_stochastic": True}
     settings |= {"eval_episodes": 7, "eval_envs": 5}
     split, whole = train(**settings, inline=False, processes=8), train(**settings)
-    assert "3 share the evaluations" in log_of(split)
+    assert "3 evaluators share the evaluations" in log_of(split)
     for tag in ("episodic_return", "return_std", "episodic_length"):
         assert series(split.dir, f"eval/{tag}") == series(whole.dir, f"eval/{tag}") != []
 
@@ -151,6 +151,31 @@ def test_several_evaluators_get_longer_if_nobody_acts_on_their_results(
     shape = {"envs_per_actor": 4, "rollout_steps": 8, "steps": 11 * 32, "eval_every": 4 * 32, "eval_lag": 1}
     train("ppo", "Acrobot-v1", **shape, eval_max_steps=5, inline=False, processes=4, **settings)
     assert rounds[:8] == [0] * 4 + [1] * lag + [0] * (4 - lag)
+
+
+def test_a_variant_of_the_env_is_evaluated_whole(without_ray, train):
+    variant = {"eval_every": 600, "eval_env_args": {"sutton_barto_reward": True}}
+    assert "evaluators" not in log_of(train(**RUNS["dqn"] | variant, inline=False, processes=8))
+
+
+def test_a_pettingzoo_env_in_its_converted_form_is_split(without_ray, train):
+    settings = FULL_PPO | {"env": SPREAD, "preset": "off", "envs_per_actor": 6, "steps": 600}
+    result = train(**settings, inline=False, processes=4)
+    assert "stay in one process" not in log_of(result)
+    assert result.weights_sha256 == train(**settings).weights_sha256
+
+
+def test_the_mean_epsilon_does_not_depend_on_the_shares(without_ray, train):
+    settings = RUNS["dqn"] | {"epsilon_schedule": "ladder", "steps": 600}
+    split, whole = train(**settings, inline=False, processes=3), train(**settings)
+    assert dict(series(split.dir, "charts/epsilon")) == pytest.approx(
+        dict(series(whole.dir, "charts/epsilon"))
+    )
+
+
+class StartsAtZero(CartPoleEnv):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options={"low": 0, "high": 0})
 
 
 class Waiting(CartPoleEnv):
@@ -206,10 +231,14 @@ class Centered(torch.nn.Module):
         ({"env": lambda: gym.make_vec("CartPole-v1", 4, "sync")}, "it is a vector env"),
         ({"env": Sharing}, "one and the same Sharing.common"),
         ({"network": Centered}, "depends on the others in the batch"),
+        ({"network": Centered, "env": StartsAtZero}, "depends on the others in the batch"),
+        ({"network": Centered, "algorithm": "dqn"}, "depends on the others in the batch"),
     ],
 )
 def test_what_cannot_be_split_stays_whole_and_says_so(without_ray, train, settings, reason):
-    settings = FULL_PPO | PLAIN | {"checkpoint_every": 250} | settings
+    settings = (
+        (FULL_DQN if "algorithm" in settings else FULL_PPO) | PLAIN | {"checkpoint_every": 250} | settings
+    )
     result = train(**settings, inline=False, processes=5)
     assert reason in log_of(result) and re.findall(r"(\d) processes step", log_of(result))[-1] == "2"
     assert (result.weights_sha256, result.exact) == (train(**settings).weights_sha256, True)
@@ -236,6 +265,7 @@ def test_steering_reaches_every_share_in_order(without_ray, fresh):
         ({"processes": 2}, "processes has no effect with inline"),
         ({"processes": 2, "inline": False, "schedule": "async"}, "no effect with schedule = 'async'"),
         ({"processes": 2, "min_processes": 3, "inline": False}, "more than processes"),
+        ({"min_processes": 17, "inline": False}, "more than the run's 16 envs"),
         ({"actor_device": "cuda"}, "actor_device = 'cuda' needs 1 GPU"),
     ],
 )

@@ -39,11 +39,16 @@ def shared_among(snapshots: Sequence[Snapshots]) -> str | None:
     held: set[int] = set()
     for own in snapshots:
         addresses = own.start.addresses
-        private = {key for key, (label, _) in addresses.items() if not label.startswith((SHARED, TABLES))}
+        private = {key for key, (label, _) in addresses.items() if not _is_constant(label)}
         if common := held & private:
             return min(title(addresses[key][0]) for key in common)
         held |= private
     return None
+
+
+def _is_constant(label: str) -> bool:
+    """Wrappers pass on an env's `metadata`, which belongs to its class."""
+    return label.startswith((SHARED, TABLES)) or label.endswith(".metadata")
 
 
 def is_separate(state: State) -> bool:

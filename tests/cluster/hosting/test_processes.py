@@ -180,3 +180,37 @@ def test_the_presets_and_the_defaults_solve_cartpole(tmp_path, words, preset):
     output = finish(process, timeout=550)
     assert process.returncode == 0, output
     assert covey.evaluate(tmp_path, episodes=100).mean_return >= 475
+
+
+SLOW_TO_MAKE = """
+import pathlib, sys, time
+import gymnasium as gym
+
+def make():
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        pathlib.Path({marker!r}).touch()
+        time.sleep(300)
+    return gym.make("CartPole-v1")
+"""
+
+
+@SLOW
+def test_a_stop_does_not_wait_for_envs_that_take_minutes_to_make(tmp_path):
+    marker = tmp_path / "making"
+    (tmp_path / "slow.py").write_text(SLOW_TO_MAKE.format(marker=str(marker)))
+    process = launch("-m", "covey", "train", "ppo", "slow.py:make", "--dir", "run", cwd=tmp_path)
+    wait_until(marker.exists)
+    process.send_signal(signal.SIGTERM)
+    output = finish(process, timeout=120)
+    assert (process.returncode, covey.status(tmp_path / "run")["state"]) == (143, "stopped"), output
+
+
+@SLOW
+def test_a_signal_to_the_whole_process_group_is_a_clean_stop(tmp_path):
+    words = ["train", "ppo", "CartPole-v1", "--steps", "1e9", "--no-compile", "--dir", tmp_path / "run"]
+    process = launch("-m", "covey", *words, process_group=0)
+    status_once(tmp_path / "run", lambda status: status["steps"])
+    os.killpg(process.pid, signal.SIGTERM)
+    output = finish(process)
+    assert process.returncode == 143 and "GCS" not in output, output
+    assert covey.status(tmp_path / "run")["checkpoints"]

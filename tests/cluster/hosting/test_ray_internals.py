@@ -110,7 +110,8 @@ def test_the_installed_ray_needs_no_fallback(caplog):
     with ray_internals.without_idle_services(), ray_internals.without_death_notices():
         assert node.start_api_server is not starter
     assert node.start_api_server is starter
-    assert ray_internals.reload_settings()
+    with ray_internals.in_own_process_groups():
+        assert ray_internals.reload_settings()
     assert caplog.messages == []
 
 
