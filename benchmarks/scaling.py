@@ -12,6 +12,7 @@ cartpole   Both algorithms' defaults with two actors, on three seeds.
 import argparse
 import itertools
 import os
+import re
 import tempfile
 import time
 from contextlib import suppress
@@ -80,9 +81,9 @@ def processes() -> None:
             started, flags = time.monotonic(), ("--seed", 1, "--dir", folder, "--processes", count)
             results.covey("train", algorithm, f"{__file__}:Sleepy", *flags)
             seconds, status = time.monotonic() - started, covey.status(folder)
+            used = re.findall(r"(\d+) processes", Path(folder, "experiment.log").read_text()) or [1]
         ended[algorithm, count] = seconds, status["weights_sha256"]
-        used = sum(worker["role"] == "actor" for worker in status["workers"])
-        print(f"{algorithm}, {used} processes: {seconds:.0f} s", flush=True)
+        print(f"{algorithm}, {used[-1]} processes: {seconds:.0f} s", flush=True)
     for algorithm in ALGORITHMS:
         (auto, own), (one, other) = ended[algorithm, "auto"], ended[algorithm, "1"]
         print(f"{algorithm}: {one / auto:.1f} times as fast, {'same' if own == other else 'OTHER'} weights")
