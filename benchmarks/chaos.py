@@ -21,6 +21,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -75,12 +76,13 @@ def command(algorithm: str, folder: Path, *more: str) -> list[str]:
     return [sys.executable, "-m", "covey", "train", *settings, "--dir", str(folder), *more]
 
 
-def wait_for(condition: Callable[[], object], what: str, pause: float = 0.05) -> None:
+def wait_for(condition: Callable[[], Any], what: str, pause: float = 0.05) -> Any:
     deadline = time.monotonic() + DEADLINE
-    while not condition():
+    while not (found := condition()):
         if time.monotonic() > deadline:
             sys.exit(f"Gave up waiting for {what}.")
         time.sleep(pause)
+    return found
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -95,7 +97,7 @@ class Trial:
     def __init__(self, algorithm: str, folder: Path, dice: random.Random) -> None:
         self.algorithm, self.folder, self.dice, self.processes = algorithm, folder, dice, 0
         self.seen: set[psutil.Process] = set()
-        self.recoveries = 0
+        self.last_victim = 0
         self.launch()
 
     def launch(self) -> None:
@@ -107,25 +109,25 @@ class Trial:
     def check_driver(self) -> None:
         if self.driver.poll() is not None:
             sys.exit(
-                f"The run ended before its kills were made:\n{self.folder.with_suffix('.log').read_text()}"
+                f"The run ended with {self.driver.returncode} before its kills were made:\n"
+                + self.folder.with_suffix(".log").read_text()
             )
 
     def find(self, kill: Kill) -> psutil.Process | None:
         """The victim, once the run has got over the last kill and has come far enough."""
         self.check_driver()
         status = covey.status(self.folder) if (self.folder / "config.toml").exists() else {}
-        if status.get("pid") != self.driver.pid or status["recoveries"] < self.recoveries:
+        if status.get("pid") != self.driver.pid or status["steps"] < kill.steps:
             return None
-        workers = status["workers"]
-        if (
-            status["steps"] < kill.steps
-            or not workers
-            or not all(psutil.pid_exists(w["pid"]) for w in workers)
-        ):
+        # The count of recoveries would not do, since a kill during a recovery may add none.
+        workers = {worker["pid"]: worker["role"] for worker in status["workers"]}
+        if not workers or self.last_victim in workers or not all(map(psutil.pid_exists, workers)):
             return None
         self.seen |= set(psutil.Process(self.driver.pid).children(recursive=True))
-        pids = [worker["pid"] for worker in workers if worker["role"] == kill.victim] or [self.driver.pid]
-        return psutil.Process(pids[kill.index % len(pids)])
+        if kill.victim in ("driver", "resize"):
+            return psutil.Process(self.driver.pid)
+        pids = [pid for pid, role in workers.items() if role == kill.victim]
+        return psutil.Process(pids[kill.index % len(pids)]) if pids else None
 
     def has_steps_left(self) -> bool:
         """Enough for another fault to land before the end."""
@@ -140,8 +142,7 @@ class Trial:
 
     def strike(self, kill: Kill) -> bool:
         """Returns whether a checkpoint was being written at that moment."""
-        wait_for(lambda: self.find(kill), f"step {kill.steps}")
-        victim, stale = self.find(kill), self.unfinished()
+        victim, stale = wait_for(lambda: self.find(kill), f"step {kill.steps}"), self.unfinished()
         if kill.in_checkpoint:
             wait_for(lambda: self.check_driver() or self.unfinished() - stale, "a checkpoint", pause=0.002)
         else:
@@ -151,8 +152,7 @@ class Trial:
         if kill.victim in ("driver", "resize"):
             self.driver.wait(DEADLINE)
             self.launch()
-        else:
-            self.recoveries += 1
+        self.last_victim = victim.pid
         return was_writing
 
 
