@@ -92,7 +92,7 @@ class TrainedPolicy:
     def act(self, observation: Any, mask: Any = None, *, greedy: bool = True, epsilon: float = 0.05) -> Any:
         """An action of the env's own space, and a legal one if `mask` is `info["action_mask"]`.
 
-        With `greedy=False`, PPO samples from its distribution, and DQN acts at random with chance `epsilon`.
+        With `greedy=False`, PPO and SAC sample their actions, and DQN acts at random with chance `epsilon`.
         """
         self._require_no_memory("act")
         actions, chosen = (
@@ -118,7 +118,7 @@ class TrainedPolicy:
         return self._player.act(inputs, noise).action
 
     def value(self, observation: Any, mask: Any = None) -> float:
-        """The expected discounted return, in the env's own units: V for PPO, the best Q for DQN."""
+        """The expected discounted return, in the env's units: V for PPO, and else the greedy action's Q."""
         self._require_no_memory("value")
         return float(self._player.value(self._inputs(observation, mask)).item()) * self._module.reward_scale()
 

@@ -160,13 +160,13 @@ class RunConfig(Settings):
     """A Ray cluster to join: HOST:PORT, auto, or local for none. Default: the job's cluster, the caller's
     Ray, or else a private local one."""
     actor_cpus: Cpus = 1.0
-    """Ray CPUs that each actor reserves."""
+    """Ray CPUs for each process that steps envs."""
     learner_cpus: Cpus = 1.0
     """Ray CPUs that the learner reserves."""
     shard_cpus: Cpus = 0.0
     """Ray CPUs that each shard reserves."""
     actor_resources: tuple[str, ...] = ()
-    """Further Ray resources of each actor, as NAME=AMOUNT: GPU, memory in bytes, or your cluster's own."""
+    """More for each such process, as NAME=AMOUNT: GPU, memory in bytes, or your cluster's own."""
     learner_resources: tuple[str, ...] = ()
     """Likewise for the learner. GPU=0.5 shares a GPU."""
     shard_resources: tuple[str, ...] = ()
@@ -194,7 +194,7 @@ class RunConfig(Settings):
     eval_max_steps: Positive = 30_000
     """The step at which an evaluation episode is cut short."""
     eval_lag: Annotated[Count, Field(ge=0, le=1_000)] = 8
-    """Rounds after which an evaluation's result is read."""
+    """Rounds after which an evaluation's result is read. Several evaluators may get longer."""
     eval_video: bool = False
     """Show an episode of each evaluation in TensorBoard."""
     stop_at_return: Real | None = None
