@@ -76,14 +76,15 @@ def steady(algorithm: str, actors: int, seconds: float = 12, **more: Any) -> dic
 
 def processes() -> None:
     ended = {}
-    for count, algorithm in itertools.product(("1", "auto"), ALGORITHMS):
+    for count, algorithm in itertools.product(("auto", "1"), ALGORITHMS):
         with tempfile.TemporaryDirectory() as folder:
             started, flags = time.monotonic(), ("--seed", 1, "--dir", folder, "--processes", count)
             results.covey("train", algorithm, f"{__file__}:Sleepy", *flags)
             seconds, status = time.monotonic() - started, covey.status(folder)
             used = re.findall(r"(\d+) processes", Path(folder, "experiment.log").read_text()) or [1]
         ended[algorithm, count] = seconds, status["weights_sha256"]
-        print(f"{algorithm}, {used[-1]} processes: {seconds:.0f} s", flush=True)
+        asleep = status["steps"] * STEP_SECONDS
+        print(f"{algorithm}, {used[-1]} processes: {seconds:.0f} s for {asleep:.0f} s of sleep", flush=True)
     for algorithm in ALGORITHMS:
         (auto, own), (one, other) = ended[algorithm, "auto"], ended[algorithm, "1"]
         print(f"{algorithm}: {one / auto:.1f} times as fast, {'same' if own == other else 'OTHER'} weights")
