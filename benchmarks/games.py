@@ -2,8 +2,8 @@
 
     python benchmarks/games.py [WORD ...] [--inline --jobs 2]
 
-Each run is a plain `covey train ALGORITHM ENV --seed N`. Stop it at any time: the same command goes on where
-it was. Words such as `ppo` or `spread` narrow the table down.
+Each run is `covey train ALGORITHM ENV --seed N` with its task's flags. Stop it at any time: the same command
+goes on where it was. Words such as `ppo` or `spread` narrow the table down.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import results
 import covey
 
 GAMES = 200
+COLUMNS = f"{Path(__file__).parent.parent}/examples/connect_four.py:Columns"
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 
 Board = tuple[int, ...]
@@ -117,6 +118,14 @@ JUDGES: dict[results.Task, Callable[[Path], dict[str, float]]] = {
     results.Task("ppo", "classic/tictactoe-v3", None, 0): tictactoe,
     results.Task("dqn", "classic/tictactoe-v3", None, 0): tictactoe,
     results.Task("ppo", "classic/connect_four-v3", None, 0): connect_four,
+    results.Task(
+        "ppo",
+        "classic/connect_four-v3",
+        None,
+        0,
+        ("--network", COLUMNS, "--raw-observations", "--steps", "600k"),
+        "Connect four by columns",
+    ): connect_four,
     results.Task("ppo", "mpe/simple_spread-v4", None, 0): mean_return,
 }
 
@@ -143,7 +152,7 @@ def main() -> None:
     )
     for task, own in runs.items():
         scores = [JUDGES[task](args.dir / f"{task.name}-{seed}") for seed in args.seeds]
-        start = [task.algorithm.upper(), task.env, results.count(own[0].result().steps)]
+        start = [task.algorithm.upper(), task.label or task.env, results.count(own[0].result().steps)]
         seconds = "; ".join(f"{run.result().seconds:.0f}" for run in own)
         for measure in scores[0]:
             values = [score[measure] for score in scores]

@@ -10,6 +10,7 @@ import numpy as np
 import pettingzoo
 import pyarrow.parquet as pq
 import pytest
+import torch
 from gymnasium import spaces
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
@@ -19,6 +20,7 @@ from covey.cluster.schedules.pool import Earlier, Pool, SelfPlay
 from covey.cluster.workers.reports import ActorReport
 from covey.common.state import decode
 from covey.serve import Inferer
+from examples.connect_four import Columns
 from tests.agents.games import KALAH, SPREAD, TICTACTOE, Crowd, Signal, Turns
 from tests.helpers import ROOT, launch, series, status_once, stopped_at
 
@@ -318,6 +320,23 @@ def test_the_example_game_is_played_in_the_terminal(train):
     output = process.communicate("x\n" + "1\n2\n3\n4\n5\n6\n" * 100, timeout=120)[0]
     *_, yours, _, _, theirs = output.rstrip(".\n").split()
     assert process.returncode == 0 and "none of them" in output and int(yours) + int(theirs) == 48
+
+
+def test_the_example_network_sees_what_surrounds_the_square_where_a_stone_lands():
+    env, network = pettingzoo.make("aec", "classic/connect_four-v3"), Columns({"observation": (6, 7, 2)})
+    network.judge = torch.nn.Identity()
+    env.reset()
+    for column in (2, 2, 3, 2):
+        env.step(column)
+    boards = torch.as_tensor(env.last()[0]["observation"]).expand(2, -1, -1, -1)
+    windows = network({"observation": boards}).reshape(2, 7, 7, 7, 3)
+    # Around the square on top of column 3: 1 is an own stone, 2 the other's, 3 free, and 0 off the board.
+    assert (windows[1, 3] @ torch.tensor([1.0, 2, 3]))[2:6, 2:5].tolist() == [
+        [2, 3, 3],
+        [2, 3, 3],
+        [1, 1, 3],
+        [0, 0, 0],
+    ]
 
 
 def test_an_attribute_is_set_on_the_env_behind_pettingzoos_wrappers(fresh):
