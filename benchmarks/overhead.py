@@ -241,7 +241,8 @@ def memory() -> None:
 
 def pool() -> None:
     game = {"algorithm": "ppo", "env": "classic/tictactoe-v3", "hidden": [350, 350], "epochs": 1}
-    follow(game | {"self_play_every": 1_024, "progress": False}, 20_000, 140_000)
+    often = {"self_play_every": 1_024, "eval_every": 2_048, "eval_episodes": 4}
+    follow(game | often | {"steps": 500_000, "compile": False, "progress": False}, 50_000, 500_000)
 
 
 def atari() -> None:
