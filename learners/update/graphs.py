@@ -55,7 +55,7 @@ def trace(
             outputs[:] = function(*tensors)
         return outputs
 
-    record = torch_internals.tracer(keeping_outputs, rewrites.FOR_CPU if rewritten else {})
+    record = torch_internals.tracer(keeping_outputs, rewrites.for_cpu() if rewritten else {})
     devices = [tensor.device for tensor in state[:1] if tensor.is_cuda]
     draws = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices), _ForbidConversions():

@@ -11,10 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covey.actors.policies.networks import tanh_by_sigmoid
+from covey.learners.update import torch_internals
 
 aten = torch.ops.aten
 
 THIN = 8
+LARGE = 2**22
+"""Multiplications in a product, from which oneDNN repays its longer start."""
 # tanh(x) = x P(x^2) / Q(x^2) on [-8, 8], with a relative error of 4e-7. The highest power is first.
 _P = (1.5292445e-08, 2.1939113e-05, 0.0035743127, 0.13446794, 1.0)
 _Q = (8.547688e-07, 0.00034157175, 0.0261748, 0.46780124, 1.0)
@@ -42,18 +45,36 @@ def tanh(values: Tensor) -> Any:
     return (values * _polynomial(_P, square) / _polynomial(_Q, square)).clamp(-1, 1)
 
 
+# The compiler takes oneDNN's product only with constant weights, but it calls an operator of ours as it is.
+_LIBRARY: Any = torch.library.Library("covey", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY.define("mm(Tensor left, Tensor right) -> Tensor")
+_LIBRARY.impl("mm", torch_internals.onednn_product, "CPU")
+_LIBRARY.impl("mm", lambda left, right: left.new_empty(left.shape[0], right.shape[1]), "Meta")
+
+
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
     """The sum then joins the activation's loop, and BLAS need not read a copy of the bias."""
     return NotImplemented if factors else torch.mm(left, right) + bias
 
 
 def _mm(left: Tensor, right: Tensor) -> Any:
-    """BLAS is three times as fast at a first layer's thin gradient if it computes the transpose."""
-    is_thin = right.shape[1] <= THIN < left.shape[0] and left.stride(0) == 1
-    return torch.mm(right.t(), left.t()).t() if is_thin else NotImplemented
+    if right.shape[1] <= THIN < left.shape[0] and left.stride(0) == 1:
+        # BLAS is three times as fast at a first layer's thin gradient if it computes the transpose.
+        return torch.mm(right.t(), left.t()).t()
+    return NotImplemented
 
 
-FOR_CPU = {aten.tanh.default: tanh, aten.addmm.default: _addmm, aten.mm.default: _mm}
+def _mm_with_onednn(left: Tensor, right: Tensor) -> Any:
+    is_large = left.numel() * right.shape[1] >= LARGE and left.dtype == torch.float32
+    return torch.ops.covey.mm(left, right) if is_large else _mm(left, right)
+
+
+def for_cpu() -> dict[Any, Any]:
+    """By the operation that each takes the place of."""
+    # On AMD's processors BLAS leaves AVX-512 unused, and oneDNN is twice as fast.
+    has_onednn = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch_internals.has_onednn_product()
+    mm = _mm_with_onednn if has_onednn else _mm
+    return {aten.tanh.default: tanh, aten.addmm.default: _addmm, aten.mm.default: mm}
 
 
 class PlainTanh(TorchFunctionMode):

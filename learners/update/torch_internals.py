@@ -80,6 +80,21 @@ def _try_foreach_copy() -> bool:
     return targets[0].tolist() == [5, 5]
 
 
+def has_onednn_product() -> bool:
+    return torch.backends.mkldnn.is_available() and _works(_try_onednn_product)  # type: ignore[no-untyped-call]
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.mm` of float32 on a CPU, by oneDNN and not by BLAS. It has no gradient."""
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+    return product
+
+
+def _try_onednn_product() -> bool:
+    (ones,) = _ones()
+    return onednn_product(ones[None], 3 * ones[:, None]).tolist() == [[6]]
+
+
 def has_fused_adam() -> bool:
     """If not, the caller does Adam's arithmetic itself."""
     return _works(_try_fused_adam)

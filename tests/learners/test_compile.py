@@ -12,7 +12,7 @@ from torch import nn
 import covey
 from covey.cluster.planning.training import plan
 from covey.extend import Spaces, Updater
-from covey.learners.update import graphs, rewrites, span, transfer
+from covey.learners.update import graphs, rewrites, span, torch_internals, transfer
 from covey.learners.update.adam import Adam
 from covey.learners.update.compiled import MAX_GRAPHS
 from tests.helpers import FULL, ROOT, WAREHOUSE, finish, launch, own_environment, stopped_at
@@ -320,6 +320,31 @@ def test_the_compiled_tanh_is_precise_and_bounded():
     ours = rewrites.tanh(values)
     torch.testing.assert_close(ours.double(), values.double().tanh(), rtol=6e-7, atol=0, equal_nan=True)
     assert ours[:-1].abs().max() <= 1
+
+
+@pytest.mark.parametrize("has_onednn", [True, False])
+def test_large_products_go_through_onednn_if_there_is_one_and_give_the_same_gradients(
+    monkeypatch, has_onednn
+):
+    if has_onednn and not torch_internals.has_onednn_product():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch_internals, "has_onednn_product", lambda: has_onednn)
+    generator = torch.Generator().manual_seed(0)
+    tensors = [
+        torch.randn(shape, generator=generator) for shape in ((150, 130), (250, 130), (250,), (3, 250))
+    ]
+
+    def gradients(*given):
+        rows, weight, bias, head = leaves = [tensor.detach().requires_grad_() for tensor in given]
+        output = torch.nn.functional.linear(rows, weight, bias) @ head.t()
+        return list(torch.autograd.grad(output.square().mean(), leaves))
+
+    module = graphs.trace(gradients, [], tensors, rewritten=True).module
+    assert module.code.count("covey.mm") == 3 * has_onednn
+    torch.testing.assert_close(module(*tensors), gradients(*tensors), rtol=1e-4, atol=1e-3)
+    doubles = [tensor.double() for tensor in tensors]
+    assert "covey.mm" not in graphs.trace(gradients, [], doubles, rewritten=True).module.code
 
 
 def test_prefetching_keeps_the_order_and_passes_errors_on():
