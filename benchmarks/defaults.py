@@ -20,48 +20,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
+from results import TAXI, normalized
 
 import covey
 
 EPISODES = 30
-TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
 FLAT_VIEW = ("minigrid.wrappers:ImgObsWrapper", "FlattenObservation")
 
 
 @dataclass(frozen=True)
 class Task:
     env: str
-    random: float
-    """The mean return of uniform legal actions, over 100 episodes."""
     goal: float
     steps: dict[str, int]
     """By algorithm. Budgets are short, so that few tasks are solved by every candidate."""
     wrappers: tuple[str, ...] = ()
 
-    def normalized(self, score: float) -> float:
-        return (score - self.random) / (self.goal - self.random)
-
 
 TASKS = {
     task.env: task
     for task in (
-        Task("CartPole-v1", 23.7, 500, {"dqn": 30_000, "ppo": 30_000}),
-        Task("Acrobot-v1", -497, -80, {"dqn": 40_000, "ppo": 40_000}),
-        Task("MountainCar-v0", -200, -110, {"dqn": 60_000}),
-        Task("LunarLander-v3", -192, 240, {"dqn": 80_000, "ppo": 150_000}),
-        Task(TAXI, -191, 7.9, {"dqn": 40_000, "ppo": 80_000}),
-        Task("FrozenLake-v1", 0.01, 0.74, {"dqn": 40_000, "ppo": 80_000}),
-        Task("FrozenLake8x8-v1", 0, 0.86, {"dqn": 80_000, "ppo": 150_000}),
-        Task("MiniGrid-DoorKey-5x5-v0", 0.04, 0.96, {"dqn": 40_000, "ppo": 60_000}, FLAT_VIEW),
-        Task("MinAtar/Breakout-v1", 0.4, 10, {"dqn": 30_000, "ppo": 60_000}),
-        Task("Pendulum-v1", -1_208, -160, {"ppo": 80_000, "sac": 5_000}),
-        Task("LunarLanderContinuous-v3", -213, 240, {"ppo": 120_000, "sac": 20_000}),
-        Task("InvertedDoublePendulum-v5", 49, 9_350, {"ppo": 80_000, "sac": 10_000}),
-        Task("Reacher-v5", -43, -4, {"ppo": 80_000, "sac": 8_000}),
-        Task("Hopper-v5", 17, 2_400, {"ppo": 150_000, "sac": 20_000}),
-        Task("HalfCheetah-v5", -280, 3_000, {"ppo": 200_000, "sac": 20_000}),
+        Task("CartPole-v1", 500, {"dqn": 30_000, "ppo": 30_000}),
+        Task("Acrobot-v1", -80, {"dqn": 40_000, "ppo": 40_000}),
+        Task("MountainCar-v0", -110, {"dqn": 60_000}),
+        Task("LunarLander-v3", 240, {"dqn": 80_000, "ppo": 150_000}),
+        Task(TAXI, 7.9, {"dqn": 40_000, "ppo": 80_000}),
+        Task("FrozenLake-v1", 0.74, {"dqn": 40_000, "ppo": 80_000}),
+        Task("FrozenLake8x8-v1", 0.86, {"dqn": 80_000, "ppo": 150_000}),
+        Task("MiniGrid-DoorKey-5x5-v0", 0.96, {"dqn": 40_000, "ppo": 60_000}, FLAT_VIEW),
+        Task("MinAtar/Breakout-v1", 10, {"dqn": 30_000, "ppo": 60_000}),
+        Task("Pendulum-v1", -160, {"ppo": 80_000, "sac": 5_000}),
+        Task("LunarLanderContinuous-v3", 240, {"ppo": 120_000, "sac": 20_000}),
+        Task("InvertedDoublePendulum-v5", 9_350, {"ppo": 80_000, "sac": 10_000}),
+        Task("Reacher-v5", -4, {"ppo": 80_000, "sac": 8_000}),
+        Task("Hopper-v5", 2_400, {"ppo": 150_000, "sac": 20_000}),
+        Task("HalfCheetah-v5", 3_000, {"ppo": 200_000, "sac": 20_000}),
     )
 }
 CANDIDATES = {
@@ -84,18 +78,19 @@ def settings_of(trial: Trial) -> dict[str, Any]:
     task = TASKS[trial.env]
     if "sac" not in task.steps:  # Its actions are no Box.
         settings.pop("initial_std", None)
+    if trial.algorithm == "sac":  # Its updates are so costly that even the shortest run repays this.
+        settings["compile"] = True
     return {"steps": task.steps[trial.algorithm], "wrappers": task.wrappers, "seed": trial.seed, **settings}
 
 
 def measure(trial: Trial) -> dict[str, Any]:
-    started = time.process_time()
+    started, settings = time.monotonic(), settings_of(trial)
     quiet = {"preset": "off", "eval_every": 0, "tensorboard": False, "progress": False, "learner_threads": 1}
     with tempfile.TemporaryDirectory() as folder:
-        result = covey.train(
-            trial.algorithm, trial.env, dir=folder, inline=True, **quiet, **settings_of(trial)
-        )
+        inline = settings.get("schedule") != "async"
+        result = covey.train(trial.algorithm, trial.env, dir=folder, inline=inline, **quiet, **settings)
         score = covey.evaluate(result.policy, episodes=EPISODES).mean_return
-    return {**trial._asdict(), "score": score, "seconds": time.process_time() - started}
+    return {**trial._asdict(), "score": score, "seconds": time.monotonic() - started}
 
 
 def interquartile_mean(values: Sequence[float]) -> float:
@@ -109,7 +104,7 @@ def table(algorithm: str, records: dict[Trial, dict[str, Any]], trials: Sequence
 
     def scores(candidate: str, env: str | None = None) -> list[float]:
         chosen = (trial for trial in own if trial.candidate == candidate and env in (None, trial.env))
-        return [TASKS[trial.env].normalized(records[trial]["score"]) for trial in chosen]
+        return [normalized(trial.env, records[trial]["score"], TASKS[trial.env].goal) for trial in chosen]
 
     rows = [[algorithm.upper(), *(f"`{one}`" if one else "The defaults" for one in candidates)]]
     rows.append(["---"] * len(rows[0]))

@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,11 +24,36 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from covey.cluster.planning.presets import presets_of
+
 SEEDS = (11, 12, 13)
 """Nothing was tuned on these. Keep it so."""
 EPISODES = 100
 DEADLINE = 6 * 3_600
 TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+RANDOM = {
+    "CartPole-v1": 23.7,
+    "Acrobot-v1": -497,
+    "MountainCar-v0": -200,
+    "LunarLander-v3": -192,
+    TAXI: -191,
+    "FrozenLake-v1": 0.01,
+    "FrozenLake8x8-v1": 0,
+    "MiniGrid-DoorKey-5x5-v0": 0.04,
+    "MinAtar/Breakout-v1": 0.4,
+    "Pendulum-v1": -1_208,
+    "LunarLanderContinuous-v3": -213,
+    "InvertedDoublePendulum-v5": 49,
+    "Reacher-v5": -43,
+    "Hopper-v5": 17,
+    "HalfCheetah-v5": -280,
+}
+"""The mean return of uniform legal actions, over 100 episodes."""
+
+
+def normalized(env: str, score: float, target: float) -> float:
+    """0 for random play, and 1 for the target."""
+    return (score - RANDOM[env]) / (target - RANDOM[env])
 
 
 @dataclass(frozen=True)
@@ -96,6 +122,12 @@ def variants(tasks: list[Task], flags: dict[str, str]) -> list[Task]:
         for task in tasks
         for name, words in flags.items()
     ]
+
+
+def without_preset(task: Task) -> Task:
+    """With the preset's budget, and nothing else of it."""
+    (preset,) = (preset for preset in presets_of(task.algorithm).values() if task.env in preset.envs)
+    return replace(task, flags=("--no-preset", "--steps", str(preset.settings["steps"])))
 
 
 SUITES = {
@@ -175,11 +207,17 @@ def verdict(task: Task, median: float, steps: int) -> dict[str, str]:
     return {"Target": f"{task.target:,} in {count(task.budget)}", "Met": "yes" if is_met else "**no**"}
 
 
-def table(outcomes: dict[Task, list[Outcome]], has_targets: bool) -> str:
+def way_to_target(task: Task, median: float, steps: int) -> dict[str, str]:
+    if task.target is None:
+        return {}
+    share = normalized(task.env, median, task.target)
+    return {"Target": f"{task.target:,}", "Way to it": f"{share:.0%}" if share >= 0.9 else f"**{share:.0%}**"}
+
+
+def table(outcomes: dict[Task, list[Outcome]], judge: Callable[[Task, float, int], dict[str, str]]) -> str:
     rows = []
     for task, own in outcomes.items():
         median, steps = statistics.median(run.score for run in own), max(run.steps for run in own)
-        start = {"First episodes": number(statistics.median(run.curve[0][1] for run in own))}
         rows.append(
             {
                 "Algorithm": task.algorithm.upper(),
@@ -187,7 +225,7 @@ def table(outcomes: dict[Task, list[Outcome]], has_targets: bool) -> str:
                 "Steps": count(steps),
                 "Scores": "; ".join(number(run.score) for run in own),
                 **({"Median": number(median)} if len(own) > 1 else {}),
-                **(verdict(task, median, steps) if has_targets else start),
+                **judge(task, median, steps),
                 "Seconds": "; ".join(f"{run.seconds:.0f}" for run in own),
             }
         )
@@ -223,15 +261,18 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("runs/results"), help="for the runs and the figure")
     parser.add_argument("--inline", action="store_true", help="without Ray; the scores are the same")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
-    parser.add_argument("--no-preset", action="store_true", help="measure the defaults, with their budgets")
+    parser.add_argument("--no-preset", action="store_true", help="the defaults, at the presets' budgets")
     parser.add_argument("--suite", choices=SUITES, default="presets")
     args = parser.parse_args()
     tasks = [task for task in SUITES[args.suite] if all(word.lower() in task.name for word in args.words)]
     if not tasks:
         parser.error(f"no task has all of these in its name: {', '.join(args.words)}")
+    if args.no_preset and args.suite != "presets":
+        parser.error("--no-preset is for the suite 'presets'")
+    tasks = list(map(without_preset, tasks)) if args.no_preset else tasks
     root = args.dir / ("defaults" if args.no_preset else args.suite)
     root.mkdir(parents=True, exist_ok=True)
-    flags = ["--inline"] * args.inline + ["--no-preset"] * args.no_preset
+    flags = ["--inline"] * args.inline
     pool = ThreadPoolExecutor(args.jobs)
     try:
         runs = {  # The longest first, so that none is left to run alone at the end.
@@ -241,7 +282,7 @@ def main() -> None:
         outcomes = {task: [run.result() for run in runs[task]] for task in tasks}
     finally:
         pool.shutdown(cancel_futures=True)
-    print(table(outcomes, has_targets=not args.no_preset))
+    print(table(outcomes, way_to_target if args.no_preset else verdict))
     draw(outcomes, root / "curves.png")
     print(f"\nThe curves are in {root / 'curves.png'}.")
 
