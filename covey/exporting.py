@@ -38,7 +38,7 @@ def export(
     Args:
         path: A `.onnx` file, which is checked against the policy first, or a `.safetensors` file.
         checkpoint: As for `load_policy`, and so are `network`, `algorithm` and `memory`.
-        stochastic: Add the ONNX input `epsilon`, of standard normal noise, by which PPO samples its action.
+        stochastic: Add the ONNX input `epsilon`, of standard normal noise, by which PPO and SAC sample.
     """
     storage, name = _destination(path)
     is_onnx = name.endswith(".onnx")

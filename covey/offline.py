@@ -55,7 +55,7 @@ def record(
     Args:
         path: A path or a pyarrow filesystem URI, ending in `.parquet`.
         env: By default the one that the policy was trained on, with its `env_args`.
-        epsilon: For DQN, the chance of a random action; 0.1 by default. PPO samples from its distribution.
+        epsilon: For DQN, the chance of a random action; 0.1 by default. PPO and SAC sample their actions.
         greedy: Always take the best action.
         wrappers: In place of the run's.
         opponent: As for `evaluate`. Each learning agent's part in a game is an episode of the file.

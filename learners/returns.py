@@ -61,6 +61,8 @@ def vtrace(
     `log_ratios` are the actions' log-probabilities now, less those when they were taken. Where all are 0, the
     advantages are GAE's.
     """
+    if not (0 <= gamma <= 1 and 0 <= gae_lambda <= 1):
+        raise ValueError(f"gamma and gae_lambda must be from 0 to 1, not {gamma} and {gae_lambda}.")
     reward, value, next_value, is_last, is_cut, log_ratio = _arrays(
         rewards=rewards,
         values=values,

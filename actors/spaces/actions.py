@@ -64,6 +64,11 @@ class Actions(ABC):
     def has_box(self) -> bool:
         return any(isinstance(part.actions, Continuous) for part in self.parts)
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether [-1, 1] reaches every value of its Boxes."""
+        return all(part.actions.has_bounds for part in self.parts if isinstance(part.actions, Continuous))
+
     @abstractmethod
     def decode(self, actions: Array) -> Any:
         """Batched as a vector env takes them."""
@@ -193,6 +198,7 @@ class Continuous(Actions):
         self._is_whole, self._is_strict = space.low.dtype.kind != "f", version > 1
         infinity = _stands_for_infinity(space.low.dtype) if version > 1 else 1e30
         has_low, has_high = self.low > -infinity, self.high < infinity
+        self.has_bounds = bool((has_low & has_high).all())
         low, high = np.where(has_low & has_high, self.low, -1.0), np.where(has_low & has_high, self.high, 1.0)
         self.middle, self.reach = (low + high) / 2, (high - low) / 2
         if version > 1:

@@ -141,7 +141,7 @@ def run_export(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--stochastic",
         action="store_true",
-        help="add the ONNX input epsilon, of standard normal noise, by which PPO samples its action",
+        help="add the ONNX input epsilon, of standard normal noise, by which PPO and SAC sample",
     )
     given = parser.read(arguments)
     export(given.pop("run"), **given)

@@ -37,7 +37,9 @@ COUNTERPARTS = (
     Counterpart("n_step", "n_steps"),
     Counterpart("double", "double_q"),
     Counterpart("loss", "td_error_loss_fn"),
-    Counterpart("polyak_rate", "tau", "DQN needs target_update = 'polyak'; for a tau of 1, leave both out."),
+    Counterpart(
+        "polyak_rate", "tau", "DQN, unlike SAC, also needs target_update = 'polyak' if tau is below 1."
+    ),
     Counterpart(
         "target_every",
         "target_update_interval target_network_update_freq",

@@ -19,6 +19,10 @@ from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Updater
 
 
+def _rows(shares: Sequence[dict[str, np.ndarray]], piece: slice) -> dict[str, np.ndarray]:
+    return concatenate([{name: rows[piece] for name, rows in share.items()} for share in shares], axis=1)
+
+
 class SACLearner:
     def __init__(
         self, settings: SAC, updater: Updater, generator: np.random.Generator, cloning_weight: float = 0
@@ -38,10 +42,7 @@ class SACLearner:
             return Learned()
         settings, errors = self._settings, []
         # Each shard gives its share of every minibatch: arrays are [updates, share, ...].
-        inputs, next_inputs, items = (
-            concatenate([getattr(sample, name) for sample in data], axis=1)
-            for name in ("inputs", "next_inputs", "items")
-        )
+        items = concatenate([sample.items for sample in data], axis=1)
         exponent = progress.anneal(settings.importance_exponent, settings.importance_exponent_end)
         items["weight"] = importance_weights(data, exponent if settings.prioritized else 0.0)
         items["reward"] = items["reward"] / np.float32(self._policy.reward_scale())
@@ -49,12 +50,15 @@ class SACLearner:
         items["action"] = items["action"].reshape(*items["reward"].shape, -1).clip(-1, 1)
         for name in ("noise", "next_noise"):
             items[name] = self._generator.standard_normal(items["action"].shape, np.float32)
-        uploaded = self._updater.upload(inputs, next_inputs, items)
-        for update in range(len(items["reward"])):
-            errors.append(
-                self._update(*({name: rows[update] for name, rows in group.items()} for group in uploaded))
-            )
-        return Learned(priorities=torch.stack(errors) if settings.prioritized else None)
+        shares = [sample.inputs for sample in data], [sample.next_inputs for sample in data], [items]
+        for piece in self._updater.upload_slices(*shares[0]):  # A round of images is large.
+            uploaded = self._updater.upload(*(_rows(group, piece) for group in shares))
+            for update in range(len(uploaded[2]["reward"])):
+                minibatch = ({name: rows[update] for name, rows in group.items()} for group in uploaded)
+                errors.append(self._update(*minibatch))
+        if not settings.prioritized:
+            return Learned()
+        return Learned({"replay/importance_exponent": exponent}, torch.stack(errors))
 
     def _update(self, inputs: Tensors, next_inputs: Tensors, batch: Tensors) -> Tensor:
         """Returns the TD errors."""

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 UPDATES_TO_COMPILE = 15_000
 """By then compiled updates have won back a cold compile."""
-NO_BOUND = 1e30
-"""Many envs write "unbounded" as float32's largest value."""
+MAX_ENTROPY = 0.68
+"""The most that a squashed Gaussian has in one dimension. A uniform draw from [-1, 1] has log 2."""
 
 
 class SACFitSettings(FitSettings):
@@ -77,7 +77,7 @@ class SAC(Algorithm):
     initial_temperature: Annotated[Real, Field(gt=0)] = 0.02
     """Where a learned temperature starts."""
     target_entropy: Real = -1.0
-    """The entropy that a learned temperature aims for, for each dimension of the action."""
+    """The entropy that a learned temperature aims for, for each dimension of the action. Below 0.68."""
     quantiles: Annotated[Count, Field(ge=0, le=1_000)] = 0
     """Each critic learns so many quantiles of the return, as in TQC; 0 for its mean alone."""
     dropped_quantiles: Annotated[Count, Field(ge=0)] = 2
@@ -107,10 +107,15 @@ class SAC(Algorithm):
             raise ConfigError(
                 f"SAC needs Box actions, and this env has {space}. Use PPO, or DQN for a Discrete."
             )
-        if not (np.abs([space.low, space.high], dtype=np.float64) < NO_BOUND).all():
+        if not spaces.actions.is_bounded:
             raise ConfigError(
-                f"SAC squashes its actions into their bounds, and {space} lacks some. Give the env's action "
-                "space finite bounds, or use PPO."
+                f"SAC squashes its actions into their bounds, and {space} lacks some. One near its type's "
+                "largest value counts as none. Give the env's action space finite bounds, or use PPO."
+            )
+        if self.target_entropy >= MAX_ENTROPY:
+            raise ConfigError(
+                f"target_entropy = {self.target_entropy} is out of reach, so the temperature would grow "
+                f"without end. It is for each dimension of the action: keep it below {MAX_ENTROPY}."
             )
         if self.quantiles and self.dropped_quantiles >= self.quantiles:
             raise ConfigError(

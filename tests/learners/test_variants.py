@@ -111,6 +111,11 @@ def test_vtrace_by_hand():
     assert traced.advantages == pytest.approx([1 + 0.5 * 1.25, 2 + 0.5 * 1, 4])
 
 
+def test_vtrace_refuses_a_discount_out_of_range():
+    with pytest.raises(ValueError, match="from 0 to 1, not 9 and 1"):
+        vtrace([1], [0], [0], [False], [False], [0], gamma=9)
+
+
 def test_vtrace_changes_ppo_only_where_rollouts_are_stale(train):
     def weights(**settings):
         plain = FULL_PPO | {"steps": 500, "normalize_observations": False, "learning_rate": 0.01}
