@@ -20,14 +20,18 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float | Tensor) ->
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - reach, 1 + reach) * advantage)
 
 
-def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
+def quantile_loss(quantiles: Tensor, targets: Tensor, threshold: float = 0.05) -> Tensor:
     """The quantile Huber loss (Dabney et al., 2018) of each row: the mean over all pairs.
 
     `quantiles` [batch, n] are at the middles of n equal shares, and `targets` [batch, m] are equally likely.
+    Errors below `threshold` are squared. With the paper's 1, most errors in normalized rewards are, and it
+    learns expectiles, whose mean overrates a rare reward.
     """
+    if threshold <= 0:
+        raise ValueError(f"The threshold must be above 0, not {threshold}.")
     count = quantiles.shape[1]
     levels = (torch.arange(count, device=quantiles.device).unsqueeze(1) + 0.5) / count
     errors = targets.unsqueeze(1) - quantiles.unsqueeze(2)
     sizes = errors.abs()
-    huber = torch.where(sizes < 1, 0.5 * errors.square(), sizes - 0.5)
+    huber = torch.where(sizes < threshold, 0.5 / threshold * errors.square(), sizes - 0.5 * threshold)
     return (torch.where(errors < 0, 1 - levels, levels) * huber).mean((1, 2))

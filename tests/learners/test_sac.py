@@ -42,8 +42,20 @@ def test_the_squashed_density_by_hand_and_at_the_bounds():
 
 def test_the_quantile_loss_by_hand():
     # The levels are 1/4 and 3/4. The first has the errors 0.5 and 3, and the second -1.5 and 1.
-    loss = quantile_loss(torch.tensor([[0.0, 2]]), torch.tensor([[0.5, 3]]))
-    assert loss.item() == pytest.approx((0.25 * 0.125 + 0.25 * 2.5 + 0.25 * 1 + 0.75 * 0.5) / 4)
+    pair = torch.tensor([[0.0, 2]]), torch.tensor([[0.5, 3]])
+    by_hand = {
+        1: 0.25 * 0.125 + 0.25 * 2.5 + 0.25 * 1 + 0.75 * 0.5,
+        0.8: 0.25 * 0.15625 + 0.25 * 2.6 + 0.25 * 1.1 + 0.75 * 0.6,
+    }
+    for threshold, total in by_hand.items():
+        assert quantile_loss(*pair, threshold).item() == pytest.approx(total / 4)
+
+
+def test_the_mean_of_the_quantiles_does_not_overrate_a_rare_reward():
+    targets, quantiles = torch.eye(16)[:1], torch.zeros(1, 32, requires_grad=True)
+    for _ in range(1_500):
+        quantiles.data -= torch.autograd.grad(quantile_loss(quantiles, targets), quantiles)[0]
+    assert quantiles.mean().item() == pytest.approx(1 / 16, abs=0.01)  # A threshold of 1 ends at 0.13.
 
 
 @pytest.mark.parametrize(
@@ -77,7 +89,7 @@ def test_it_learns_where_to_aim_and_what_that_is_worth(train, more):
 
 
 def test_the_temperature_moves_towards_the_target_entropy(train):
-    runs = [train("sac", Bandit, **QUICK | {"target_entropy": aim, "steps": 200}) for aim in (-9, 9)]
+    runs = [train("sac", Bandit, **QUICK | {"target_entropy": aim, "steps": 200}) for aim in (-9, 0.679)]
     low, high = (series(run.dir, "charts/temperature")[-1][1] for run in runs)
     assert low < 0.02 < high
 
@@ -142,6 +154,9 @@ def test_it_is_exported_and_served(tmp_path):
     [
         ({"env": "CartPole-v1"}, "SAC needs Box actions.*Use PPO"),
         ({"env_args": {"action_space": gym.spaces.Box(0, np.inf)}}, "finite bounds, or use PPO"),
+        ({"env_args": {"action_space": gym.spaces.Box(0, np.inf, (1,), np.int64)}}, "finite bounds"),
+        ({"env_args": {"action_space": gym.spaces.Box(-65504, 65504, (1,), np.float16)}}, "finite bounds"),
+        ({"target_entropy": 1}, "out of reach"),
         ({"quantiles": 2}, "would leave none of 2 quantiles"),
         ({"temperature": 0.1, "target_entropy": 0}, "no effect with a fixed temperature"),
         ({"memory": "gru"}, "memory is not a setting of SAC"),
