@@ -59,8 +59,8 @@ TASKS = {
     )
 }
 CANDIDATES = {
-    "dqn": ["", "loss=squared", "layer_norm=true", "loss=squared layer_norm=true"],
-    "ppo": ["", "layer_norm=true"],
+    "dqn": ["", "loss=huber", "layer_norm=true", "loss=huber layer_norm=true"],
+    "ppo": ["", "layer_norm=false"],
     "sac": ["", "layer_norm=true"],
 }
 

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent.parent
 QUIET = {"progress": False, "tensorboard": False, "device": "cpu", "seed": 1}
@@ -68,8 +69,15 @@ def compute(checkout: Path, wanted: list[str], answer: Path) -> None:
     if not Path(covey.__file__).is_relative_to(checkout):
         sys.exit(f"covey came from {covey.__file__}, not from {checkout}.")
 
+    def pinned(settings: dict[str, Any]) -> dict[str, Any]:
+        """With covey 0.1.0's values where the defaults have changed since."""
+        if settings["algorithm"] == "dqn":
+            return settings | {"loss": "huber"}
+        has_norm = settings["algorithm"] == "ppo" and "layer_norm" in covey.PPO.model_fields
+        return settings | ({"layer_norm": False} if has_norm else {})
+
     def train(name: str, folder: str, inline: bool) -> covey.Result:
-        settings = TRAININGS[name] | QUIET
+        settings = pinned(TRAININGS[name]) | QUIET
         if ".py:" in settings["algorithm"]:
             settings["algorithm"] = f"{checkout}/{settings['algorithm']}"
         return covey.train(dir=folder, inline=inline, eval_every=0, **settings)
@@ -77,7 +85,7 @@ def compute(checkout: Path, wanted: list[str], answer: Path) -> None:
     def fit(name: str, folder: str) -> covey.Result:
         if not Path("data.parquet").exists():
             covey.record(train("ppo", "teacher", True).policy, "data.parquet", episodes=10, max_steps=100)
-        return covey.fit(data="data.parquet", dir=folder, **FITS[name], **QUIET)
+        return covey.fit(data="data.parquet", dir=folder, **pinned(FITS[name]), **QUIET)
 
     hashes = {}
     for number, case in enumerate(wanted):

@@ -252,10 +252,11 @@ class Algorithm(Settings):
         return is_redeclared(type(self), name)
 
     def unused(self) -> dict[str, str]:
+        # Turning it off is always allowed, since that is what the runs of covey 0.1.0 have.
+        norm = ["layer_norm"] if not self._is_redeclared("layer_norm") and self.layer_norm else []
         if self.network is None:
-            return {}
-        idle = ["hidden", "activation"] + ["layer_norm"] * (not self._is_redeclared("layer_norm"))
-        return dict.fromkeys(idle, "with your own network")
+            return {} if self.hidden else dict.fromkeys(norm, "without hidden layers")
+        return dict.fromkeys(["hidden", "activation", *norm], "with your own network")
 
     def rate(self, progress: Progress) -> float:
         return self.learning_rate * progress.anneal(1.0, self.anneal_rate_to)

@@ -108,8 +108,8 @@ class DQN(MemorySettings):
     """Let the online network choose the target's action (Double Q)."""
     dueling: bool = True
     """Learn a state value and advantages."""
-    loss: Literal["huber", "squared"] = "huber"
-    """The loss on the TD error."""
+    loss: Literal["huber", "squared"] = "squared"
+    """The loss on the TD error. Huber's is steadier against outliers, and so underrates a rare reward."""
     quantiles: Annotated[Count, Field(ge=0, le=1_000)] = 0
     """Learn so many quantiles of each action's return, as QR-DQN does; 0 for its mean alone."""
     munchausen: bool = False

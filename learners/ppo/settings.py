@@ -54,6 +54,7 @@ class PPO(MemorySettings):
     takes_float64: ClassVar[bool] = True
     supports_memory: ClassVar[bool] = True
 
+    layer_norm: bool = True
     normalize_rewards: bool = True
     gae_lambda: Fraction = 0.95
     """How far advantages look ahead: 0 for one step, 1 for the whole return."""

@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import covey
 from covey.extend import Spaces, Updater, gae, vtrace
-from tests.envs import Bandit
+from tests.envs import Bandit, tiny_network
 from tests.helpers import FULL_DQN, FULL_PPO, stopped_at
 from tests.memory.memory_envs import Noisy
 from tests.policies import FLAT, named, random_policy, situations
@@ -123,3 +124,29 @@ def test_vtrace_changes_ppo_only_where_rollouts_are_stale(train):
 
     assert np.abs(weights(lag=0, vtrace=True) - weights(lag=0)).max() < 1e-3
     assert np.abs(weights(lag=2, vtrace=True) - weights(lag=2)).max() > 1e-2
+
+
+class Lottery(gym.Env):
+    """Action 0 pays 0.03. Action 1 is worth 0.05, since it pays 1 once in 20 times."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(self.np_random.random() < 0.05) if action else 0.03, True, False, {}
+
+
+def test_by_default_dqn_values_a_rare_reward_beside_a_steady_one(train):
+    policy = train("dqn", Lottery, steps=8_000, hidden=[8], epsilon_end=1, samples_per_insert=8).policy
+    assert (policy.act(0), policy.value(0)) == (1, pytest.approx(0.05, abs=0.012))
+
+
+@pytest.mark.parametrize("without", [{"hidden": []}, {"network": tiny_network}])
+def test_layer_norm_cannot_be_asked_for_without_hidden_layers_but_can_be_turned_off(without):
+    with pytest.raises(covey.ConfigError, match="layer_norm has no effect"):
+        covey.DQN(layer_norm=True, **without)
+    assert covey.PPO(layer_norm=False, **without).values()["layer_norm"] is False
+    assert "layer_norm" not in covey.PPO(**without).values()

@@ -47,10 +47,10 @@ def later_weights(folder, rounds=2):
     return weights
 
 
-def large_cnn(name):
+def large_cnn(name, **settings):
     """A network too large to store, with made-up weights. Adam's moments follow its parameters' order."""
     algorithm, shape = LARGE_CNNS[name]
-    policy = algorithm().policy(Spaces(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(3)))
+    policy = algorithm(**settings).policy(Spaces(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(3)))
     draw = np.random.RandomState(0)  # NumPy promises never to change this one's numbers.
     weights = policy.get_weights()
     for key in sorted(dict(policy.named_parameters())):

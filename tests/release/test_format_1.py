@@ -16,6 +16,8 @@ from tests.release.measures import COMPUTED, FITS, FIXTURES, LOCKSTEP_RUNS, QUIE
 
 POLICIES = json.loads((COMPUTED / "policies.json").read_text())
 # Another processor rounds differently, by about 1e-7. A state that is restored wrongly costs 1e-4 or more.
+# The release's values of the defaults that have changed. Only a new policy needs to be told them.
+RELEASED = {"dqn": {"loss": "huber"}, "ppo": {"layer_norm": False}}
 TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
 OWN_FIELDS = {"processes": 3, "memory_size": 4, "wrapper": "tanh", "track": 0.9}
 
@@ -64,7 +66,10 @@ def test_a_policy_acts_as_it_did(name):
 
 @pytest.mark.parametrize("name", measures.LARGE_CNNS)
 def test_a_cnn_keeps_its_parameters_and_their_meaning(name):
-    expected, found = json.loads((COMPUTED / "large-cnns.json").read_text())[name], measures.large_cnn(name)
+    expected, found = (
+        json.loads((COMPUTED / "large-cnns.json").read_text())[name],
+        measures.large_cnn(name, **RELEASED[name[:3]]),
+    )
     assert found["parameters"] == expected["parameters"]
     np.testing.assert_allclose(found["values"], expected["values"], **TOLERANCE)
 
@@ -167,7 +172,8 @@ def test_an_async_run_goes_on_as_it_was(copy_of, shared_ray):
 @pytest.mark.parametrize("algorithm", FITS)
 def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path, algorithm):
     data, stored = FIXTURES / "recording.parquet", FIXTURES / f"fit-{algorithm}"
-    result = covey.fit(algorithm, data, dir=tmp_path / "fit", device="cpu", **FITS[algorithm], **QUIET)
+    settings = FITS[algorithm] | RELEASED[algorithm]
+    result = covey.fit(algorithm, data, dir=tmp_path / "fit", device="cpu", **settings, **QUIET)
     written = json.loads((stored / "status.json").read_text())
     assert (result.steps, result.episodes) == (written["steps"], written["episodes"])
     assert_close(safetensors.numpy.load_file(result.policy_path), stored / "policy.safetensors")
