@@ -31,17 +31,18 @@ class DistributionalLearner(DQNLearner):
     @torch.no_grad()
     def _target_quantiles(self, inputs: Tensors, batch: Tensors, next_inputs: Tensors) -> Tensor:
         settings, network = self._settings, self._target.network
-        quantiles, values = network.action_quantiles(next_inputs)
-        if settings.double:
-            values = self._as_acting(next_inputs)
+        quantiles, target_values = network.action_quantiles(next_inputs)
+        values = self._as_acting(next_inputs) if settings.double else target_values
         reward = batch["reward"].unsqueeze(1)
         if settings.munchausen:
-            chances, logs = soft_policy(values, settings.munchausen_temperature)
+            temperature, weight = settings.munchausen_temperature, settings.munchausen_weight
+            chances, logs = soft_policy(values, temperature)
+            # The target's values hold its own bonus. Left in, that would count as a loss wherever Double Q
+            # prefers another action.
+            logs = logs.lerp(soft_policy(target_values, temperature)[1], weight)
             next_value = (chances.unsqueeze(2) * (quantiles - logs.unsqueeze(2))).sum(1)
-            _, own_logs = soft_policy(network.action_values(inputs), settings.munchausen_temperature)
-            reward = reward + settings.munchausen_weight * own_logs.gather(1, batch["action"]).clamp_min(
-                LOWEST_BONUS
-            )
+            own_logs = soft_policy(network.action_values(inputs), temperature)[1].gather(1, batch["action"])
+            reward = reward + weight * own_logs.clamp_min(LOWEST_BONUS)
         else:
             next_value = _of_action(quantiles, values.argmax(1, keepdim=True))
         return reward + batch["discount"].unsqueeze(1) * next_value

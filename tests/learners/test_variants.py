@@ -52,6 +52,13 @@ def test_a_munchausen_target_by_hand():
     assert targets(values, values, **soft) == pytest.approx([10 + 0.5 * math.log(0.5) + 0.5 * math.log(3)])
 
 
+def test_under_munchausen_double_q_does_not_count_the_bonus_as_a_loss():
+    # The target rates the online network's choice 10 below its own, and 9 of that is its bonus.
+    online, target = [50.0, 0, 99], [-6.0, 4, 99]
+    found = targets(online, target, munchausen=True, munchausen_temperature=0.01)
+    assert found == pytest.approx([10 - 0.9 + 0.5 * (4 - 1)])
+
+
 @pytest.mark.parametrize("dueling", [False, True])
 def test_a_quantile_policy_acts_on_the_mean(dueling):
     policy = random_policy("dqn", masked=True, quantiles=5, dueling=dueling)
