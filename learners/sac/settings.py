@@ -58,6 +58,7 @@ class SAC(Algorithm):
     max_grad_norm: float = 0.0
     adam_epsilon: float = 1e-8
     hidden: tuple[int, ...] = (256, 256)
+    layer_norm: bool = True
     activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
     normalize_rewards: bool = True
     batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 256
@@ -68,7 +69,7 @@ class SAC(Algorithm):
     """How often a transition is replayed, on average. At batch_size, that is one update a step."""
     warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
     """Steps of the untrained, nearly uniform policy before learning starts. They count against the budget."""
-    n_step: Annotated[Count, Field(ge=1, le=1_000)] = 1
+    n_step: Annotated[Count, Field(ge=1, le=1_000)] = 3
     """Rewards summed before a target bootstraps."""
     polyak_rate: Annotated[Real, Field(gt=0, le=1)] = 0.005
     """The share of the critics' weights that enters their targets at each update."""

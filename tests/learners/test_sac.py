@@ -129,13 +129,13 @@ def test_recorded_episodes_serve_a_fit_and_a_prefill(train, tmp_path):
         "sac", data, **own, env=Bandit, env_args=AIM, epochs=25, dir=tmp_path / "fit", progress=False
     )
     assert [fitted.policy.act(face)[0] for face in (0, 1)] == pytest.approx([2, 7], abs=0.8)
-    assert train("sac", Bandit, **QUICK | {"steps": 64}, prefill=data).updates == 32
+    assert train("sac", Bandit, **QUICK | {"steps": 64, "n_step": 1}, prefill=data).updates == 32
 
 
 @pytest.mark.parametrize(("seen", "more"), [(NESTED, {}), (IMAGE, {}), (FLAT, {"network": tiny_network})])
 def test_it_takes_every_observation(train, seen, more):
     arguments = {"observation_space": seen, "action_space": spaces.Box(-1, 3, (2, 2))}
-    assert train("sac", Bandit, **SMALL, **more, env_args=arguments, steps=160).updates == 7
+    assert train("sac", Bandit, **SMALL, **more, env_args=arguments, steps=160, n_step=1).updates == 7
 
 
 def test_it_is_exported_and_served(tmp_path):
