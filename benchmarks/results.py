@@ -130,9 +130,15 @@ def without_preset(task: Task) -> Task:
     return replace(task, flags=("--no-preset", "--steps", str(preset.settings["steps"])))
 
 
+def as_tuned(task: Task) -> Task:
+    return replace(
+        task, flags=(*task.flags, {"dqn": "--loss=huber", "ppo": "--no-layer-norm"}[task.algorithm])
+    )
+
+
 SUITES = {
     "presets": TASKS,
-    "memory": variants(NEED_MEMORY, {"GRU": "--memory gru", "no memory": ""}),
+    "memory": variants(list(map(as_tuned, NEED_MEMORY)), {"GRU": "--memory gru", "no memory": ""}),
     "sac": variants(CONTROL, {"": ""}),
     "quantiles": variants(MINATAR, {"plain": "", "quantiles and Munchausen": "--quantiles 32 --munchausen"}),
 }

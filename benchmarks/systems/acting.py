@@ -101,7 +101,16 @@ def training_agents(workload: str, seed: int) -> Figures:
     pace = Pace()
     with tempfile.TemporaryDirectory() as folder:
         watch = [lambda report: pace.mark(report.steps, int(report.metrics.get("charts/updates", 0)))]
-        covey.train("ppo", SPREAD, preset="off", steps=40_000, seed=seed, dir=folder, observers=watch)
+        covey.train(
+            "ppo",
+            SPREAD,
+            preset="off",
+            layer_norm=False,
+            steps=40_000,
+            seed=seed,
+            dir=folder,
+            observers=watch,
+        )
     return {"value": pace.figures()["value"]}
 
 
