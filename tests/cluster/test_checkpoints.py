@@ -145,13 +145,14 @@ def test_a_damaged_policy_file_is_named(run):
 
 
 def test_the_last_two_and_the_best_by_return_stay_and_the_rest_is_really_gone(train):
-    settings = {**FULL_DQN, "learning_rate": 2e-3, "epsilon_hold": 1}
+    settings = {**FULL_DQN, "learning_rate": 2e-3, "epsilon_hold": 1, "loss": "huber"}
     result = train(
         **settings, steps=8_000, checkpoint_every=1_000, eval_every=1_000, eval_episodes=3, eval_lag=12
     )
     scores = dict(series(result.dir, "eval/episodic_return"))
     best, last_two = max(scores, key=scores.get), sorted(scores)[-2:]
     assert best not in last_two, "choose another seed: this one cannot tell the two rules apart"
+    assert list(scores.values()).count(scores[best]) == 1, "choose another seed: this one has a tie"
     assert covey.status(result.dir)["checkpoints"] == [best, *last_two]
     assert (
         covey.load_policy(result.dir, "best").weights_sha256
