@@ -41,6 +41,8 @@ def random_policy(algorithm, observation_space=FLAT, action_space=THREE, masked=
             # Rows that sum to 0 ignore what all observations share, which would favour one action.
             draw -= draw.mean(tuple(range(1, draw.ndim)), keepdims=True) * (draw[0].size > 4)
         weights[name] = draw * np.float32(1.5 / draw[0].size ** 0.5 if parameter.ndim > 1 else 0.02)
+        if parameter.ndim == 1 and name.endswith("weight"):  # A norm's gain near 0 would hide the input.
+            weights[name] += 1
     description = Description(
         format=FORMAT,
         algorithm=algorithm,
