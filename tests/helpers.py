@@ -92,6 +92,10 @@ def reports_of(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+def log_of(result):
+    return Path(result.dir, "experiment.log").read_text()
+
+
 def series(folder, tag):
     return [(row["step"], row[tag]) for row in reports_of(folder) if tag in row]
 

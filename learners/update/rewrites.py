@@ -66,7 +66,8 @@ def _mm(left: Tensor, right: Tensor) -> Any:
 
 def _mm_with_onednn(left: Tensor, right: Tensor) -> Any:
     is_large = left.numel() * right.shape[1] >= LARGE and left.dtype == torch.float32
-    return torch.ops.covey.mm(left, right) if is_large else _mm(left, right)
+    # oneDNN would copy a transposed `left` itself, which the compiler does several times as fast.
+    return torch.ops.covey.mm(left.contiguous(), right) if is_large else _mm(left, right)
 
 
 def for_cpu() -> dict[Any, Any]:

@@ -1,7 +1,6 @@
 import copy
 import logging
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,15 +14,11 @@ from covey.extend import Spaces, Updater
 from covey.learners.update import graphs, rewrites, span, torch_internals, transfer
 from covey.learners.update.adam import Adam
 from covey.learners.update.compiled import MAX_GRAPHS
-from tests.helpers import FULL, ROOT, WAREHOUSE, finish, launch, own_environment, stopped_at
+from tests.helpers import FULL, ROOT, WAREHOUSE, finish, launch, log_of, own_environment, stopped_at
 
 SLOW = pytest.mark.slow
 SPACES = Spaces(Box(-1, 1, (3,)), Discrete(3))
 INPUTS = {"observation": torch.linspace(-1, 1, 24).reshape(8, 3)}
-
-
-def log_of(result):
-    return Path(result.dir, "experiment.log").read_text()
 
 
 def weights_of(result):
@@ -342,6 +337,7 @@ def test_large_products_go_through_onednn_if_there_is_one_and_give_the_same_grad
 
     module = graphs.trace(gradients, [], tensors, rewritten=True).module
     assert module.code.count("covey.mm") == 3 * has_onednn
+    assert module.code.count("aten.clone") == has_onednn  # The weight's gradient has a transposed left side.
     torch.testing.assert_close(module(*tensors), gradients(*tensors), rtol=1e-4, atol=1e-3)
     doubles = [tensor.double() for tensor in tensors]
     assert "covey.mm" not in graphs.trace(gradients, [], doubles, rewritten=True).module.code
