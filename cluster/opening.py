@@ -88,6 +88,9 @@ def _reopen(
     is_done = budget <= saved.steps or (saved.passed and not changed.keys() & {"steps", "stop_at_return"})
     if is_done and found.place == committed(storage)[-1]:
         return Opened(experiment, claim, found=found, is_complete=True)
+    for name in experiment.algorithm.initial_settings:
+        if name in changed:
+            log.warning("%s only says how a new run starts. This one goes on from what it has learned.", name)
     if not is_done:
         experiment = _with_positive_rate(experiment, saved.steps, "learning_rate" in changed)
     log.info("Resuming from step %s.", f"{saved.steps:,}")

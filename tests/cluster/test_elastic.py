@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import time
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -21,7 +20,7 @@ from covey.cluster.planning.layout import Room, StepCost, layout
 from covey.cluster.schedules.lockstep import Lockstep
 from covey.cluster.workers.runtime import InlineRuntime, Spare
 from tests.agents.games import SPREAD, TICTACTOE, Crowd
-from tests.helpers import FULL_DQN, FULL_PPO, series, status_once, stopped_at
+from tests.helpers import FULL_DQN, FULL_PPO, log_of, series, status_once, stopped_at
 
 SLOW = pytest.mark.slow
 PLAIN = {"native_envs": False, "steps": 1_200}
@@ -68,10 +67,6 @@ def without_ray(monkeypatch):
 
 def processes_of(folder):
     return sum(worker["role"] == "actor" for worker in covey.status(folder)["workers"])
-
-
-def log_of(result):
-    return Path(result.dir, "experiment.log").read_text()
 
 
 def resized(fresh, settings, counts, **more):

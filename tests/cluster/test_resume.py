@@ -10,7 +10,7 @@ from covey.cluster.checkpoints.replay import SavedReplay
 from covey.cluster.rundir.manifest import committed
 from covey.cluster.rundir.storage import open_storage
 from tests.envs import Bandit, Counter, Faulty, GlobalDice, Unseeded, tiny_network
-from tests.helpers import FULL, FULL_DQN, FULL_PPO, ROOT, WAREHOUSE, series, stopped_at
+from tests.helpers import FULL, FULL_DQN, FULL_PPO, ROOT, WAREHOUSE, log_of, series, stopped_at
 
 BOTH = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 SLOW = pytest.mark.slow
@@ -205,6 +205,17 @@ def test_changes_that_cannot_work_are_refused_and_lose_nothing(fresh, change, me
         covey.resume(stopped.dir, **change)
     assert covey.status(stopped.dir)["state"] == "stopped"
     assert covey.resume(stopped.dir).exact
+
+
+@pytest.mark.parametrize(("algorithm", "name"), [("ppo", "initial_std"), ("sac", "initial_temperature")])
+def test_a_new_starting_value_is_said_to_have_no_effect(fresh, algorithm, name):
+    settings = {"algorithm": algorithm, "env": "Pendulum-v1", "preset": "off", "hidden": [8], "steps": 64}
+    settings |= {"envs_per_actor": 2, "rollout_steps": 8}
+    settings |= {"warmup_steps": 16} if algorithm == "sac" else {}
+    whole = covey.train(**fresh(**settings))
+    result = covey.resume(stopped_at(32, **fresh(**settings)).dir, **{name: 0.5})
+    assert f"{name} only says how a new run starts" in log_of(result)
+    assert result.weights_sha256 == whole.weights_sha256
 
 
 def test_a_replay_that_was_left_out_warms_up_again(fresh):

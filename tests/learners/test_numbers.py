@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +23,7 @@ from covey.extend import ActorCritic, Spaces, Updater
 from covey.learners.update import graphs
 from covey.serve import Inferer
 from tests.envs import Bandit
-from tests.helpers import QUIET, series, stopped_at
+from tests.helpers import QUIET, log_of, series, stopped_at
 
 PPO = {"steps": 1_024, "rollout_steps": 16, "epochs": 4, "learning_rate": 0.01, "gamma": 0, "lag": 0}
 DQN = {"steps": 768, "warmup_steps": 128, "batch_size": 32, "samples_per_insert": 8, "n_step": 1, "gamma": 0}
@@ -59,10 +58,6 @@ class Coin(gym.Env):
 
 def score(policy):
     return covey.evaluate(policy, episodes=5).mean_return
-
-
-def log_of(result):
-    return Path(result.dir, "experiment.log").read_text()
 
 
 FAR = {"faces": [1_700_000_000, 1_700_000_030], "dtype": "float64"}
