@@ -14,6 +14,7 @@ import re
 import statistics
 import subprocess
 import sys
+import textwrap
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -253,7 +254,7 @@ def draw(outcomes: dict[Task, list[Outcome]], file: Path) -> None:
             axes.plot(run.steps, run.score, "o", color=line.get_color(), markersize=4)
         if task.target is not None:
             axes.axhline(task.target, color="grey", linestyle="--", linewidth=1)
-        axes.set_title(f"{task.algorithm.upper()}, {task.label or task.env}", fontsize=10)
+        axes.set_title(textwrap.fill(f"{task.algorithm.upper()}, {task.label or task.env}", 36), fontsize=10)
         axes.xaxis.set_major_formatter(lambda steps, _: count(steps) if steps else "0")
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8)
