@@ -66,7 +66,7 @@ def _mm(left: Tensor, right: Tensor) -> Any:
 
 def _mm_with_onednn(left: Tensor, right: Tensor) -> Any:
     is_large = left.numel() * right.shape[1] >= LARGE and left.dtype == torch.float32
-    # oneDNN would copy a transposed `left` itself, which the compiler does several times as fast.
+    # oneDNN would copy a transposed `left` in a pass of its own. The compiler fuses that copy.
     return torch.ops.covey.mm(left.contiguous(), right) if is_large else _mm(left, right)
 
 
