@@ -9,6 +9,7 @@ from covey.learners.dqn.learner import DQNLearner, rows_of
 from covey.learners.losses import quantile_loss
 
 LOWEST_BONUS = -1
+QUANTILE_THRESHOLD = 1.0
 
 
 def soft_policy(values: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -53,13 +54,16 @@ class DistributionalLearner(DQNLearner):
         assert next_inputs is not None
         target = self._target_quantiles(inputs, batch, next_inputs)
         own = _of_action(self._online.action_quantiles(inputs)[0], batch["action"])
+        value, target_value = own.mean(1), target.mean(1)
+        penalty = functional.huber_loss if self._settings.loss == "huber" else functional.mse_loss
+        losses = penalty(value, target_value, reduction="none")
         if self._settings.quantiles:
-            losses = quantile_loss(own, target)
-        else:
-            penalty = functional.huber_loss if self._settings.loss == "huber" else functional.mse_loss
-            losses = penalty(own, target, reduction="none").squeeze(1)
+            # The quantile loss only spreads them around their mean. Left to move that too, it overrates a
+            # rare reward, and with a threshold low enough to prevent that, it learns slowly.
+            spread = own - (value - value.detach()).unsqueeze(1)
+            losses = losses + quantile_loss(spread, target, QUANTILE_THRESHOLD)
         loss = losses.dot(batch["weight"])
-        return loss, {"losses/td_loss": loss, "losses/q_values": own.mean(1), "target": target.mean(1)}
+        return loss, {"losses/td_loss": loss, "losses/q_values": value, "target": target_value}
 
 
 def _of_action(quantiles: Tensor, action: Tensor) -> Tensor:

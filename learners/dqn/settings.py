@@ -160,8 +160,6 @@ class DQN(MemorySettings):
             unused |= dict.fromkeys(
                 ("munchausen_temperature", "munchausen_weight"), "unless munchausen is on"
             )
-        if self.quantiles:
-            unused["loss"] = "with quantiles"
         idle = "target_every" if self.target_update == "polyak" else "polyak_rate"
         unused[idle] = f"with target_update = '{self.target_update}'"
         if self.epsilon_schedule == "ladder":

@@ -20,7 +20,7 @@ from tests.policies import FLAT, named, random_policy, situations
 BOTH = {"quantiles": 4, "munchausen": True}
 
 
-def targets(online, target, **settings):
+def one_step(online, target, **settings):
     """For a step with action 1, reward 10 and discount 0.5. The third action is illegal after it."""
     algorithm = covey.DQN(hidden=[], dueling=False, **settings)
     policy = algorithm.policy(Spaces(FLAT, spaces.Discrete(3), masked=True))
@@ -32,7 +32,22 @@ def targets(online, target, **settings):
         for third in (True, False)
     )
     batch = {"action": torch.tensor([[1]]), "reward": torch.tensor([10.0]), "discount": torch.tensor([0.5])}
-    return learner._target_quantiles(seen, batch, after)[0].tolist()
+    return learner, (seen, batch | {"weight": torch.ones(1)}, after)
+
+
+def targets(online, target, **settings):
+    learner, step = one_step(online, target, **settings)
+    return learner._target_quantiles(*step)[0].tolist()
+
+
+def test_the_td_error_moves_the_mean_and_the_quantile_loss_only_spreads():
+    learner, step = one_step([[0.0, 9, 0], [0, 11.5, 0]], [[0.0, 2, 0], [2, 4, 0]], quantiles=2)
+    loss = learner._loss(*step)[0]
+    # The targets are 11 and 12. The mean is off by 1.25, the low quantile by 2 and 3, the high one by 0.5.
+    assert loss.item() == pytest.approx(1.25**2 + (0.25 * (1.5 + 2.5) + (0.25 + 0.75) * 0.125) / 4)
+    low, high = torch.autograd.grad(loss, learner._online.head.bias)[0].view(2, 3)[:, 1].tolist()
+    assert low + high == pytest.approx(-2 * 1.25)
+    assert low - high == pytest.approx(-0.25 * 2 / 4 + (0.75 - 0.25) * 0.5 / 4)
 
 
 def test_quantile_targets_are_those_of_the_best_legal_action():
@@ -146,8 +161,10 @@ class Lottery(gym.Env):
         return 0, float(self.np_random.random() < 0.05) if action else 0.03, True, False, {}
 
 
-def test_by_default_dqn_values_a_rare_reward_beside_a_steady_one(train):
-    policy = train("dqn", Lottery, steps=8_000, hidden=[8], epsilon_end=1, samples_per_insert=8).policy
+@pytest.mark.parametrize("quantiles", [0, 4])
+def test_dqn_values_a_rare_reward_beside_a_steady_one(train, quantiles):
+    small = {"steps": 8_000, "hidden": [8], "epsilon_end": 1, "samples_per_insert": 8}
+    policy = train("dqn", Lottery, quantiles=quantiles, **small).policy
     assert (policy.act(0), policy.value(0)) == (1, pytest.approx(0.05, abs=0.012))
 
 
