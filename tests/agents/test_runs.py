@@ -65,11 +65,18 @@ def test_self_play_gives_one_hash_inline_on_ray_and_through_a_kill(shared_ray, t
 
 
 @SLOW
-@pytest.mark.parametrize("base", [PPO, DQN | {"samples_per_insert": 8, "n_step": 1}])
+@pytest.mark.parametrize(
+    "base",
+    [
+        # Without the entropy bonus and the larger rounds, its score falls on either side of the bar.
+        PPO | {"steps": 60_000, "envs_per_actor": 24, "entropy_weight": 0.2},
+        DQN | {"steps": 30_000, "samples_per_insert": 8, "n_step": 1},
+    ],
+)
 def test_self_play_learns_under_the_async_schedule(shared_ray, train, base):
-    settings = base | POOL | {"hidden": [64], "learning_rate": 3e-3, "steps": 30_000}
+    settings = base | POOL | {"hidden": [64], "learning_rate": 3e-3}
     result = train(**settings, env=TICTACTOE, schedule="async", inline=False)
-    assert covey.evaluate(result.policy, episodes=200).mean_return > 0.45
+    assert covey.evaluate(result.policy, episodes=1_000).mean_return > 0.45
     assert len(saved_with_schedule(result.dir, "pool")["members"]) == 3 and series(result.dir, "charts/elo")
 
 
