@@ -15,14 +15,14 @@ from covey.common.state import State
 
 Part = Literal["manifest", "learner", "actor", "schedule", "shard", "policy", "recording"]
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 NEWEST: dict[Part, int] = {
     "manifest": CHECKPOINT_FORMAT,
     "learner": CHECKPOINT_FORMAT,
     "actor": CHECKPOINT_FORMAT,
     "schedule": CHECKPOINT_FORMAT,
     "shard": CHECKPOINT_FORMAT,
-    "policy": 2,
+    "policy": 3,
     "recording": 1,
 }
 

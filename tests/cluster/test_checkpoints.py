@@ -125,8 +125,8 @@ def test_with_no_sound_checkpoint_nothing_is_overwritten(run):
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(run):
-    edit_manifest(newest(run), lambda fields: fields.update(format=3))
-    with pytest.raises(covey.CheckpointError, match=r"has format 3.*Upgrade covey"):
+    edit_manifest(newest(run), lambda fields: fields.update(format=4))
+    with pytest.raises(covey.CheckpointError, match=r"has format 4.*Upgrade covey"):
         covey.resume(run)
 
 
