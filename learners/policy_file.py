@@ -24,6 +24,8 @@ class Description(Stored):
     steps: int
     wrappers: list[str] = Field(default=[])
     action_mask_from: str = "info"
+    autoreset: str | None = None
+    """That of a vector env which declares none."""
     eval_env_args: dict[str, Any] = Field(default={})
     eval_stochastic: bool = False
     eval_envs: int = 32
