@@ -27,7 +27,10 @@ class Description(Stored):
     autoreset: str | None = None
     """That of a vector env which declares none."""
     eval_env_args: dict[str, Any] = Field(default={})
+    stochastic: bool = False
+    """Whether it samples its actions unless told otherwise."""
     eval_stochastic: bool = False
+    """Whether its evaluations did. Before format 3, that did not make it sample anywhere else."""
     eval_envs: int = 32
     info_metrics: list[str] = Field(default=[])
     agents: list[str] = Field(default=[])
