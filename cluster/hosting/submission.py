@@ -9,7 +9,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ from covey.cluster.hosting.job import STOP_SECONDS, STOP_WAIT
 from covey.cluster.hosting.joining import ANSWER_SECONDS, TOKEN_ADVICE
 from covey.cluster.hosting.local_ray import environment, fixed_hash_seed
 from covey.cluster.hosting.ray_internals import JOB_CLIENT_LOGGER, job_client
-from covey.cluster.hosting.shipping import pack, stage_covey
+from covey.cluster.hosting.shipping import stage_covey
+from covey.cluster.hosting.upload import pack
 from covey.common.errors import ConfigError, CoveyError
 
 log = logging.getLogger("covey")
@@ -45,17 +46,14 @@ def _explained(address: str, kind: type[CoveyError], what: str, advice: str) -> 
 
 
 def submit(
-    address: str, command: Sequence[str], root: Path, named: Collection[Path], ships_covey: bool
+    address: str, command: Sequence[str], root: Path, files: Mapping[Path, Path], ships_covey: bool
 ) -> "Job":
-    """Run `covey *command` in a copy of `root`. The token travels in a header, and is no part of the job."""
+    """Run `covey *command` among the `files` of `root`. The token travels in a header only."""
     for name in ("ray", JOB_CLIENT_LOGGER):  # They log every uploaded package.
         logging.getLogger(name).setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "working_dir.zip")
-        try:
-            pack(root, named, archive)
-        except OSError as error:
-            raise ConfigError(f"Cannot upload {root}: {error}. List that file in .rayignore.") from None
+        pack(root, files, archive)
         runtime_env: dict[str, Any] = {
             "working_dir": str(archive),
             "env_vars": {STOP_WAIT: str(STOP_SECONDS), **fixed_hash_seed()},

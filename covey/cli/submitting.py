@@ -14,6 +14,7 @@ from covey.cli.experiments import read_sweep_flags
 from covey.cli.flags import Parser
 from covey.cluster.hosting.job import VANISHING
 from covey.cluster.hosting.placement import demands
+from covey.cluster.hosting.upload import choose
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits
 from covey.cluster.planning.training import plan
@@ -26,6 +27,8 @@ from covey.common.locations import without_password
 _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
 _FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/(]+(?:\(.*)?)?", re.DOTALL)
 """As in `--network=net.py:Net`: what leads up to a path, the path, and a name in that file."""
+_TAKE_FOLDERS = ("--env-arg", "--eval-env-arg", "--prefill", "fit")
+"""After any other flag, a word that is also a folder's name is an output, or is so by chance."""
 
 
 def _parser() -> Parser:
@@ -37,6 +40,12 @@ def _parser() -> Parser:
     parser.add_argument("--address", metavar="URL", help="the head's dashboard, as in http://head:8265")
     parser.add_argument(
         "--working-dir", metavar="DIR", help="what is uploaded, and where the command runs; default: ."
+    )
+    parser.add_argument(
+        "--include",
+        action="append",
+        metavar="PATH",
+        help="upload this file or folder, though it would be left out; once for each",
     )
     parser.add_argument("--no-wait", action="store_true", help="print the job's name, and do not follow it")
     parser.add_argument("--no-ship-covey", action="store_true", help="use the covey of the cluster's image")
@@ -58,6 +67,10 @@ def run_submit(arguments: Sequence[str]) -> int:
     with contextlib.chdir(root):
         settings = {} if "no_check" in given else _checked(command)
         command, named = _localized(command, settings, root)
+        upload = choose(root, named, [_included(place, root) for place in given.get("include", ())])
+    if upload.left_out:
+        _say("These are not uploaded. If the job needs one, add --include PATH before `--`.")
+        _say("\n".join(f"  {name} ({why})" for name, why in sorted(upload.left_out.items())))
     # Whoever follows the log hears this from the job.
     if (
         "no_wait" in given
@@ -69,7 +82,7 @@ def run_submit(arguments: Sequence[str]) -> int:
 
     from covey.cluster.hosting.submission import submit
 
-    job = submit(address, command, root, named, ships_covey="no_ship_covey" not in given)
+    job = submit(address, command, root, upload.files, ships_covey="no_ship_covey" not in given)
     try:
         _say(f"Submitted {job.name}.\n{job.commands}")
         if "no_wait" in given:
@@ -83,6 +96,13 @@ def run_submit(arguments: Sequence[str]) -> int:
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def _included(place: str, root: Path) -> Path:
+    path = Path(os.path.abspath(os.path.expanduser(place)))
+    if not (path.is_relative_to(root) and path.exists()):
+        raise ConfigError(f"--include {place} names nothing in {root}. Copy it there, or link to it.")
+    return path
 
 
 def _url(address: str | None) -> str:
@@ -179,14 +199,16 @@ def _each_checked(given: dict[str, Any]) -> dict[str, Any]:
 def _localized(
     command: Sequence[str], settings: Mapping[str, Any], root: Path
 ) -> tuple[list[str], set[Path]]:
-    """The command with its files named from `root`, and those files."""
+    """The command with its files named from `root`, and those files and folders."""
     named: set[Path] = set()
 
-    def localize(word: str) -> str:
+    def localize(word: str, may_be_folder: bool = False) -> str:
         match = _FILE_IN_WORD.fullmatch(word)
         assert match is not None
         lead, place, name = match.groups("")
         path = Path(os.path.abspath(os.path.expanduser(place)))
+        if may_be_folder and place and os.path.isdir(path) and root in path.parents:
+            named.add(path)
         if not os.path.isfile(path):
             return word
         path = path if path.is_relative_to(root) else path.resolve()
@@ -200,7 +222,10 @@ def _localized(
         _say(f"Warning: {place} lies outside {root}, and is not uploaded. The cluster needs it at that path.")
         return word
 
-    localized = [command[0], *map(localize, command[1:])]
+    localized, flag = [command[0]], command[0]
+    for word in command[1:]:
+        flag = word.partition("=")[0] if word.startswith("--") else flag
+        localized.append(localize(word, flag in _TAKE_FOLDERS))
     for place in references.places_in(settings):  # Those of a config file.
         if place.endswith(".py") and not any(f"{place}:" in word for word in command):
             localize(place)

@@ -3,12 +3,10 @@
 import subprocess
 import sys
 import sysconfig
-import zipfile
 from pathlib import Path
 
 import pytest
 
-import covey
 from covey.cli import main, submitting
 from covey.cluster.hosting import shipping
 from tests.cluster.hosting.loopback_cluster import free_ports
@@ -37,6 +35,7 @@ def project(tmp_path, monkeypatch):
         (["--", "trian"], "Did you mean 'train'"),
         (["--no-wiat", "--", *TRAIN], "Did you mean '--no-wait'"),
         (["--working-dir", "nowhere", "--", *TRAIN], "no folder"),
+        (["--include", "../outside.toml", "--", *TRAIN], "names nothing in"),
         (["--", "train", "ppo", "CartPol-v1"], "Did you mean 'CartPole-v1'"),
         (["--", "train", "ppo", "missing.py:Env"], "There is no file"),
         (["--", "train", "dqn", "Pendulum-v1"], "PPO"),
@@ -78,28 +77,6 @@ def test_the_commands_files_are_named_from_the_working_directory(project):
     command, named = submitting._localized([*words, "--dir", "/runs/a"], {}, project)
     assert command == ["train", "env.py:Env", "--network=nets/a.py:Net", "map=map.txt", "--dir", "/runs/a"]
     assert named == {project / name for name in ("env.py", "nets/a.py", "map.txt")}
-
-
-def test_the_upload_leaves_out_environments_runs_tokens_and_what_is_ignored(project, monkeypatch):
-    kept = ["env.py", "data/map.txt", "config.toml", "runs/a/config.toml", "b.log"]
-    write(project, *kept, ".git/HEAD", ".venv/pyvenv.cfg", "py311/pyvenv.cfg", "py311/lib/a.py")
-    write(project, "runs/a/status.json", "runs/a/lock", "data/a.log", "big/a", "token", ".ray/auth_token")
-    write(project, "data/.gitignore", text="*.log")
-    write(project, ".rayignore", text="big")
-    (project / "data/loop").symlink_to(project)
-    (project / "dangling").symlink_to(project / "nothing")
-    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(project / "token"))
-    shipping.pack(project, [project / "runs/a/config.toml"], project.parent / "a.zip")
-    with zipfile.ZipFile(project.parent / "a.zip") as archive:
-        assert sorted(archive.namelist()) == sorted([*kept, "data/.gitignore", ".rayignore"])
-
-
-def test_too_large_an_upload_names_what_is_large(project):
-    write(project, "env.py", "videos/a.mp4")
-    with (project / "videos/a.mp4").open("wb") as file:
-        file.truncate(101 * 2**20)
-    with pytest.raises(covey.ConfigError, match=r"100 MiB.*videos \(101 MiB\).*\.rayignore"):
-        shipping.pack(project, [], project.parent / "a.zip")
 
 
 def test_the_staged_covey_trains_where_none_is_installed(project):
