@@ -26,7 +26,7 @@ from covey.learners.registry import algorithm_name, stored_settings
 
 _PLAYING = (
     *("wrappers", "action_mask_from", "eval_env_args", "eval_stochastic", "eval_envs", "info_metrics"),
-    *("train_agents", "agent_id", "eval_opponent"),
+    *("train_agents", "agent_id", "eval_opponent", "autoreset"),
 )
 """The settings that a policy file keeps, so that `covey eval` and `covey record` play as the run did."""
 

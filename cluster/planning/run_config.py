@@ -100,11 +100,14 @@ class RunConfig(Settings):
     Gymnasium's, with any literal arguments in brackets. As a flag: --wrapper REF, once for each."""
     native_envs: bool = True
     """Use the env's native vector form if it has one."""
+    autoreset: Literal["next-step", "same-step"] | None = None
+    """When a vector env that declares no autoreset mode begins the next episode. Default: found by trying."""
     action_mask: bool = True
     """Apply the env's action mask, if it gives one."""
     action_mask_from: Annotated[str, BeforeValidator(_mask_origin)] = "info"
     """Where the mask is: info for info['action_mask'], observation for observation['action_mask'],
-    observation.KEY for another entry, or method for env.action_masks()."""
+    observation.KEY for another entry, or method for env.action_masks(). If info has none, a new run looks
+    in the other places."""
     frame_stack: Annotated[Count, Field(ge=1, le=256)] | None = None
     """Declares that observations are stacks of this many frames. Default: that of FrameStackObservation."""
     clip_rewards: bool | None = None
@@ -217,6 +220,8 @@ class RunConfig(Settings):
     """Seconds for which a failing checkpoint write is tried again."""
     max_recoveries: Annotated[Count, Field(ge=0)] = 5
     """Recoveries in a row, with no new checkpoint between them, before the run fails."""
+    max_env_error_rate: Annotated[Real, Field(ge=0, le=1)] = 0.01
+    """The share of episodes in which one and the same error of the env may recur before the run fails."""
 
     log_every: Positive | None = None
     """Steps between reports. Default: a thousandth of the budget, and at least 1k."""
@@ -284,6 +289,7 @@ LEAVE_WEIGHTS_ALONE = frozenset(
         "device",
         "stop_at_return",
         "track",
+        "max_env_error_rate",
         *_PLACEMENT,
     }
     | {"round_timeout", "storage_timeout", "max_recoveries", "tensorboard", "progress", "info_metrics"}
