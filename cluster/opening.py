@@ -86,7 +86,7 @@ def _reopen(
             f"The run is already at step {saved.steps:,}, beyond the total budget, steps = {budget:,}."
         )
     is_done = budget <= saved.steps or (saved.passed and not changed.keys() & {"steps", "stop_at_return"})
-    if is_done and found.place == committed(storage)[-1]:
+    if is_done and not saved.awaits_score and found.place == committed(storage)[-1]:
         return Opened(experiment, claim, found=found, is_complete=True)
     for name in experiment.algorithm.initial_settings:
         if name in changed:

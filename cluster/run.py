@@ -16,7 +16,6 @@ from covey.cluster.lifecycle import RunContext, lifecycle
 from covey.cluster.observers.display import Display
 from covey.cluster.observers.events import Report, Result
 from covey.cluster.observers.hub import ObserverLike, as_observer
-from covey.cluster.observers.sampling_hint import SamplingHint
 from covey.cluster.opening import Opened, open_training
 from covey.cluster.planning.experiment import policy_file
 from covey.cluster.rundir.claim import writing_to
@@ -132,7 +131,6 @@ def running(
         opened = open_training(given, resume, from_step, metrics, stack)
         experiment, saved = opened.experiment, opened.found.manifest if opened.found else None
         shown = [Display(), *watchers] if experiment.run.progress else watchers
-        shown = [*shown, SamplingHint(experiment)]
         context = stack.enter_context(
             lifecycle(experiment, opened.claim, shown, interrupter, saved, tensorboard=not opened.is_complete)
         )

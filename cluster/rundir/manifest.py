@@ -87,6 +87,10 @@ class Manifest(Stored):
     inexact: list[str]
     passed: bool
     """Whether the run ended here because the best policy reached `stop_at_return`."""
+    by_clock: bool = False
+    """Whether only `checkpoint_seconds` made it due."""
+    awaits_score: bool = False
+    """Whether the budget is spent, and the last policy has yet to be evaluated."""
     chosen_until: int
     """Up to this step, a retention rule of the user's chose the checkpoints; 0 if none did."""
     config: dict[str, Any]
