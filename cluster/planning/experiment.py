@@ -25,7 +25,7 @@ from covey.learners.policy_file import FORMAT, Description, PolicyFile
 from covey.learners.registry import algorithm_name, stored_settings
 
 _PLAYING = (
-    *("wrappers", "action_mask_from", "eval_env_args", "eval_stochastic", "eval_envs", "info_metrics"),
+    *("wrappers", "action_mask_from", "eval_env_args", "eval_envs", "info_metrics"),
     *("train_agents", "agent_id", "eval_opponent", "autoreset"),
 )
 """The settings that a policy file keeps, so that `covey eval` and `covey record` play as the run did."""
@@ -124,14 +124,18 @@ def _stored_env_settings(run: RunConfig) -> dict[str, Any]:
     }
 
 
-def policy_file(plan: Plan, weights: Columns, steps: int) -> PolicyFile:
+def policy_file(plan: Plan, weights: Columns, steps: int, stochastic: bool = False) -> PolicyFile:
+    """`stochastic` is whether evaluation has found it to be better when it samples."""
     stored, run = plan.stored(), plan.run
+    stochastic = stochastic if run.eval_stochastic is None else run.eval_stochastic
     playing = plain(dict(run) | _stored_env_settings(run) | _stored_opponents(run))
     description = Description(
         format=FORMAT,
         settings=stored_settings(plan.algorithm),
         spaces=plan.spaces.to_json(),
         steps=steps,
+        stochastic=stochastic,
+        eval_stochastic=stochastic,
         **{key: stored[key] for key in ("algorithm", "env", "env_args", "action_mask")},
         **{key: playing[key] for key in _PLAYING},
         agents=list(plan.agents),

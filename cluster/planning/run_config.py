@@ -204,8 +204,10 @@ class RunConfig(Settings):
     """End the run with the first policy whose evaluation reaches this mean return."""
 
     checkpoint_every: Interval | None = None
-    """Steps between checkpoints; 0 for only at the end and on a stop. Default: a tenth of the
-    budget, within 5k and 250k, and on an evaluation."""
+    """Steps between checkpoints; 0 for none by steps. Default: a tenth of the budget, within 5k and 250k,
+    and on an evaluation."""
+    checkpoint_seconds: Annotated[Real, Field(ge=0, le=10**7)] = 600.0
+    """The longest time between two checkpoints; 0 for no limit. It never changes the weights."""
     checkpoint_replay: bool = True
     """Save the replay, and load it on resume. Without it, a resume warms up again and is not exact."""
     keep_last: Annotated[Count, Field(ge=1)] = 2
