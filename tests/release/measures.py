@@ -12,6 +12,7 @@ from covey.extend import Spaces, to_tensors
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures/format-1"
 COMPUTED = FIXTURES / "computed"
+FORMAT_2 = FIXTURES.with_name("format-2")
 QUIET = {"progress": False, "tensorboard": False, "log_file": "off"}
 LOCKSTEP_RUNS = ("dqn", "ppo", "own-algorithm", "own-env", "same-step", "box-actions", "batch-norm")
 FITS = {
@@ -23,11 +24,21 @@ LARGE_CNNS = {
     "ppo, 16x20x3": (covey.PPO, (16, 20, 3)),
     "ppo, 5x6x3": (covey.PPO, (5, 6, 3)),
 }
+SECRETS = {"api_key": "made-up-key-5f1c9a7e", "password": "made-up-password-83d2"}
+"""In the `env_args` of the run `secrets`, the second as part of a URL."""
+
+
+def open_policy(path, checkpoint="last"):
+    return covey.load_policy(path, checkpoint, seed=1)
+
+
+def open_run(folder, **settings):
+    return covey.start(dir=folder, resume=True, device="cpu", **settings)
 
 
 def behaviour(path, observations):
     """What a policy does with observations in the form of Gymnasium's `to_jsonable`."""
-    policy = covey.load_policy(path, seed=1)
+    policy = open_policy(path)
     seen = policy.observation_space.from_jsonable(observations)
     return {
         "actions": [np.asarray(policy.act(one)).tolist() for one in seen],
@@ -36,10 +47,27 @@ def behaviour(path, observations):
     }
 
 
-def later_weights(folder, rounds=2):
+def behaviour_with_memory(path, observations):
+    """Likewise, when they come one after another, with made-up rewards between them."""
+    policy = open_policy(path)
+    greedy, sampling = policy.player(), policy.player()
+    found = {"actions": [], "sampled": [], "values": []}
+    for step, one in enumerate(policy.observation_space.from_jsonable(observations)):
+        found["values"].append(greedy.value(one, reward=step / 4))
+        found["actions"].append(int(greedy.act(one, reward=step / 4)))
+        found["sampled"].append(int(sampling.act(one, reward=step / 4, greedy=False)))
+    return found
+
+
+def returns(path):
+    """What a policy earns in the env that its file names."""
+    return [float(one) for one in covey.evaluate(open_policy(path), episodes=4).returns]
+
+
+def later_weights(folder, rounds=2, **settings):
     """Resumes a lockstep run, and gives its weights after each round, named `round N/TENSOR`."""
     weights, file = {}, Path(folder).with_suffix(".safetensors")
-    with covey.start(dir=folder, resume=True, device="cpu") as run:
+    with open_run(folder, **settings) as run:
         for number, _ in zip(range(1, rounds + 1), run, strict=False):
             covey.export(run.policy, file)
             for name, tensor in safetensors.numpy.load(file.read_bytes()).items():

@@ -1,110 +1,132 @@
-"""Wrote most of tests/fixtures/format-1. It is run with the code of the release, commit c7a92c0:
+"""Wrote tests/fixtures/format-2. It is run with the code of the release, commit af51004:
 
-    PYTHONPATH=RELEASE_CHECKOUT python tests/release/write_fixtures.py
+    PYTHONHASHSEED=0 PYTHONPATH=INSTALLED_RELEASE python tests/release/write_fixtures.py
 
 It is kept to show how the fixtures were made, and as a start for a later format's. It overwrites nothing.
 """
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-import gymnasium as gym
+import measures
+import numpy as np
 import safetensors.numpy
-from measures import FITS, FIXTURES, LARGE_CNNS, LOCKSTEP_RUNS, QUIET, behaviour, large_cnn, later_weights
+from measures import FITS, FORMAT_2, QUIET, SECRETS
 
 import covey
 
-# As a package, the user's code is stored by import path, and leaves no path of this machine in a run.
-sys.path.insert(0, str(FIXTURES))
-import my_project
-
-SMALL = {"steps": 400, "envs_per_actor": 2, "rollout_steps": 8, "eval_every": 0, "checkpoint_every": 0}
-SMALL |= {"seed": 1, "preset": "off", "learning_rate": 0.01, **QUIET}
-PPO = {"algorithm": "ppo", "epochs": 2, "minibatch_size": 8, "inline": True}
-DQN = {"algorithm": "dqn", "hidden": [4], "batch_size": 8, "replay_capacity": 64, "warmup_steps": 16}
-DQN |= {"samples_per_insert": 2, "target_every": 5, "activation": "tanh"}
-INT32_BOARD = {"dtype": "int32", "shape": [2, 5, 6], "high": 1_000}
+SMALL = {"steps": 160, "envs_per_actor": 2, "rollout_steps": 8, "eval_every": 0, "checkpoint_every": 0}
+SMALL |= {"env": "my_lab:Drift", "hidden": [4], "learning_rate": 0.01, "seed": 1, "inline": True, **QUIET}
+PPO = {"algorithm": "ppo", "epochs": 2, "minibatch_size": 8}
+REPLAY = {"batch_size": 8, "replay_capacity": 64, "warmup_steps": 16, "samples_per_insert": 2}
+DQN = REPLAY | {"algorithm": "dqn", "activation": "tanh"}
+QUANTILES = DQN | {"prioritized": True, "quantiles": 3, "shards": 2}
+SAC = REPLAY | {"algorithm": "sac", "env": "my_lab:Thrust", "activation": "tanh"}
+MEMORY = {"memory_size": 3, "feed_previous": True, "sequence_length": 4}
+R2D2 = DQN | MEMORY | {"memory": "gru", "sequence_length": 6, "burn_in": 2, "prioritized": True}
+ONE_STEP = {"n_step": 1, "target_update": "updates", "target_every": 7}
+DATABASE = f"postgresql://ann:{SECRETS['password']}@db.invalid/prices"
 RUNS = {
-    "own-algorithm": {"algorithm": "my_project:Bandit", "env": "CartPole-v1", "hidden": [4], "inline": True}
-    | {"processes": 3, "memory_size": 4, "wrapper": "tanh", "track": 0.9},
-    "own-env": PPO | {"env": "my_project:Walk", "env_args": {"length": 13}, "hidden": [4]},
-    "same-step": DQN | {"env": "my_project:same_step", "inline": True},
-    "box-actions": PPO | {"env": "my_project:Market", "hidden": [4], "initial_std": 9, "learning_rate": 0.03},
-    "batch-norm": PPO
-    | {"env": "my_project:Board", "env_args": INT32_BOARD, "network": "my_project:batch_norm_network"},
-    "compiled": PPO | {"env": "my_project:Walk", "hidden": [4], "compile": True},
-    "async": DQN | {"env": "my_project:Walk", "schedule": "async", "prioritized": True, "steps": 600},
+    "dqn": QUANTILES,
+    "dqn-one-step": QUANTILES | ONE_STEP,
+    "r2d2": R2D2,
+    "r2d2-one-step": R2D2 | ONE_STEP,
+    "sac": SAC,
+    "sac-one-step": SAC | {"n_step": 1, "polyak_rate": 0.05},
+    "ppo-memory": PPO | MEMORY | {"memory": "lstm"},
+    "self-play": PPO | {"env": "my_lab.nim:Nim", "self_play_every": 16, "self_play_pool": 3},
+    "steered": PPO,
+    "split": PPO | {"envs_per_actor": 4, "rollout_steps": 4, "processes": 2, "inline": False},
+    "awkward-env": PPO | {"env": "my_lab:Awkward"},
+    "replayed-env": PPO | {"env": "my_lab:Scripted"},
+    "self-saving-env": PPO | {"env": "my_lab:SavesItself"},
+    "far-out": PPO | {"env": "my_lab:Alarm", "activation": "elu", "layer_norm": False},
+    "redeclared-dqn": DQN | ONE_STEP | {"algorithm": "my_lab:NormedDQN"},
+    "redeclared-ppo": PPO | {"algorithm": "my_lab:NormedPPO"},
+    "redeclared-central": PPO | {"algorithm": "my_lab:CentralPPO"},
+    "unapplied-mask": PPO | {"env": "my_lab:Fenced"},
+    "normalizing-env": PPO | {"env": "my_lab:normalized"},
+    "undeclared-next-step": PPO | {"env": "my_lab:Undeclared", "env_args": {"same_step": False}},
+    "undeclared-same-step": PPO | {"env": "my_lab:Undeclared", "env_args": {"same_step": True}},
+    "evaluated": PPO | {"eval_every": 16, "eval_lag": 2, "eval_episodes": 3},
+    "secrets": PPO
+    | {"env": "my_lab:Remote"}
+    | {"env_args": {"api_key": SECRETS["api_key"], "database": DATABASE, "max_tokens": 5}},
 }
-ENVS = {
-    "own-env": my_project.Walk,
-    "same-step": my_project.Walk,
-    "compiled": my_project.Walk,
-    "async": my_project.Walk,
-    "box-actions": my_project.Market,
-    "batch-norm": lambda: my_project.Board(**INT32_BOARD),
-    "cnn.safetensors": my_project.Board,
-}
+SWEEP = {"env": "CartPole-v1", "preset": "off", "steps": 32, "eval_every": 32, "eval_episodes": 3}
+SWEEP |= {"seeds": [1, 2], "vary": {"learning_rate": [0.01, 0.3]}, "parallel": 1}
+FAR_OUT = [[0, 0, 1], [0, 0, 2], [0, 0, -1], [40, 0, 0], [-300, 300, 0], [1e6, -1e6, 1e6]]
 
 
-def stop_early(folder, settings):
-    with covey.start(dir=folder, **SMALL | settings) as run:
-        for report in run:
-            if report.steps >= 96 and any(tag.startswith("losses/") for tag in report.metrics):
-                break
-    assert run.result.state == "stopped" and run.result.updates
-
-
-def observations_of(env, count):
-    env.action_space.seed(0)
-    seen = [env.reset(seed=0)[0]]
-    while len(seen) < count:
-        observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
-        seen.append(env.reset()[0] if terminated or truncated else observation)
-    return env.observation_space.to_jsonable(seen)
+def steer(run):
+    if run.steps == 32:
+        run.change_settings(entropy_weight=0.5, epochs=3)
+        run.set_env_attr("wind", 0.1)
+    if run.steps == 96:  # On the checkpoint's own report.
+        run.change_settings(learning_rate=0.03)
+        run.call_envs("move_goal", by=np.array([0.25, 0.5]))
 
 
 def write_files():
-    for name in ("dqn", "ppo"):  # These two are older than this script.
-        shutil.copytree(FIXTURES / name, name)
     for name, settings in RUNS.items():
-        stop_early(f"out/{name}", settings)
-    stop_early(
-        "cnn", PPO | {"env": "my_project:Board", "hidden": [4], "shared_tower": True, "learning_rate": 1e-3}
-    )
-    covey.export("cnn", "out/cnn.safetensors")
-    covey.export("ppo", "out/exported.safetensors", algorithm=covey.PPO)
-    with contextlib.chdir("out"):
-        covey.record("../ppo", "recording.parquet", episodes=6)
-        for algorithm, settings in FITS.items():
-            covey.fit(algorithm, "recording.parquet", dir=f"fit-{algorithm}", **settings, **QUIET)
-    for status in Path("out").glob("*/status.json"):
+        with covey.start(dir=name, **SMALL | settings) as run:
+            for report in run:
+                if name == "steered":
+                    steer(run)
+                if report.steps >= 96:
+                    break
+        assert run.result.state == "stopped" and run.result.updates and run.result.exact, name
+    shared = {name: value for name, value in (SMALL | PPO).items() if name not in ("seed", "learning_rate")}
+    assert covey.sweep(dir="sweep", **shared | SWEEP).state == "finished"
+    covey.record("evaluated", "recording.parquet", episodes=8)
+    covey.record("secrets", "secrets.parquet", episodes=2)
+    covey.fit("ppo", "recording.parquet", dir="fit-ppo", **FITS["ppo"], **QUIET)
+
+
+def forget_this_machine():
+    for status in Path().rglob("status.json"):
         status.write_text(re.sub(r'"node": "[^"/]*', '"node": "host', status.read_text()))
-    for lock in Path("out").glob("*/lock"):  # Like the status, it names the host.
-        lock.unlink()
+    for file in [*Path().rglob("paths.json"), *Path().rglob("*.toml"), Path("computed/sweep.json")]:
+        file.write_text(file.read_text().replace(str(Path.cwd()), "/home/ann/project"))
+    for file in [*Path().rglob("lock"), *Path().rglob("*.log")]:
+        file.unlink()
 
 
-def write_computed():
-    sources = {path.name: path for path in Path("out").iterdir() if path.suffix != ".parquet"}
-    sources |= {name: Path(name) for name in ("dqn", "ppo")}
-    folder = Path("out/computed")
+def policy_entry(name):
+    policy = measures.open_policy(name)
+    policy.observation_space.seed(0)
+    seen = [policy.observation_space.sample() for _ in range(8)]
+    if name == "self-play":
+        seen = [one for one in seen if one["action_mask"].any()]
+    if name == "far-out":
+        seen = [*(np.float32([1, 1, 0.001]) * seen), *np.float32(FAR_OUT)]
+    seen = policy.observation_space.to_jsonable(seen)
+    has_memory = "memory" in RUNS.get(name, {})
+    acts = measures.behaviour_with_memory if has_memory else measures.behaviour
+    facts = {"weights_sha256": policy.weights_sha256, "steps": policy.steps, "has_memory": has_memory}
+    return facts | {"observations": seen, **acts(name, seen), "returns": measures.returns(name)}
+
+
+def write_computed(copies):
+    folder = Path("computed")
     folder.mkdir()
-    policies = {}
-    for name, path in sorted(sources.items()):
-        env = ENVS[name]() if name in ENVS else gym.make("CartPole-v1")
-        seen, policy = observations_of(env, 5 if name == "cnn.safetensors" else 10), covey.load_policy(path)
-        policies[name] = {"weights_sha256": policy.weights_sha256, "steps": policy.steps}
-        policies[name] |= {"observations": seen, **behaviour(path, seen)}
-    for name in (*LOCKSTEP_RUNS, "compiled"):
-        copy = shutil.copytree(sources[name], f"copies/{name}")
-        (folder / f"{name}.safetensors").write_bytes(safetensors.numpy.save(later_weights(copy)))
-        assert covey.status(copy)["exact"], covey.status(copy)
-    write_json(folder / "policies.json", policies)
-    write_json(folder / "large-cnns.json", {name: large_cnn(name) for name in LARGE_CNNS})
+    names = [*RUNS, "evaluated/best.safetensors", "fit-ppo", *sorted(map(str, Path("sweep").glob("*=*")))]
+    write_json(folder / "policies.json", {name: policy_entry(name) for name in names})
+    write_json(folder / "sweep.json", covey.compare("sweep").to_json())
+    endings = {}
+    for name in RUNS:
+        copy = shutil.copytree(name, copies / name)
+        (folder / f"{name}.safetensors").write_bytes(safetensors.numpy.save(measures.later_weights(copy)))
+        result = covey.resume(copy, inline=True)
+        assert result.exact, covey.status(copy)
+        endings[name] = {"steps": result.steps, "updates": result.updates, "episodes": result.episodes}
+    write_json(folder / "endings.json", endings)
 
 
 def write_json(path, entries):
@@ -113,10 +135,17 @@ def write_json(path, entries):
 
 
 if __name__ == "__main__":
-    if (FIXTURES / "computed").exists():
+    if (FORMAT_2 / "computed").exists():
         sys.exit("The fixtures exist, and are never written again.")
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_files()
-        write_computed()
-        for path in Path("out").iterdir():
-            shutil.move(path, FIXTURES)
+    print("Writing with", covey.__file__)
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as copies:
+        code = shutil.copytree(FORMAT_2 / "my_lab", f"{scratch}/my_lab")
+        # As a package, the user's code is stored by import path. Only paths.json says where it lay.
+        sys.path.insert(0, scratch)
+        os.environ["PYTHONPATH"] += f"{os.pathsep}{scratch}"
+        with contextlib.chdir(scratch):
+            write_files()
+            write_computed(Path(copies))
+            shutil.rmtree(code)
+            forget_this_machine()
+        shutil.copytree(scratch, FORMAT_2, dirs_exist_ok=True)
