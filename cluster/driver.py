@@ -1,11 +1,14 @@
 """The driver: orders rounds, evaluations and checkpoints, and rolls everything back when a worker is lost."""
 
+import collections
 import logging
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from covey.actors.envs.calls import EnvCall
+from covey.cluster.checkpoints.clock import CheckpointClock
 from covey.cluster.checkpoints.find import FoundCheckpoint, find_checkpoint
 from covey.cluster.checkpoints.pruner import Pruner
 from covey.cluster.checkpoints.records import Facts
@@ -63,10 +66,12 @@ class Driver:
         )
         self._unseen: dict[str, float | str] = {}
         """The metrics that the next step's report will have."""
+        self._settled: collections.deque[tuple[int, dict[str, float | str]]] = collections.deque()
+        """Rounds whose metrics have yet to enter `_unseen`."""
         self._reported_rounds = 0
         """How far the user's loop has got. A rollback plays up to here again before the loop hears of it."""
         self._seen_round = self._seen_evaluation = -1
-        """The last round, and the steps of the last evaluation, whose metrics have entered `_unseen`."""
+        """The last round, and the steps of the last evaluation, whose metrics are bound for the loop."""
         self.is_between_rounds = True
         self.is_watched = True
         """Whether users' code sees the reports, and so may act on an evaluation."""
@@ -74,6 +79,7 @@ class Driver:
         self._checked_steps = 0
         """The step up to which intervals have fired. A schedule may also count steps between two rounds."""
         self._is_checkpoint_due = False
+        self._clock = CheckpointClock(self._run.checkpoint_seconds)
         self._furthest_saved = found.place.steps if found else -1
 
     @property
@@ -194,6 +200,7 @@ class Driver:
             log.warning("From here the run is not exact: %s.", reason)
         self._schedule, self._platform = restored.schedule, restored.platform
         self._checked_steps, self._is_checkpoint_due = counters.steps, False
+        self._clock.restart()
         return restored.schedule
 
     def _find_checkpoint(self, until: CheckpointId) -> FoundCheckpoint | None:
@@ -261,17 +268,22 @@ class Driver:
         run, counters, evaluations = self._run, schedule.counters, schedule.evaluations
         # A checkpoint waits until now, so that it holds what the user's loop made of the last report.
         # A shard that is still starting would hold it up.
-        if self._is_checkpoint_due and not any(shard.setup_orders for shard in self._fleet.shards):
-            self._save(schedule)
+        is_due = self._is_checkpoint_due
+        if (is_due or self._clock.is_due) and not any(shard.setup_orders for shard in self._fleet.shards):
+            self._save(schedule, by_clock=not is_due)
             self._report(schedule.settle())  # A rollback will not give these rounds' metrics again.
+            if is_due:
+                self._show_rounds(math.inf)
         elif self._checkpointer.has_ended:
             self._await_checkpoint()
         self._report(schedule.round())
+        self._show_rounds(counters.rounds - run.lag - 2)
         before, self._checked_steps = self._checked_steps, counters.steps
         if crosses(run.eval_every, before, counters.steps) and not evaluations.is_behind:
             evaluations.order(Candidate(counters.rounds, counters.steps, schedule.in_flight.weights[-1]))
         self._read_evaluations(schedule, counters.rounds - self._extra_eval_lag())
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
+        self._clock.end_round()
 
     def _extra_eval_lag(self) -> int:
         """Slow envs get until the next evaluation, if nothing that reaches the weights can tell."""
@@ -294,9 +306,18 @@ class Driver:
                 self._repeats.check(digest, self._status.counters)
             metrics = self._context.reporter.round(settled, self._fleet, self._status.recoveries)
             if digest is None or digest.round > self._seen_round:
-                self._unseen |= metrics
                 self._seen_round = digest.round if digest else -1
-        self._status.note(self._unseen)
+                self._settled.append((self._seen_round, metrics))
+                self._status.note(metrics)
+
+    def _show_rounds(self, until: float) -> None:
+        """The loop may steer by metrics, so a checkpoint by the clock must not bring it any sooner."""
+        while self._settled and self._settled[0][0] <= max(-1, until):
+            self._unseen |= self._settled.popleft()[1]
+
+    def _settle(self, schedule: Schedule) -> None:
+        self._report(schedule.settle())
+        self._show_rounds(math.inf)
 
     def _read_evaluations(self, schedule: Schedule, round_: int | None) -> None:
         for steps, result in schedule.evaluations.read(round_):
@@ -308,7 +329,7 @@ class Driver:
 
     def _conclude(self, schedule: Schedule) -> None:
         counters, evaluations = schedule.counters, schedule.evaluations
-        self._report(schedule.settle())
+        self._settle(schedule)
         self._context.reporter.flush()
         is_spent = counters.steps >= self._run.steps
         if is_spent:
@@ -327,7 +348,7 @@ class Driver:
         else:
             self._status.end("stopped", self._context.stop_reason() or "")
 
-    def _save(self, schedule: Schedule) -> None:
+    def _save(self, schedule: Schedule, by_clock: bool = False) -> None:
         self._await_checkpoint()
         self._report(schedule.prepare_checkpoint())
         if self._repeats.is_pending(schedule.counters.rounds):  # A difference must reach the checkpoint.
@@ -335,17 +356,19 @@ class Driver:
         newest = self._checkpointer.newest
         self._repeats.forget_before(newest.manifest.rounds if newest else 0)
         self._is_checkpoint_due = False
+        self._clock.restart()
         facts = Facts(
             platform=self._platform,
             sources=self._experiment.sources,
             recoveries=self._status.recoveries,
             chosen_until=self._pruner.chosen_until(schedule.counters.steps),
             passed=schedule.evaluations.passed,
+            by_clock=by_clock,
         )
         self._checkpointer.save(schedule, facts, self._pruner.pruning(schedule.evaluations))
 
     def _save_now(self, schedule: Schedule) -> None:
-        self._report(schedule.settle())
+        self._settle(schedule)
         self._save(schedule)
         try:
             try:
@@ -381,7 +404,7 @@ class Driver:
             )
 
     def _newest_weights(self, schedule: Schedule) -> Columns:
-        self._report(schedule.settle())
+        self._settle(schedule)
         weights: Columns = self._fleet.fetch(schedule.in_flight.weights[-1])
         return {name: tensor.copy() for name, tensor in weights.items()}
 

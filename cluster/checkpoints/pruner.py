@@ -2,15 +2,16 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from covey.cluster.checkpoints.find import FoundCheckpoint
-from covey.cluster.checkpoints.retention import Retention, last_and_best, prune, sparing
+from covey.cluster.checkpoints.retention import Checkpoint, Retention, last_and_best, prune, sparing
 from covey.cluster.observers.reporter import Reporter
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.manifest import CheckpointId, committed
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.evaluations import RETURN_TAG, Evaluations
-from covey.common.errors import suggest
+from covey.common.errors import CheckpointError, suggest
 
 log = logging.getLogger("covey")
 
@@ -29,6 +30,8 @@ class Pruner:
         self._rule = own_rule or sparing(
             last_and_best(run.keep_last, run.keep_metric, run.keep_best), self._spared
         )
+        self._keep_last = run.keep_last
+        self._by_clock: dict[CheckpointId, bool] = {}
         self._unseen_metric = run.keep_metric if run.keep_metric != RETURN_TAG else None
         if self._spared and not self._is_own:
             log.info(
@@ -59,8 +62,23 @@ class Pruner:
 
         def tidy() -> None:
             try:
-                prune(self._storage, self._rule, metrics_at, unscored_from)
+                prune(self._storage, self._keep, metrics_at, unscored_from)
             except Exception:  # The store's failure, or that of a user's rule.
                 log.warning("Old checkpoints could not be pruned, and stay for now.", exc_info=True)
 
         return tidy
+
+    def _keep(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """The rule does not see the clock's checkpoints, or what it keeps would depend on timing."""
+        by_clock = {place.steps: self._is_by_clock(place) for place in committed(self._storage)}
+        regular = [one for one in checkpoints if not by_clock[one.steps]]
+        extras = [one for one in checkpoints[-self._keep_last :] if by_clock[one.steps]]
+        return [*(self._rule(regular) if regular else ()), *extras]
+
+    def _is_by_clock(self, place: CheckpointId) -> bool:
+        if place not in self._by_clock:
+            try:
+                self._by_clock[place] = place.manifest(self._storage).by_clock
+            except CheckpointError:  # If the rule keeps it, `prune` tells of the damage.
+                return False
+        return self._by_clock[place]

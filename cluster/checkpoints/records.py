@@ -28,6 +28,7 @@ class Facts:
     recoveries: int
     chosen_until: int
     passed: bool
+    by_clock: bool
 
 
 @dataclass(frozen=True)
