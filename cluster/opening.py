@@ -18,7 +18,7 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.training import initial_weights, plan
 from covey.cluster.rundir.claim import Claim, claim_existing, claim_new
 from covey.cluster.rundir.manifest import committed
-from covey.cluster.rundir.reading import is_run, read_run_config, refuse_to_resume_a_fit
+from covey.cluster.rundir.reading import is_run, read_whole_config, refuse_to_resume_a_fit
 from covey.cluster.rundir.storage import Storage, open_storage
 from covey.common.errors import ConfigError
 from covey.common.metrics import Metric
@@ -104,7 +104,7 @@ def _reopen(
 
 def saved_settings(storage: Storage, given: Mapping[str, Any]) -> dict[str, Any]:
     """The config that a training run goes on with."""
-    saved = read_run_config(storage)
+    saved = read_whole_config(storage)
     refuse_to_resume_a_fit(saved, storage.location)
     if is_job() or caller_has_ray():  # The cluster at hand takes the place of the run's last one.
         saved.pop("address", None)

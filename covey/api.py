@@ -11,25 +11,28 @@ from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.adapters.wrappers import WrapperLike
 from covey.actors.envs.agents.roster import Seating
+from covey.actors.envs.arguments import read_wrappers
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
+from covey.actors.envs.registry import register_again
 from covey.actors.envs.source import EnvLike, EnvSource
 from covey.actors.spaces import Spaces
-from covey.cluster.planning.merging import given_settings
+from covey.cluster.planning.merging import given_settings, over_stored
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.seating import against_opponent, find_opponent, require_able
 from covey.cluster.run import Run, running
-from covey.cluster.rundir.reading import find_policy, is_run, open_run
+from covey.cluster.rundir.reading import is_run, open_policy, open_run
 from covey.cluster.rundir.storage import open_storage
 from covey.cluster.studies.folder import is_sweep
 from covey.cluster.studies.runs import require_runs
 from covey.cluster.verification import Verification, verify_run
 from covey.common import references
 from covey.common.errors import ConfigError, require_extra
-from covey.common.locations import Location
+from covey.common.locations import Location, without_password
 from covey.common.metrics import Metric, metrics_of_info
 from covey.common.seeding import Globals
 from covey.common.settings import parse_count
+from covey.common.trust import opened_with, remember, trusting
 from covey.learners.algorithm import Algorithm
 
 if TYPE_CHECKING:
@@ -56,6 +59,7 @@ def start(
     metrics: Sequence[Metric] = (),
     interrupter: Interrupter | None = None,
     retention: Retention | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> AbstractContextManager[Run]:
     """Open a run to drive yourself: `with covey.start(...) as run: for report in run: ...`.
@@ -69,9 +73,11 @@ def start(
         metrics: Your own `Metric`s.
         interrupter: A handle by which another thread can stop the run.
         retention: Chooses the checkpoints to keep, in place of `keep_last` and `keep_best`.
+        trust: Run the code that a stored run or policy names, even if you have never named it yourself.
         settings: Any setting of the run or of the algorithm.
     """
-    given = given_settings(algorithm, env, config, **settings)
+    with trusting(trust):
+        given = given_settings(algorithm, env, config, **settings)
     if from_step is not None and not resume:
         raise ConfigError("from_step has no effect without resume. Leave it out.")
     if not all(isinstance(metric, Metric) for metric in metrics):
@@ -79,7 +85,7 @@ def start(
     from_step = (
         None if from_step is None else parse_count(from_step, "The step to resume from is a checkpoint's")
     )
-    return running(given, resume, from_step, observers, metrics, interrupter, retention)
+    return opened_with(trust, running(given, resume, from_step, observers, metrics, interrupter, retention))
 
 
 def train(algorithm: AlgorithmLike | None = None, env: EnvLike | None = None, **settings: Any) -> Result:
@@ -97,17 +103,21 @@ def resume(dir: Location, **settings: Any) -> Result:
     return train(dir=dir, resume=True, **settings)
 
 
-def verify(dir: Location, *, from_step: int | None = None, **settings: Any) -> Verification:
+def verify(
+    dir: Location, *, from_step: int | None = None, trust: bool = False, **settings: Any
+) -> Verification:
     """Play a run again up to its last checkpoint, and compare every round. The run is left as it is.
 
     Args:
         from_step: A checkpoint's step, or 0 for the start. By default the checkpoint before the last.
+        trust: As for `start`.
         settings: As for `resume`: such as `inline`, or an `env` that the run has no reference to.
     """
     if from_step is not None:
         from_step = parse_count(from_step, "The step to verify from is a checkpoint's")
     given = given_settings(settings.pop("algorithm", None), settings.pop("env", None), **settings)
-    return verify_run(open_run(dir), given, from_step)
+    with trusting(trust):
+        return verify_run(open_run(dir), given, from_step)
 
 
 def status(dir: Location) -> dict[str, Any]:
@@ -126,6 +136,7 @@ def load_policy(
     algorithm: type[Algorithm] | str | None = None,
     seed: int = 0,
     memory: Any = None,
+    trust: bool = False,
 ) -> TrainedPolicy:
     """The policy of a run, or of a `.safetensors` file. It needs no Ray.
 
@@ -134,11 +145,19 @@ def load_policy(
         network: Your own network, if the run has no import reference to it. Likewise `algorithm`, and
             `memory` for your own cell.
         seed: For `act(greedy=False)`.
+        trust: Run the code that it names, even if you have never named that yourself. This also covers its
+            env, when the policy is evaluated or recorded.
     """
-    file = find_policy(path, checkpoint)
+    own = {"network": network, "algorithm": algorithm, "memory": memory}
+    given = {name: value for name, value in own.items() if value is not None}
+    remember(given)
+    with trusting(trust):
+        file = open_policy(path, checkpoint, replaced=given)
     from covey.learners.trained import TrainedPolicy
 
-    return TrainedPolicy(file, os.fspath(path), network, algorithm, seed, memory)
+    policy = TrainedPolicy(file, without_password(path), network, algorithm, seed, memory)
+    policy._is_trusted = trust
+    return policy
 
 
 def as_trained(
@@ -147,9 +166,12 @@ def as_trained(
     network: Any = None,
     algorithm: Any = None,
     memory: Any = None,
+    trust: bool = False,
 ) -> TrainedPolicy:
     if isinstance(policy, str | os.PathLike):
-        return load_policy(policy, checkpoint, network=network, algorithm=algorithm, memory=memory)
+        return load_policy(
+            policy, checkpoint, network=network, algorithm=algorithm, memory=memory, trust=trust
+        )
     from covey.learners.trained import TrainedPolicy
 
     if not isinstance(policy, TrainedPolicy):
@@ -180,6 +202,8 @@ def evaluate(
     envs: int | None = None,
     render: bool = False,
     opponent: TrainedPolicy | Location | None = None,
+    env_secrets: Mapping[str, str] | None = None,
+    trust: bool = False,
 ) -> Evaluation:
     """Play episodes, each cut short after `max_steps`. What is left as None is as in the run's evaluations.
 
@@ -193,6 +217,8 @@ def evaluate(
         render: Show the episodes, one after another.
         opponent: In a PettingZoo env, who plays the other agents: "random", "self", or a policy, run or
             policy file. The result's `outcomes` then has the wins, draws and losses by seat.
+        env_secrets: Env arguments, each with the name of the environment variable that holds it.
+        trust: As for `load_policy`.
     """
     episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     suffix = None if video is None else Path(video).suffix.lower()
@@ -200,7 +226,7 @@ def evaluate(
         raise ConfigError(f"video must be a .gif or .mp4 file in a folder that exists, not {video}.")
     if suffix == ".mp4":
         require_extra("An .mp4 video", "video", "av")
-    trained = as_trained(policy)
+    trained = as_trained(policy, trust=trust)
     from covey.actors import rendering
     from covey.actors.evaluation import run_episodes
 
@@ -211,9 +237,9 @@ def evaluate(
     stochastic = described.eval_stochastic if stochastic is None else stochastic
     keys = _checked("info_metrics", described.info_metrics if info_metrics is None else info_metrics)
     metrics = [*metrics, *metrics_of_info(keys, metrics)]
-    recipe, rival = with_opponent(
-        trained, recipe_for(trained, env, env_args, wrappers, evaluation=True), opponent
-    )
+    with trusting(trust or trained._is_trusted):
+        recipe = recipe_for(trained, env, env_args, env_secrets, wrappers, evaluation=True)
+        recipe, rival = with_opponent(trained, recipe, opponent)
     with Globals(0).active():
         played, look = rendering.on_screen(recipe) if render else (recipe, None)
     with Globals(seed % 2**32).active(), rendering.drawing(f"Rendering {recipe.source.name}"):
@@ -252,6 +278,7 @@ def recipe_for(
     trained: TrainedPolicy,
     env: EnvLike | None,
     env_args: Mapping[str, Any] | None,
+    env_secrets: Mapping[str, str] | None = None,
     wrappers: Sequence[WrapperLike] | None = None,
     evaluation: bool = False,
 ) -> EnvRecipe:
@@ -259,10 +286,15 @@ def recipe_for(
     own, described = trained._module.spaces, trained._file.description
     is_same = env is None or references.is_named_by(env, described.env)
     inherited = described.env_args | (described.eval_env_args if evaluation else {}) if is_same else {}
+    stored = described.model_dump(include={"env", "env_entry_point", "wrappers"}) | {"env_args": inherited}
+    named = {} if wrappers is None else {"wrappers": wrappers}
+    given = given_settings(None, env, env_args=dict(env_args or {}), env_secrets=env_secrets, **named)
+    chosen = over_stored(given, stored, "this policy's env")
+    register_again(chosen["env"], chosen.get("env_entry_point"), "this policy's env")
     source = EnvSource.find(
-        described.env if env is None else env,
-        {**inherited, **(env_args or {})},
-        _checked("wrappers", described.wrappers if wrappers is None else wrappers),
+        chosen["env"],
+        chosen["env_args"],
+        read_wrappers(_checked("wrappers", chosen["wrappers"])),
         described.action_mask_from,
     )
     source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)

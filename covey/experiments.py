@@ -15,6 +15,7 @@ from covey.cluster.studies.runs import require_runs
 from covey.common.errors import ConfigError
 from covey.common.locations import Location
 from covey.common.metrics import Metric
+from covey.common.trust import trusting
 
 if TYPE_CHECKING:
     from covey.cluster.studies.sweep import SweepResult
@@ -29,6 +30,7 @@ def sweep(
     resume: bool = False,
     metrics: Sequence[Metric] = (),
     interrupter: Interrupter | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> SweepResult:
     """Train a run for each seed and each combination of settings, side by side on Ray Tune.
@@ -41,6 +43,7 @@ def sweep(
         resume: Continue the sweep in `dir` if there is one.
         metrics: Your own `Metric`s, for every trial.
         interrupter: A handle by which another thread can stop the sweep.
+        trust: As for `covey.start`.
         settings: `dir`, `seeds`, `vary`, `trials`, `early_stopping` and `parallel`, and any setting of a
             run or of the algorithm.
     """
@@ -48,7 +51,8 @@ def sweep(
         raise ConfigError("metrics must be a list of covey.Metric.")
     from covey.cluster.studies.sweep import run_sweep
 
-    return run_sweep(given_settings(algorithm, env, config, **settings), resume, metrics, interrupter)
+    with trusting(trust):
+        return run_sweep(given_settings(algorithm, env, config, **settings), resume, metrics, interrupter)
 
 
 def compare(*dirs: Location | Iterable[Location], metric: str | None = None) -> Comparison:

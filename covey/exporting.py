@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from covey.actors.envs.arguments import without_secrets
 from covey.api import as_trained
 from covey.cluster.rundir.manifest import BEST, POLICY
 from covey.cluster.rundir.reading import STATUS
@@ -32,12 +33,13 @@ def export(
     network: Any = None,
     algorithm: type[Algorithm] | str | None = None,
     memory: Any = None,
+    trust: bool = False,
 ) -> None:
     """Write a policy, or that of a run or policy file, to `path`: whole, or not at all.
 
     Args:
         path: A `.onnx` file, which is checked against the policy first, or a `.safetensors` file.
-        checkpoint: As for `load_policy`, and so are `network`, `algorithm` and `memory`.
+        checkpoint: As for `load_policy`, and so are `network`, `algorithm`, `memory` and `trust`.
         stochastic: Add the ONNX input `epsilon`, of standard normal noise, by which PPO and SAC sample.
     """
     storage, name = _destination(path)
@@ -46,7 +48,7 @@ def export(
         require_extra("Export to ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
     elif stochastic:
         raise ConfigError("stochastic has no effect on a .safetensors file, which can sample. Leave it out.")
-    trained = as_trained(policy, checkpoint, network, algorithm, memory)
+    trained = as_trained(policy, checkpoint, network, algorithm, memory, trust)
     data = _as_onnx(trained, stochastic) if is_onnx else _as_safetensors(trained, network, algorithm, memory)
     try:
         storage.write(name, data)
@@ -54,11 +56,11 @@ def export(
         raise ConfigError(f"Cannot write {path_of(storage, name)}: {error.strerror or error}.") from None
 
 
-def to_rllib(policy: TrainedPolicy | Location) -> PolicyModule:
+def to_rllib(policy: TrainedPolicy | Location, *, trust: bool = False) -> PolicyModule:
     """The policy as an RLlib `RLModule` that acts. Its `configure` puts it into an `AlgorithmConfig`."""
     # Ray holds RLlib's code whatever the extras, so it is RLlib's own needs that tell.
     require_extra("to_rllib", "rllib", "tree", "lz4", "ormsgpack", "scipy", "pandas")
-    trained = as_trained(policy)
+    trained = as_trained(policy, trust=trust)
     if trained._player.has_memory:
         raise ConfigError("to_rllib does not work with memory. Use policy.player(), or export it to ONNX.")
     from covey.cluster.rllib import wrap
@@ -81,7 +83,7 @@ def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any, memory
     described = trained._file.description
     given = {"network": network, "memory": memory}
     named = {name: references.refer(value) for name, value in given.items() if value is not None}
-    changes: dict[str, Any] = {"settings": described.settings | named}
+    changes = without_secrets(described.model_dump()) | {"settings": described.settings | named}
     if algorithm is not None:
         changes["algorithm"] = (
             references.refer(algorithm) if isinstance(algorithm, str) else algorithm_name(algorithm)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.adapters.wrappers import WrapperLike
 from covey.actors.envs.arguments import store_arguments
+from covey.actors.envs.registry import entry_point_of
 from covey.actors.envs.source import EnvLike
 from covey.api import AlgorithmLike, as_trained, playing_counts, recipe_for, with_opponent
 from covey.cluster.observers.hub import ObserverLike, as_observer
@@ -16,8 +17,10 @@ from covey.cluster.planning.merging import given_settings
 from covey.cluster.rundir.storage import open_storage
 from covey.common.errors import ConfigError
 from covey.common.locations import Location, split_query
+from covey.common.secrets import redacted
 from covey.common.seeding import Globals
 from covey.common.settings import Settings
+from covey.common.trust import trusting
 from covey.learners.algorithm import Fraction
 from covey.learners.data.reading import Data
 from covey.learners.data.schema import FORMAT, Recording
@@ -49,6 +52,8 @@ def record(
     max_steps: int = 30_000,
     wrappers: Sequence[WrapperLike] | None = None,
     opponent: TrainedPolicy | Location | None = None,
+    env_secrets: Mapping[str, str] | None = None,
+    trust: bool = False,
 ) -> Evaluation:
     """Play episodes into a new Parquet file, each cut short after `max_steps`. Gives their returns.
 
@@ -59,19 +64,22 @@ def record(
         greedy: Always take the best action.
         wrappers: In place of the run's.
         opponent: As for `evaluate`. Each learning agent's part in a game is an episode of the file.
+        env_secrets: As for `evaluate`, and so is `trust`.
     """
     episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
     chance = (_Exploration() if epsilon is None else _Exploration(epsilon=epsilon)).epsilon
     if not split_query(path)[0].lower().endswith(".parquet"):
         raise ConfigError("A recording's name must end in .parquet.")
-    trained = as_trained(policy)
+    trained = as_trained(policy, trust=trust)
     from covey.actors.policies.actor_critic import ActorCritic
     from covey.learners.data.recording import Recorder
 
     if epsilon is not None and (greedy or isinstance(trained._module, ActorCritic)):
         reason = "with greedy" if greedy else "with PPO, which samples from its own distribution"
         raise ConfigError(f"epsilon has no effect {reason}. Leave it out.")
-    recipe, rival = with_opponent(trained, recipe_for(trained, env, env_args, wrappers), opponent)
+    with trusting(trust or trained._is_trusted):
+        recipe = recipe_for(trained, env, env_args, env_secrets, wrappers)
+        recipe, rival = with_opponent(trained, recipe, opponent)
     source, spaces = recipe.source, recipe.spaces
     recording = Recording(
         format=FORMAT,
@@ -79,7 +87,8 @@ def record(
         env=source.reference,
         env_args=store_arguments(source.args),
         is_atari=source.is_atari,
-        wrappers=[wrapper.reference for wrapper in source.wrappers],
+        wrappers=[redacted(wrapper.reference) for wrapper in source.wrappers],
+        env_entry_point=entry_point_of(source.reference),
         action_mask_from=source.mask_from,
         **trained._file.description.model_dump(include={"agents", "train_agents", "agent_id"}),
     )
@@ -99,6 +108,7 @@ def fit(
     config: Location | None = None,
     observers: Sequence[ObserverLike] = (),
     interrupter: Interrupter | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> Result:
     """Learn from recorded experience, in this process. The result is a run, like that of `train`.
@@ -111,15 +121,19 @@ def fit(
         config: A TOML file of settings. Keywords win over it.
         observers: They get a `Report` for each epoch, whose `steps` is the epoch's number.
         interrupter: A handle by which another thread can stop the fit.
+        trust: Run the code that a dataset or a stored config names, even if you have never named it yourself.
         settings: Any setting of the algorithm or the fit, and those of a run that can apply.
     """
     spaces = {"observation_space": observation_space, "action_space": action_space}
     settings |= {name: space for name, space in spaces.items() if space is not None}
-    given = given_settings(algorithm, env, config, **settings)
+    with trusting(trust):
+        given = given_settings(algorithm, env, config, **settings)
     watchers = [as_observer(observer) for observer in observers]
     from covey.cluster.fit import run_fit
     from covey.cluster.rundir.claim import require_empty
 
     if isinstance(given.get("dir"), str) and given["dir"]:  # Before the data is read, which may take long.
         require_empty(open_storage(given["dir"]))
-    return run_fit(plan_fit(given, data), watchers, interrupter)
+    with trusting(trust):
+        plan = plan_fit(given, data)
+    return run_fit(plan, watchers, interrupter)

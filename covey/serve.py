@@ -38,6 +38,7 @@ class Inferer:
     Args:
         model: An ONNX file or its bytes; or, run by torch, a `TrainedPolicy`, a run or a `.safetensors` file.
         stochastic: Give a policy that torch runs the input `epsilon`, as export does.
+        trust: As for `covey.load_policy`. It also holds for `swap`.
     """
 
     def __init__(
@@ -46,10 +47,11 @@ class Inferer:
         *,
         batch_size: int = 256,
         stochastic: bool = False,
+        trust: bool = False,
     ) -> None:
         if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ConfigError(f"batch_size is a whole number of at least 1, not {batch_size!r}.")
-        self._model = _open(model, stochastic)
+        self._model, self._trust = _open(model, stochastic, trust), trust
         if stochastic and EPSILON not in self._model.inputs:
             raise ConfigError(f"The model has no input '{EPSILON}'. Export it with stochastic.")
         self._most_rows = int(batch_size)
@@ -96,7 +98,7 @@ class Inferer:
 
     def swap(self, model: str | os.PathLike[str] | bytes | TrainedPolicy) -> None:
         """Go on with another model of the same inputs and outputs. If that fails, the old one stays."""
-        new = _open(model, stochastic=EPSILON in self.inputs)
+        new = _open(model, EPSILON in self.inputs, self._trust)
         for kind, ours, theirs in (
             ("input", self.inputs, new.inputs),
             ("output", self.outputs, served_outputs(new)),
@@ -110,7 +112,7 @@ class Inferer:
         self._model = new
 
 
-def _open(model: Any, stochastic: bool) -> Model:
+def _open(model: Any, stochastic: bool, trust: bool) -> Model:
     if isinstance(model, bytes):
         return OnnxModel(model)
     if isinstance(model, str | os.PathLike):
@@ -120,16 +122,16 @@ def _open(model: Any, stochastic: bool) -> Model:
             raise ConfigError(f"There is no file or run {location}.")
         if path.is_file() and path.suffix != ".safetensors":
             return OnnxModel(str(path))
-    return _open_policy(model, stochastic)
+    return _open_policy(model, stochastic, trust)
 
 
-def _open_policy(policy: Any, stochastic: bool) -> Model:
+def _open_policy(policy: Any, stochastic: bool, trust: bool) -> Model:
     from covey.actors.serving.graph import PolicyGraph
-    from covey.cluster.rundir.reading import find_policy
+    from covey.api import load_policy
     from covey.learners.trained import TrainedPolicy
 
     if isinstance(policy, str | os.PathLike):
-        policy = TrainedPolicy(find_policy(policy), os.fspath(policy))
+        policy = load_policy(policy, trust=trust)
     if not isinstance(policy, TrainedPolicy):
         raise ConfigError(
             f"A model is a path, the bytes of an ONNX file or a TrainedPolicy, not a {type(policy).__name__}."

@@ -22,6 +22,7 @@ class Description(Stored):
     env_args: dict[str, Any]
     action_mask: bool
     steps: int
+    env_entry_point: str | None = None
     wrappers: list[str] = Field(default=[])
     action_mask_from: str = "info"
     autoreset: str | None = None

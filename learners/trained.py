@@ -50,6 +50,8 @@ class TrainedPolicy:
         require_like(file.weights, self._module.get_weights(), where)
         self._module.set_weights(file.weights)
         self._file = file
+        self._is_trusted = False
+        """Whether the user has vouched for all the code that it names, such as its env."""
         origin = described.action_mask_from
         self._mask_path = None if origin in (INFO, METHOD) else mask_path(spaces.observation_space, origin)
         self._player = Player(self._module, NormalNoise(seed))

@@ -2,6 +2,7 @@ import gc
 import itertools
 import os
 import shlex
+import tempfile
 from contextlib import ExitStack
 
 # Before NumPy and torch load. Their threads would take the cores of pytest's other workers.
@@ -21,6 +22,9 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+# Where covey notes the code that its user has named. Each of pytest's processes begins with none.
+_state = tempfile.TemporaryDirectory(prefix="covey-state-")
+os.environ["XDG_STATE_HOME"] = _state.name
 # Ray's workers are nice by default, and would get no time beside another test.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 

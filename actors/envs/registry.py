@@ -16,9 +16,12 @@ from gymnasium.envs.registration import (
 )
 
 from covey.actors.envs.adapters.pools import PoolMaker
+from covey.actors.envs.adapters.wrappers import parse_arguments
 from covey.actors.envs.agents.zoo import maker_of, registered_games
-from covey.common import references
+from covey.common import references, trust
+from covey.common.code_identity import locate
 from covey.common.errors import ConfigError, require_extra, suggest
+from covey.common.secrets import secrets_in
 
 _EXTRAS = {
     "ale_py": ("atari", "ale_py", "cv2"),
@@ -47,6 +50,46 @@ def find_maker(name: str) -> Any:
     if hasattr(module, last.split(".")[0]):
         return references.load(name)
     return PoolMaker.find(last) if place == "envpool" else _find_spec(last, also=dir(module))
+
+
+def entry_point_of(env: Any) -> str | None:
+    """How a later process can find an id that the user's own code has registered. None for any other env."""
+    spec = _registered(env) if isinstance(env, str) and ":" not in env else None
+    return None if spec is None else describe_entry_point(spec)
+
+
+def describe_entry_point(spec: EnvSpec) -> str | None:
+    """A reference with the spec's arguments. If literals cannot hold those, the module with the id."""
+    entry = spec.entry_point or spec.vector_entry_point
+    reference = entry if isinstance(entry, str) else references.refer(entry)
+    place = reference.rpartition(":")[0]
+    is_found_anyway = place.partition(".")[0] in {"gymnasium", *_EXTRAS, *_PACKAGES}
+    if is_found_anyway or references.is_unsaved(reference) or place in ("", "__main__"):
+        return None
+    place = str(locate(reference) or place)  # A later command may not have it on its import path.
+    reference = references.lasting(f"{place}:{references.name_in(reference)}")
+    limit = {} if spec.max_episode_steps is None else {"max_episode_steps": spec.max_episode_steps}
+    arguments = spec.kwargs | limit
+    call = f"({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+    try:
+        is_plain = parse_arguments(call, reference) == ((), arguments) and not secrets_in(arguments)
+    except ConfigError:
+        is_plain = False
+    is_whole = is_plain and not (spec.vector_entry_point or spec.additional_wrappers)
+    return reference + call if is_whole else references.lasting(f"{place}:{spec.id}")
+
+
+def register_again(env: Any, entry_point: str | None, where: str) -> None:
+    """Makes an id known that only the user's import had registered. `entry_point` comes from `where`."""
+    if entry_point is None or not isinstance(env, str) or ":" in env or _registered(env):
+        return
+    trust.require_trusted({"env_entry_point": entry_point}, where)
+    reference, call = references.split_call(entry_point)
+    references.load_module(reference.rpartition(":")[0])  # Most register their ids as they are imported.
+    if call and not _registered(env):
+        arguments = parse_arguments(call, entry_point)[1]
+        limit = arguments.pop("max_episode_steps", None)
+        gym.register(env, references.load(reference), max_episode_steps=limit, kwargs=arguments)
 
 
 def creator_of(entry_point: Any) -> Any:

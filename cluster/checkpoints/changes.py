@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from covey.actors.envs.arguments import are_same_arguments, without_secrets
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
 from covey.cluster.rundir.manifest import Manifest
+from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError
 from covey.common.references import is_unsaved, name_in, split_call
 from covey.common.settings import plain
@@ -38,6 +40,7 @@ class Change:
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Change]:
+    saved = without_secrets(saved)
     found = {name: Change(name, saved.get(name), now.get(name)) for name in {**saved, **now}}
     return {name: change for name, change in found.items() if not _is_same(name, change.before, change.after)}
 
@@ -61,7 +64,7 @@ def evaluates_another_task(manifest: Manifest, experiment: Experiment) -> bool:
     changed = changed_settings(manifest, experiment).keys() - type(experiment.algorithm).model_fields.keys()
     if changed & _DEFINE_THE_SCORE:
         return True
-    return _evaluation_args(manifest.config) != _evaluation_args(experiment.stored())
+    return not are_same_arguments(_evaluation_args(manifest.config), _evaluation_args(experiment.stored()))
 
 
 def _evaluation_args(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,6 +97,10 @@ def platform_changes(saved: Mapping[str, str], now: Mapping[str, str]) -> list[s
 def _is_same(name: str, before: Any, after: Any) -> bool:
     if name == "wrappers" and isinstance(before, list) and isinstance(after, list):
         return len(before) == len(after) and all(map(_is_same_wrapper, before, after))
+    if name in ARGUMENT_TABLES and isinstance(before, dict) and isinstance(after, dict):
+        return are_same_arguments(before, after)
+    if name.partition(".")[0] in ARGUMENT_TABLES:  # A sweep compares them one by one.
+        return are_same_arguments({name: before}, {name: after})
     if name in _NAMES and before and after:
         if is_unsaved(before) or is_unsaved(after):  # Only their code can be compared.
             return True

@@ -11,6 +11,7 @@ from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate
 from covey.cluster.workers.fleet import Fleet
+from covey.common.secrets import scrubbed
 
 _HEADLINES = {
     "charts/episodic_return": "train_return",
@@ -61,7 +62,7 @@ class RunStatus:
     def end(self, state: RunState, reason: str) -> None:
         """Only the first call counts."""
         if self.state == "running":
-            self.reason, self.state, self._ended_at = reason, state, time.monotonic()
+            self.reason, self.state, self._ended_at = scrubbed(reason), state, time.monotonic()
 
     def numbers(self) -> dict[str, Any]:
         counters = self.counters

@@ -8,7 +8,7 @@ from covey.actors.envs.calls import EnvCall
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.merging import build, require_applicable
 from covey.cluster.planning.run_config import RunConfig
-from covey.common.errors import ConfigError
+from covey.common.errors import CheckpointError, ConfigError
 from covey.common.settings import plain
 from covey.common.state import State
 from covey.learners.algorithm import Algorithm
@@ -31,6 +31,10 @@ class Command:
 
     @classmethod
     def of(cls, state: State) -> "Command":
+        for name in sorted(
+            {"network", "memory"} & state["settings"].keys()
+        ):  # It would run without being trusted.
+            raise CheckpointError(f"The checkpoint says that the run's loop changed {name}, which none can.")
         return cls(state["rounds"], state["call"] and EnvCall(**state["call"]), dict(state["settings"]))
 
 
@@ -66,7 +70,7 @@ def checked_change(
     kind = type(experiment.algorithm)
     require_applicable(asked, kind, ["algorithm", "env", *RunConfig.model_fields])
     for name in asked:
-        if name in ("algorithm", "seed", "network", *kind.fixed_settings, *kind.initial_settings):
+        if name in ("seed", "algorithm", "network", "memory", *kind.fixed_settings, *kind.initial_settings):
             raise ConfigError(f"{name} cannot change during a run. Start a new run to change it.")
         if name not in kind.model_fields:
             raise ConfigError(

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 from covey.actors.envs.adapters.masks import INFO
 from covey.actors.envs.adapters.wrappers import refer_to_wrapper
 from covey.actors.envs.agents.roster import RANDOM, SELF
-from covey.actors.envs.arguments import store_arguments
+from covey.actors.envs.arguments import read_wrappers, store_arguments
 from covey.actors.envs.batch import EnvRecipe
+from covey.actors.envs.registry import register_again
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import stored_prefill
@@ -17,7 +18,9 @@ from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.seating import against_opponent
 from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.storage import lasting_name
+from covey.common.locations import without_password
 from covey.common.metrics import Metric
+from covey.common.secrets import redacted
 from covey.common.settings import plain
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm
@@ -26,7 +29,7 @@ from covey.learners.registry import algorithm_name, stored_settings
 
 _PLAYING = (
     *("wrappers", "action_mask_from", "eval_env_args", "eval_envs", "info_metrics"),
-    *("train_agents", "agent_id", "eval_opponent", "autoreset"),
+    *("train_agents", "agent_id", "eval_opponent", "autoreset", "env_entry_point"),
 )
 """The settings that a policy file keeps, so that `covey eval` and `covey record` play as the run did."""
 
@@ -97,7 +100,8 @@ class Experiment:
 
 def source_of(env: Any, run: RunConfig) -> EnvSource:
     mask_from = run.action_mask_from if run.action_mask else INFO
-    return EnvSource.find(env, run.env_args, run.wrappers, mask_from)
+    register_again(env, run.env_entry_point, f"the env {env}")
+    return EnvSource.find(env, run.env_args, read_wrappers(run.wrappers), mask_from)
 
 
 def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
@@ -108,6 +112,8 @@ def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
     values |= {name: path for name, path in _stored_opponents(run).items() if name in values}
     if "prefill" in values:
         values["prefill"] = stored_prefill(values["prefill"])
+    if "address" in values:
+        values["address"] = without_password(values["address"])
     return plain(values)
 
 
@@ -120,7 +126,7 @@ def _stored_env_settings(run: RunConfig) -> dict[str, Any]:
     return {
         "env_args": store_arguments(run.env_args),
         "eval_env_args": store_arguments(run.eval_env_args),
-        "wrappers": list(map(refer_to_wrapper, run.wrappers)),
+        "wrappers": redacted(list(map(refer_to_wrapper, run.wrappers))),
     }
 
 

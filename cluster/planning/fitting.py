@@ -33,6 +33,7 @@ RUN_SETTINGS = (
         "seed",
         "dir",
         "env_args",
+        "env_entry_point",
         "wrappers",
         "action_mask",
         "action_mask_from",
@@ -44,7 +45,7 @@ RUN_SETTINGS = (
     *("device", "deterministic", "learner_threads", "log_file", "tensorboard", "track", "progress"),
 )
 """Those that a fit has a use for."""
-_NEED_AN_ENV = ("env_args", "wrappers", "action_mask_from", "train_agents", "agent_id")
+_NEED_AN_ENV = ("env_args", "env_entry_point", "wrappers", "action_mask_from", "train_agents", "agent_id")
 USAGE = "Name an algorithm and the data, as in `covey fit ppo episodes.parquet`."
 NO_ENV = "<not saved: it was fitted without one>"
 
@@ -131,6 +132,7 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
         recording = recordings_in(data)[0]
         origin = recording.action_mask_from if spaces.masked else None
         run = run.replace(wrappers=recording.wrappers, **({"action_mask_from": origin} if origin else {}))
+        run = run.replace(env_entry_point=recording.env_entry_point)
         agents, run = (
             recording.agents,
             run.replace(train_agents=recording.train_agents, agent_id=recording.agent_id),
@@ -200,4 +202,4 @@ def _task(
     spaces = Spaces(
         spaces.observation_space, spaces.action_space, masked, run.frame_stack or spaces.frame_stack
     )
-    return spaces, first.env, first.env_args, first.is_atari, None
+    return spaces, first.env, store_arguments(first.env_args), first.is_atari, None

@@ -15,12 +15,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from covey.actors.envs.arguments import from_variables
+from covey.actors.envs.registry import entry_point_of
 from covey.cluster.planning.presets import Preset
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.rundir.reading import find_policy
+from covey.cluster.rundir.reading import CONFIG, STATUS, open_policy
 from covey.cluster.rundir.storage import LocalStorage
 from covey.cluster.rundir.user_files import relocated
-from covey.common import references
+from covey.common import references, trust
 from covey.common.config_file import ARGUMENT_TABLES, read_config
 from covey.common.errors import ConfigError
 from covey.common.foreign_names import translate
@@ -32,21 +34,55 @@ from covey.learners.registry import BUILT_IN, find_algorithm
 
 Kind = TypeVar("Kind", bound=Settings)
 
+_SWEEP, _STOPS = "sweep.toml", "stops.json"
+
 
 def given_settings(
     algorithm: Any = None, env: Any = None, config: Location | None = None, /, **keywords: Any
 ) -> dict[str, Any]:
     """All that the user has said, with `algorithm` and `env` among it."""
-    # The file may be a run's own config.toml.
-    given = {} if config is None else relocated(LocalStorage(Path(config).parent), read_config(config))
+    given = {}
     if isinstance(algorithm, Algorithm):
-        given |= {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
+        given = {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
         algorithm = type(algorithm)
     given |= {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
+    given = _named_by_user(given | keywords)
     return {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in _overlaid(given, keywords).items()
+        for name, value in (given if config is None else _over_file(given, Path(config))).items()
     }
+
+
+def _named_by_user(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With the secrets among the env arguments. Stored files may name the same code from now on."""
+    settings = dict(settings)
+    if secrets := settings.pop("env_secrets", None):
+        settings = _overlaid(settings, {"env_args": from_variables(secrets)})
+    if entry_point := entry_point_of(settings.get("env")):
+        settings["env_entry_point"] = entry_point
+    trust.remember(settings)
+    return settings
+
+
+def _over_file(given: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A config file speaks for the user, unless it is the one that a run or a sweep has stored."""
+    folder = LocalStorage(path.parent)
+    settings = relocated(folder, read_config(path))
+    if (path.name, True) in ((CONFIG, folder.exists(STATUS)), (_SWEEP, folder.exists(_STOPS))):
+        return over_stored(given, settings, str(path))
+    return _overlaid(_named_by_user(settings), given)
+
+
+def over_stored(given: Mapping[str, Any], stored: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """`given` wins. What is left of `stored` may name only code that is trusted."""
+    kept = dict(stored)
+    if given.get("env", kept.get("env")) != kept.get("env"):
+        kept.pop("env_entry_point", None)
+    merged = _overlaid(kept, given)
+    # An entry point is checked if it turns out to be needed.
+    exempt = {*given, "env_entry_point"} - {*ARGUMENT_TABLES}
+    trust.require_trusted({name: merged[name] for name in kept if name not in exempt}, where)
+    return merged
 
 
 def with_inherited(given: Mapping[str, Any], resumed: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -58,7 +94,7 @@ def with_inherited(given: Mapping[str, Any], resumed: Mapping[str, Any] | None =
     for name in ARGUMENT_TABLES:
         if given.get(name) == {}:  # The one way to be rid of them.
             inherited.pop(name, None)
-    return _overlaid(inherited, given)
+    return over_stored(given, inherited, "this run" if resumed else "the policy of init_from")
 
 
 def with_defaults(settings: Mapping[str, Any], kind: type[Algorithm], preset: Preset) -> dict[str, Any]:
@@ -79,7 +115,7 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the weights of `init_from` depend on, and its env unless another is named."""
     if not given.get("init_from"):
         return {}
-    source = find_policy(str(given["init_from"])).description
+    source = open_policy(str(given["init_from"]), replaced=given).description
     kind = find_algorithm(given.get("algorithm", source.algorithm))
     kept = {
         name: source.settings[name]
@@ -92,6 +128,7 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
     kept |= {name: value for name, value in shaping.items() if name not in kind.model_fields}
     if "env" not in given or references.is_named_by(given["env"], source.env):
         kept |= {"env": source.env, "env_args": source.env_args}
+        kept |= {"env_entry_point": source.env_entry_point} if source.env_entry_point else {}
         kept |= {"train_agents": source.train_agents} if source.train_agents else {}
     return kept
 

@@ -94,7 +94,10 @@ class RunConfig(Settings):
     --prefill DATA, once for each."""
 
     env_args: dict[str, Any] = Field(default={})
-    """Keyword arguments for the env. As a flag: --env-arg KEY=VALUE, once for each."""
+    """Keyword arguments for the env. As a flag: --env-arg KEY=VALUE, once for each. Give a secret with
+    --env-secret KEY=VARIABLE, or in the table env_secrets, and only the variable's name is stored."""
+    env_entry_point: str | None = None
+    """Where an id that your own code registers comes from, for later commands. Covey fills it in."""
     wrappers: Wrappers = ()
     """Wrappers around each env, innermost first: module:Name, file.py:Name or the name of one of
     Gymnasium's, with any literal arguments in brackets. As a flag: --wrapper REF, once for each."""
@@ -284,6 +287,7 @@ LEAVE_WEIGHTS_ALONE = frozenset(
         "steps",
         "dir",
         "preset",
+        "env_entry_point",
         "init_from",
         "prefill",
         "deterministic",

@@ -8,7 +8,7 @@ from covey.actors.envs.agents.others import default_origin
 from covey.actors.envs.agents.roster import RANDOM, SELF, Roster, Seating, space_with_id
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.rundir.reading import find_policy
+from covey.cluster.rundir.reading import open_policy
 from covey.common.errors import ConfigError, CoveyError
 from covey.common.references import is_unsaved
 from covey.learners.policy_file import PolicyFile
@@ -77,7 +77,7 @@ def find_opponent(choice: str | None, roster: Roster) -> PolicyFile | None:
                 )
         return None
     try:
-        file = find_policy(choice)
+        file = open_policy(choice)
     except CoveyError as error:
         raise ConfigError(f"An opponent is '{RANDOM}', '{SELF}', a run or a policy file. {error}") from None
     described = file.description

@@ -3,19 +3,20 @@
 import json
 import logging
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from covey.actors.envs.arguments import secret_flags, without_secrets
 from covey.cluster.rundir.lock import is_held
 from covey.cluster.rundir.manifest import BEST, POLICY, at_step, committed
 from covey.cluster.rundir.storage import Storage, open_folder_of, open_storage, path_of
 from covey.cluster.rundir.user_files import relocated, remember_paths
-from covey.common import references
+from covey.common import references, trust
 from covey.common.config_file import format_config, parse_config
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.formats import is_fit, upgraded_settings
-from covey.common.locations import Location, as_argument, split_query
+from covey.common.locations import Location, as_argument, split_query, without_password
 from covey.common.settings import parse_count
 from covey.learners.policy_file import PolicyFile, weights_sha256
 
@@ -51,6 +52,11 @@ def open_run(location: Location) -> Storage:
 
 
 def read_run_config(storage: Storage) -> dict[str, Any]:
+    """For showing. Only `read_whole_config` has the secrets that an older covey stored."""
+    return without_secrets(read_whole_config(storage))
+
+
+def read_whole_config(storage: Storage) -> dict[str, Any]:
     where = path_of(storage, CONFIG)
     config = parse_config(storage.read(CONFIG), where)
     if "algorithm" not in config:
@@ -70,7 +76,7 @@ def how_to_go_on(config: Mapping[str, Any], location: str) -> str:
     """The command that continues the run, or trains on from the fit."""
     location = as_argument(location)
     if not is_fit(config):
-        return shlex.join(["covey", "resume", location])
+        return shlex.join(["covey", "resume", location, *secret_flags(config.get("env_args", {}))])
     env = [config["algorithm"], "ENV"] if references.is_unsaved(config["env"]) else []
     return shlex.join(["covey", "train", *env, "--init-from", location])
 
@@ -145,9 +151,20 @@ def find_policy(location: Location, checkpoint: str | int = "last") -> PolicyFil
     return _relocated(storage, PolicyFile.from_bytes(storage.read(name), path_of(storage, name)))
 
 
+def open_policy(
+    location: Location, checkpoint: str | int = "last", replaced: Collection[str] = ()
+) -> PolicyFile:
+    """As `find_policy`, for one that is to be built. `replaced` has the settings that the user gives anew."""
+    file = find_policy(location, checkpoint)
+    named = file.description.settings | {"algorithm": file.description.algorithm}
+    code = {name: named.get(name) for name in ("algorithm", "network", "memory") if name not in replaced}
+    trust.require_trusted(code, without_password(location))
+    return file
+
+
 def _relocated(storage: Storage, file: PolicyFile) -> PolicyFile:
     described = file.description
-    moved = relocated(storage, described.model_dump(include={"algorithm", "env", "wrappers"}))
+    moved = relocated(storage, described.model_dump(include=set(references.CODE_SETTINGS)))
     return replace(
         file,
         description=described.model_copy(update=moved | {"settings": relocated(storage, described.settings)}),

@@ -17,6 +17,8 @@ from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.cluster.studies.folder import Stops, is_sweep
 from covey.cluster.studies.runs import below
 from covey.common.errors import ConfigError, CoveyError
+from covey.common.secrets import scrubbed
+from covey.common.trust import opened_with
 
 REPORT_EVERY = 1.0
 """Seconds."""
@@ -31,6 +33,7 @@ class Shipment:
     code: UserCode
     trials: Mapping[int, tuple[str, bytes]]
     """Each one's name, and its settings and metrics. These can be unpickled only once `code` is installed."""
+    trust: bool
 
 
 class TrialProcess(tune.Trainable):
@@ -43,7 +46,7 @@ class TrialProcess(tune.Trainable):
             return next(self._progress)
         except Exception as error:
             kind = "" if isinstance(error, CoveyError) else f"{type(error).__name__}: "
-            return {"done": True, "state": "failed", "reason": f"{kind}{error}"}
+            return {"done": True, "state": "failed", "reason": scrubbed(f"{kind}{error}")}
 
     def cleanup(self) -> None:
         self._progress.close()
@@ -80,7 +83,7 @@ def _train(shipment: Shipment, number: int) -> Generator[dict[str, Any], None, N
         return [scores.pop(0) for _ in range(len(scores))]  # The observer's thread may be appending.
 
     given, due = settings | {"dir": below(shipment.dir, name)}, 0.0
-    with running(given, True, None, [note_score], metrics, None, None) as run:
+    with opened_with(shipment.trust, running(given, True, None, [note_score], metrics, None, None)) as run:
         for report in run:
             if scores or time.monotonic() >= due:
                 yield {"steps": report.steps, "scores": new_scores()}

@@ -27,6 +27,7 @@ from covey.cluster.studies.folder import Stops
 from covey.cluster.studies.trainable import Shipment, TrialProcess
 from covey.cluster.studies.trials import SweepPlan, Trial, trial_demands
 from covey.common.errors import ConfigError
+from covey.common.trust import trusts_all
 
 log = logging.getLogger("covey")
 
@@ -96,7 +97,9 @@ class Supervisor:
             place: (trial.name, cloudpickle.dumps((trial.settings, self.plan.metrics)))
             for place, trial in enumerate(trials)
         }
-        shipment = Shipment(self.location, None if is_job() else os.getcwd(), UserCode(), pickled)
+        shipment = Shipment(
+            self.location, None if is_job() else os.getcwd(), UserCode(), pickled, trusts_all()
+        )
         trainable = tune.with_parameters(TrialProcess, shipment=shipment)
         with _quiet_tune() as folder:
             tune.run(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from covey.common.errors import ConfigError, CoveyError, suggest
+from covey.common.secrets import scrubbed
 
 COMMANDS = {
     "train": ("training", "train an agent: covey train ppo CartPole-v1"),
@@ -25,6 +26,8 @@ COMMANDS = {
     "submit": ("submitting", "run a command on a Ray cluster, as a job"),
 }
 """Each command's module, and its summary."""
+OPEN_STORED_CODE = ("train", "resume", "sweep", "verify", "eval", "export", "record", "fit")
+"""The commands that take --trust."""
 
 _SIGPIPE = 13
 """Windows has no such name."""
@@ -76,7 +79,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"There is no command '{command}'.{suggest(command, COMMANDS)} See `covey --help`."
             )
         module = importlib.import_module(f"covey.cli.{COMMANDS[command][0]}")
-        return int(getattr(module, f"run_{command}")(arguments))
+        from covey.common.trust import trusting
+
+        # Before the flags are read, since a stored run's algorithm says which there are.
+        with trusting(command in OPEN_STORED_CODE and "--trust" in arguments):
+            return int(getattr(module, f"run_{command}")(arguments))
     except CoveyError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
@@ -85,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _is_closed(sys.stdout):
             raise
-        traceback.print_exc()
+        print(scrubbed(traceback.format_exc()), end="", file=sys.stderr)
         return 1
 
 

@@ -51,7 +51,7 @@ def read_sweep_flags(arguments: Sequence[str]) -> dict[str, Any]:
     first = peek(sweep_parser(), arguments)
     settings = with_config({name: value for name, value in first.items() if name != "vary"})
     if settings.get("resume") and "dir" in settings and is_sweep(storage := open_storage(settings["dir"])):
-        settings = read_sweep(storage) | settings
+        settings = with_inherited(settings, read_sweep(storage))
     varied = {setting_name(pair.partition("=")[0]) for pair in first.get("vary", ())}
     algorithm = None if "algorithm" in varied else with_inherited(settings).get("algorithm")
     vary = _read_vary(first.get("vary", ()), declarations(algorithm))

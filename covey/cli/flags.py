@@ -10,9 +10,13 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
+from covey.actors.envs.arguments import from_variables
+from covey.cli import OPEN_STORED_CODE
+from covey.common import trust
 from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
 from covey.common.foreign_names import translate
+from covey.common.secrets import redacted
 from covey.common.settings import Settings, spell
 
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
@@ -49,6 +53,12 @@ class Parser(argparse.ArgumentParser):
         )
         self._negative_number_matcher = _NEGATIVE_NUMBER  # Or `--stop-at-return -1e2` would be two flags.
         self._tables: set[str] = set()
+        if command in OPEN_STORED_CODE:
+            self.add_argument(
+                "--trust",
+                action="store_true",
+                help="run the code that a stored file names, even if you have never named it yourself",
+            )
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -61,6 +71,10 @@ class Parser(argparse.ArgumentParser):
         given = vars(self.parse_intermixed_args(words))
         for name in given.keys() & self._tables:
             given[name] = dict(_env_argument(pair, REPEATED[name][0]) for pair in given[name])
+        given.pop("trust", None)  # `main` has seen to it.
+        if secrets := from_variables(dict(pair.partition("=")[::2] for pair in given.pop("env_secrets", ()))):
+            trust.remember({"env_args": secrets})
+            given["env_args"] = given.get("env_args", {}) | secrets
         return given
 
     def _explain(self, flag: str, elsewhere: Mapping[str, str]) -> str:
@@ -77,7 +91,8 @@ class Parser(argparse.ArgumentParser):
         words = [_dashed(word) for word in arguments if word not in ("-h", "--help")]
         for flag in self._unknown(words):
             self.add_argument(flag, nargs="?", dest="unknown")
-        return vars(self.parse_known_intermixed_args(words)[0])
+        known = vars(self.parse_known_intermixed_args(words)[0])
+        return {name: value for name, value in known.items() if name not in (*self._tables, "env_secrets")}
 
     def _unknown(self, words: Sequence[str]) -> list[str]:
         flags = dict.fromkeys(word.partition("=")[0] for word in words if re.match("--[^=]", word))
@@ -91,6 +106,14 @@ class Parser(argparse.ArgumentParser):
         names = dict.fromkeys((flag, flag_of(name)))
         flags = [one for one in names if one not in self._option_string_actions]
         group.add_argument(*flags, dest=name, action="append", metavar=metavar, help=f"{text}; once for each")
+        if name == "env_args":
+            group.add_argument(
+                "--env-secret",
+                dest="env_secrets",
+                action="append",
+                metavar="KEY=VARIABLE",
+                help="an argument for the env from an environment variable, whose name alone is stored",
+            )
         if name in ARGUMENT_TABLES:
             self._tables.add(name)
         else:
@@ -159,8 +182,10 @@ def _env_argument(pair: str, flag: str) -> tuple[str, Any]:
     """The value is a Python literal, true or false, or a JSON list or object, and otherwise a string."""
     key, equals, text = pair.partition("=")
     if not equals or not key.strip():
-        raise ConfigError(f"{flag} takes key=value, as in {flag} size=8, not '{pair}'.")
+        raise ConfigError(f"{flag} takes key=value, as in {flag} size=8, not '{redacted(pair)}'.")
     key, value = key.strip(), text.strip()
+    if re.search("[\ud800-\udfff]", pair):  # How Python holds such bytes.
+        raise ConfigError(f"{flag} {key!a} is not UTF-8 text. Convert it, or pass the name of a file.")
     with suppress(ValueError, SyntaxError, TypeError):
         return key, ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
     if value.startswith(("{", "[")):
@@ -168,7 +193,8 @@ def _env_argument(pair: str, flag: str) -> tuple[str, Any]:
             return key, json.loads(value)
         print(
             f"Warning: {flag} {key} is neither JSON nor a Python literal, so the env gets the string "
-            f"{text!r}. The shell may have taken its quotes: put the whole argument in single ones.",
+            f"{redacted(text, key)!r}. The shell may have taken its quotes: put the whole argument in "
+            "single ones.",
             file=sys.stderr,
         )
     return key, text

@@ -20,6 +20,7 @@ from covey.cluster.planning.seating import require_several_agents, seating_of, w
 from covey.cluster.rundir.reading import how_to_go_on, open_run, read_run_config
 from covey.cluster.rundir.storage import open_storage
 from covey.cluster.studies.tables import table
+from covey.common import trust
 from covey.common.errors import ConfigError
 from covey.common.locations import split_query
 from covey.learners.registry import BUILT_IN
@@ -132,6 +133,7 @@ def run_check(arguments: Sequence[str]) -> int:
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id, module:Class or file.py:Class")
     parser.add_settings("", RunConfig, None, skip=RunConfig.model_fields.keys() - _ENV_SETTINGS)
     given = parser.read(arguments)
+    trust.remember(given)
     env = given.pop("env")
     run = RunConfig(**given)
     source, use_mask = source_of(env, run), run.action_mask

@@ -46,7 +46,7 @@ def resume_parser() -> Parser:
     )
     parser.add_argument("run", nargs="?", metavar="RUN", help="the run's directory, or a sweep's")
     parser.add_argument(
-        "--from", dest="from_step", metavar="STEP", help="a checkpoint's step; later ones are given up"
+        "--from", dest="from_step", metavar="STEP", help="a checkpoint's step; later ones are moved aside"
     )
     parser.add_argument("--env", help="the env, if it has moved or the run has no reference to it")
     parser.add_argument("--algorithm", help="likewise for your own algorithm")
@@ -68,7 +68,7 @@ def peek(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
 def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags, over the settings of their --config file."""
     rest = {name: value for name, value in flags.items() if name != "config"}
-    return given_settings(None, None, flags.get("config"), **rest)
+    return given_settings(None, rest.pop("env_flag", None), flags.get("config"), **rest)
 
 
 def _flags_of_others(kind: type[Algorithm]) -> dict[str, str]:
@@ -120,7 +120,8 @@ def run_resume(arguments: Sequence[str]) -> int:
         rest.remove(first["run"])
         return main(["sweep", *rest, "--resume", f"--dir={first['run']}"])
     saved = read_run_config(open_run(first["run"])) if "run" in first else {}
-    given = read_flags(resume_parser(), arguments, (saved | first).get("algorithm"), is_new=False)
+    algorithm = with_inherited(with_config(first), saved).get("algorithm")
+    given = read_flags(resume_parser(), arguments, algorithm, is_new=False)
     api.resume(given.pop("run"), **{"progress": True} | given)  # Quiet is asked of a command, not of a run.
     return 0
 

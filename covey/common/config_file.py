@@ -18,6 +18,8 @@ _BARE_VALUE = re.compile(r"""(\s*[\w"'.-]+\s*=\s*)([\w.+/:~-]+)(\s*(?:#.*)?)""")
 NONE = {"$python": "None"}
 """TOML has no null."""
 ARGUMENT_TABLES = ("env_args", "eval_env_args")
+VARIABLE = "$env"
+"""The key under which an env argument names the environment variable that holds it."""
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -47,10 +49,10 @@ def parse_config(data: bytes, where: str) -> dict[str, Any]:
             raise ConfigError(f"{where} sets {spell(key)} twice, in two spellings. Remove one.")
         if value == NONE:
             value = None
-        elif isinstance(value, dict) and spell(key) not in (*ARGUMENT_TABLES, "vary"):
+        elif isinstance(value, dict) and spell(key) not in (*ARGUMENT_TABLES, "env_secrets", "vary"):
             raise ConfigError(
                 f"{where} has a table [{key}]. Settings stand at the top; only [env_args], "
-                "[eval_env_args] and a sweep's [vary] are tables."
+                "[eval_env_args], [env_secrets] and a sweep's [vary] are tables."
             )
         settings[spell(key)] = value
     return settings
@@ -88,4 +90,9 @@ def _as_toml(word: str) -> str:
 
 def format_config(settings: Mapping[str, Any]) -> bytes:
     storable = {name: NONE if value is None else value for name, value in settings.items() if value != {}}
-    return tomli_w.dumps(storable).encode()
+    text = tomli_w.dumps(storable)
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        line = text[: error.end].rpartition("\n")[2]
+        raise ConfigError(f"A run stores its settings as UTF-8, and {line!a} is not. Rename it.") from None

@@ -6,9 +6,14 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from covey.common.secrets import scrubbed
+
 
 class CoveyError(Exception):
     """The base of covey's own errors."""
+
+    def __str__(self) -> str:
+        return scrubbed(super().__str__())
 
 
 class ConfigError(CoveyError, ValueError):

@@ -5,17 +5,20 @@ import re
 from typing import Any
 
 from covey.common.errors import ConfigError
+from covey.common.secrets import HIDDEN, keep_secret, redacted, secrets_in
 
 Location = str | os.PathLike[str]
 GCS_RETRY_SECONDS = 5
 
 
 def without_password(location: Location) -> str:
+    """Also without a token or a signature among a URI's options."""
     text = os.fspath(location)
-    # An S3 secret can hold slashes. Anywhere else, a slash after HOST:PORT begins the path.
-    if not text.lower().startswith("s3://") and re.match(r"[^/]+://[^/@]*:\d+/", text):
+    if "://" not in text:
         return text
-    return re.sub(r"(?<=://)[^/@?]*:[^@]*@", "", text)
+    place, query = split_query(re.sub(f"(?<=://)([^/:]*:)?{HIDDEN}@", "", redacted(text)))
+    options = [option for option in query[1:].split("&") if option and HIDDEN not in option]
+    return f"{place}?{'&'.join(options)}" if options else place
 
 
 def split_query(location: Location) -> tuple[str, str]:
@@ -30,6 +33,7 @@ def open_uri(uri: str) -> tuple[Any, str]:
     import pyarrow
     from pyarrow import fs
 
+    keep_secret("a URI", secrets_in(uri))
     try:
         filesystem, path = fs.FileSystem.from_uri(_with_retry_limit(uri))
     except (pyarrow.ArrowException, OSError) as error:

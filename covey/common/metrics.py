@@ -10,6 +10,7 @@ from typing import Any, Literal, SupportsFloat, get_args
 import numpy as np
 
 from covey.common.errors import ConfigError, suggest
+from covey.common.secrets import scrubbed
 
 log = logging.getLogger("covey")
 
@@ -120,7 +121,7 @@ class Gauges:
             try:
                 value = metric.measure(subject) if metric.measure else subject.info.get(metric.name)
                 if isinstance(value, str):
-                    self._tally[self._prefix + metric.name] = value
+                    self._tally[self._prefix + metric.name] = scrubbed(value)
                 elif value is not None:
                     number = value if isinstance(value, numbers.Real | np.bool_) else value.item()
                     add_to(self._tally, {self._prefix + metric.name: (float(number), 1)})

@@ -14,6 +14,11 @@ from typing import Any
 
 from covey.common.errors import ConfigError, suggest
 
+CODE_SETTINGS = frozenset({"algorithm", "env", "env_entry_point", "network", "memory", "wrappers"})
+"""The settings that can hold references."""
+WITH_ARGUMENTS = frozenset({"env_entry_point", "wrappers"})
+"""Those whose references may have arguments in brackets."""
+
 _FILE_MODULE = "_covey_file_"
 _JOB_FOLDER = re.compile(r".*/working_dir_files/[^/]+")
 _CALL = re.compile(r"((?:.*?:)??[\w.]+)\s*(\(.*)", re.DOTALL)
@@ -61,7 +66,7 @@ def with_places(settings: Mapping[str, Any], change: Callable[[str], str]) -> di
         return f"{change(place)}:{name}{call}" if place else value
 
     result = dict(settings)
-    for key in settings.keys() & {"algorithm", "env", "network", "memory", "wrappers"}:
+    for key in settings.keys() & CODE_SETTINGS:
         value = settings[key]
         result[key] = list(map(changed, value)) if isinstance(value, list | tuple) else changed(value)
     return result

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from covey.common.errors import ConfigError, suggest
 from covey.common.foreign_names import translate
+from covey.common.secrets import redacted
 
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
@@ -166,9 +167,11 @@ def bare(annotation: Any) -> Any:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must").rstrip(".")
+    message = re.sub(r"^(Input|String|Tuple|List|Value) should", "must", problem["msg"])
+    message = re.sub(r"must have at least 1 (character|item).*", "must not be empty", message)
+    message = message.removeprefix("Value error, ").replace(" after validation", "").rstrip(".")
     if not problem["loc"]:
         return f"{message}."
-    return (
-        f"{problem['loc'][0]} = {problem['input']!r:.60} will not do: it {message[0].lower()}{message[1:]}."
-    )
+    name = problem["loc"][0]
+    value = redacted(problem["input"], str(name))
+    return f"{name} = {value!r:.60} will not do: it {message[0].lower()}{message[1:]}."

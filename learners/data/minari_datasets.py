@@ -1,5 +1,6 @@
 """Minari datasets on this machine as batches of rows. Nothing is ever downloaded."""
 
+import json
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,8 +12,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from covey.actors.envs.arguments import store_arguments
+from covey.actors.envs.registry import describe_entry_point, entry_point_of
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import BadValue
+from covey.common import trust
 from covey.common.errors import ConfigError, require_extra, suggest
 from covey.common.locations import Location
 from covey.common.state import Array
@@ -34,14 +37,26 @@ def minari_at(location: Location) -> "MinariData | None":
 
     with _reading(name):
         if not has_id:
-            return MinariData(minari.MinariDataset(folder / "data"), name)
+            return _opened(folder, name)
         wanted = name.removeprefix(schema.MINARI)
         if wanted not in (local := minari.list_local_datasets()):
             raise ConfigError(
                 f"There is no Minari dataset '{wanted}' on this machine.{suggest(wanted, local)} Covey "
                 f"downloads nothing: run `minari download {wanted}`, or set MINARI_DATASETS_PATH."
             )
-        return MinariData(minari.load_dataset(wanted, download=False), name)
+        return _opened(minari.storage.get_dataset_path(wanted), name)
+
+
+def _opened(folder: Path, name: str) -> "MinariData":
+    import minari
+
+    stored = json.loads((folder / "data/metadata.json").read_bytes())
+    if not {"observation_space", "action_space"} <= stored.keys():  # Minari then makes the env, to ask it.
+        spec = json.loads(stored["env_spec"])
+        wrappers = [wrapper["entry_point"] for wrapper in spec["additional_wrappers"]]
+        for entry_point in (spec["entry_point"], *wrappers):
+            trust.require_trusted({"env": entry_point}, name)
+    return MinariData(minari.MinariDataset(folder / "data"), name)
 
 
 @contextmanager
@@ -75,11 +90,13 @@ class MinariData:
                 f"Cannot learn in the spaces of {self._where}. {error} To leave out entries of a Dict, name "
                 "the env with --env, and add --wrapper \"FilterObservation(['KEY', ...])\"."
             ) from None
+        is_own = is_known and spec.id not in gym.registry
         return schema.Recording(
             format=schema.FORMAT,
             spaces=spaces.to_json(),
             env=spec.id if is_known else _UNKNOWN_ENV,
             env_args=store_arguments(_own_arguments(spec)) if is_known else {},
+            env_entry_point=_entry_point(spec) if is_own else entry_point_of(spec and spec.id),
             is_atari=False,
             wrappers=[_reference(wrapper) for wrapper in wrappers] if is_known else [],
         )
@@ -118,6 +135,11 @@ def _own_arguments(spec: EnvSpec) -> dict[str, Any]:
     given = {**spec.kwargs, "max_episode_steps": spec.max_episode_steps}
     given.pop("render_mode", None)
     return {name: value for name, value in given.items() if value != implied.get(name)}
+
+
+def _entry_point(spec: EnvSpec) -> str | None:
+    """Without its arguments and wrappers, which the recording has by themselves."""
+    return describe_entry_point(EnvSpec(spec.id, spec.entry_point))
 
 
 def _reference(wrapper: Any) -> str:

@@ -36,6 +36,7 @@ class Recording(Stored):
     env_args: dict[str, Any]
     is_atari: bool
     """Whether learning clips the rewards by default. The recorded ones are never clipped."""
+    env_entry_point: str | None = None
     wrappers: list[str] = Field(default=[])
     action_mask_from: str = "info"
     agents: list[str] = Field(default=[])

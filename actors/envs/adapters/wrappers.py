@@ -39,7 +39,7 @@ class NamedWrapper:
                 "as wrappers= in Python or with --wrapper."
             )
         name, call = references.split_call(wrapper)
-        args, keywords = _parse_arguments(call, wrapper)
+        args, keywords = parse_arguments(call, wrapper)
         forms = _forms(references.load(name)) if ":" in name else _gymnasiums(name)
         if not any(map(callable, forms)):
             raise ConfigError(f"{name} is not a wrapper. Give a class or a function that takes the env.")
@@ -111,7 +111,7 @@ class _JsonWords(ast.NodeTransformer):
         return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 
-def _parse_arguments(call: str, whole: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def parse_arguments(call: str, whole: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """`call` is empty, or literals in brackets. Nothing in it is run."""
     try:
         parsed = _JsonWords().visit(ast.parse(f"wrapper{call or '()'}", mode="eval")).body

@@ -10,6 +10,7 @@ from covey.actors.envs.restore.load import Builder, Loader, Missing, Steps, obje
 from covey.actors.envs.restore.objects import kinds, sets, values
 from covey.actors.envs.restore.objects.kinds import kind_of
 from covey.actors.envs.restore.save import Node
+from covey.common import secrets
 
 
 def _constant(loader: Loader, node: Node, number: int, fresh: Any) -> Any:
@@ -61,6 +62,11 @@ def _text(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
         content = loader.bytes_of(node)
         content = content.decode(errors="surrogatepass") if kind.base is str else content
     return kind.base.__new__(kind.cls, content)
+
+
+def _secret(loader: Loader, node: Node, number: int, fresh: Any) -> Any:
+    text = secrets.revealed(node["pieces"])
+    return text.encode(errors="surrogateescape") if node["is_bytes"] else text
 
 
 def _enum(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
@@ -229,6 +235,7 @@ BUILDERS: dict[str, Builder] = {
     "object": _object,
     "value": _value,
     "text": _text,
+    "secret": _secret,
     "enum": _enum,
     "function": _function,
     "cell": _cell,

@@ -14,6 +14,7 @@ from covey.actors.envs.restore.objects import kinds, native, sets, values
 from covey.actors.envs.restore.objects.kinds import Kind, kind_of
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.readers import LARGE_LENGTH
+from covey.common import secrets
 
 MAX_NODES = 2_000_000
 MAX_BYTES = 2**30
@@ -56,7 +57,7 @@ class Saver:
         if (
             (cls is float and value == value)
             or (cls is int and -(2**64) < value < 2**128)
-            or (cls is str and len(value) < LARGE_LENGTH)
+            or (cls is str and len(value) < LARGE_LENGTH and not secrets.holds_secret(value))
             or cls is bool
             or value is None
         ):
@@ -83,6 +84,10 @@ class Saver:
     def _node(self, value: Any) -> Node:
         if address := self._constant_at(value):
             return {"kind": "constant", "address": address}
+        if type(value) in (str, bytes) and secrets.holds_secret(value):
+            is_bytes = type(value) is bytes
+            text = value.decode(errors="surrogateescape") if is_bytes else value
+            return {"kind": "secret", "pieces": secrets.concealed(text), "is_bytes": is_bytes}
         kind = kind_of(value)
         try:
             node: Node = {"kind": kind.family, "type": self._scope.local(kind.label)} | _WRITERS[kind.family](

@@ -17,6 +17,7 @@ from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.readers import ORDER, TEXT_ORDER
 from covey.actors.envs.restore.save import Node, Saver, TooLarge
 from covey.actors.envs.restore.saved import WAY_OUT, Attribute, Saved, SavedEnv, describe_error
+from covey.common.secrets import holds_secret
 from covey.common.state import State
 
 
@@ -92,6 +93,8 @@ class Snapshots:
                     saved.envs[owner.env].faults.append(
                         f"{title(label)}.state_dict() raised {describe_error(error)}"
                     )
+        for label, name in saved.local:  # A restore does without, and a weak password could be guessed.
+            saved.digests[label][name] = 0
         saved.nodes, saved.data = saver.nodes, saver.data
         return saved.to_state()
 
@@ -110,7 +113,8 @@ class Snapshots:
         for label, owner in now.owners.items():
             for name, value in owner.attributes.items():
                 is_own = owner.saves_itself and f"{label}.{name}" not in now.owners and name != "env"
-                if (is_own or is_absolute_path(value)) and self._is_as_at_start(label, name, now):
+                may_differ = is_own or is_absolute_path(value) or holds_secret(value)
+                if may_differ and self._is_as_at_start(label, name, now):
                     yield label, name
 
     def _plan_replays(self, now: Fingerprint, envs: list[SavedEnv]) -> None:

@@ -1,0 +1,219 @@
+"""Secrets in env arguments and URIs reach the env, and nothing else."""
+
+import json
+import logging
+import string
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+from hypothesis import given
+from hypothesis import strategies as st
+
+import covey
+from covey.common import secrets
+from covey.common.locations import without_password
+from covey.common.secrets import HIDDEN, redacted, secrets_in
+from covey.extend import Observer
+
+KEY, PASSWORD = "k3y-of-the-api", "pa55-of-the-db"
+ARGS = {"api_key": KEY, "database": f"postgresql://ann:{PASSWORD}@db/sales", "max_tokens": 5}
+SMALL = {"envs_per_actor": 2, "rollout_steps": 16, "epochs": 1, "minibatch_size": 32, "anneal_steps": 256}
+SMALL |= {"eval_every": 64, "eval_episodes": 1, "seed": 1}
+
+
+class Client(CartPoleEnv):
+    """Keeps its secrets as people do, and lets them slip."""
+
+    def __init__(self, api_key, database, max_tokens=0, fails_at=None, logs_requests=True):
+        super().__init__()
+        assert type(api_key) is str and api_key.startswith("k3y") and "pa55" in database
+        self.api_key, self.headers = api_key, {"Authorization": f"Key {api_key}".encode()}
+        self.password = database.partition("ann:")[2].partition("@")[0]
+        self.calls, self.fails_at, self.logs_requests = 0, fails_at, logs_requests
+
+    def step(self, action):
+        self.calls += 1
+        request = f"/step?key={self.api_key}&n={self.calls}"
+        if self.logs_requests:
+            self.requests = [request, request + "." * 300]
+        if self.fails_at and self.calls >= self.fails_at:
+            raise ConnectionError(f"{request} was refused for {self.password}")
+        return *super().step(action)[:4], {"request": request}
+
+
+class Signed(gym.Wrapper):
+    def __init__(self, env, token):
+        super().__init__(env)
+        self.token = token
+
+
+class Everything(Observer):
+    def __init__(self):
+        self.seen = []
+        self.on_start = self.on_report = self.on_finish = self.seen.append
+
+
+@pytest.fixture(autouse=True)
+def no_secrets_are_known(monkeypatch):
+    monkeypatch.setattr(secrets, "_known", {})
+
+
+def assert_clean(folder, *texts):
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    assert files
+    for secret in (KEY, PASSWORD):
+        assert [path for path in files if secret.encode() in path.read_bytes()] == []
+        assert secret not in str(texts)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "stored"),
+    [
+        ("api_key", "abc", HIDDEN),
+        ("openaiApiKey", "abcdef", HIDDEN),
+        ("AWS_SECRET_ACCESS_KEY", "a/b+c/d", HIDDEN),
+        ("db_password", 123456, HIDDEN),
+        ("token", b"abcdef", HIDDEN),
+        ("weather_key", "9f8e7d6c5b4a39281706f5e4", HIDDEN),
+        ("first", "sk-proj-AbCdEfGh1234567890abcdef", HIDDEN),
+        ("auth", ("ann", "hunter2"), ("ann", HIDDEN)),
+        ("config", {"size": 3, "client": {"secret": "abcd"}}, {"size": 3, "client": {"secret": HIDDEN}}),
+        ("headers", {"X-Api-Key": "abcd", "Accept": "*"}, {"X-Api-Key": HIDDEN, "Accept": "*"}),
+        ("urls", ["redis://:p@ss@host:6379/0"], [f"redis://:{HIDDEN}@host:6379/0"]),
+        ("url", "https://h/a?size=3&access_token=abcd&b=c", f"https://h/a?size=3&access_token={HIDDEN}&b=c"),
+        ("dsn", "host=db password=abcd user=ann", f"host=db password={HIDDEN} user=ann"),
+        ("odbc", "Server=db;Pwd=ab;Uid=ann", f"Server=db;Pwd={HIDDEN};Uid=ann"),
+        ("body", '{"size": 3, "api_key": "a b"}', f'{{"size": 3, "api_key": "{HIDDEN}"}}'),
+    ],
+)
+def test_a_secret_is_hidden_and_the_rest_stays(name, value, stored):
+    assert redacted(value, name) == stored == redacted(stored, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("max_tokens", 5),
+        ("key_position", "top-left"),
+        ("key", "image"),
+        ("obs_key", "achieved_goal"),
+        ("secret", 7),
+        ("token", "X"),
+        ("pad_token", "<pad>"),
+        ("secret_word", "apple"),
+        ("password_file", "/run/secrets/db"),
+        ("password_length", 1_000),
+        ("allow_pass", "always"),
+        ("compass", "north"),
+        ("use_auth", True),
+        ("url", "https://host:8080/users/ann@corp?page=2"),
+        ("model", "hf_models/a-long-name-of-a-model-in-a-folder"),
+    ],
+)
+def test_what_only_sounds_like_a_secret_stays(name, value):
+    assert redacted(value, name) == value
+
+
+@given(
+    st.text(string.ascii_letters + string.digits + "!$%*+-._~@:", min_size=1), st.sampled_from(["s3", "x"])
+)
+def test_any_password_leaves_a_uri(password, scheme):
+    uri = f"{scheme}://ann:{password}@host/a?region=eu&sig=abcdef"
+    assert secrets_in(uri) == [password, "abcdef"]
+    assert without_password(uri) == f"{scheme}://host/a?region=eu"
+
+
+@pytest.mark.parametrize("inline", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_no_file_log_or_observer_gets_a_secret(fresh, tmp_path, capfd, inline):
+    observer, wrapper = Everything(), f"{__file__}:Signed(token='{KEY}')"
+    settings = fresh(**SMALL, inline=inline, tensorboard=True, progress=True, info_metrics=["request"])
+    result = covey.train(
+        "ppo", Client, env_args=ARGS, wrappers=[wrapper], steps=128, observers=[observer], **settings
+    )
+    again = {"env_args": ARGS, "wrappers": [wrapper]}
+    covey.export(result.dir, tmp_path / "a.safetensors")
+    covey.record(result.dir, tmp_path / "a.parquet", episodes=2, **again)
+    covey.fit("ppo", tmp_path / "a.parquet", dir=tmp_path / "fit", epochs=1, clone_epochs=1)
+    assert f"key={HIDDEN}" in str(observer.seen)
+    assert_clean(tmp_path, observer.seen, capfd.readouterr())
+    assert observer.seen[0].config["env_args"] == {
+        "api_key": HIDDEN,
+        "database": f"postgresql://ann:{HIDDEN}@db/sales",
+        "max_tokens": 5,
+    }
+    with pytest.raises(covey.ConfigError, match=r"Signed.*takes a secret"):
+        covey.evaluate(result.dir, env_args=ARGS)
+
+
+def test_an_error_of_the_env_does_not_give_one_away(command, tmp_path):
+    flags = " ".join(f"--env-arg {key}={value}" for key, value in ARGS.items())
+    status, output = command(f"train ppo {__file__}:Client {flags} --env-arg fails_at=1 --inline --dir run")
+    assert status == 1 and f"refused for {HIDDEN}" in output
+    assert f"refused for {HIDDEN}" in Path("run/experiment.log").read_text()
+    status, refusal = command(f"train ppo {__file__}:Client {flags} --env-arg api_key=wrong-{KEY} --inline")
+    assert status == 2
+    assert_clean(tmp_path, output, refusal)
+
+
+def test_a_secret_that_was_given_directly_is_asked_for_again(train, command, monkeypatch):
+    whole = train("ppo", Client, env_args=ARGS, steps=256, **SMALL)
+    half = train("ppo", Client, env_args=ARGS, steps=128, **SMALL)
+    secrets._known.clear()
+    for words in ("resume {} --steps 256", "eval {}", "verify {}"):
+        status, output = command(words.format(half.dir))
+        assert status == 2 and "--env-secret api_key=API_KEY" in output
+    monkeypatch.setenv("SALES", ARGS["database"])
+    status, output = command(
+        f"resume {half.dir} --steps 256 --env-arg api_key={KEY} --env-secret database=SALES"
+    )
+    assert status == 0, output
+    status = covey.status(half.dir)
+    assert (status["weights_sha256"], status["inexact_because"]) == (whole.weights_sha256, [])
+    assert_clean(half.dir, output)
+
+
+def test_a_variable_is_stored_by_name_and_may_change(train, command, monkeypatch, tmp_path):
+    monkeypatch.setenv("KEY", KEY)
+    monkeypatch.setenv("SALES", ARGS["database"])
+    (tmp_path / "plan.toml").write_text('[env_secrets]\ndatabase = "SALES"\n')
+    settings = SMALL | {"config": "plan.toml", "env_secrets": {"api_key": "KEY"}}
+    settings |= {"env_args": {"logs_requests": False}}
+    whole, half = (train("ppo", Client, steps=steps, **settings) for steps in (256, 128))
+    assert "SALES" in Path(half.dir, "config.toml").read_text()
+    secrets._known.clear()
+    monkeypatch.setenv("KEY", "k3y-that-is-new-and-longer")
+    resumed = covey.resume(half.dir, steps=256)
+    assert (resumed.weights_sha256, resumed.exact) == (whole.weights_sha256, True)
+    assert command(f"record {half.dir} a.parquet --episodes 1")[0] == 0
+    assert command("fit ppo a.parquet --dir fit --epochs 1 --clone-epochs 1")[0] == 0
+    assert command("eval fit --episodes 1")[0] == 0
+    assert_clean(tmp_path)
+    monkeypatch.delenv("KEY")
+    status, output = command(f"eval {half.dir}")
+    assert status == 2 and "variable KEY, which is not set" in output
+
+
+@pytest.mark.parametrize("value", ["", "$KEY", KEY, "k3y_of_the_api"])
+def test_a_secret_in_the_place_of_its_variable_is_not_shown(command, value):
+    status, output = command(f"check {__file__}:Client --env-secret api_key={value}")
+    assert status == 2 and "environment variable" in output and "k3y" not in output
+
+
+def test_a_users_own_log_handler_gets_none_either(caplog):
+    secrets.keep_secret("api_key", [KEY])
+    logging.getLogger("covey").warning("Lost %s.", KEY, exc_info=ValueError(json.dumps({"key": KEY})))
+    assert KEY not in caplog.text and caplog.text.count(HIDDEN) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "sentence"),
+    [
+        ("--opponent ''", "opponent = '' will not do: it must not be empty."),
+        ("--env-arg name=caf\udce9", "--env-arg 'name' is not UTF-8 text."),
+    ],
+)
+def test_a_bad_argument_gets_one_clear_sentence(command, words, sentence):
+    status, output = command(f"train ppo CartPole-v1 {words}")
+    assert status == 2 and output.startswith(f"Error: {sentence}") and output.count("\n") == 1
