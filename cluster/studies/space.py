@@ -17,7 +17,10 @@ from covey.common.seeding import derive_generator
 from covey.common.settings import Count, Settings, read_number, spell
 
 MAX_RUNS = 10_000
-_RANGE = re.compile(r"\s*([+-]?\.?\d[\w.+-]*?)\s*\.\.\s*([+-]?\.?\d[\w.+-]*)\s*(?::\s*(\w*)\s*)?")
+LARGEST = 1e300
+"""Of a range's ends. Beyond it, the width or a rounded draw may be too large for a float."""
+_END = r"([+-]?(?:\.?\d[\w.+-]*?|(?i:inf|infinity|nan)))"
+_RANGE = re.compile(rf"\s*{_END}\s*\.\.\s*{_END}\s*(?::\s*(\w*)\s*)?")
 _NOT_VARIED = {"seed": "Give seeds instead", "dir": "Each trial gets a folder of its own"}
 
 
@@ -51,7 +54,7 @@ class Range:
     is_whole: bool
 
     def draw(self, generator: np.random.Generator) -> float:
-        low, high = self.low, self.high + self.is_whole
+        low, high = float(self.low), float(self.high + self.is_whole)
         value = (
             math.exp(generator.uniform(*np.log([low, high]))) if self.is_log else generator.uniform(low, high)
         )
@@ -115,8 +118,12 @@ def _read_range(name: str, text: str, is_whole: bool | None) -> Range:
         raise refusal(f"each end {error}") from None
     if parts[3] not in (None, "log"):
         raise refusal("only ':log' may follow it")
+    if max(abs(low), abs(high)) > LARGEST:
+        raise refusal(f"its ends must lie between -{LARGEST:g} and {LARGEST:g}")
     if low >= high:
         raise refusal("it must rise")
+    if float(low) == float(high):
+        raise refusal("its ends are too close for a float to tell apart")
     if parts[3] and low <= 0:
         raise refusal("a log scale must begin above 0")
     are_whole = type(low) is type(high) is int
