@@ -152,6 +152,32 @@ def test_the_trials_of_a_sweep_share_a_new_mlflow_store(tmp_path):
     ]
 
 
+NAMES = ["profit (%)", "profit [%]", "profit ___", "利益", "a", "a.b", "a*", "../a", "x" * 300, "x" * 301]
+
+
+def with_awkward_names(train, tracker):
+    metrics = [covey.Metric(name, "action", lambda _, n=n: n) for n, name in enumerate(NAMES)]
+    metrics.append(covey.Metric("map", "action", lambda _: "迷路 \udcff"))
+    train(**SMALL | {"steps": 64}, track=tracker, metrics=metrics, tensorboard=False)
+
+
+@SLOW
+def test_mlflow_keeps_names_apart_that_it_does_not_allow(train, tmp_path):
+    with_awkward_names(train, "mlflow")
+    tags = dict(query(tmp_path, "select key, value from tags"))
+    logged = {(tags.get(f"name/{key}", key), value) for _, key, value in in_mlflow(tmp_path)}
+    assert {pair for pair in logged if pair[0].startswith("train/")} == {
+        (f"train/{name}", number) for number, name in enumerate(NAMES)
+    }
+    assert tags["train/map"] == "迷路 \\udcff" and "name/train/利益" not in tags
+
+
+def test_wandb_gets_names_as_they_are(train, tmp_path):
+    with_awkward_names(train, "wandb")
+    logged = {(key, value) for _, key, value in points(in_wandb(tmp_path)) if key.startswith("train/")}
+    assert logged == {(f"train/{name}", n) for n, name in enumerate(NAMES)} | {("train/map", "迷路 \\udcff")}
+
+
 @SLOW
 def test_a_fit_is_tracked(train, tmp_path):
     covey.record(train("ppo", "CartPole-v1", steps=1).dir, tmp_path / "a.parquet", episodes=3)

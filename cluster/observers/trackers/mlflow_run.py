@@ -14,6 +14,7 @@ from mlflow.exceptions import MlflowException
 
 from covey.cluster.observers.trackers.relay import Row
 from covey.common.locations import without_password
+from covey.common.text import short_digest
 
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
@@ -60,6 +61,8 @@ class TrackedRun:
             # A row that is sent twice has the same time, so MLflow's store keeps it once.
             milliseconds = self._began + round(1_000 * row["wall_time"])
             for tag, value in row["metrics"].items():
+                if _key(tag) != tag:
+                    texts[f"name/{_key(tag)}"] = tag
                 if isinstance(value, str):
                     texts[_key(tag)] = value
                 else:
@@ -85,6 +88,7 @@ def _create_local_store(uri: str) -> None:
 
 
 def _key(name: str) -> str:
-    """MLflow refuses a whole batch over one name that would not do as a path."""
-    parts = re.sub(r"[^\w./ -]", "_", name[:240]).split("/")
-    return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
+    """MLflow refuses a whole batch over one name that is no path. A digest keeps such names apart."""
+    parts = re.sub(r"[^\w./ -]", "_", name[:230]).split("/")
+    safe = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
+    return name if safe == name else f"{safe} {short_digest(name)}"

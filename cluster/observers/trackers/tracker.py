@@ -110,7 +110,7 @@ class Tracker(Observer):
         self._input = process.stdin
         self._listener = threading.Thread(target=self._listen, args=[process.stdout], daemon=True)
         self._listener.start()
-        title = os.path.basename(split_query(lasting_name(self._run.dir))[0].rstrip("/"))
+        title = _in_utf8(os.path.basename(split_query(lasting_name(self._run.dir))[0].rstrip("/")))
         opening = {"title": title, "config": dict(self._run.config), "earlier": list(map(_row, earlier))}
         self._send(opening | self._progress)
 
@@ -156,8 +156,14 @@ class Tracker(Observer):
                     log.warning("Cannot write %s, and training goes on: %s", self._file, error)
 
 
+def _in_utf8(text: str) -> str:
+    """A tracker would refuse a file's name that is not, and with it every later report."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _row(report: Report) -> dict[str, Any]:
     metrics = {
-        tag: value if isinstance(value, str) else float(value) for tag, value in report.metrics.items()
+        _in_utf8(tag): _in_utf8(value) if isinstance(value, str) else float(value)
+        for tag, value in report.metrics.items()
     }
     return {"steps": int(report.steps), "wall_time": report.wall_time or 0.0, "metrics": metrics}
