@@ -1,4 +1,4 @@
-"""Runs in groups that differ only in their seed, and each group's score."""
+"""Runs in groups that trained alike but for their seed, and each group's score."""
 
 import collections
 import math
@@ -10,13 +10,15 @@ import numpy as np
 
 from covey.cluster.observers.display import duration, number, short_count
 from covey.cluster.schedules.evaluations import RETURN_TAG
-from covey.cluster.studies.differences import differing, identity, material, show
+from covey.cluster.studies.differences import differing, identity, label, show
 from covey.cluster.studies.plot import Line, draw
 from covey.cluster.studies.runs import SavedRun, natural_order
 from covey.cluster.studies.statistics import Curve, band, interval, thinned
 from covey.cluster.studies.tables import table
+from covey.cluster.studies.traits import traits_of
 from covey.common.errors import ConfigError, suggest
 from covey.common.locations import Location
+from covey.common.text import showable
 
 TRAINING_TAG = "charts/episodic_return"
 _TITLES = {RETURN_TAG: "Evaluation return", TRAINING_TAG: "Training return"}
@@ -25,7 +27,7 @@ _TITLES = {RETURN_TAG: "Evaluation return", TRAINING_TAG: "Training return"}
 @dataclass(frozen=True)
 class Group:
     settings: dict[str, Any]
-    """Those in which the groups differ."""
+    """Those in which the groups differ, and any difference in code, version, resumes and steering."""
     score: float | None
     """The mean of `scores`."""
     interval: tuple[float, float] | None
@@ -60,11 +62,11 @@ class Comparison:
     def __str__(self) -> str:
         rows = [
             # The space keeps a setting named `steps` apart from the column.
-            {f"{name} ": show(value) for name, value in group.settings.items()} | _cells(group)
+            {f"{name} ": label(value) for name, value in group.settings.items()} | _cells(group)
             for group in self.groups
         ]
         which = "the last value" if _is_evaluation(self.metric) else "the mean of the last tenth"
-        legend = f"The score is {which} of {self.metric}, averaged over seeds."
+        legend = f"The score is {which} of {showable(self.metric)}, averaged over seeds."
         return f"{table(rows, right=('seeds', 'score', 'steps', 'time'))}\n{legend}"
 
     def plot(self, path: Location, x: str = "steps") -> None:
@@ -74,7 +76,7 @@ class Comparison:
         lines = [_line(group, self.metric, x) for group in self.groups if group.scores]
         if not lines:
             raise ConfigError(f"There is nothing to plot: no run has {self.metric} yet. Name another metric.")
-        draw(lines, _TITLES.get(self.metric, self.metric), path)
+        draw(lines, _TITLES.get(self.metric, showable(self.metric)), path)
 
 
 def compare_runs(runs: Sequence[SavedRun], metric: str | None = None) -> Comparison:
@@ -84,18 +86,17 @@ def compare_runs(runs: Sequence[SavedRun], metric: str | None = None) -> Compari
     elif not any(run.series(metric) for run in runs):
         advice = suggest(metric, tags - {metric}) or f" They have: {', '.join(sorted(tags)) or 'none yet'}."
         raise ConfigError(f"No run has numbers for the metric '{metric}'.{advice}")
-    alike: dict[str, list[SavedRun]] = {}
-    for run in runs:
-        alike.setdefault(identity(material(run.config)), []).append(run)
-    settings = [material(members[0].config) for members in alike.values()]
-    names = differing(settings)
+    alike: dict[str, tuple[dict[str, Any], list[SavedRun]]] = {}
+    for run, traits in zip(runs, traits_of(runs), strict=True):
+        alike.setdefault(identity(traits), (traits, []))[1].append(run)
+    names = differing([traits for traits, _ in alike.values()])
     groups = [
-        _group({name: own.get(name) for name in names}, members, metric)
-        for own, members in zip(settings, alike.values(), strict=True)
+        _group({name: traits.get(name) for name in names}, members, metric)
+        for traits, members in alike.values()
     ]
 
     def rank(group: Group) -> tuple[Any, ...]:
-        return str(group.settings.get("env")), group.score is None, not group.finished, -(group.score or 0)
+        return show(group.settings.get("env")), group.score is None, not group.finished, -(group.score or 0)
 
     return Comparison(metric, sorted(groups, key=rank))
 
@@ -174,11 +175,11 @@ def _line(group: Group, metric: str, x: str) -> Line:
     curves = [thinned(Curve.of(run.series(metric))) for run in runs]
     if x == "time":
         curves = [_against_time(curve, run) for curve, run in zip(curves, runs, strict=True)]
-    settings = {name: show(value) for name, value in group.settings.items() if name != "env"}
+    settings = {showable(name): label(value) for name, value in group.settings.items() if name != "env"}
     return Line(
-        panel=show(runs[0].config["env"]),
+        panel=label(runs[0].config["env"]),
         axis="seconds" if x == "time" else "epochs" if runs[0].is_fit else "steps",
-        settings=settings or {"algorithm": show(runs[0].config["algorithm"])},
+        settings=settings or {"algorithm": label(runs[0].config["algorithm"])},
         order=natural_order(" ".join(settings.values())),
         seeds=len(runs),
         band=band(curves, group.finished),

@@ -1,11 +1,13 @@
 """The settings in which runs differ, and those that make no difference to a comparison."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
 from covey.common.settings import plain
+from covey.common.text import showable
 from covey.learners.registry import BUILT_IN
 
 IMMATERIAL = frozenset(
@@ -17,6 +19,7 @@ IMMATERIAL = frozenset(
 
 _OF_THE_TASK = ("env_", "eval_", "wrappers", "train_agents")
 """How the names of the settings begin that make the same env another task."""
+_AMBIGUOUS = re.compile(r"|-|true|false|-?\d+(\.\d+)?(e[+-]\d+)?|[\s'\"\[].*|.*\s")
 
 
 def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,12 +62,12 @@ def differing(several: Sequence[Mapping[str, Any]]) -> list[str]:
     def differs(name: str, among_same: Collection[str]) -> bool:
         seen: dict[str, set[str]] = {}
         for settings in several:
-            family = identity([settings.get(key) for key in among_same])
+            family = show([settings.get(key) for key in among_same])
             seen.setdefault(family, set()).add(identity(settings.get(name)))
         return any(len(values) > 1 for values in seen.values())
 
     def family_of(name: str) -> tuple[str, ...]:
-        if name in ("algorithm", "env", "data"):
+        if name in ("algorithm", "env", "data", "covey_version", "resumed", "steered"):
             return ()
         return ("env", "data") if name.startswith(_OF_THE_TASK) else ("algorithm", "env", "data")
 
@@ -73,7 +76,7 @@ def differing(several: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def show(value: Any) -> str:
-    """A setting's value, for a table, a legend or a folder's name."""
+    """A setting's value in short. The folders of a sweep's trials are named by it."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(show, value))}]"
     if isinstance(value, dict) and value.keys() in ({"$python"}, {"$path"}):
@@ -86,3 +89,13 @@ def show(value: Any) -> str:
         place, _, name = value.partition(".py:")
         return f"{place.rpartition('/')[2]}.py:{name}"
     return "-" if value is None else str(value)
+
+
+def label(value: Any) -> str:
+    """For a table or a legend. A text is quoted where it could be taken for another value."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(label, value))}]"
+    text = show(value)
+    if isinstance(value, str) and (showable(text) != text or _AMBIGUOUS.fullmatch(text)):
+        return repr(text)
+    return showable(text)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import logging
 import math
 import textwrap
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 from covey.cluster.observers.display import short_count
 from covey.cluster.rundir.storage import open_folder_of
+from covey.cluster.studies.fonts import fonts_for
 from covey.cluster.studies.statistics import Band
 from covey.common.errors import ConfigError, require_extra
 from covey.common.locations import Location, split_query, without_password
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+log = logging.getLogger("covey")
 
 FORMATS = ("png", "pdf", "svg")
 COLUMNS = 3
@@ -34,6 +39,8 @@ _STYLE: dict[Any, Any] = {
     "grid.color": "0.92",
     "legend.frameon": False,
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "svg.fonttype": "none",  # Text stays text, and the viewer has a font for any script.
+    "text.usetex": False,
     "text.parse_math": False,  # A setting may hold a dollar sign.
 }
 
@@ -82,19 +89,39 @@ def draw(lines: Sequence[Line], y_title: str, path: Location) -> None:
     )
     columns, rows = min(COLUMNS, len(panels)), math.ceil(len(panels) / COLUMNS)
     image = io.BytesIO()
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         figure = Figure(figsize=(1 + 3.5 * columns, 3 * rows), layout="constrained")
         for place, members in enumerate(panels.values()):
             axes = figure.add_subplot(rows, columns, place + 1)
             _draw_panel(axes, members, colors)
             axes.set_ylabel(y_title if place % columns == 0 else "")
         _add_legend(figure, lines, colors)
+        if kind == "svg":  # The fonts here only measure the text.
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        else:
+            _choose_fonts(figure)
         figure.savefig(image, format=kind, dpi=300, bbox_inches="tight")
     storage, name = open_folder_of(path)
     try:
         storage.write(name, image.getvalue())
     except OSError as error:
         raise ConfigError(f"Cannot write {without_password(path)}: {error.strerror or error}.") from None
+
+
+def _choose_fonts(figure: Any) -> None:
+    """A character that no font has is written as its code, since empty boxes would all look alike."""
+    from matplotlib.text import Text
+
+    texts = figure.findobj(Text)
+    families, missing = fonts_for("".join(text.get_text() for text in texts).replace("\n", ""))
+    codes = {ord(letter): ascii(letter)[1:-1] for letter in missing}
+    for text in texts:
+        text.set(text=text.get_text().translate(codes), fontfamily=families)
+    if missing:
+        log.warning(
+            "Matplotlib knows no font with %s, so the plot has their codes. An .svg needs no font.",
+            "".join(sorted(missing)),
+        )
 
 
 def _x_title(axis: str, end: float) -> tuple[str, int]:

@@ -4,9 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from rich.cells import cell_len
 
+from covey.common.text import showable
+
 
 def table(rows: Sequence[Mapping[str, str]], right: Collection[str] = ()) -> str:
     """The rows' keys are the heads. An empty column is left out, and those in `right` are aligned there."""
+    rows = [{showable(head): showable(text) for head, text in row.items()} for row in rows]
     heads = [head for head in rows[0] if any(row[head] for row in rows)]
     widths = {head: max(map(cell_len, [head, *(row[head] for row in rows)])) for head in heads}
 
