@@ -44,13 +44,14 @@ def scramble(folder, part, tensor):
 
 def assert_status_as_written(folder):
     written, status = json.loads((folder / "status.json").read_text()), covey.status(folder)
-    lasting = written.keys() - {"pid", "workers", "evaluator"}
-    assert {key: status[key] for key in lasting} == {key: written[key] for key in lasting}
+    for key in written.keys() - {"pid", "workers", "evaluator"}:
+        assert status[key] == written[key], f"{key} was {written[key]!r}, and is now {status[key]!r}"
 
 
 def assert_exact_but_for_the_platform(folder, fixture):
     """`folder` is a copy of `fixture` that was resumed."""
     status = covey.status(folder)
     excused = tuple(f"{part} was " for part in manifest_of(fixture)[1]["platform"])
-    assert [reason for reason in status["inexact_because"] if not reason.startswith(excused)] == []
+    reasons = [reason for reason in status["inexact_because"] if not reason.startswith(excused)]
+    assert not reasons, reasons
     assert status["exact"] == (not status["inexact_because"])

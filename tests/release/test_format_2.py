@@ -66,7 +66,7 @@ def stored_state(folder):
         }
         for shard in manifest["shards"]
     ]
-    # The envs' attributes are packed differently by each Python. Their fingerprints vouch for them.
+    # Packed envs differ between processes, as their string hashes do. Their fingerprints vouch for them.
     return {path: value for path, value in leaves(state, "") if "/snapshot" not in path}
 
 
