@@ -37,7 +37,7 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[st
     statistics = Statistics(experiment.spaces, experiment.algorithm)
     # Pieces that are small beside a shard fill the shards evenly.
     size = min(rows_per_batch(experiment.spaces), max(32, min(counters.shard_capacities) // 16))
-    for rollout in read_rollouts(data_of(run.prefill), experiment.spaces, size):
+    for rollout in read_rollouts(data_of(run.prefill), experiment.spaces, size, needs_next_masks=True):
         shard = int(np.argmin(loaded / counters.shard_capacities))
         if (env := next(streams[shard])) not in adders:
             adders[env] = experiment.algorithm.adder(experiment.spaces, np.array([RECORDED * MAX_ENVS + env]))

@@ -33,7 +33,8 @@ class Dataset:
         """Reads all of the data, so that any fault in it shows before anything is learned or written."""
         from covey.learners.data import reading  # Not at the top: covey.extend does without pyarrow.
 
-        self._name, self._read_rollouts = reading.describe(data), partial(reading.read_rollouts, data, spaces)
+        self._name, is_off_policy = reading.describe(data), algorithm.replay() is not None
+        self._read_rollouts = partial(reading.read_rollouts, data, spaces, needs_next_masks=is_off_policy)
         self.spaces, self._clip_rewards = spaces, clip_rewards
         self.steps = self.episodes = self.unlogged = self._cuts = 0
         self._held: list[Rollout] = []
@@ -46,7 +47,6 @@ class Dataset:
             self.unlogged += rollout.steps if logged is None else int(np.isnan(logged).sum())
             statistics.add(rollout)
         self.moments = statistics.moments
-        self._lacks_next_masks = spaces.masked and schema.NEW_MASKS not in reading.column_names(data)
 
     def windows(self, most: int | None = None) -> Iterator[Rollout]:
         """All of the data in order, as rollouts [steps, 1] of equal size, each of `most` steps or fewer."""
@@ -77,16 +77,6 @@ class Dataset:
                 "ahead there. If the rows are shuffled or interleaved, sort them by episode and step.",
                 f"{self._cuts:,}",
                 f"{self.steps:,}",
-            )
-
-    def warn_of_missing_next_masks(self) -> None:
-        """For a learner whose targets take the best legal action after a step."""
-        if self._lacks_next_masks and self._cuts:
-            log.warning(
-                "The data has no column '%s', so every action counts as legal after the %s rows at which "
-                "an episode is cut off.",
-                schema.NEW_MASKS,
-                f"{self._cuts:,}",
             )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
+from covey.actors.spaces.actions import MASK
 from covey.common.errors import ConfigError
 from covey.common.locations import without_password
 from covey.common.state import Array, Columns, concatenate, take
@@ -22,14 +23,19 @@ Data = str | os.PathLike[str] | Sequence[Any]
 """A Parquet file, a folder of them, a Minari dataset, a list of such, or a list of trajectories."""
 
 
-def read_rollouts(data: Data, spaces: Spaces, size: int | None = None) -> Iterator[Rollout]:
+def read_rollouts(
+    data: Data, spaces: Spaces, size: int | None = None, needs_next_masks: bool = False
+) -> Iterator[Rollout]:
     """Checked rollouts of one env and at most `size` steps, to be given to an adder in this order.
 
     A row is `truncated` also where the data does not go on with its episode. `log_prob` is among the
-    extras if any row of the rollout has one, and is NaN in the rows that do not.
+    extras if any row of the rollout has one, and is NaN in the rows that do not. With
+    `needs_next_masks`, a row is left out if the data does not say which actions were legal after it.
     """
     size = size or schema.rows_per_batch(spaces)
-    checked = (transitions(batch, spaces) for batch in _batches(data, size))
+    checked: Iterable[Columns] = (transitions(batch, spaces) for batch in _batches(data, size))
+    if spaces.masked:
+        checked = _with_next_masks(_windows(checked, size), size, spaces, needs_next_masks)
     continues, is_empty = False, True
     for rows in _windows(checked, size):
         is_linked = _links(rows, spaces)[:size]
@@ -102,6 +108,27 @@ def _windows(pieces: Iterable[Columns], size: int) -> Iterator[Columns]:
             held, count = [take(rows, slice(size, None))], count - size
     if count:
         yield concatenate(held)
+
+
+def _with_next_masks(
+    windows: Iterable[Columns], size: int, spaces: Spaces, are_needed: bool
+) -> Iterator[Columns]:
+    """The next row's mask serves where a row has none. A best action among all could be an illegal one."""
+    total = lacking = 0
+    for window in windows:
+        masks, linked = window[NEXT + MASK].copy(), np.flatnonzero(_links(window, spaces))
+        masks[linked] = window[MASK][linked + 1]
+        is_known = masks[:size].any(axis=1)
+        masks[:size][~is_known] = True
+        rows = take(window | {NEXT + MASK: masks}, slice(size))
+        total, lacking = total + len(is_known), lacking + int((~is_known).sum())
+        yield take(rows, is_known) if are_needed else rows
+    if are_needed and lacking > total / 2:
+        raise ConfigError(
+            f"{lacking:,} of the {total:,} rows are not followed by their episode's next step, so the legal "
+            f"actions after them are unknown. Add the column '{schema.NEW_MASKS}', or sort the rows by "
+            "episode and step."
+        )
 
 
 def _links(rows: Columns, spaces: Spaces) -> Array:

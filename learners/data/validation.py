@@ -119,6 +119,8 @@ def _masks(batch: Rows, choices: Choices, terminated: Array) -> Columns:
             choices.check_masks(flags)
         except BadValue as bad:
             raise BadValue(field, bad.problem, bad.row) from None
+    if not has_next:
+        next_masks[~terminated] = False  # No legal action stands for a mask that is not known.
     return {MASK: masks, NEXT + MASK: next_masks}
 
 

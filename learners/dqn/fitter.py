@@ -51,7 +51,3 @@ class DQNFitter(ReplayFitter):
         super().__init__(
             settings, ConservativeUpdater(policy, settings, conservatism), dataset, epochs, generator
         )
-
-    def announce(self) -> None:
-        super().announce()
-        self.dataset.warn_of_missing_next_masks()

@@ -35,6 +35,20 @@ def cli(capsys, tmp_path, monkeypatch):
     return lambda line: (main(shlex.split(line)), *capsys.readouterr())
 
 
+def test_a_cut_episode_does_not_bootstrap_from_an_action_that_may_be_illegal(fit):
+    """Action 1 pays 10, but is legal in one state only. In the other, nothing is ever earned."""
+    rich = {"obs": [[1.0], [1.0]], "actions": [1], "rewards": [10], "terminateds": [True]}
+    poor = {"obs": [[0.9]] * 4, "actions": [0] * 3, "rewards": [0] * 3, "terminateds": [False] * 3}
+    data = [rich | {"action_mask": [[1, 1]]}, poor | {"action_mask": [[1, 0]] * 3}] * 20
+    settings = TINY | {"gamma": 0.9, "conservatism": 0, "epochs": 400, "target_every": 10, "hidden": [32]}
+    result = fit("dqn", data, **settings)
+    assert result.steps == 60
+    assert result.policy.value([0.9], mask=[1, 0]) == pytest.approx(0, abs=0.3)
+    lone = {"obs": [[0.0], [0.5]], "actions": [0], "rewards": [0], "terminateds": [False]}
+    with pytest.raises(covey.ConfigError, match="Add the column 'new_action_mask'"):
+        fit("dqn", [lone | {"action_mask": [[1, 0]]}] * 4, **TINY)
+
+
 def played(env, choose, episodes):
     """Trajectories as a user's own loop would log them."""
     trajectories = []
