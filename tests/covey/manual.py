@@ -41,13 +41,13 @@ def prose_of(page):
 
 
 def commands_of(block):
-    """Each as its words, without the variables before it and the folder of its program."""
+    """Each as the variables before it, and its words without the folder of its program."""
     for line in block.text.replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
+        words, variables = shlex.split(line, comments=True), {}
         while words and re.match(r"[A-Z_]+=", words[0]):
-            del words[0]
+            variables |= [words.pop(0).split("=", 1)]
         if words:
-            yield [words[0].removeprefix(".venv/bin/"), *words[1:]]
+            yield variables, [words[0].removeprefix(".venv/bin/"), *words[1:]]
 
 
 def keep_small(monkeypatch):

@@ -8,10 +8,11 @@ import pytest
 
 import covey
 from covey.cli import COMMANDS
+from covey.cluster.hosting.local_ray import environment
 from tests.covey import manual
 from tests.helpers import QUIET, ROOT
 
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 SLOW = {"docs/agents.md", "docs/director.md", "docs/experiments.md", "docs/recipes.md", "docs/sac.md"}
 
 # By a pattern of the command. Covey's flags are still parsed, and a script or make target has to exist.
@@ -53,9 +54,10 @@ def follow(page):
         if block.language != "sh":
             manual.run_snippet(block, names)
             continue
-        for words in manual.commands_of(block):
+        for variables, words in manual.commands_of(block):
             is_listed = any(re.search(pattern, shlex.join(words)) for pattern in COMMANDS_NOT_RUN)
-            (manual.check_command if is_listed else manual.run_command)(words)
+            with environment(variables):
+                (manual.check_command if is_listed else manual.run_command)(words)
 
 
 @pytest.fixture
