@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from covey.cluster.hosting import ray_internals
+from covey.common.interrupts import sheltering
 
 _LONGEST_TEMP_ROOT = 20
 """Ray puts sockets some 70 characters below the temporary folder, and a socket's path must fit 107 bytes."""
@@ -93,7 +94,7 @@ def local_ray(
         with (
             environment(homes | fixed_hash_seed()),
             ray_internals.without_idle_services(),
-            ray_internals.in_own_process_groups(),
+            ray_internals.leaving_signals_to_the_run(),
         ):
             ray.init(
                 address="local",
@@ -112,7 +113,8 @@ def janitor_of(folder: str, crash_message: str = "") -> Iterator[Callable[[], No
     """Starts janitor.py. Yields a function that sends it the ids of Ray's current processes."""
     script = str(Path(__file__).with_name("janitor.py"))
     command = [sys.executable, "-P", script, folder, str(os.getpid()), crash_message]
-    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
+    with sheltering():
+        janitor = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
 
     def tell() -> None:
         for process in psutil.Process().children(recursive=True):

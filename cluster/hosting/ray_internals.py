@@ -9,6 +9,7 @@ import ipaddress
 import json
 import logging
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.common.errors import ConfigError
+from covey.common.interrupts import sheltering
 
 log = logging.getLogger("covey")
 
@@ -121,15 +123,31 @@ def without_idle_services() -> Iterator[None]:
 
 
 @contextmanager
-def in_own_process_groups() -> Iterator[None]:
-    """A signal to the driver's group, as `timeout` sends, would end Ray before the run has stopped."""
-    module, name = "ray._private.services", "ConsolePopen"
+def leaving_signals_to_the_run() -> Iterator[None]:
+    """For `ray.init`. A stop signal would otherwise end Ray, or the driver, before the run has saved."""
+    patches = [
+        ("ray._private.services", "ConsolePopen", _ShelteredProcess),
+        ("ray._private.utils", "set_sigterm_handler", lambda handler: None),
+        # That handler takes SIGTERM for a crash.
+        ("ray._private.ray_constants", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ]
     with ExitStack() as stack:
-        try:
-            stack.enter_context(_patched(module, name, partial(_private(module, name), process_group=0)))
-        except _CHANGED as error:
-            _note_fallback("start its processes in groups of their own", error)
+        for module, name, value in patches:
+            try:
+                stack.enter_context(_patched(module, name, value))
+            except _CHANGED as error:
+                _note_fallback(f"replace {name}", error)
         yield
+
+
+class _ShelteredProcess(subprocess.Popen[Any]):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["process_group"] = 0
+        with sheltering():
+            super().__init__(*args, **options)
+
+    def terminate(self) -> None:
+        self.kill()  # SIGTERM cannot reach it, and it has nothing to save.
 
 
 def _reads_bootstrap_file() -> bool:
@@ -158,6 +176,17 @@ def in_tune_trials(variables: Mapping[str, str]) -> Iterator[None]:
             stack.enter_context(_patched(module, name, {**_private(module, name), **variables}))
         except _CHANGED as error:
             _note_fallback("set variables in Tune's trials", error)
+        yield
+
+
+@contextmanager
+def without_tunes_handlers() -> Iterator[None]:
+    """Tune would take SIGUSR1 for good, and answer it by ending the trials without a checkpoint."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_patched("ray.tune.tune", "_setup_signal_catching", threading.Event))
+        except _CHANGED as error:
+            _note_fallback("keep SIGUSR1 from Tune", error)
         yield
 
 

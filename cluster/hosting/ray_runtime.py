@@ -20,6 +20,7 @@ from covey.cluster.hosting.tenancy import ElasticRoom, FixedRoom
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.workers.runtime import EVERY_ROUND, Call, Handle, Host, Receipt, WorkerLost
 from covey.common.errors import TrainingError
+from covey.common.interrupts import keep_shelter_from_children
 
 MAX_PRINTED_LINES = 100
 FEW_CALLS = 8
@@ -73,6 +74,7 @@ class Worker:
     """The Ray actor. It hosts a worker of any role."""
 
     def __init__(self, name: str, code: UserCode) -> None:
+        keep_shelter_from_children()
         if home := os.environ.pop("COVEY_HOME", None):
             os.environ["HOME"] = home
         # Torch's threads would spin for milliseconds on a core that an actor needs. Read when torch loads.

@@ -17,6 +17,7 @@ from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.cluster.studies.folder import Stops, is_sweep
 from covey.cluster.studies.runs import below
 from covey.common.errors import ConfigError, CoveyError
+from covey.common.interrupts import keep_shelter_from_children
 from covey.common.secrets import scrubbed
 from covey.common.trust import opened_with
 
@@ -38,6 +39,7 @@ class Shipment:
 
 class TrialProcess(tune.Trainable):
     def setup(self, config: dict[str, Any], shipment: Shipment) -> None:  # type: ignore[override]
+        keep_shelter_from_children()
         self._progress = _train(shipment, config["trial"])
 
     def step(self) -> dict[str, Any]:

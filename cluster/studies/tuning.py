@@ -19,7 +19,7 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from covey.cluster.hosting.job import STOP_SECONDS, is_job
 from covey.cluster.hosting.local_ray import environment, fixed_hash_seed
 from covey.cluster.hosting.placement import Demand, shortage
-from covey.cluster.hosting.ray_internals import in_tune_trials
+from covey.cluster.hosting.ray_internals import in_tune_trials, without_tunes_handlers
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.observers.display import number
 from covey.cluster.rundir.claim import Claim
@@ -241,6 +241,7 @@ def _quiet_tune() -> Iterator[str]:
         with (
             environment(_TUNE_SETTINGS),
             in_tune_trials(fixed_hash_seed()),
+            without_tunes_handlers(),
             tempfile.TemporaryDirectory(prefix="covey-tune-", dir=os.environ.get("RAY_TMPDIR")) as folder,
         ):
             yield folder

@@ -110,7 +110,7 @@ def test_the_installed_ray_needs_no_fallback(caplog):
     with ray_internals.without_idle_services(), ray_internals.without_death_notices():
         assert node.start_api_server is not starter
     assert node.start_api_server is starter
-    with ray_internals.in_own_process_groups():
+    with ray_internals.leaving_signals_to_the_run(), ray_internals.without_tunes_handlers():
         assert ray_internals.reload_settings()
     assert caplog.messages == []
 
