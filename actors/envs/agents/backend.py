@@ -2,6 +2,7 @@
 
 A step takes each column from one of its agent's turns to the next. The other seats are played in between,
 and the rewards on the way are summed. A column whose agent has left, or has yet to join, is not valid.
+An agent that comes back plays a new episode in its column.
 """
 
 import copy
@@ -239,13 +240,15 @@ class AgentEnvs(SeededEnvs):
         table, self._entropy.env = self._tables[index], index
         game, side = table.game, self._roster.side_of(tuple(table.columns))
         for seat, view in game.ended.items():
+            table.memories.pop(seat, None)
             if seat in table.acted:
                 column = table.columns[seat]
                 (step.terminated if view.terminated else step.truncated)[column] = True
                 step.finals[column] = {name: row.copy() for name, row in self._blank.items()}
                 self._show(index, step.finals[column], 0, seat, view, is_last=True)
-                self._close_transition(table, seat, view, step)
-        table.moves_after_leaving += all(seat in game.ledger.left for seat in table.columns)
+                self._close_transition(table, seat, view, view.unpaid, step)
+        have_left = all(seat in game.ledger.left for seat in table.columns)
+        table.moves_after_leaving = table.moves_after_leaving + 1 if have_left else 0
         if not game.waiting or table.moves_after_leaving > MAX_MOVES_AFTER_LEAVING:
             table.is_over = True
             self.outcomes.append(self.outcome(index))
@@ -256,10 +259,10 @@ class AgentEnvs(SeededEnvs):
                 goes_on = False
                 self._show(index, step.inputs, table.columns[seat], seat, view)
                 if seat in table.acted:
-                    self._close_transition(table, seat, view, step)
+                    self._close_transition(table, seat, view, game.take_unpaid(seat), step)
                 continue
             role = TEAMMATE if seat in side else table.opponent_role
-            reward, game.ledger.unpaid[seat] = game.ledger.unpaid[seat], 0.0
+            reward = game.take_unpaid(seat)
             legal, memory = self._masks.legal(seat, view, role != TEAMMATE), table.memories.get(seat)
             decisions.append(
                 Decision(index, seat, role, view.observation, legal, reward, table.generator, memory)
@@ -268,9 +271,8 @@ class AgentEnvs(SeededEnvs):
             step.inputs[STATE][list(table.columns.values())] = self._state(index)
         return goes_on
 
-    def _close_transition(self, table: _Table, seat: int, view: View, step: Step) -> None:
-        unpaid = table.game.ledger.unpaid
-        step.reward[table.columns[seat]], reward, unpaid[seat] = unpaid[seat], unpaid[seat], 0.0
+    def _close_transition(self, table: _Table, seat: int, view: View, reward: float, step: Step) -> None:
+        step.reward[table.columns[seat]] = reward
         table.acted.remove(seat)
         if self._watch:
             action, info = self._for_env(seat, table.chosen[seat]), view.info or {}
@@ -322,11 +324,12 @@ class AgentEnvs(SeededEnvs):
         ours = [ledger.returns[seat] for seat in side if seat in present] or [0.0]
         theirs = [ledger.returns[seat] for seat in present if seat not in side] or [0.0]
         lead = _mean(ours) - (max(theirs) if roster.is_each_for_itself else _mean(theirs))
+        episodes = len(own) + sum(seat in own for seat in ledger.comebacks)
         return Outcome(
             game=index,
             seat=roster.names[own[0]] if roster.team_size == 1 else "team",
-            mean_return=_mean([ledger.returns[seat] for seat in own]),
-            mean_length=_mean([ledger.lengths[seat] for seat in own]),
+            mean_return=sum(ledger.returns[seat] for seat in own) / episodes,
+            mean_length=sum(ledger.lengths[seat] for seat in own) / episodes,
             score=(0.5 + (lead > 1e-9) / 2 - (lead < -1e-9) / 2) if roster.opponents else None,
             against_earlier=table.opponent_role == EARLIER,
         )

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ class View(NamedTuple):
     observation: Any
     info: Any
     terminated: bool = False
+    unpaid: float = 0.0
+    """If the agent has ended, what it had earned since the reader last took that."""
 
 
 @dataclass
@@ -44,6 +46,10 @@ class Ledger:
     lengths: list[int]
     to_move: list[int]
     left: list[int]
+    away: list[int] = field(default_factory=list)
+    """Those that have left, and have been out of `env.agents` since."""
+    comebacks: list[int] = field(default_factory=list)
+    """A seat for each time that an agent has come back, for another episode of its own."""
 
     @classmethod
     def of(cls, state: State) -> "Ledger":
@@ -82,12 +88,41 @@ class Game:
         if self._roster.is_turn_based:
             (seat,) = ledger.to_move
             ledger.since_own_move[seat] = 0.0
-            env.step(actions[seat])
-            self._pay(env.rewards)
+            self._take_turn(env, actions[seat])
             self._find_turn(env)
         else:
             self._read_step(env, env.step({agents[seat]: actions[seat] for seat in ledger.to_move}))
         ledger.to_move = list(self.waiting)
+
+    def take_unpaid(self, seat: int) -> float:
+        reward, self.ledger.unpaid[seat] = self.ledger.unpaid[seat], 0.0
+        return reward
+
+    def _take_turn(self, env: Any, action: Any) -> None:
+        env.step(action)
+        self._readmit(env, env.terminations, env.truncations)
+        self._pay(env.rewards)
+
+    def _leave(self, seat: int, view: View) -> None:
+        ledger = self.ledger
+        self.ended.setdefault(seat, view._replace(unpaid=ledger.unpaid[seat]))
+        ledger.unpaid[seat] = ledger.since_own_move[seat] = 0.0
+        ledger.left.append(seat)
+
+    def _readmit(self, env: Any, *flags: Mapping[Any, Any]) -> None:
+        """Take back the agents that have ended and are alive again. Many envs keep the dead in their list."""
+        ledger = self.ledger
+        for seat in list(ledger.left):
+            agent, is_away = self._roster.agents[seat], seat in ledger.away
+            if agent not in env.agents:
+                ledger.away += [] if is_away else [seat]
+                continue
+            has_ended = any(ended.get(agent, not is_away) for ended in flags)
+            # In turns, one that ends as it comes back still has its last step to take.
+            if not has_ended or (is_away and self._roster.is_turn_based):
+                ledger.left.remove(seat)
+                ledger.away = [other for other in ledger.away if other != seat]
+                ledger.comebacks.append(seat)
 
     def _seat_of(self, agent: Any, what: str) -> int:
         seat = self._roster.seats.get(agent)
@@ -115,7 +150,8 @@ class Game:
 
     def _read_step(self, env: Any, result: Any) -> None:
         observations, rewards, terminations, truncations, infos = _dicts(result, _FIVE, "step")
-        ledger, moved = self.ledger, self.ledger.to_move
+        moved = self.ledger.to_move
+        self._readmit(env, terminations, truncations)
         self._pay(rewards)
         for seat in moved:
             agent = self._roster.agents[seat]
@@ -125,8 +161,9 @@ class Game:
                 name = next(name for name, given in zip(_FIVE, result, strict=True) if agent not in given)
                 raise BrokenRule(f"{agent!r} acted, but is missing from the {name} that step gave")
             if terminations[agent] or truncations[agent]:
-                self.ended[seat] = View(observations[agent], infos.get(agent), bool(terminations[agent]))
-                ledger.left.append(seat)
+                self._leave(seat, View(observations[agent], infos.get(agent), bool(terminations[agent])))
+                if agent not in env.agents:
+                    self.ledger.away.append(seat)
         self._admit(env, observations, infos)
         for seat in moved:
             if seat not in self.waiting and seat not in self.ended:
@@ -170,10 +207,8 @@ class Game:
             if not (terminated or truncated):
                 self.waiting[seat] = View(observation, info)
                 break
-            self.ended[seat] = View(copy.deepcopy(observation), copy.copy(info), bool(terminated))
-            ledger.left.append(seat)
-            env.step(None)
-            self._pay(env.rewards)
+            self._leave(seat, View(copy.deepcopy(observation), copy.copy(info), bool(terminated)))
+            self._take_turn(env, None)
         present = env.agents
         for seat, length in enumerate(ledger.lengths):
             if length and seat not in ledger.left and self._roster.agents[seat] not in present:
