@@ -1,15 +1,14 @@
 """What a user should know about an env's observations and rewards before training on it."""
 
-from collections.abc import Iterator
+import itertools
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium import wrappers
-from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv
 
+from covey.actors.envs.adapters.wrappers import layers_of
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.check import random_actions
 from covey.actors.spaces import Spaces
@@ -20,31 +19,31 @@ from covey.common.seeding import Globals
 STACK_TRIAL_STEPS = 8
 
 
-def _layers(env: Any) -> Iterator[Any]:
-    """The env and all that it wraps."""
-    yield env
-    if isinstance(env, gym.Wrapper | VectorWrapper):
-        yield from _layers(env.env)
-    elif isinstance(env, SyncVectorEnv):
-        yield from _layers(env.envs[0])
+_STATISTICS = {
+    "obs_rms": (
+        "observations by running statistics, which a saved policy lacks, so it would play badly elsewhere",
+        "--normalize-observations",
+    ),
+    "return_rms": (
+        "rewards by running statistics, so returns and evaluations would not be the env's own",
+        "--normalize-rewards",
+    ),
+}
+"""By the attribute that holds them, in Gymnasium's wrappers and in the many copies of those."""
 
 
 def wrapper_warnings(env: Any) -> tuple[str, ...]:
-    """For wrappers whose running statistics stay in the env, where no saved policy has them."""
-    harms = {
-        "NormalizeObservation": (
-            "Its statistics are not saved with the policy, which will play badly in a fresh env",
-            "--normalize-observations",
-        ),
-        "NormalizeReward": ("Returns and evaluations will not be the env's own", "--normalize-rewards"),
-    }
+    """For wrappers whose running statistics stay in the env. Those that are frozen do no harm."""
+    found: dict[str, str] = {}
+    for layer, attribute in itertools.product(layers_of(env), _STATISTICS):
+        if isinstance(layer, AsyncVectorEnv):
+            if any(layer.call("has_wrapper_attr", attribute)):
+                found.setdefault(attribute, "A wrapper in the AsyncVectorEnv")
+        elif attribute in vars(layer) and getattr(layer, "update_running_mean", True):
+            found.setdefault(attribute, type(layer).__name__)
     return tuple(
-        f"The env is wrapped in {name}. {harm}. Remove it: covey's own {switch} does the same."
-        for name, (harm, switch) in harms.items()
-        if any(
-            isinstance(layer, getattr(wrappers, name) | getattr(wrappers.vector, name))
-            for layer in _layers(env)
-        )
+        "{} scales the {}. Remove it: covey's own {} does the same.".format(name, *_STATISTICS[attribute])
+        for attribute, name in found.items()
     )
 
 

@@ -22,7 +22,7 @@ from covey.actors.envs.restore.saved import Saved
 from covey.actors.envs.restore.separately import SEPARATE, SeparateRestorer, is_separate, shared_among
 from covey.actors.envs.restore.snapshots import Snapshots
 from covey.actors.envs.source import EnvSource
-from covey.actors.envs.step import Backend, Step, Steps, Watch, running_totals
+from covey.actors.envs.step import Backend, Crash, Step, Steps, Watch, running_totals
 from covey.actors.envs.vector import VectorEnvs
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
@@ -104,7 +104,8 @@ class EnvBatch:
         self._running: Steps | None = None
         self.count = self._backend.count
         self.inputs: Columns = {}
-        self.crashes = 0
+        self.crashes: list[Crash] = []
+        """The exceptions that envs were rebuilt after, for the reader to clear."""
         self.finished: list[tuple[float, int]] = []
         """The return and length of each finished episode, for the reader to clear."""
         self.returns = np.zeros(self.count)
@@ -153,7 +154,7 @@ class EnvBatch:
 
             return PlainEnvs(make_own, len(made), *common, self._once)
         if isinstance(vector, VectorEnv):
-            return VectorEnvs(make, *common)
+            return VectorEnvs(make, *common, recipe.source.autoreset)
         return PlainEnvs(make, count, *common, self._once)
 
     def start(self, calls: Sequence[EnvCall] = ()) -> list[str]:
@@ -342,7 +343,7 @@ class EnvBatch:
             )
             raise error
         log.warning("%s raised. It is rebuilt, and its episode is cut short.", where, exc_info=error)
-        self.crashes += 1
+        self.crashes.append(Crash.of(error, where))
 
     def _counters(self) -> Columns:
         return {
@@ -363,16 +364,20 @@ class EnvBatch:
 
     def set_state(self, state: State, calls: Sequence[EnvCall] = ()) -> list[str]:
         """Returns why the restore is not exact, if it is not. Envs that are lost begin a new episode."""
+        name = self._recipe.source.name
+        if ("starts" in state["backend"]) != isinstance(self._backend, VectorEnvs):
+            changed = "it was a vector env and is now a single one, or the other way round"
+            return [f"{name} could not be restored: {changed}", *self.start(calls)]
         self.saves_separately |= is_separate(state)
         state = state if is_separate(state) else upgrade_envs(state)
         self.start()
         self._backend.calls = list(calls)
         opening, self.inputs = (
             self.inputs,
-            {name: np.array(column) for name, column in state["inputs"].items()},
+            {part: np.array(column) for part, column in state["inputs"].items()},
         )
-        for name, array in self._counters().items():
-            array[:] = state[name]
+        for counter, array in self._counters().items():
+            array[:] = state[counter]
         restorer: Restorer
         if is_separate(state):
             resumed = list(zip(self._separate, map(Saved.of, state["backend"][SEPARATE]), strict=True))
@@ -389,7 +394,6 @@ class EnvBatch:
         self.returns[restarted] = self.lengths[restarted] = 0
         for snapshots, own in resumed:
             snapshots.audit.resume(own)
-        name = self._recipe.source.name
         unrestored = [f"{name} could not be restored: {reason}" for reason in dict.fromkeys(reasons)]
         return [*unrestored, *self._inexact_because()]
 

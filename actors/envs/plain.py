@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
 from covey.actors.envs.calls import repeat
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.episodes import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
@@ -21,6 +22,18 @@ from covey.common.state import Array, Columns, State, take
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 Env = gym.Env[Any, Any]
+
+
+def _bad_result(result: Any, index: int) -> BadValue:
+    reward = result[1] if isinstance(result, tuple) and len(result) > 1 else None
+    if isinstance(reward, list | tuple | dict) or getattr(reward, "shape", None):
+        problem = (
+            f"has several entries, {reward!r:.60}, where a Gymnasium env gives one number. "
+            f"{FOR_SEVERAL_AGENTS}. If they are parts of one reward, add them up in a wrapper"
+        )
+        return BadValue("reward", problem, index)
+    problem = "must be (observation, one number, terminated, truncated, info)"
+    return BadValue("the result of step, or its reward,", problem, index)
 
 
 class PlainEnvs(SeededEnvs):
@@ -113,8 +126,7 @@ class PlainEnvs(SeededEnvs):
                 rewards[index] = reward if type(reward) in _NUMBERS else np.asarray(reward).item() + 0.0
                 ended = bool(terminated or truncated)
             except (TypeError, ValueError, OverflowError):
-                problem = "must be (observation, one number, terminated, truncated, info)"
-                raise BadValue("the result of step, or its reward,", problem, index) from None
+                raise _bad_result(result, index) from None
             if watch:
                 watch(actions[index], observation, float(rewards[index]), ended, info)
             if ended:

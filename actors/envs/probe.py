@@ -1,6 +1,6 @@
 """Make an env once, in the driver, to learn its spaces before anything starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
@@ -8,11 +8,13 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 from covey.actors.diagnosis import wrapper_warnings
-from covey.actors.envs.adapters.masks import MaskInInfo, mask_origins
+from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
+from covey.actors.envs.adapters.masks import MaskInInfo, find_mask_origin
 from covey.actors.envs.agents.others import Masks
 from covey.actors.envs.agents.probing import spaces_of_game
 from covey.actors.envs.agents.roster import Roster, Seating
 from covey.actors.envs.agents.zoo import is_game
+from covey.actors.envs.autoreset import TRIAL_ENVS, declared_mode, find_mode, mode_of
 from covey.actors.envs.episodes import close_quietly
 from covey.actors.envs.source import AnyEnv, EnvSource
 from covey.actors.spaces import Spaces
@@ -23,10 +25,13 @@ from covey.common.seeding import Globals
 
 @dataclass(frozen=True)
 class Probe:
+    source: EnvSource
+    """With what was found of where the mask is, and of the autoreset mode."""
     spaces: Spaces
     vector_size: int | None
     """How many envs the source makes at once, if it makes vector envs."""
     warnings: tuple[str, ...] = ()
+    """Why no new run should train on this env."""
     roster: Roster | None = None
 
 
@@ -36,43 +41,68 @@ def probe(
     action_mask: bool = True,
     frame_stack: int | None = None,
     seating: Seating | None = None,
+    finds_mask: bool = False,
+    finds_autoreset: bool = True,
 ) -> Probe:
+    """With `finds_mask`, a mask that is not in info is looked for elsewhere. Stored runs say where it is."""
     with Globals(0).active():
         with source.explaining_arguments():
             env = source.make(count)
         try:
             if is_game(env):
-                env.reset(seed=0)  # Some have their spaces only then.
-                roster = Roster.of(env, source.name, seating or Seating())
-                masks = Masks(roster, source.mask_from, action_mask)
-                return Probe(
-                    spaces_of_game(env, source.name, roster, masks, frame_stack or 1), None, (), roster
-                )
-            observation_space, action_space = (
-                _space(env, source, name) for name in ("observation", "action")
-            )
-            stack = frame_stack or _declared_stack(env)
-            _require_usable(env, observation_space, action_space)
-            other_masks = mask_origins(env)
-            reset = env.reset(seed=0)
-        except TypeError as error:
-            if "reset() got an unexpected keyword" not in str(error):
-                raise
-            raise ConfigError(
-                f"{source.name} needs Gymnasium's signature, reset(self, *, seed=None, options=None)."
-            ) from None
+                return _probe_game(env, source, action_mask, frame_stack or 1, seating or Seating())
+            spaces, origin = _spaces_of(env, source, action_mask, frame_stack), source.mask_from
+            if finds_mask and action_mask and not spaces.masked and spaces.actions.choices:
+                origin = find_mask_origin(env, spaces.choices)
+            warnings, size, is_undeclared = wrapper_warnings(env), None, False
+            if isinstance(env, VectorEnv):
+                size, is_undeclared = env.num_envs, declared_mode(env) is None
+                mode_of(env, source.autoreset)  # Refuses a contradiction.
         finally:
             close_quietly(env)
+        if origin != source.mask_from:
+            source = replace(source, mask_from=origin)
+            return probe(source, count, action_mask, frame_stack, finds_autoreset=finds_autoreset)
+        if is_undeclared and finds_autoreset and source.autoreset is None:
+            source = replace(source, autoreset=_tried_mode(source, spaces))
+    return Probe(source, spaces, size, warnings)
+
+
+def _probe_game(env: Any, source: EnvSource, action_mask: bool, frame_stack: int, seating: Seating) -> Probe:
+    _reset(env, source)  # Some have their spaces only then.
+    roster = Roster.of(env, source.name, seating)
+    masks = Masks(roster, source.mask_from, action_mask)
+    return Probe(source, spaces_of_game(env, source.name, roster, masks, frame_stack), None, (), roster)
+
+
+def _spaces_of(env: AnyEnv, source: EnvSource, action_mask: bool, frame_stack: int | None) -> Spaces:
+    observation_space, action_space = (_space(env, source, name) for name in ("observation", "action"))
+    _require_usable(env, observation_space, action_space)
+    reset = _reset(env, source)
     if not (isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)):
         raise ConfigError(f"{source.name}.reset() must return (observation, info), with info a dict.")
-    spaces = Spaces(observation_space, action_space, action_mask and reset[1].get(MASK) is not None, stack)
-    warnings = wrapper_warnings(env)
-    if action_mask and not spaces.masked and other_masks:
-        warnings += (
-            "The env seems to have an action mask, which is not applied. To apply it, give "
-            f"--action-mask-from {other_masks[0]}. --no-action-mask ends this warning.",
-        )
-    return Probe(spaces, env.num_envs if isinstance(env, VectorEnv) else None, warnings)
+    is_masked = action_mask and reset[1].get(MASK) is not None
+    return Spaces(observation_space, action_space, is_masked, frame_stack or _declared_stack(env))
+
+
+def _reset(env: Any, source: EnvSource) -> Any:
+    try:
+        return env.reset(seed=0)
+    except TypeError as error:
+        if "reset() got an unexpected keyword" not in str(error):
+            raise
+        raise ConfigError(
+            f"{source.name} needs Gymnasium's signature, reset(self, *, seed=None, options=None)."
+        ) from None
+
+
+def _tried_mode(source: EnvSource, spaces: Spaces) -> str:
+    """On a copy of its own, whose size does not depend on the run's."""
+    env: Any = source.make(TRIAL_ENVS)
+    try:
+        return find_mode(env, spaces, source.name)
+    finally:
+        close_quietly(env)
 
 
 def _require_usable(env: AnyEnv, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
@@ -93,6 +123,11 @@ def _require_usable(env: AnyEnv, observation_space: gym.Space[Any], action_space
 def _space(env: AnyEnv, source: EnvSource, name: str) -> gym.Space[Any]:
     attribute = f"single_{name}_space" if isinstance(env, VectorEnv) else f"{name}_space"
     space = getattr(env, attribute, None)
+    if isinstance(space, list | tuple | dict):
+        raise ConfigError(
+            f"The {attribute} of {source.name} is a {type(space).__name__} of spaces, and not one space. "
+            f"{FOR_SEVERAL_AGENTS}. If they are for one, join them in a Tuple or Dict space."
+        )
     if not isinstance(space, gym.Space):
         raise ConfigError(f"{source.name} has no {attribute}. Set it to a Gymnasium space in __init__.")
     return space

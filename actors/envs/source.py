@@ -12,9 +12,10 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from covey.actors.envs.adapters.foreign import drops_steps, refuse_foreign
 from covey.actors.envs.adapters.masks import INFO, with_mask_in_info
 from covey.actors.envs.adapters.pools import with_seeded_pool
-from covey.actors.envs.adapters.wrappers import NamedWrapper, WrapperLike
+from covey.actors.envs.adapters.wrappers import NamedWrapper, WrapperLike, naming_missing_packages
 from covey.actors.envs.agents.zoo import is_game, without_checks
 from covey.actors.envs.arguments import ArgumentCopier, read_argument
 from covey.actors.envs.atari import is_atari, make_atari
@@ -42,6 +43,8 @@ class EnvSource:
     args: Mapping[str, Any] = field(default_factory=dict)
     wrappers: tuple[NamedWrapper, ...] = ()
     mask_from: str = INFO
+    autoreset: str | None = None
+    """The mode of a vector env that declares none."""
     evaluation: bool = False
     first_env_index: int = 0
     """Added to each `env_index`, to keep clear of the envs that others hold."""
@@ -54,7 +57,9 @@ class EnvSource:
         args: Mapping[str, Any] | None = None,
         wrappers: Sequence[WrapperLike] = (),
         mask_from: str = INFO,
+        autoreset: str | None = None,
     ) -> "EnvSource":
+        refuse_foreign(env, "The env is")
         if isinstance(env, gym.Env | VectorEnv) or is_game(env):
             raise ConfigError(
                 "Every actor makes its own envs, so covey needs a way to make one, not an instance. "
@@ -71,7 +76,7 @@ class EnvSource:
                 f"{env!r} is not an env. Give a Gymnasium id, a class, or a function that makes one."
             )
         found = tuple(map(NamedWrapper.find, wrappers))
-        return cls(references.refer(env), maker, {}, found, mask_from).with_args(args or {})
+        return cls(references.refer(env), maker, {}, found, mask_from, autoreset).with_args(args or {})
 
     def with_args(self, args: Mapping[str, Any]) -> "EnvSource":
         """With these on top of its own."""
@@ -129,6 +134,7 @@ class EnvSource:
         offered = dict(zip(OFFERED, (seed, self.first_env_index + env_index, self.evaluation), strict=True))
         args = self._copier.copy(self.args) | {name: offered[name] for name in self.asks_for}
         env = self._make_bare(args, count, native and not self.wrappers and self.mask_from == INFO)
+        refuse_foreign(env, f"{self.name} gave")
         if not (isinstance(env, gym.Env | VectorEnv) or is_game(env)):
             raise ConfigError(
                 f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env, a Gymnasium vector env or a "
@@ -160,13 +166,10 @@ class EnvSource:
     def explaining_arguments(self) -> Iterator[None]:
         """Turn an error over `env_args` into the mistake that it is."""
         try:
-            yield
+            with naming_missing_packages(self.name):
+                yield
         except ConfigError:
             raise
-        except ImportError as error:
-            if isinstance(self.maker, EnvSpec) or "/" not in self.name:
-                raise
-            raise ConfigError(f"{self.name} needs a package that is missing: {error}") from error
         except TypeError as error:
             wrong = [key for key in self.args if _is_unexpected(key, error)]
             if not wrong and "required positional argument" not in str(error):
@@ -236,4 +239,5 @@ def _has_native_twin(spec: EnvSpec, args: Mapping[str, Any]) -> bool:
     """Whether a native vector env exists that would be the same env, with these arguments."""
     if spec.vector_entry_point is None or spec.additional_wrappers or args.get(TIME_LIMIT, 1) in (None, -1):
         return False
-    return {*args, *spec.kwargs} <= set(_parameters(creator_of(spec.vector_entry_point)))
+    creator = creator_of(spec.vector_entry_point)
+    return not drops_steps(creator) and {*args, *spec.kwargs} <= set(_parameters(creator))

@@ -1,8 +1,10 @@
 """What steps of many envs give, and the interface of the two ways to take one."""
 
+import os
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -62,6 +64,21 @@ Watch = Callable[[Any, Any, float, bool, Mapping[str, Any]], None]
 
 OnCrash = Callable[[list[int], Exception], None]
 """Told which envs an exception took down. It raises if they should not be rebuilt."""
+
+
+class Crash(NamedTuple):
+    """An exception of an env, as text, since it may not pickle."""
+
+    kind: str
+    """The same for each time that one error recurs: its type, and the line that raised it."""
+    where: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: Exception, where: str) -> "Crash":
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        kind = f"{type(error).__name__} at {os.path.basename(frame.filename)}:{frame.lineno}"
+        return cls(kind, where, "".join(traceback.format_exception(error)).rstrip())
 
 
 class Backend(Protocol):

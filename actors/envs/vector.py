@@ -1,35 +1,31 @@
 """A Gymnasium vector env, in any autoreset mode. It is seeded once, as a whole."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
+from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
+from covey.actors.envs.autoreset import Vector, declared_mode, mode_of
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.episodes import close_quietly
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import WAY_OUT, Saved
 from covey.actors.envs.step import OnCrash, Step, Watch
+from covey.actors.envs.vector_info import info_of, last_info, last_observation, own_info
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.seeding import derive_seed
 from covey.common.state import Array, Columns, State, take
-
-Vector = VectorEnv[Any, Any, Any]
-
-
-def _autoreset_mode(env: Vector) -> AutoresetMode:
-    # Gymnasium 1.2 writes the mode into a metadata dict that other envs share, so that comes second.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
 
 class _CopiesItsLast(gym.Wrapper[Any, Any, Any, Any]):
@@ -75,15 +71,18 @@ class VectorEnvs:
         on_crash: OnCrash,
         watch: Watch | None,
         entropy: Entropy,
+        autoreset: str | None,
     ) -> None:
         self._entropy = entropy
         self._make, self._spaces, self._seed, self._first_index = make, spaces, seed, first_index
         self._use_mask, self._on_crash, self._watch = use_mask, on_crash, watch
         self._env = self._build()
-        self.count, self._mode = self._env.num_envs, _autoreset_mode(self._env)
+        self.count, self._mode = self._env.num_envs, mode_of(self._env, autoreset)
         self._starts = 0
         self.calls: list[EnvCall] = []
         self._resetting = np.zeros(self.count, np.bool_)
+        self._shown: Columns = {}
+        """With SAME_STEP autoreset, the inputs before the next step."""
 
     @property
     def envs(self) -> list[Vector]:
@@ -92,7 +91,7 @@ class VectorEnvs:
     def _build(self) -> Vector:
         env = self._make()
         inner = env.unwrapped
-        if _autoreset_mode(env) is AutoresetMode.SAME_STEP:
+        if declared_mode(env) is AutoresetMode.SAME_STEP:
             if isinstance(inner, SyncVectorEnv):
                 inner.envs = [_CopiesItsLast(single) for single in inner.envs]
             elif isinstance(inner, AsyncVectorEnv) and _reuses_memory(inner.env_fns[0](), self._spaces):
@@ -116,7 +115,12 @@ class VectorEnvs:
             except Exception as error:
                 self._rebuild(error)
             else:
-                return self._read(inputs, observation, info, self._resetting)
+                return self._remember(self._read(inputs, observation, info, self._resetting))
+
+    def _remember(self, inputs: Columns) -> Columns:
+        if self._mode is AutoresetMode.SAME_STEP:
+            self._shown = {name: rows.copy() for name, rows in inputs.items()}
+        return inputs
 
     def _start_seed(self) -> int:
         return derive_seed(self._seed, "vector", self._first_index, self._starts)
@@ -141,7 +145,7 @@ class VectorEnvs:
             inputs[name][...] = part.read(observation, (self.count,))
         if spaces.masked or (self._use_mask and MASK in info):
             for index in range(self.count):
-                spaces.write_mask(inputs, index, _info_of(info, index, MASK), needs_no_mask[index])
+                spaces.write_mask(inputs, index, info_of(info, index, MASK), needs_no_mask[index])
         return inputs
 
     def step(self, chosen: Array, step: Step) -> None:
@@ -151,7 +155,8 @@ class VectorEnvs:
         except Exception as error:
             return self._restart(error, step)
         if np.shape(reward) != (self.count,):
-            raise BadValue("reward", f"has shape {np.shape(reward)}, not ({self.count},)")
+            advice = f". {FOR_SEVERAL_AGENTS}" * (math.prod(np.shape(reward)[1:]) > 1)
+            raise BadValue("reward", f"has shape {np.shape(reward)}, not ({self.count},){advice}")
         valid = np.logical_not(self._resetting, out=step.valid)
         terminated, truncated = np.asarray(terminated), np.asarray(truncated)  # They may be tensors.
         ended = np.logical_or(terminated, truncated) & valid
@@ -166,8 +171,9 @@ class VectorEnvs:
             self._resetting = ended
         elif same_step:
             step.finals = {
-                int(index): self._final(info, index, terminated[index]) for index in np.flatnonzero(ended)
+                index: self._final(info, index, terminated[index]) for index in np.flatnonzero(ended).tolist()
             }
+            self._remember(inputs)
         elif ended.any():
             step.finals = {int(index): take(inputs, [index]) for index in np.flatnonzero(ended)}
             try:
@@ -184,15 +190,20 @@ class VectorEnvs:
         self._rebuild(error)
         self._start(step.inputs)
 
-    def _final(self, info: Mapping[str, Any], index: Any, terminated: bool) -> Columns:
-        if "final_obs" not in info:
-            raise BadValue("info['final_obs']", "is missing, which SAME_STEP autoreset requires", int(index))
-        mask = _info_of(info.get("final_info", {}), index, MASK) if self._use_mask else None
-        final = self._spaces.empty(1)
+    def _final(self, info: Mapping[str, Any], index: int, terminated: bool) -> Columns:
+        """Without the last observation or its mask, the inputs before the step stand in for them."""
+        spaces, observation = self._spaces, last_observation(info, index)
+        mask = (last_info(info, index) or {}).get(MASK) if self._use_mask else None
+        if observation is None or (spaces.masked and mask is None and not terminated):
+            final = take(self._shown, [index])
+            for name in spaces.parts if spaces.frame_stack > 1 else ():  # A stack has to move on by a frame.
+                final[name] = np.concatenate([final[name][:, 1:], final[name][:, -1:]], axis=1)
+            return final
+        final = spaces.empty(1)
         try:
-            self._spaces.write(final, 0, info["final_obs"][index], mask, terminated)
+            spaces.write(final, 0, observation, mask, terminated)
         except BadValue as bad:
-            bad.row = int(index)
+            bad.row = index
             raise
         return final
 
@@ -202,10 +213,12 @@ class VectorEnvs:
         actions = self._spaces.actions.unpack(self._spaces.actions.pack(chosen))
         for index, observation in enumerate(iterate(self._env.observation_space, observations)):
             if step.valid[index]:
-                ended, source = bool(step.terminated[index] or step.truncated[index]), info
+                ended, own = bool(step.terminated[index] or step.truncated[index]), None
                 if ended and self._mode is AutoresetMode.SAME_STEP:
-                    observation, source = info["final_obs"][index], info.get("final_info", {})
-                watch(actions[index], observation, float(step.reward[index]), ended, _own_info(source, index))
+                    last, own = last_observation(info, index), last_info(info, index)
+                    observation = observation if last is None else last
+                own = own_info(info, index) if own is None else own
+                watch(actions[index], observation, float(step.reward[index]), ended, own)
 
     def get_state(self) -> State:
         return {"starts": self._starts, "resetting": self._resetting.copy()}
@@ -220,7 +233,9 @@ class VectorEnvs:
         returns: Array,
     ) -> tuple[list[int], list[str]]:
         """A vector env has no seed for each episode, so nothing of it can be replayed."""
-        self._starts, self._resetting = state["starts"], np.array(state["resetting"])
+        self._starts = state["starts"]
+        self._resetting = np.array(state["resetting"]) & (self._mode is AutoresetMode.NEXT_STEP)
+        self._remember(inputs)
         self._entropy.set_state(0, self._starts, state["entropy"])
         (env,) = saved.envs
         if saved.state_dicts:  # A call may have changed what the env's own state leaves out.
@@ -236,19 +251,3 @@ class VectorEnvs:
 
     def close(self) -> None:
         close_quietly(self._env)
-
-
-def _info_of(info: Mapping[str, Any], index: Any, key: str) -> Any:
-    """One env's value in a vector env's info, where `_key` says which envs gave one."""
-    given = info.get(f"_{key}")
-    if key not in info or (given is not None and not given[index]):
-        return None
-    value = info[key]
-    if isinstance(value, Mapping):
-        return _own_info(value, index)
-    return value[index] if isinstance(value, np.ndarray | list | tuple) else value
-
-
-def _own_info(info: Mapping[str, Any], index: int) -> dict[str, Any]:
-    values = {key: _info_of(info, index, key) for key in info if not str(key).startswith("_")}
-    return {key: value for key, value in values.items() if value is not None}

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from covey.actors.diagnosis import require_stacked
+from covey.actors.envs.adapters.masks import described_origin
+from covey.actors.envs.autoreset import NEXT_STEP
 from covey.actors.envs.batch import EnvRecipe
-from covey.actors.envs.probe import probe
+from covey.actors.envs.probe import Probe, probe
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.experiment import Experiment, source_of
@@ -32,7 +34,7 @@ from covey.common.settings import require_known
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm, adapted, compiles_unasked
 from covey.learners.memory import MemorySettings, cell_factory, cell_of, require_no_memory
-from covey.learners.registry import algorithm_name, find_algorithm, stored_settings
+from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
 
 def plan(
@@ -47,7 +49,7 @@ def plan(
     kind, env = find_algorithm(settings.pop("algorithm")), settings.pop("env")
     require_applicable(settings, kind, RunConfig.model_fields)
     chosen = RunConfig.checked_alone(run_values(settings, kind))
-    source = source_of(env, chosen)
+    source = replace(source_of(env, chosen), autoreset=chosen.autoreset)
     if resumed:
         preset = _kept_preset(resumed, chosen.preset)
     else:
@@ -59,7 +61,10 @@ def plan(
 
     with explaining_exits():
         seating = seating_of(run, algorithm.needs_state())
-        found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack, seating)
+        found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack, seating, not resumed)
+    _refuse_unsaved_statistics(found, resumed)
+    run, notes = _with_findings(run, found, given, resumed)
+    source = found.source
     if roster := found.roster:
         run = seated(run, roster, is_size_given="envs_per_actor" in given)
     else:
@@ -79,12 +84,39 @@ def plan(
     if spaces.frame_stack > 1 and "frame_stack" in given and not resumed and algorithm.replay() is None:
         require_stacked(recipe)
     measured = (*metrics, *metrics_of_info(run.info_metrics, metrics))
-    warnings = (*found.warnings, *preset.warnings)
+    warnings = (*found.warnings, *notes, *preset.warnings)
     experiment = Experiment(algorithm, run, recipe, measured, sources_of(source, algorithm), warnings)
     experiment = replace(experiment, why_whole=_why_whole(recipe, found.vector_size))
-    _require_fit_for_evaluation(experiment)
+    _require_fit_for_evaluation(experiment, resumed)
     _require_envs_for_processes(experiment)
     return _with_opponents(experiment) if roster else experiment
+
+
+def _refuse_unsaved_statistics(found: Probe, resumed: Mapping[str, Any] | None) -> None:
+    """A run that has such a wrapper already goes on, since its policy depends on it."""
+    is_kept = resumed and len(found.source.wrappers) <= len(resumed.get("wrappers", ()))
+    if found.warnings and not is_kept:
+        raise ConfigError(" ".join(found.warnings))
+
+
+def _with_findings(
+    run: RunConfig, found: Probe, given: Mapping[str, Any], resumed: Mapping[str, Any] | None
+) -> tuple[RunConfig, list[str]]:
+    """With what was found out about the env, and the sentences that say so."""
+    source, notes = found.source, []
+    if run.autoreset and found.vector_size is None and "autoreset" in given:
+        raise ConfigError(f"autoreset is for vector envs, and {source.name} is none. Leave it out.")
+    # A run from before modes were tried was stepped as next-step, so for it that is no change.
+    if source.autoreset != run.autoreset and not (resumed and source.autoreset == NEXT_STEP):
+        run = run.replace(autoreset=source.autoreset)
+        notes.append(f"The env declares no autoreset mode. Trying it showed {source.autoreset}.")
+    if run.action_mask and source.mask_from != run.action_mask_from:
+        run = run.replace(action_mask_from=source.mask_from)
+        notes.append(
+            f"The env's action mask is applied, from {described_origin(source.mask_from)}. "
+            "--no-action-mask leaves it out."
+        )
+    return run, notes
 
 
 def _why_whole(recipe: EnvRecipe, vector_size: int | None) -> str | None:
@@ -123,12 +155,14 @@ def _with_opponents(experiment: Experiment) -> Experiment:
     )
 
 
-def _require_fit_for_evaluation(experiment: Experiment) -> None:
+def _require_fit_for_evaluation(experiment: Experiment, resumed: Mapping[str, Any] | None) -> None:
     run, source = experiment.run, experiment.evaluation_recipe.source
     if not run.eval_env_args and not (run.eval_every and "evaluation" in source.asks_for):
         return
     with explaining_exits():
-        spaces = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run)).spaces
+        found = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run))
+    _refuse_unsaved_statistics(found, resumed)
+    spaces = found.spaces
     ours, theirs = experiment.spaces.to_json(), spaces.to_json()
     for name in ("observation_space", "action_space", "masked"):
         if ours[name] != theirs[name]:
@@ -154,6 +188,7 @@ def initial_weights(experiment: Experiment) -> Columns | None:
     if experiment.run.init_from is None:
         return None
     file, now = find_policy(experiment.run.init_from), stored_settings(experiment.algorithm)
+    _require_like_algorithm(file.description.algorithm, type(experiment.algorithm))
     Spaces.from_json(file.description.spaces).require_same(
         experiment.spaces, ("observation_space", "action_space")
     )
@@ -165,6 +200,16 @@ def initial_weights(experiment: Experiment) -> Columns | None:
                 f"init_from has {name} = {before}, and this run {now.get(name)}. Leave {name} out."
             )
     return file.weights
+
+
+def _require_like_algorithm(before: str, kind: type[Algorithm]) -> None:
+    """An algorithm of the user's own may fit any policy, which only its network can tell."""
+    for name, built_in in BUILT_IN.items():
+        if issubclass(kind, built_in) and before in BUILT_IN and before != name:
+            raise ConfigError(
+                f"init_from is a policy of {before.upper()}, whose network {name.upper()} cannot use: train "
+                f"on with {before}, or carry its play over with `covey record` and `covey fit {name}`."
+            )
 
 
 def _derived_defaults(

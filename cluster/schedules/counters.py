@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from covey.cluster.planning.commands import Command
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.manifest import Manifest
+from covey.cluster.schedules.env_errors import EnvErrors
 from covey.cluster.schedules.pool import Pool
 from covey.cluster.workers.reports import ActorReport
 from covey.common.metrics import Tally, add_to
@@ -34,6 +35,7 @@ class Counters:
     commands: list[Command] = field(default_factory=list)
     """What the user's loop has done to the envs and the settings so far."""
     pool: Pool = field(default_factory=Pool)
+    recurring: EnvErrors = field(default_factory=EnvErrors)
 
     @classmethod
     def of(cls, saved: Manifest | None) -> "Counters":
@@ -56,12 +58,16 @@ class Counters:
     def count(self, report: ActorReport, tally: Tally) -> None:
         self.steps += report.steps
         self.episodes += report.episodes
-        self.env_errors += report.env_errors
+        self.env_errors += len(report.crashes)
+        self.recurring.add(report.crashes, self.rounds)
         add_to(tally, report.tally)
         for reason in report.inexact_because:
             self.mark_inexact(reason)
-        if report.env_errors:
+        if report.crashes:
             self.mark_inexact("an env raised, and its episode was cut short")
+
+    def require_few_env_errors(self, run: RunConfig, is_final: bool) -> None:
+        self.recurring.require_rare(self.episodes + self.env_errors, run.max_env_error_rate, is_final)
 
     def insert(self, shard: int, count: int) -> None:
         self.shard_sizes[shard] = min(self.shard_capacities[shard], self.shard_sizes[shard] + count)

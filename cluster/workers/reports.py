@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from covey.actors.envs.step import Crash
 from covey.actors.moments import Moments
 from covey.common.metrics import Tally
 
@@ -10,7 +11,7 @@ from covey.common.metrics import Tally
 class ActorReport:
     steps: int
     episodes: int
-    env_errors: int
+    crashes: list[Crash]
     inserts: dict[int, int]
     """Items pushed, by shard."""
     moments: dict[str, Moments]

@@ -12,6 +12,7 @@ from covey.actors.envs.agents.backend import Outcome
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.calls import EnvCall, Kind, kind_of
 from covey.actors.envs.restore.separately import cut_state, is_separate
+from covey.actors.envs.step import Crash
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.actors.rollout import Rollout
@@ -39,7 +40,7 @@ class Stepped:
     finished: list[tuple[float, int]]
     """The return and length of each episode that ended."""
     outcomes: list[Outcome]
-    crashes: int
+    crashes: list[Crash]
     tally: Tally
     inexact_because: tuple[str, ...]
 
@@ -52,7 +53,7 @@ class Stepped:
             Rollout.join([share.rollout for share in shares]),
             [episode for share in shares for episode in share.finished],
             [outcome for share in shares for outcome in share.outcomes],
-            sum(share.crashes for share in shares),
+            [crash for share in shares for crash in share.crashes],
             tally,
             tuple(dict.fromkeys(reason for share in shares for reason in share.inexact_because)),
         )
@@ -186,7 +187,7 @@ class Stepper:
         tally, own = self._gauges.take(), epsilon[:, self._rows]
         tally |= {} if chance is None else {"charts/epsilon": (float(own.sum()), own.size)}
         stepped = Stepped(rollout, envs.finished, [], envs.crashes, tally, tuple(envs.audit()))
-        envs.finished, envs.crashes = [], 0
+        envs.finished, envs.crashes = [], []
         if envs.games:
             outcomes, envs.games.outcomes = envs.games.outcomes, []
             # A game that ended before the agent's first turn has no transition, but it has a return.

@@ -270,16 +270,16 @@ def test_a_mask_is_applied_from_where_it_is(fresh, env, origin):
     assert covey.evaluate(result.dir, env, episodes=4).mean_return >= 3
 
 
-def test_a_mask_that_is_not_applied_is_pointed_out_and_one_that_is_reaches_act(command):
-    assert "--action-mask-from observation" in command(f"check {HERE}:Strict")[1]
-    assert "--action-mask-from method" in command(f"check {HERE}:StrictBits")[1]
+def test_the_check_says_where_the_mask_is_and_it_reaches_act(command):
+    assert "yes, from observation.action_mask" in command(f"check {HERE}:Strict")[1]
+    assert "yes, from action_masks()" in command(f"check {HERE}:StrictBits")[1]
     status, said = command(f"check {HERE}:Strict --action-mask-from method")
     assert status == 0 and "yes, from action_masks()" in said and "No faults" in said
     for origin, message in (("observation.legal", "has: observation.action_mask"), ("obs", "must be info")):
         assert message in command(f"check {HERE}:Strict --action-mask-from {origin}")[1]
     assert "has no action_masks()" in command("check CartPole-v1 --action-mask-from method")[1]
 
-    flags = "--action-mask-from observation --steps 64 --warmup-steps 32 --inline --no-tensorboard --dir a"
+    flags = "--steps 64 --warmup-steps 32 --inline --no-tensorboard --dir a"
     assert command(f"train dqn {HERE}:Strict {flags}")[0] == 0
     policy, masks = covey.load_policy("a"), np.eye(5, dtype=np.int8)
     assert [policy.act({"action_mask": mask}) for mask in masks] == [0, 1, 2, 3, 4]

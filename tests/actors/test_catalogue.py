@@ -35,6 +35,13 @@ def check(fresh, env, **settings):
     assert (resumed.weights_sha256, resumed.exact) == (straight.weights_sha256, True)
 
 
+def check_wrapper(fresh, name, env):
+    if name.startswith("Normalize"):  # No new run takes these, but a stored one may have them.
+        assert resume(env) == (True, [])
+    else:
+        check(fresh, env)
+
+
 def slow_but(quick, names):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
@@ -205,7 +212,7 @@ def base(name):
 @pytest.mark.parametrize("name", slow_but(["StickyAction"], sorted(set(wrappers.__all__) - LEFT_OUT)))
 def test_gymnasiums_wrappers(wrapper, fresh):
     env, arguments, keywords = SINGLE.get(wrapper, on(PENDULUM))
-    check(fresh, lambda: getattr(wrappers, wrapper)(base(env), *arguments, **keywords))
+    check_wrapper(fresh, wrapper, lambda: getattr(wrappers, wrapper)(base(env), *arguments, **keywords))
 
 
 @pytest.mark.parametrize(
@@ -219,4 +226,4 @@ def test_gymnasiums_vector_wrappers(wrapper, fresh):
             gym.vector.SyncVectorEnv([lambda: base(env)] * 2), *arguments, **keywords
         )
 
-    check(fresh, make)
+    check_wrapper(fresh, wrapper, make)

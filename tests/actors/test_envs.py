@@ -138,7 +138,8 @@ def test_a_bad_last_observation_is_caught_too():
 
 
 def test_an_env_that_raises_is_rebuilt_and_counted(train, capsys):
-    result = train("dqn", Faulty, env_args={"fault": "raise"}, envs_per_actor=2, steps=500, warmup_steps=400)
+    settings = {"envs_per_actor": 2, "steps": 500, "warmup_steps": 400, "max_env_error_rate": 0.25}
+    result = train("dqn", Faulty, env_args={"fault": "raise"}, **settings)
     assert (result.state, result.env_errors, result.exact) == ("finished", 4, False)
     assert result.summary["charts/episodic_length"].highest.value == 30
     warning = capsys.readouterr().err
@@ -202,7 +203,7 @@ def test_a_crashed_env_of_a_vector_is_rebuilt_as_itself(kind):
     makers = [lambda: Counter(offset=10), lambda: Faulty("raise", at=1)]
     envs = started(lambda: SyncVectorEnv(kind(makers)))
     assert envs.step(np.zeros(2, int)).inputs["observation"].tolist() == [[11], [0]]
-    assert envs.crashes == 1
+    assert len(envs.crashes) == 1
 
 
 def test_a_file_inside_a_package_can_import_its_neighbours(tmp_path):

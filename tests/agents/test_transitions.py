@@ -188,5 +188,5 @@ def test_an_env_that_raises_is_rebuilt_and_only_its_own_agents_lose_a_step():
     envs.start()
     doomed = envs.inputs["observation"][:, 0] % 2 == 1
     steps = envs.run(4, lambda seen: seen["action_mask"].argmax(1))
-    assert 0 < envs.crashes == doomed.sum() / 2 < 4
+    assert 0 < len(envs.crashes) == doomed.sum() / 2 < 4
     assert steps.valid.tolist() == [[True] * 8, [True] * 8, (~doomed).tolist(), [True] * 8]

@@ -1,20 +1,23 @@
 """Moves an action mask from where an env keeps it to `info["action_mask"]`, where covey reads it."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from covey.actors.envs.adapters.wrappers import wrap_each
-from covey.actors.spaces.actions import MASK
+from covey.actors.envs.adapters.wrappers import layers_of, wrap_each
+from covey.actors.envs.vector_info import last_info, last_observation, last_observations, own_info
+from covey.actors.spaces.actions import MASK, Choices
 from covey.common.errors import ConfigError
 
 INFO, OBSERVATION, METHOD = "info", "observation", "method"
 _METHOD_NAME = "action_masks"
+_KEYS = (MASK, _METHOD_NAME, "legal_actions", "legal_moves")
 
 Path = tuple[Any, ...]
 
@@ -25,35 +28,94 @@ def with_mask_in_info(env: Any, origin: str) -> Any:
         return env
     if type(env) is SyncVectorEnv:
         return wrap_each(env, lambda single: with_mask_in_info(single, origin))
-    if origin == METHOD and not _has_method(env):
+    # A vector env that has `call` is taken at its word.
+    if origin == METHOD and not (
+        _has_method(env) or (isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"))
+    ):
         raise ConfigError(
             f"action_mask_from is '{METHOD}', but the env has no {_METHOD_NAME}(). Add it, or leave that out."
         )
-    if isinstance(env, VectorEnv):
-        return _VectorMaskInInfo(
-            env, None if origin == METHOD else mask_path(env.single_observation_space, origin)
-        )
-    return MaskInInfo(env, None if origin == METHOD else mask_path(env.observation_space, origin))
+    path = None if origin == METHOD else _intact_path(env, origin)
+    return _VectorMaskInInfo(env, path) if isinstance(env, VectorEnv) else MaskInInfo(env, path)
 
 
-def mask_origins(env: Any) -> list[str]:
-    """The values of `action_mask_from`, besides `info`, that this env seems made for."""
-    env = env.envs[0] if type(env) is SyncVectorEnv else env
-    is_vector = isinstance(env, VectorEnv)
-    if isinstance(env.single_action_space if is_vector else env.action_space, spaces.Box):
-        return []
-    paths = list(_paths(env.single_observation_space if is_vector else env.observation_space))
-    found = [
-        OBSERVATION if path == (MASK,) else _dotted(path)
-        for path in paths
-        if path[-1] in (MASK, _METHOD_NAME, "legal_actions", "legal_moves")
+def _intact_path(env: Any, origin: str) -> Path:
+    for layer in layers_of(env):
+        for path in _paths(_observation_space(layer)):
+            if _dotted(path) == _spelled_out(origin):
+                _refuse_changed_mask(env, path)
+    return mask_path(_observation_space(env), origin)
+
+
+def _spelled_out(origin: str) -> str:
+    return f"{OBSERVATION}.{MASK}" if origin == OBSERVATION else origin
+
+
+def find_mask_origin(env: Any, choices: Choices) -> str:
+    """The value of `action_mask_from` for an env whose info has no mask."""
+    space = _observation_space(env)
+    fitting = [
+        path
+        for path in _paths(space)
+        if path[-1] in _KEYS and _is_mask(mask_in(space, path), path[-1], choices)
     ]
-    return [*found, METHOD] if not is_vector and _has_method(env) else found
+    if fitting:
+        path = min(fitting, key=lambda path: (_KEYS.index(path[-1]), len(path)))
+        return OBSERVATION if path == (MASK,) else _dotted(path)
+    if _has_method(env):
+        return METHOD
+    for layer in layers_of(env):
+        for path in _paths(_observation_space(layer)):
+            if path[-1] in (MASK, _METHOD_NAME):
+                _refuse_changed_mask(env, path)
+                raise ConfigError(
+                    f"The env's {_dotted(path)} is not a mask of {choices.mask_entries} entries, as its "
+                    "actions need. Make it one, or pass --no-action-mask to keep it as a mere input."
+                )
+    return INFO
+
+
+def _observation_space(env: Any) -> Any:
+    return getattr(
+        env, "single_observation_space" if isinstance(env, VectorEnv) else "observation_space", None
+    )
+
+
+def _is_mask(space: Any, key: str, choices: Choices) -> bool:
+    """By its size. Under a vaguer name, also by its bounds, which set it apart from a list of moves."""
+    is_named = key in (MASK, _METHOD_NAME)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return is_named and spaces.flatdim(space) <= choices.size
+    highest = space.high.max() if isinstance(space, spaces.Box) else np.max(getattr(space, "nvec", 2)) - 1
+    return math.prod(space.shape) == choices.mask_entries and (is_named or bool(highest <= 1))
+
+
+def _refuse_changed_mask(env: Any, path: Path) -> None:
+    """If a wrapper has stacked, flattened or dropped the mask along with the rest of the observation."""
+
+    def shape_in(layer: Any) -> Any:
+        space = _observation_space(layer)
+        return mask_in(space, path).shape if path in _paths(space) else "gone"
+
+    wrappers = [layer for layer in layers_of(env) if isinstance(layer, gym.Wrapper | VectorWrapper)]
+    for wrapper in reversed(wrappers):
+        inside, outside = shape_in(wrapper.env), shape_in(wrapper)
+        if inside not in ("gone", outside, shape_in(env)):
+            harm = "hides it" if outside == "gone" else f"gives it the shape {outside}"
+            raise ConfigError(
+                f"The env's mask is {_dotted(path)}, but the wrapper {type(wrapper).__name__} {harm}. Leave "
+                f"the wrapper out, or also give the mask in info['{MASK}'] or by {_METHOD_NAME}(). "
+                "--no-action-mask does without it."
+            )
+
+
+def described_origin(origin: str) -> str:
+    return {INFO: f"info['{MASK}']", METHOD: f"{_METHOD_NAME}()"}.get(origin) or _spelled_out(origin)
 
 
 def mask_path(space: spaces.Space[Any], origin: str) -> Path:
     """The keys that lead to the mask in an observation."""
-    wanted = f"{OBSERVATION}.{MASK}" if origin == OBSERVATION else origin
+    wanted = _spelled_out(origin)
     paths = {_dotted(path): path for path in _paths(space)}
     if wanted not in paths:
         raise ConfigError(
@@ -81,8 +143,12 @@ def _dotted(path: Path) -> str:
 
 
 def _has_method(env: Any) -> bool:
-    if isinstance(env, VectorEnv):  # One that has `call` is taken at its word.
-        return hasattr(env.unwrapped, _METHOD_NAME) or hasattr(env.unwrapped, "call")
+    if isinstance(env, VectorEnv):
+        inner = env.unwrapped
+        is_gymnasiums = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        return hasattr(inner, _METHOD_NAME) or (
+            is_gymnasiums and all(inner.call("has_wrapper_attr", _METHOD_NAME))
+        )
     return bool(env.has_wrapper_attr(_METHOD_NAME)) and callable(env.get_wrapper_attr(_METHOD_NAME))
 
 
@@ -121,12 +187,6 @@ class _VectorMaskInInfo(VectorWrapper):
     def __init__(self, env: VectorEnv[Any, Any, Any], path: Path | None) -> None:
         super().__init__(env)
         self._path = path
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        if path is None and mode is not None and AutoresetMode(mode) is AutoresetMode.SAME_STEP:
-            raise ConfigError(
-                f"With SAME_STEP autoreset, {_METHOD_NAME}() cannot give an episode's last mask. Use another "
-                "mode, or return the mask in info."
-            )
 
     def _with_masks(self, observations: Any, info: dict[str, Any]) -> dict[str, Any]:
         info = {key: value for key, value in info.items() if key != f"_{MASK}"}
@@ -135,10 +195,18 @@ class _VectorMaskInInfo(VectorWrapper):
             own = getattr(inner, _METHOD_NAME, None)
             masks = own() if own else inner.call(_METHOD_NAME)
             return info | {MASK: [gymnasium_form(mask, self.single_action_space) for mask in masks]}
-        if "final_obs" in info:
-            finals = [None if last is None else mask_in(last, self._path) for last in info["final_obs"]]
-            others = {key: value for key, value in info.get("final_info", {}).items() if key != f"_{MASK}"}
-            info["final_info"] = others | {MASK: finals}
+        if last_observations(info):
+            rows = range(self.num_envs)
+            lasts, infos = (
+                [last_observation(info, row) for row in rows],
+                [last_info(info, row) for row in rows],
+            )
+            info["final_info"] = [
+                own
+                if last is None
+                else (own_info(info, row) if own is None else own) | {MASK: mask_in(last, self._path)}
+                for row, last, own in zip(rows, lasts, infos, strict=True)
+            ]
         space, batch = mask_in(self.observation_space, self._path), mask_in(observations, self._path)
         return info | {MASK: list(iterate(space, batch))}
 

@@ -3,13 +3,15 @@
 import ast
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
+from covey.actors.envs.adapters.foreign import refuse_foreign
 from covey.actors.envs.agents.zoo import is_game
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
@@ -17,6 +19,16 @@ from covey.common.errors import ConfigError, suggest
 WrapperLike = str | Callable[[Any], Any]
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}
+
+
+@contextmanager
+def naming_missing_packages(who: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        if type(error) is ImportError and error.name:  # The module is there, but lacks what was asked of it.
+            raise
+        raise ConfigError(f"{who} needs a package that is missing, so install that: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,8 @@ class NamedWrapper:
             )
         name, call = references.split_call(wrapper)
         args, keywords = parse_arguments(call, wrapper)
-        forms = _forms(references.load(name)) if ":" in name else _gymnasiums(name)
+        with naming_missing_packages(f"The wrapper {wrapper}"):
+            forms = _forms(references.load(name)) if ":" in name else _gymnasiums(name)
         if not any(map(callable, forms)):
             raise ConfigError(f"{name} is not a wrapper. Give a class or a function that takes the env.")
         return cls(refer_to_wrapper(wrapper), *forms, args, keywords)
@@ -62,12 +75,16 @@ class NamedWrapper:
         if wrap is None:
             raise ConfigError(f"The wrapper {self.reference} takes a vector env, and this is a single env.")
         try:
-            wrapped = wrap(env, *copy.deepcopy(self.args), **copy.deepcopy(self.keywords))
+            with naming_missing_packages(f"The wrapper {self.reference}"):
+                wrapped = wrap(env, *copy.deepcopy(self.args), **copy.deepcopy(self.keywords))
+        except ConfigError:
+            raise
         except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
             raise ConfigError(
                 f"The wrapper {self.reference} cannot be applied: {error!r}. Wrappers apply in the order "
                 'given, and take arguments as in --wrapper "FrameStackObservation(stack_size=4)".'
             ) from error
+        refuse_foreign(wrapped, f"The wrapper {self.reference} gave")
         if not (isinstance(wrapped, gym.Env | VectorEnv) or is_game(wrapped)):
             raise ConfigError(f"The wrapper {self.reference} gave a {type(wrapped).__name__}, not an env.")
         return wrapped
@@ -85,6 +102,16 @@ def wrap_each(vector: SyncVectorEnv, wrap: Callable[[Any], Any]) -> SyncVectorEn
     envs, vector.envs = vector.envs, []
     makers: Any = (functools.partial(wrap, env) for env in envs)
     return SyncVectorEnv(makers, autoreset_mode=vector.autoreset_mode)
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """A Gymnasium env and all that it wraps in this process, outermost first."""
+    yield env
+    if isinstance(env, gym.Wrapper | VectorWrapper):
+        yield from layers_of(env.env)
+    elif isinstance(env, SyncVectorEnv):
+        for single in env.envs:
+            yield from layers_of(single)
 
 
 def _forms(wrapper: Any) -> tuple[Any, Any]:
