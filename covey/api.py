@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -202,6 +203,7 @@ def evaluate(
     envs: int | None = None,
     render: bool = False,
     opponent: TrainedPolicy | Location | None = None,
+    autoreset: str | None = None,
     env_secrets: Mapping[str, str] | None = None,
     trust: bool = False,
 ) -> Evaluation:
@@ -217,6 +219,7 @@ def evaluate(
         render: Show the episodes, one after another.
         opponent: In a PettingZoo env, who plays the other agents: "random", "self", or a policy, run or
             policy file. The result's `outcomes` then has the wins, draws and losses by seat.
+        autoreset: As the run's setting, for another `env`.
         env_secrets: Env arguments, each with the name of the environment variable that holds it.
         trust: As for `load_policy`.
     """
@@ -238,7 +241,9 @@ def evaluate(
     keys = _checked("info_metrics", described.info_metrics if info_metrics is None else info_metrics)
     metrics = [*metrics, *metrics_of_info(keys, metrics)]
     with trusting(trust or trained._is_trusted):
-        recipe = recipe_for(trained, env, env_args, env_secrets, wrappers, evaluation=True)
+        recipe = recipe_for(
+            trained, env, env_args, env_secrets, wrappers, evaluation=True, autoreset=autoreset
+        )
         recipe, rival = with_opponent(trained, recipe, opponent)
     with Globals(0).active():
         played, look = rendering.on_screen(recipe) if render else (recipe, None)
@@ -281,6 +286,7 @@ def recipe_for(
     env_secrets: Mapping[str, str] | None = None,
     wrappers: Sequence[WrapperLike] | None = None,
     evaluation: bool = False,
+    autoreset: str | None = None,
 ) -> EnvRecipe:
     """An env that the policy fits. Only the one that it was trained on inherits its `env_args`."""
     own, described = trained._module.spaces, trained._file.description
@@ -296,14 +302,17 @@ def recipe_for(
         chosen["env_args"],
         read_wrappers(_checked("wrappers", chosen["wrappers"])),
         described.action_mask_from,
+        _checked("autoreset", autoreset or (described.autoreset if is_same else None)),
     )
     source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)
     seating = Seating(described.train_agents, agent_id=described.agent_id)
     found = probe(source, action_mask=described.action_mask, frame_stack=1, seating=seating)
+    for warning in found.warnings:
+        warnings.warn(warning, stacklevel=3)
     spaces = found.spaces
     own.require_same(spaces, ("observation_space", "action_space"))
     spaces = Spaces(own.observation_space, own.action_space, spaces.masked, own.frame_stack, own.encoding)
-    return EnvRecipe(source, spaces, use_mask=described.action_mask, roster=found.roster)
+    return EnvRecipe(found.source, spaces, use_mask=described.action_mask, roster=found.roster)
 
 
 def with_opponent(

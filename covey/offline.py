@@ -52,6 +52,7 @@ def record(
     max_steps: int = 30_000,
     wrappers: Sequence[WrapperLike] | None = None,
     opponent: TrainedPolicy | Location | None = None,
+    autoreset: str | None = None,
     env_secrets: Mapping[str, str] | None = None,
     trust: bool = False,
 ) -> Evaluation:
@@ -64,6 +65,7 @@ def record(
         greedy: Always take the best action.
         wrappers: In place of the run's.
         opponent: As for `evaluate`. Each learning agent's part in a game is an episode of the file.
+        autoreset: As for `evaluate`.
         env_secrets: As for `evaluate`, and so is `trust`.
     """
     episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
@@ -78,7 +80,7 @@ def record(
         reason = "with greedy" if greedy else "with PPO, which samples from its own distribution"
         raise ConfigError(f"epsilon has no effect {reason}. Leave it out.")
     with trusting(trust or trained._is_trusted):
-        recipe = recipe_for(trained, env, env_args, env_secrets, wrappers)
+        recipe = recipe_for(trained, env, env_args, env_secrets, wrappers, autoreset=autoreset)
         recipe, rival = with_opponent(trained, recipe, opponent)
     source, spaces = recipe.source, recipe.spaces
     recording = Recording(

@@ -59,8 +59,8 @@ FULL = {"dqn": FULL_DQN, "ppo": FULL_PPO}
 
 
 def recipe_of(env, native=False, **args):
-    source = EnvSource.find(env, args)
-    return EnvRecipe(source, probe(source).spaces, native)
+    found = probe(EnvSource.find(env, args))
+    return EnvRecipe(found.source, found.spaces, native)
 
 
 def started(env, count=2, seed=0, native=False, first_index=0, **args):

@@ -101,7 +101,7 @@ class Experiment:
 def source_of(env: Any, run: RunConfig) -> EnvSource:
     mask_from = run.action_mask_from if run.action_mask else INFO
     register_again(env, run.env_entry_point, f"the env {env}")
-    return EnvSource.find(env, run.env_args, read_wrappers(run.wrappers), mask_from)
+    return EnvSource.find(env, run.env_args, read_wrappers(run.wrappers), mask_from, run.autoreset)
 
 
 def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:

@@ -7,9 +7,8 @@ from typing import Any
 
 from gymnasium import Space
 
-from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.arguments import store_arguments
-from covey.actors.envs.probe import probe
+from covey.actors.envs.probe import Probe, probe
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import stored_path
 from covey.cluster.planning.experiment import source_of, stored_run_settings
@@ -125,7 +124,9 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     algorithm.network_factory()
     require_no_memory(algorithm, "fit")
 
-    spaces, reference, env_args, is_atari, roster = _task(data, env, pair, run)
+    spaces, reference, env_args, is_atari, found = _task(data, env, pair, run)
+    roster = found.roster if found else None
+    run = run.replace(action_mask_from=found.source.mask_from) if found else run
     agents: Sequence[str] = roster.names if roster else ()
     run = with_mask_origin(run, roster) if roster else run
     if env is None and not pair:  # The policy is for the recording's env, as that was wrapped.
@@ -168,17 +169,22 @@ def _without_findings(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _task(
     data: Data, env: Any, pair: list[Any], run: RunConfig
-) -> tuple[Spaces, str, dict[str, Any], bool, Roster | None]:
-    """The spaces, the policy's env with its arguments, whether that is Atari, and its agents."""
+) -> tuple[Spaces, str, dict[str, Any], bool, Probe | None]:
+    """The spaces, the policy's env with its arguments, whether that is Atari, and what it showed."""
     if pair and (env is not None or len(pair) != 2 or not all(isinstance(space, Space) for space in pair)):
         raise ConfigError("Give either env, or both observation_space and action_space as Gymnasium spaces.")
     columns = column_names(data)
     if env is not None:
         source = source_of(env, run)
-        found = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run))
+        seating = seating_of(run)
+        found = probe(source, 1, run.action_mask, run.frame_stack, seating, True, finds_autoreset=False)
         if found.roster is None:
             require_several_agents(run, source.name)
-        return found.spaces, source.reference, store_arguments(run.env_args), source.is_atari, found.roster
+        spaces = found.spaces
+        if found.source.mask_from != source.mask_from and schema.MASKS not in columns:
+            # The data has no masks to learn with, but the policy still plays with the env's.
+            spaces = Spaces(spaces.observation_space, spaces.action_space, False, spaces.frame_stack)
+        return spaces, source.reference, store_arguments(run.env_args), source.is_atari, found
     for name in _NEED_AN_ENV:
         if getattr(run, name) != RunConfig.model_fields[name].default:
             raise ConfigError(f"{name} has no effect without env. Name the env too, or leave it out.")

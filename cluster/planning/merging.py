@@ -130,6 +130,7 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
         kept |= {"env": source.env, "env_args": source.env_args}
         kept |= {"env_entry_point": source.env_entry_point} if source.env_entry_point else {}
         kept |= {"train_agents": source.train_agents} if source.train_agents else {}
+        kept |= {"autoreset": source.autoreset} if source.autoreset else {}
     return kept
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
@@ -64,7 +65,8 @@ class Recorder:
     def _episode(self, envs: EnvBatch, max_steps: int) -> Iterator[Columns]:
         """The first column's rows come as they are played, and those of its teammates afterwards."""
         team, name = self._recipe.team_size, f"{self._seed}-{len(self._returns)}"
-        earned, lengths, later = np.zeros(team), np.zeros(team, np.int64), list[Columns]()
+        later, lives = list[Columns](), [0] * team  # An agent that comes back plays another episode.
+        earned, lengths = defaultdict[tuple[int, int], float](float), Counter[tuple[int, int]]()
         for taken, (seen, memory, noise, choice, step) in enumerate(self._steps(envs), 1):
             has_ended = (step.terminated | step.truncated)[:team]
             is_over = bool(envs.games.outcomes) if envs.games else has_ended[0]
@@ -77,13 +79,13 @@ class Recorder:
                     "truncated": step.truncated | (is_capped & ~step.terminated),
                 }
                 row = take(seen | flags | {"action": choice.action, "reward": step.reward}, column)
-                row |= {NEXT + part: value for part, value in after.items()}
+                row |= {NEXT + key: value for key, value in after.items()}
                 row |= self._log_prob(seen, memory, choice, column, is_greedy=not noise[column].any())
-                row |= {
-                    "episode": np.array(f"{name}-{column}" if team > 1 else name),
-                    "step": np.array(lengths[column]),
-                }
-                earned[column], lengths[column] = earned[column] + step.reward[column], lengths[column] + 1
+                part = (column, life := lives[column])
+                episode = (f"{name}-{column}" if team > 1 else name) + (f".{life}" if life else "")
+                row |= {"episode": np.array(episode), "step": np.array(lengths[part])}
+                earned[part], lengths[part] = earned[part] + float(step.reward[column]), lengths[part] + 1
+                lives[column] += bool(has_ended[column])
                 if column:
                     later.append(row)
                 else:
@@ -95,8 +97,8 @@ class Recorder:
             if is_over or is_capped:
                 break
         yield from sorted(later, key=lambda row: str(row["episode"]))
-        self._returns += earned[lengths > 0].tolist()
-        self._lengths += lengths[lengths > 0].tolist()
+        self._returns += [earned[part] for part in sorted(lengths)]
+        self._lengths += [lengths[part] for part in sorted(lengths)]
 
     def _steps(self, envs: EnvBatch) -> Iterator[tuple[Columns, Array | None, Array, Choice, Step]]:
         if envs.games:
