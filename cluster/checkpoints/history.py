@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
+from covey.actors.envs.arguments import without_secrets
 from covey.cluster.checkpoints.changes import changed_settings, changes
 from covey.cluster.checkpoints.find import FoundCheckpoint
 from covey.cluster.planning.experiment import Experiment
@@ -16,6 +17,7 @@ from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.manifest import Manifest, committed
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import CheckpointError
+from covey.common.secrets import redacted
 from covey.common.text import short_digest
 
 log = logging.getLogger("covey")
@@ -99,7 +101,7 @@ def _from_manifests(manifests: list[Manifest]) -> History | None:
         return None
     newest = manifests[0]
     changed = [
-        reason
+        redacted(reason)
         for reason in newest.inexact
         if (match := _CHANGE.fullmatch(reason)) and match[1] not in newest.platform.keys() - {"covey"}
     ]
@@ -107,7 +109,7 @@ def _from_manifests(manifests: list[Manifest]) -> History | None:
         changed += [
             str(change)
             for later, earlier in itertools.pairwise(manifests)
-            for change in changes(earlier.config, later.config).values()
+            for change in changes(earlier.config, without_secrets(later.config)).values()
             if change.name not in LEAVE_WEIGHTS_ALONE
         ]
     return History(_version(newest), newest.sources, [Resume(changed)] if changed else [])

@@ -1,9 +1,12 @@
-"""Telling a file of credentials by its name, by a variable that points to it, or by a key in it."""
+"""Where credentials are: the files that hold some, and the variables that settings take them from."""
 
 import fnmatch
 import os
 import re
 from pathlib import Path
+from typing import Any
+
+from covey.common.config_file import VARIABLE
 
 _NAMES = """
     .env .env.* .env-* .env_* *.env .envrc .flaskenv
@@ -36,7 +39,7 @@ _HEAD_BYTES = 2**16
 
 
 def holds_credentials(path: Path) -> bool:
-    """For a file or a folder."""
+    """By its name, by a variable that points to it, or by a key in it. It may be a folder."""
     name = path.name.lower()
     is_named_so = any(fnmatch.fnmatchcase(name, pattern) for pattern in _NAMES)
     if not path.is_file():
@@ -51,3 +54,11 @@ def holds_credentials(path: Path) -> bool:
 def _is_pointed_to(file: Path) -> bool:
     places = [place for name in _VARIABLES for place in os.environ.get(name, "").split(os.pathsep) if place]
     return any(Path(place).expanduser().resolve() == file.resolve() for place in places)
+
+
+def variables_in(settings: Any) -> list[str]:
+    """The names of those that env arguments come from, at any depth."""
+    if type(settings) is dict and settings.keys() == {VARIABLE}:
+        return [str(settings[VARIABLE])]
+    items = settings.values() if type(settings) is dict else settings if type(settings) is list else ()
+    return [name for item in items for name in variables_in(item)]

@@ -46,9 +46,14 @@ def _explained(address: str, kind: type[CoveyError], what: str, advice: str) -> 
 
 
 def submit(
-    address: str, command: Sequence[str], root: Path, files: Mapping[Path, Path], ships_covey: bool
+    address: str,
+    words: Sequence[str],
+    variables: Mapping[str, str],
+    root: Path,
+    files: Mapping[Path, Path],
+    ships_covey: bool,
 ) -> "Job":
-    """Run `covey *command` among the `files` of `root`. The token travels in a header only."""
+    """Run `python -m *words` among the `files` of `root`. The token travels in a header only."""
     for name in ("ray", JOB_CLIENT_LOGGER):  # They log every uploaded package.
         logging.getLogger(name).setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
@@ -56,7 +61,7 @@ def submit(
         pack(root, files, archive)
         runtime_env: dict[str, Any] = {
             "working_dir": str(archive),
-            "env_vars": {STOP_WAIT: str(STOP_SECONDS), **fixed_hash_seed()},
+            "env_vars": {STOP_WAIT: str(STOP_SECONDS), **fixed_hash_seed(), **variables},
         }
         if ships_covey:
             runtime_env["py_modules"] = stage_covey(Path(folder))
@@ -69,7 +74,7 @@ def submit(
         name = f"covey-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         advice = f"`ray job list` shows whether it has {name} all the same."
         with _explained(address, CoveyError, "Could not hand the job to the cluster", advice):
-            entrypoint = shlex.join(["python", "-P", "-m", "covey", *command])
+            entrypoint = shlex.join(["python", "-P", "-m", *words])
             client.submit_job(entrypoint=entrypoint, runtime_env=runtime_env, submission_id=name)
     return Job(client, address, name)
 

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
+from covey.common.config_file import VARIABLE
+from covey.common.secrets import HIDDEN
 from covey.common.settings import plain
 from covey.common.text import showable
 from covey.learners.registry import BUILT_IN
@@ -49,7 +51,12 @@ def material(config: Mapping[str, Any]) -> dict[str, Any]:
     if settings["anneal_steps"] == settings["steps"]:
         del settings["anneal_steps"]
     kept = {name: value for name, value in settings.items() if name not in {*IMMATERIAL, "seed"}}
-    return {name: value for name, value in flattened(kept).items() if value is not None}
+    # A secret counts as the same, whichever variable held it.
+    return {
+        name: HIDDEN if isinstance(value, dict) and value.keys() == {VARIABLE} else value
+        for name, value in flattened(kept).items()
+        if value is not None
+    }
 
 
 def identity(value: Any) -> str:

@@ -5,13 +5,15 @@ import os
 import re
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from covey.cli import COMMANDS, training
+from covey.cli import COMMANDS, sealed, training
 from covey.cli.experiments import read_sweep_flags
 from covey.cli.flags import Parser
+from covey.cluster.hosting.credentials import variables_in
 from covey.cluster.hosting.job import VANISHING
 from covey.cluster.hosting.placement import demands
 from covey.cluster.hosting.upload import choose
@@ -22,7 +24,7 @@ from covey.cluster.studies.trials import plan_sweep
 from covey.common import references
 from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
-from covey.common.locations import without_password
+from covey.common.secrets import keep_secret, scrubbed
 
 _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
 _FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/(]+(?:\(.*)?)?", re.DOTALL)
@@ -59,6 +61,7 @@ def run_submit(arguments: Sequence[str]) -> int:
         raise ConfigError(f"Put the command after `--`, as in `{_EXAMPLE}`.")
     end = words.index("--") if "--" in words else len(words)
     given, command = _parser().read(words[:end]), words[end + 1 :]
+    sealed.hide(command)
     address, root = _url(given.get("address")), Path(given.get("working_dir", ".")).expanduser().resolve()
     if not root.is_dir():
         raise ConfigError(f"There is no folder {root}. Give another --working-dir.")
@@ -66,6 +69,7 @@ def run_submit(arguments: Sequence[str]) -> int:
     _require_submittable(command)
     with contextlib.chdir(root):
         settings = {} if "no_check" in given else _checked(command)
+        variables = _secret_variables(command)
         command, named = _localized(command, settings, root)
         upload = choose(root, named, [_included(place, root) for place in given.get("include", ())])
     if upload.left_out:
@@ -82,20 +86,28 @@ def run_submit(arguments: Sequence[str]) -> int:
 
     from covey.cluster.hosting.submission import submit
 
-    job = submit(address, command, root, upload.files, ships_covey="no_ship_covey" not in given)
+    with tempfile.NamedTemporaryFile() as file:
+        shown = sealed.hide(command)
+        words, job_variables = ["covey", *command], {}
+        if variables or shown != command:
+            content, pad = sealed.seal(command, variables)
+            Path(file.name).write_bytes(content)
+            upload.files[sealed.FILE] = Path(file.name)
+            words, job_variables = [sealed.__name__, *shown], {sealed.PAD: pad}
+        job = submit(address, words, job_variables, root, upload.files, "no_ship_covey" not in given)
     try:
         _say(f"Submitted {job.name}.\n{job.commands}")
         if "no_wait" in given:
             print(job.name)
             return 0
-        return job.follow(lambda text: print(text, end="", flush=True))
+        return job.follow(lambda text: print(scrubbed(text), end="", flush=True))
     except KeyboardInterrupt:
         _say(f"\nThe job goes on. Stopping it leaves a checkpoint.\n{job.commands}")
         return 128 + signal.SIGINT
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(scrubbed(text), file=sys.stderr, flush=True)
 
 
 def _included(place: str, root: Path) -> Path:
@@ -124,13 +136,24 @@ def _require_submittable(command: Sequence[str]) -> None:
     if command[0] not in known:
         raise ConfigError(f"There is no command '{command[0]}' to submit.{suggest(command[0], known)}")
     token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
-    if any(without_password(word) != word or (len(token) >= 16 and token in word) for word in command):
-        raise ConfigError(
-            "The command holds a password or the token, and Ray shows a job's command in its list and log. "
-            "Give the cluster's nodes the credentials instead, as in AWS_ACCESS_KEY_ID."
-        )
+    if len(token) >= 16 and any(token in word for word in command):
+        raise ConfigError("The command holds the token of the cluster, which a job has anyway. Leave it out.")
     if any(word.partition("=")[0] == "--address" for word in command):
         raise ConfigError("A job runs on the cluster that it is submitted to. Put --address before `--`.")
+
+
+def _secret_variables(command: Sequence[str]) -> dict[str, str]:
+    """Those that the command or its config file names, as far as they are set here."""
+    names = [sealed.variable_named(command, place) for place in range(len(command))]
+    if command[0] in ("train", "sweep", "fit"):
+        parser = Parser(command[0], "")
+        parser.add_argument("--config")
+        given = parser.skim(command[1:])
+        if os.path.isfile(os.path.expanduser(given.get("config", ""))):
+            names += variables_in(training.with_config({"config": given["config"]}))
+    variables = {name: os.environ[name] for name in names if name and os.environ.get(name)}
+    keep_secret("a variable", list(variables.values()))
+    return variables
 
 
 def _is_relative(location: str) -> bool:

@@ -9,6 +9,7 @@ import pytest
 
 from covey.cli import main, submitting
 from covey.cluster.hosting import shipping
+from covey.common import secrets
 from tests.cluster.hosting.loopback_cluster import free_ports
 
 TRAIN = ["train", "ppo", "CartPole-v1"]
@@ -24,6 +25,7 @@ def write(root, *names, text=""):
 def project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setattr(secrets, "_known", {})
     return tmp_path / "project"
 
 
@@ -44,7 +46,10 @@ def project(tmp_path, monkeypatch):
         (["--", *TRAIN, "--actor-resources", "GPU"], "NAME=AMOUNT"),
         (["--", *TRAIN, "--address", "auto"], "before `--`"),
         (["--", *TRAIN, "--config", "../outside.toml"], "lies outside"),
-        (["--", *TRAIN, "--dir", "s3://me:hunter2@bucket/a"], "password"),
+        (["--", *TRAIN, "--dir", "s3://me:hunter2@bucket/a"], "Found no Ray Jobs server"),
+        (["--", *TRAIN, "--env-arg", "api_key=hunter2"], "api_key"),
+        (["--", *TRAIN, "api_key=hunter2"], "api_key=<secret>"),
+        (["--", *TRAIN, "--env-secret", "api_key=hunter2"], "is not set"),
         (["--", *TRAIN, "--env-arg", f"key={'hunter2' * 4}"], "the token"),
         (["--address", "http://me:hunter2@127.0.0.1", "--", *TRAIN], "RAY_AUTH_TOKEN"),
         (["--", "resume", "runs/a"], "not uploaded"),

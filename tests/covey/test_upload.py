@@ -1,15 +1,20 @@
 """What `covey submit` hands to a cluster. Every credential here is made up."""
 
+import json
 import os
+import runpy
 import shlex
 import subprocess
+import sys
 import zipfile
 from types import SimpleNamespace
 
 import pytest
 
+from covey import cli
 from covey.cli import main
 from covey.cluster.hosting import submission
+from covey.common import secrets
 from tests.covey.test_submit import write
 
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nbWFkZSB1cA==\n"
@@ -24,6 +29,7 @@ def project(tmp_path, monkeypatch):
     write(tmp_path, "repository/project/env.py", "home/.gitconfig")
     for name in ("HOME", "XDG_CONFIG_HOME"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
+    monkeypatch.setattr(secrets, "_known", {})
     monkeypatch.chdir(tmp_path / "repository/project")
     return tmp_path / "repository/project"
 
@@ -172,3 +178,44 @@ def test_too_large_an_upload_names_what_is_large(project, submit):
     sent = submit()
     assert (sent.status, sent.files) == (2, None)
     assert all(words in sent.printed for words in ("100 MiB", "videos (101 MiB)", ".rayignore"))
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(
+    ("flags", "variable"),
+    [
+        ("--env-arg api_key=hunter2", None),
+        ("'--eval-env-arg=password=a b,hunter2'", None),
+        ("--env-arg db=postgresql://ann:hunter2@db/sales", None),
+        ("""--env-arg 'options={"token": "hunter2"}'""", None),
+        ("""--wrapper 'lab:Signed(token="hunter2")'""", None),
+        ("--dir s3://ann:hunter2@bucket/a", None),
+        ("--env-secret login=hunter2", None),
+        ("--env-secret login=LAB_LOGIN", "hunter2"),
+        ("--env_secret=login=LAB_LOGIN", "hunter2"),
+        ("--config lab.toml", "hunter2"),
+    ],
+)
+def test_a_secret_reaches_the_job_and_stands_nowhere(project, submit, tmp_path, monkeypatch, flags, variable):
+    write(project, "lab.toml", text='env_secrets = { login = "LAB_LOGIN" }')
+    monkeypatch.setenv("LAB_LOGIN", "hunter2")
+    sent = submit(command=flags)
+    assert "hunter2" not in f"{sent.printed} {json.dumps(sent.request)} {sent.files}"
+
+    (tmp_path / "node").mkdir()
+    monkeypatch.chdir(tmp_path / "node")
+    for name, content in sent.files.items():
+        (tmp_path / "node" / name).write_bytes(content)
+    monkeypatch.delenv("LAB_LOGIN")
+    monkeypatch.setattr(os, "environ", {**os.environ, **sent.request["runtime_env"]["env_vars"]})
+    _, _, _, module, *words = shlex.split(sent.request["entrypoint"])
+    monkeypatch.setattr(sys, "argv", [module, *words])
+    monkeypatch.setattr(cli, "console", lambda: (sys.argv[4:], os.environ.get("LAB_LOGIN")))
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_module(module, run_name="__main__")
+    assert ended.value.code == (shlex.split(flags), variable)
+
+
+def test_a_command_without_secrets_goes_as_it_is(submit):
+    flags = "--env-arg max_tokens=5 --env-arg key_position=3"
+    assert submit(command=flags).request["entrypoint"] == f"python -P -m covey train ppo CartPole-v1 {flags}"
