@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from covey.cluster.checkpoints.find import FoundCheckpoint
+from covey.cluster.checkpoints.set_aside import give_up_after, holds_work_after, set_aside, set_aside_runs
 from covey.cluster.observers.events import Observer, Result, RunInfo
 from covey.cluster.observers.hub import Hub, file_observers
 from covey.cluster.observers.metrics_file import read_reports
@@ -16,13 +18,13 @@ from covey.cluster.observers.reporter import Reporter
 from covey.cluster.observers.run_status import RunStatus
 from covey.cluster.observers.trackers.tracker import Tracker
 from covey.cluster.planning.experiment import Plan
-from covey.cluster.rundir.claim import Claim
+from covey.cluster.rundir.claim import Claim, writing_to
 from covey.cluster.rundir.logs import logging_to
 from covey.cluster.rundir.manifest import BEST, POLICY, Manifest
 from covey.cluster.rundir.reading import CONFIG, how_to_go_on, read_policy, read_written_status
 from covey.cluster.rundir.status import StatusFile
 from covey.cluster.rundir.storage import Storage, path_of
-from covey.common.errors import ConfigError
+from covey.common.errors import ConfigError, TrainingError
 from covey.common.interrupts import Interrupter, Signals
 from covey.learners.memory import cell_of
 from covey.learners.policy_file import PolicyFile, weights_sha256
@@ -46,12 +48,30 @@ class RunContext:
     signals: Signals
     stop: Callable[[str], None]
     stop_reason: Callable[[], str | None]
+    earlier_status: Mapping[str, Any]
+    """As this process found it."""
     result: Result | None = None
     """Set when the run has ended."""
 
     @property
     def storage(self) -> Storage:
         return self.claim.storage
+
+    def go_back_to(self, found: FoundCheckpoint | None) -> None:
+        """Give up what came after this checkpoint, or after the start, once it has been set aside."""
+        storage, status = self.storage, self.status
+        if found is None and status.has_begun:  # A rollback to the start, with nothing saved to lose.
+            return
+        with writing_to(storage, TrainingError if status.has_begun else ConfigError):
+            if holds_work_after(storage, found):
+                left = {**status.to_json(), "state": "stopped", "reason": "the run was rolled back"}
+                folder = set_aside(storage, left if status.has_begun else self.earlier_status)
+                status.details = status.details | _set_aside_details(storage)
+                log.info(
+                    "What the run had done after step %s is kept as a run of its own: %s",
+                    *(f"{found.place.steps if found else 0:,}", path_of(storage, folder)),
+                )
+            give_up_after(storage, found)
 
     def rewind(self, steps: int) -> None:
         """Forget what was reported beyond `steps`."""
@@ -65,6 +85,10 @@ class RunContext:
         return TrainedPolicy(
             file, self.storage.location, algorithm.network, type(algorithm), memory=cell_of(algorithm)
         )
+
+
+def _set_aside_details(storage: Storage) -> dict[str, Any]:
+    return {"set_aside": folders} if (folders := set_aside_runs(storage)) else {}
 
 
 def open_log(claim: Claim, plan: Plan, stack: ExitStack) -> None:
@@ -86,6 +110,7 @@ def lifecycle(
     with (signals := Signals(own)).handled():
         earlier, reports = read_written_status(storage), read_reports(storage)
         status = RunStatus(saved, earlier, reports)
+        status.details |= _set_aside_details(storage)
         files = file_observers(storage, tensorboard and plan.run.tensorboard)
         trackers = [Tracker(name, storage, reports) for name in dict.fromkeys(plan.run.track)]
         hub = Hub([*files, *trackers, *observers], own.stop)
@@ -100,6 +125,7 @@ def lifecycle(
             signals=signals,
             stop=own.stop,
             stop_reason=lambda: own.reason or outside.reason,
+            earlier_status=earlier,
         )
         hub.send("on_start", RunInfo(storage.location, plan.stored(), own.stop))
         is_refused = hurry = False

@@ -1,7 +1,6 @@
 """Opening a run, new or saved: every refusal comes before anything is written or started."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -9,20 +8,28 @@ from typing import Any
 
 from covey.cluster.checkpoints.changes import changed_settings, changes, require_resumable
 from covey.cluster.checkpoints.find import FoundCheckpoint, find_checkpoint
+from covey.cluster.checkpoints.records import read_commands
+from covey.cluster.checkpoints.start import Start, start_again
 from covey.cluster.hosting.connect import preflight
 from covey.cluster.hosting.job import is_job, warn_if_vanishing
 from covey.cluster.hosting.local_ray import caller_has_ray
 from covey.cluster.lifecycle import open_log
 from covey.cluster.observers.trackers.tracker import require_trackers
+from covey.cluster.planning.commands import steered_settings
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.training import initial_weights, plan
+from covey.cluster.planning.idle_steps import (
+    only_warms_up,
+    with_constant_rate,
+    with_live_schedules,
+    with_room_to_learn,
+)
+from covey.cluster.planning.training import plan
 from covey.cluster.rundir.claim import Claim, claim_existing, claim_new
 from covey.cluster.rundir.manifest import committed
 from covey.cluster.rundir.reading import is_run, read_whole_config, refuse_to_resume_a_fit
 from covey.cluster.rundir.storage import Storage, open_storage
 from covey.common.errors import ConfigError
 from covey.common.metrics import Metric
-from covey.learners.algorithm import Progress
 from covey.learners.registry import algorithm_name, find_algorithm
 
 log = logging.getLogger("covey")
@@ -33,6 +40,8 @@ class Opened:
     experiment: Experiment
     claim: Claim
     found: FoundCheckpoint | None = None
+    start: Start | None = None
+    """For a run that has no checkpoint."""
     is_complete: bool = False
     """Whether the saved run has already done what is asked."""
 
@@ -45,18 +54,16 @@ def open_training(
         raise ConfigError("resume needs dir, to know which run to continue.")
     if resume and is_run(storage := open_storage(given["dir"])):
         return _reopen(storage, given, from_step, metrics, stack)
-    experiment = plan(given, metrics=metrics)
-    initial_weights(experiment)  # Only to check them. The driver reads them again.
+    experiment = _learning_throughout(plan(given, metrics=metrics), given)
+    start = Start.of(experiment)
     preflight(experiment)
     require_trackers(experiment.run.track)
     names = (algorithm_name(type(experiment.algorithm)).rpartition(":")[2], experiment.recipe.source.name)
     claim = claim_new(experiment.run.dir, names, experiment.stored(), stack)
     open_log(claim, experiment, stack)
-    _warn_of_idle_steps(experiment)
-    for warning in experiment.warnings:
-        log.warning(warning)
+    _warn(experiment)
     warn_if_vanishing(claim.storage)
-    return Opened(experiment, claim)
+    return Opened(experiment, claim, start=start)
 
 
 def _reopen(
@@ -68,7 +75,7 @@ def _reopen(
 ) -> Opened:
     claim = claim_existing(storage, stack)
     before = saved_settings(storage, given)
-    experiment = plan(given, before, metrics)
+    experiment = replace(plan(given, before, metrics), warnings=())  # They were given when the run began.
     preflight(experiment)
     require_trackers(experiment.run.track)
     open_log(claim, experiment, stack)
@@ -76,7 +83,8 @@ def _reopen(
     found = find_checkpoint(storage, experiment.run.checkpoint_replay, from_step)
     if found is None:
         log.info("The run has no checkpoint yet, so it starts over.")
-        return Opened(experiment, claim)
+        _warn(experiment := _learning_throughout(experiment, given))
+        return Opened(experiment, claim, start=start_again(storage, experiment, before))
 
     saved, budget = found.manifest, experiment.run.steps
     require_resumable(saved, experiment)
@@ -92,13 +100,17 @@ def _reopen(
         if name in changed:
             log.warning("%s only says how a new run starts. This one goes on from what it has learned.", name)
     if not is_done:
-        experiment = _with_positive_rate(experiment, saved.steps, "learning_rate" in changed)
+        if "learning_rate" in changed:
+            experiment = with_constant_rate(experiment, saved.steps)
+        steered = steered_settings(read_commands(storage, saved))
+        in_force = {name: value for name, value in steered.items() if name not in changed}
+        experiment = _learning_throughout(experiment, given, in_force)
     log.info("Resuming from step %s.", f"{saved.steps:,}")
     for change in changed.values():
         log.log(
             logging.INFO if change.keeps_exact and change.name != "progress" else logging.DEBUG, "%s.", change
         )
-    _warn_of_idle_steps(experiment)
+    _warn(experiment)
     return Opened(experiment, claim, found=found)
 
 
@@ -120,31 +132,17 @@ def _require_same_algorithm(config: Mapping[str, Any], given: Mapping[str, Any])
             raise ConfigError(f"Cannot resume: {change}. Start a new run to change it.")
 
 
-def _rate_at(experiment: Experiment, steps: int) -> float:
-    return experiment.algorithm.rate(Progress(steps, 0, experiment.run.anneal_steps or experiment.run.steps))
+def _learning_throughout(
+    experiment: Experiment, given: Mapping[str, Any], steered: Mapping[str, Any] | None = None
+) -> Experiment:
+    """`steered` is None for a run that starts from step 0. What was done is added to the warnings."""
+    experiment, stretched = with_live_schedules(experiment, given, steered or {})
+    experiment, cut = with_room_to_learn(experiment, given) if steered is None else (experiment, None)
+    idle = "The warm-up takes the whole budget, so nothing will be learned. Raise steps."
+    notes = filter(None, (stretched, cut, idle if only_warms_up(experiment) else None))
+    return replace(experiment, warnings=(*experiment.warnings, *notes))
 
 
-def _with_positive_rate(experiment: Experiment, steps: int, has_new_rate: bool) -> Experiment:
-    if _rate_at(experiment, steps) > 0:
-        return experiment
-    if not has_new_rate:
-        raise ConfigError(
-            f"The learning rate reached 0 at step {experiment.run.anneal_steps:,}, so more steps would teach "
-            "nothing. Give a new learning_rate, or a longer anneal_steps."
-        )
-    # Annealed values stay where they are, except for those that have reached 0.
-    spent = {
-        name: 1.0 for name, value in experiment.algorithm if re.fullmatch("anneal_.*_to", name) and value == 0
-    }
-    return replace(experiment, algorithm=experiment.algorithm.replace(**spent))
-
-
-def _warn_of_idle_steps(experiment: Experiment) -> None:
-    run, replay = experiment.run, experiment.algorithm.replay()
-    if _rate_at(experiment, run.steps - 1) == 0:
-        log.warning(
-            "The learning rate reaches 0 at step %s, before the budget ends. Raise anneal_steps.",
-            f"{run.anneal_steps:,}",
-        )
-    if replay and replay.warmup * replay.steps_per_insert >= run.steps:
-        log.warning("The warm-up takes the whole budget, so nothing will be learned. Raise steps.")
+def _warn(experiment: Experiment) -> None:
+    for warning in experiment.warnings:
+        log.warning(warning)

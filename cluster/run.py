@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.calls import EnvCall
+from covey.cluster.checkpoints.history import note_start
 from covey.cluster.checkpoints.retention import Retention
 from covey.cluster.checkpoints.save import publish
 from covey.cluster.driver import Driver
@@ -143,8 +144,9 @@ def running(
 
 @contextmanager
 def _driving(opened: Opened, context: RunContext, retention: Retention | None) -> Iterator[Driver | None]:
-    experiment, storage = opened.experiment, context.storage
+    experiment, storage, start = opened.experiment, context.storage, opened.start
     if opened.found and opened.is_complete:
+        context.go_back_to(opened.found)
         publish(storage, opened.found.manifest, experiment.run.storage_timeout)
         context.status.end("finished", "there was nothing left to do, and only a larger --steps trains on")
         yield None
@@ -154,16 +156,21 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
             experiment.run, how_to_go_on(experiment.stored(), storage.location), context.stop_reason
         )
         stack.callback(runtime.close)
-        context.signals.install()  # Starting Ray has replaced the signal handlers.
+        context.signals.install()  # Joining a cluster has replaced the signal handlers.
         fleet = Fleet(runtime, experiment.run, processes=0)  # The driver sizes it.
         stack.callback(lambda: fleet.dismiss(politely=context.status.state != "running"))
         driver = Driver(experiment, fleet, context, opened.found, retention)
         stack.callback(driver.close)
         try:
             driver.start()
+            if not context.status.has_begun:  # It was stopped first, and its files are about to change.
+                context.go_back_to(driver.newest_checkpoint)
             with writing_to(storage, TrainingError):
+                if start:
+                    start.write(storage)
                 if not opened.claim.is_new:  # Only now is it known that the new settings work.
                     write_run_config(storage, experiment.stored())
+                note_start(storage, experiment, driver.newest_checkpoint)
                 if driver.newest_checkpoint:
                     publish(storage, driver.newest_checkpoint.manifest, experiment.run.storage_timeout)
             yield driver

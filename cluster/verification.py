@@ -5,15 +5,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from covey.cluster.checkpoints.changes import require_resumable
+from covey.cluster.checkpoints.changes import changed_settings, require_resumable
 from covey.cluster.checkpoints.find import verified
 from covey.cluster.checkpoints.records import read_commands
 from covey.cluster.checkpoints.restore import restore
+from covey.cluster.checkpoints.start import Start
 from covey.cluster.hosting.connect import connect, preflight
 from covey.cluster.opening import saved_settings
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.planning.training import initial_weights, plan
+from covey.cluster.planning.training import plan
 from covey.cluster.rundir.digests import RoundDigest, read_digests
 from covey.cluster.rundir.manifest import Manifest, at_step, committed
 from covey.cluster.rundir.reading import read_run_config
@@ -24,6 +25,8 @@ from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import ConfigError, TrainingError
 from covey.common.formats import is_fit
+from covey.common.locations import without_password
+from covey.common.state import Columns
 from covey.learners.policy_file import weights_sha256
 
 
@@ -71,7 +74,7 @@ def verify_run(storage: Storage, given: Mapping[str, Any], from_step: int | None
     first, last = _stretch(storage, from_step, experiment.run.checkpoint_replay)
     require_resumable(last, experiment)
     try:
-        return _compare(storage, experiment, first, last)
+        return _compare(storage, experiment, first, last, "init_from" in given)
     except WorkerLost as lost:
         raise TrainingError(f"The run could not be verified, since {lost}. Try again.") from None
 
@@ -93,11 +96,12 @@ def _stretch(storage: Storage, from_step: int | None, replay: bool) -> tuple[Man
 
 
 def _compare(
-    storage: Storage, experiment: Experiment, first: Manifest | None, last: Manifest
+    storage: Storage, experiment: Experiment, first: Manifest | None, last: Manifest, has_own_source: bool
 ) -> Verification:
     recorded = {digest.round: digest for digest in read_digests(storage, first.rounds if first else 0)}
     final_weights = weights_sha256(last.policy.policy(storage).weights)
     stretch = (first.steps if first else 0, last.steps)
+    initial, doubts = (None, []) if first else _beginning(storage, experiment, last, has_own_source)
     with ExitStack() as stack:
         run = experiment.run  # Splitting an actor may take a rollback, which a verification does without.
         run = run.replace(processes=min(run.first_processes, run.actors)) if run.processes != "auto" else run
@@ -109,12 +113,10 @@ def _compare(
             runtime.tenancy.place(run.first_processes, 1, lambda: None) if runtime.tenancy else None,
         )
         stack.callback(fleet.dismiss, politely=True)
-        schedule = restore(
-            experiment, fleet, storage, first, None if first else initial_weights(experiment)
-        ).schedule
+        schedule = restore(experiment, fleet, storage, first, initial).schedule
 
         def causes() -> tuple[str, ...]:
-            known = dict.fromkeys([*schedule.counters.inexact, *last.inexact])
+            known = dict.fromkeys([*doubts, *schedule.counters.inexact, *last.inexact])
             return tuple(reason for reason in known if not (first and reason in first.inexact))
 
         steering = Steering(experiment, fleet, read_commands(storage, last))
@@ -127,6 +129,25 @@ def _compare(
             unrecorded = "some rounds have no digest, so the first difference may be earlier"
             return Verification(*stretch, last.rounds - 1, last.steps, "the learner", (*causes(), unrecorded))
     return Verification(*stretch)
+
+
+def _beginning(
+    storage: Storage, experiment: Experiment, last: Manifest, has_own_source: bool
+) -> tuple[Columns | None, list[str]]:
+    """The weights to start from, and how this start may differ from the run's own."""
+    kept, run = Start.read(storage), experiment.run
+    now = Start.of(experiment, kept.weights if kept and not has_own_source else None)
+    doubts = [str(change) for change in changed_settings(last, experiment).values() if not change.keeps_exact]
+    if kept and kept.prefill != now.prefill:
+        doubts.append("the data of prefill has changed since the run began")
+    if kept is None and run.prefill:
+        doubts.append("the data of prefill may have changed since the run began")
+    if kept is None and run.init_from:
+        doubts.append(
+            f"the run has not kept the weights that it began with, and {without_password(run.init_from)} may "
+            "have trained on since"
+        )
+    return now.weights, doubts
 
 
 def _play(schedule: Schedule, steering: Steering, rounds: int) -> Iterator[RoundDigest]:

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from covey.cluster.checkpoints.set_aside import SET_ASIDE
 from covey.cluster.observers.events import Report
 from covey.cluster.observers.metrics_file import read_reports
 from covey.cluster.rundir.reading import CONFIG, STATUS, is_run, read_run_config, read_status
@@ -65,14 +66,15 @@ def read_run(storage: Storage) -> SavedRun:
 
 
 def read_runs(location: Location) -> list[SavedRun]:
-    """The run there, or else all that lie below it, at any depth."""
+    """The run there, or else all that lie below it, at any depth, less those that a run has set aside."""
     storage = open_storage(location)
     if is_run(storage):
         return [read_run(storage)]
     names, runs = set(storage.names()), []
     folders = [name.removesuffix(f"/{CONFIG}") for name in names if name.endswith(f"/{CONFIG}")]
     for folder in sorted(folders, key=natural_order):
-        if f"{folder}/{STATUS}" in names:  # Other programs have a config.toml too.
+        is_set_aside = any(folder.startswith(f"{other}/{SET_ASIDE}/") for other in folders)
+        if f"{folder}/{STATUS}" in names and not is_set_aside:  # Other programs have a config.toml too.
             try:
                 runs.append(read_run(open_storage(below(location, folder))))
             except (ConfigError, OSError) as error:

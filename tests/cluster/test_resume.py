@@ -87,18 +87,6 @@ def test_a_larger_budget_makes_nothing_jump(train, algorithm):
     assert (extended.weights_sha256, extended.exact) == (long.weights_sha256, True)
 
 
-def test_a_learning_rate_of_0_is_not_extended_without_a_new_rate_or_horizon(train, tmp_path):
-    folder = train(**FULL_PPO, steps=500, anneal_rate_to=0, anneal_clip_to=0).dir
-    with pytest.raises(covey.ConfigError, match="learning rate reached 0 at step 500"):
-        covey.resume(folder, steps=2_000)
-    by_horizon = covey.resume(shutil.copytree(folder, tmp_path / "copy"), steps=2_000, anneal_steps=2_000)
-    by_rate = covey.resume(folder, steps=2_000, learning_rate=1e-4)
-    assert 0 < by_horizon.summary["charts/learning_rate"].last.value < 1e-3
-    assert by_rate.summary["charts/learning_rate"].last.value == pytest.approx(1e-4)
-    assert by_rate.summary["charts/clip_range"].last.value == pytest.approx(0.2)
-    assert not by_rate.exact
-
-
 def test_resuming_a_finished_run_changes_nothing(fresh):
     settings = fresh(**FULL_PPO, steps=500, resume=True)
     first, again = covey.train(**settings), covey.train(**settings)
