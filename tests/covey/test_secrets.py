@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import string
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from covey.common import secrets
 from covey.common.locations import without_password
 from covey.common.secrets import HIDDEN, redacted, secrets_in
 from covey.extend import Observer
+from tests.release.measures import FORMAT_2, SECRETS
 
 KEY, PASSWORD = "k3y-of-the-api", "pa55-of-the-db"
 ARGS = {"api_key": KEY, "database": f"postgresql://ann:{PASSWORD}@db/sales", "max_tokens": 5}
@@ -60,10 +62,10 @@ def no_secrets_are_known(monkeypatch):
     monkeypatch.setattr(secrets, "_known", {})
 
 
-def assert_clean(folder, *texts):
+def assert_clean(folder, *texts, hidden=(KEY, PASSWORD)):
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     assert files
-    for secret in (KEY, PASSWORD):
+    for secret in hidden:
         assert [path for path in files if secret.encode() in path.read_bytes()] == []
         assert secret not in str(texts)
 
@@ -193,6 +195,31 @@ def test_a_variable_is_stored_by_name_and_may_change(train, command, monkeypatch
     monkeypatch.delenv("KEY")
     status, output = command(f"eval {half.dir}")
     assert status == 2 and "variable KEY, which is not set" in output
+
+
+def test_a_run_of_the_release_opens_and_passes_none_on(command, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FORMAT_2)
+    shutil.copytree(FORMAT_2 / "secrets", "old")
+    shutil.copytree(FORMAT_2 / "secrets", "resumed")
+    kept = {path: path.read_bytes() for path in Path("resumed").rglob("*") if path.is_file()}
+    lines = [
+        "eval old --episodes 1",
+        "export old new/a.safetensors",
+        "record old new/a.parquet --episodes 1",
+        f"fit ppo {FORMAT_2}/secrets.parquet --dir new/fit --epochs 1 --clone-epochs 1",
+        "train --init-from old --dir new/further --steps 16 --inline",
+        "train --config old/config.toml --dir new/again --steps 16",
+        "resume resumed",
+    ]
+    Path("new").mkdir()
+    outcomes = [command(f"{line} --trust") for line in lines] + [command("status old --json")]
+    assert [status for status, _ in outcomes] == [0] * 8, outcomes
+    assert not any("env_args" in reason for reason in covey.status("resumed")["inexact_because"])
+    for path, data in kept.items():
+        if path.exists() and path.read_bytes() == data:
+            path.unlink()
+    shutil.rmtree("old")
+    assert_clean(tmp_path, outcomes, hidden=SECRETS.values())
 
 
 @pytest.mark.parametrize("value", ["", "$KEY", KEY, "k3y_of_the_api"])

@@ -18,6 +18,7 @@ from covey.common.state import decode, encode
 from covey.learners.policy_file import PolicyFile
 from covey.serve import Inferer
 from tests.helpers import QUIET
+from tests.release.checks import write_manifest
 
 SMALL = (
     "--steps 64 --envs-per-actor 2 --rollout-steps 16 --inline --eval-every 0 --no-progress --no-tensorboard"
@@ -241,8 +242,6 @@ def test_an_opponent_and_a_sweep_run_nothing(command, project):
 
 
 def test_steering_in_a_checkpoint_cannot_name_code(command, project):
-    from tests.release.test_format_1 import write_manifest
-
     settings = {"steps": 128, "envs_per_actor": 2, "rollout_steps": 16, "inline": True, "eval_every": 0}
     with covey.start("ppo", "CartPole-v1", dir="run", **settings, **QUIET) as run:
         next(iter(run))
