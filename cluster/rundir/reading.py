@@ -110,12 +110,25 @@ def read_status(storage: Storage) -> dict[str, Any]:
     config = read_run_config(storage)
     return {
         **status,
+        **_saved_beyond(storage, status["steps"]),
         "algorithm": config.get("algorithm"),
         "env": config.get("env"),
         "budget": config.get("steps"),
         "checkpoints": sorted({place.steps for place in committed(storage)}),
         "weights_sha256": _newest_hash(storage),
     }
+
+
+def _saved_beyond(storage: Storage, steps: int) -> dict[str, Any]:
+    """The counters of the newest checkpoint past `steps`. A full disk or a crash leaves the status behind."""
+    for place in reversed([place for place in committed(storage) if place.steps > steps]):
+        try:
+            saved = place.manifest(storage)
+        except CheckpointError:  # It has just been pruned, or is damaged, which a resume reports.
+            continue
+        counters = saved.model_dump(include=set(NOT_STARTED))
+        return counters | {"exact": not saved.inexact, "inexact_because": saved.inexact}
+    return {}
 
 
 def _newest_hash(storage: Storage) -> str | None:
