@@ -7,13 +7,15 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from covey.cluster.checkpoints.history import History
 from covey.cluster.lifecycle import RunContext, lifecycle, open_log
 from covey.cluster.observers.display import duration, number
 from covey.cluster.observers.events import Observer, Report, Result
 from covey.cluster.observers.trackers.tracker import require_trackers
 from covey.cluster.planning.experiment import policy_file
 from covey.cluster.planning.fitting import FitPlan
-from covey.cluster.rundir.claim import claim_new
+from covey.cluster.planning.sources import sources_of_algorithm
+from covey.cluster.rundir.claim import claim_new, writing_to
 from covey.cluster.rundir.manifest import POLICY
 from covey.cluster.rundir.storage import path_of
 from covey.common.errors import TrainingError
@@ -44,6 +46,9 @@ def run_fit(plan: FitPlan, observers: Sequence[Observer], interrupter: Interrupt
         claim = claim_new(run.dir, (type(algorithm).__name__.lower(), "fit"), plan.stored(), stack)
         open_log(claim, plan, stack)
         with lifecycle(plan, claim, observers, interrupter) as context:
+            sources = sources_of_algorithm(algorithm) | {"data": {plan.dataset.digest: "its rows"}}
+            with writing_to(claim.storage, TrainingError):
+                History(sources=sources).write(claim.storage)
             _FitLoop(plan, fitter, globals_, context).run()
     assert context.result is not None
     return context.result

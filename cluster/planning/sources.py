@@ -38,10 +38,10 @@ _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, enu
 def sources_of(env: EnvSource, algorithm: Algorithm) -> Sources:
     functions: list[Any] = [value for value in env.args.values() if isinstance(value, type | FunctionType)]
     functions += [wrapper.single or wrapper.vector for wrapper in env.wrappers]
-    return {"env": _digests(env.maker, *functions), **_of_algorithm(algorithm)}
+    return {"env": _digests(env.maker, *functions), **sources_of_algorithm(algorithm)}
 
 
-def _of_algorithm(algorithm: Algorithm) -> Sources:
+def sources_of_algorithm(algorithm: Algorithm) -> Sources:
     cell = cell_factory(algorithm)
     return {
         "network": _digests(algorithm.network_factory(), *([cell] if callable(cell) else [])),
@@ -51,7 +51,7 @@ def _of_algorithm(algorithm: Algorithm) -> Sources:
 
 def sources_of_opponent(file: PolicyFile) -> dict[str, str]:
     described = file.description
-    code = _of_algorithm(find_algorithm(described.algorithm)(**described.settings))
+    code = sources_of_algorithm(find_algorithm(described.algorithm)(**described.settings))
     return code["network"] | code["algorithm"] | {weights_sha256(file.weights): "its weights"}
 
 

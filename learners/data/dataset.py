@@ -11,7 +11,9 @@ import numpy as np
 from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
+from covey.common.digests import digest_of
 from covey.common.errors import ConfigError
+from covey.common.text import short_digest
 from covey.learners.algorithm import Algorithm
 from covey.learners.data import schema
 
@@ -38,7 +40,7 @@ class Dataset:
         self.spaces, self._clip_rewards = spaces, clip_rewards
         self.steps = self.episodes = self.unlogged = self._cuts = 0
         self._held: list[Rollout] = []
-        statistics = Statistics(spaces, algorithm)
+        statistics, digests = Statistics(spaces, algorithm), []
         for rollout in self._read(schema.rows_per_batch(spaces)):
             self.steps += rollout.steps
             self.episodes += int(rollout.ended.sum())
@@ -46,7 +48,12 @@ class Dataset:
             logged = rollout.extras.get("log_prob")
             self.unlogged += rollout.steps if logged is None else int(np.isnan(logged).sum())
             statistics.add(rollout)
-        self.moments = statistics.moments
+            seen = [
+                column for inputs in (rollout.inputs, *rollout.finals.values()) for column in inputs.values()
+            ]
+            done = (rollout.action, rollout.reward, rollout.terminated, rollout.truncated)
+            digests.append(digest_of([*seen, *done, *rollout.extras.values()]))
+        self.moments, self.digest = statistics.moments, short_digest(*digests)
 
     def windows(self, most: int | None = None) -> Iterator[Rollout]:
         """All of the data in order, as rollouts [steps, 1] of equal size, each of `most` steps or fewer."""

@@ -219,6 +219,7 @@ def test_a_fit_is_an_ordinary_run(cli, algorithm):
     assert files == {
         "config.toml",
         "status.json",
+        "history.json",
         "policy.safetensors",
         "metrics.jsonl",
         "experiment.log",
