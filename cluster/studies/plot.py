@@ -61,7 +61,7 @@ class Line:
         if len(self.settings) == 1:  # The legend's title names the setting.
             return str(*self.settings.values())
         pairs = (value if name == "algorithm" else f"{name}={value}" for name, value in self.settings.items())
-        return ", ".join(pair for pair in pairs if not pair.endswith("=-"))
+        return ", ".join(pair for pair in pairs if not pair.endswith("=-")) or "default"
 
 
 def require_plottable(path: Location) -> str:

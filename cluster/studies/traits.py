@@ -6,6 +6,7 @@ from typing import Any
 
 from covey.cluster.checkpoints.history import History, Resume, read_history, readable_manifests
 from covey.cluster.checkpoints.records import read_commands
+from covey.cluster.checkpoints.start import Start
 from covey.cluster.planning.commands import Command
 from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.digests import read_digests
@@ -14,6 +15,7 @@ from covey.cluster.studies.runs import SavedRun
 from covey.common.errors import CheckpointError
 from covey.common.state import encode
 from covey.common.text import short_digest
+from covey.learners.policy_file import weights_sha256
 
 log = logging.getLogger("covey")
 
@@ -46,7 +48,15 @@ def traits_of(runs: Sequence[SavedRun]) -> list[Traits]:
 
 
 def _sources(run: SavedRun, history: History | None) -> Sources:
-    return history.sources if history else {}
+    """With the content of `init_from` and `prefill`, as it was when the run began."""
+    try:
+        start = Start.read(run.storage) or Start(None, None)
+    except CheckpointError as error:
+        log.warning("%s", error)
+        start = Start(None, None)
+    digests = {"init_from": start.weights and weights_sha256(start.weights), "prefill": start.prefill}
+    inputs = {name: {digest: "its content"} for name, digest in digests.items() if digest}
+    return (history.sources if history else {}) | inputs
 
 
 def _name_code(traits: Sequence[Traits], sources: Sequence[Sources]) -> None:
