@@ -45,8 +45,13 @@ def _explained(address: str, kind: type[CoveyError], what: str, advice: str) -> 
         raise kind(f"{what} at {address}: {str(error).rstrip('.')}. {advice}") from None
 
 
+def new_job_name() -> str:
+    return f"covey-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
 def submit(
     address: str,
+    name: str,
     words: Sequence[str],
     variables: Mapping[str, str],
     root: Path,
@@ -54,8 +59,8 @@ def submit(
     ships_covey: bool,
 ) -> "Job":
     """Run `python -m *words` among the `files` of `root`. The token travels in a header only."""
-    for name in ("ray", JOB_CLIENT_LOGGER):  # They log every uploaded package.
-        logging.getLogger(name).setLevel(logging.WARNING)
+    for logger in ("ray", JOB_CLIENT_LOGGER):  # They log every uploaded package.
+        logging.getLogger(logger).setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "working_dir.zip")
         pack(root, files, archive)
@@ -71,7 +76,6 @@ def submit(
             _explained(address, ConfigError, "Found no Ray Jobs server", advice),
         ):
             client = job_client(address, ANSWER_SECONDS, REQUEST_SECONDS)
-        name = f"covey-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         advice = f"`ray job list` shows whether it has {name} all the same."
         with _explained(address, CoveyError, "Could not hand the job to the cluster", advice):
             entrypoint = shlex.join(["python", "-P", "-m", *words])

@@ -14,7 +14,6 @@ from covey.cli import COMMANDS, sealed, training
 from covey.cli.experiments import read_sweep_flags
 from covey.cli.flags import Parser
 from covey.cluster.hosting.credentials import variables_in
-from covey.cluster.hosting.job import VANISHING
 from covey.cluster.hosting.placement import demands
 from covey.cluster.hosting.upload import choose
 from covey.cluster.planning.run_config import RunConfig
@@ -26,6 +25,8 @@ from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
 from covey.common.secrets import keep_secret, scrubbed
 
+JOBS_FOLDER = "~/covey-jobs"
+_MAKE_RUNS = ("train", "sweep", "fit")
 _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
 _FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/(]+(?:\(.*)?)?", re.DOTALL)
 """As in `--network=net.py:Net`: what leads up to a path, the path, and a name in that file."""
@@ -69,23 +70,21 @@ def run_submit(arguments: Sequence[str]) -> int:
     _require_submittable(command)
     with contextlib.chdir(root):
         settings = {} if "no_check" in given else _checked(command)
-        variables = _secret_variables(command)
+        stated = _stated(command)
+        variables = _secret_variables(command, stated)
         command, named = _localized(command, settings, root)
         upload = choose(root, named, [_included(place, root) for place in given.get("include", ())])
     if upload.left_out:
         _say("These are not uploaded. If the job needs one, add --include PATH before `--`.")
         _say("\n".join(f"  {name} ({why})" for name, why in sorted(upload.left_out.items())))
-    # Whoever follows the log hears this from the job.
-    if (
-        "no_wait" in given
-        and command[0] in ("train", "sweep")
-        and settings
-        and _is_relative(settings.get("dir", "runs"))
-    ):
-        _say(f"Warning: {VANISHING}")
 
-    from covey.cluster.hosting.submission import submit
+    from covey.cluster.hosting.submission import new_job_name, submit
 
+    name, folder = new_job_name(), str(stated.get("dir") or "")
+    is_unknown = "config" in stated and not folder  # A config file that only the cluster has may give one.
+    if command[0] in _MAKE_RUNS and _is_relative(folder) and not is_unknown:
+        command += ["--dir", os.path.normpath(f"{JOBS_FOLDER}/{name}/{folder}")]
+        _say(f"Ray deletes a job's working directory, so the run goes to {command[-1]} on the head.")
     with tempfile.NamedTemporaryFile() as file:
         shown = sealed.hide(command)
         words, job_variables = ["covey", *command], {}
@@ -94,7 +93,7 @@ def run_submit(arguments: Sequence[str]) -> int:
             Path(file.name).write_bytes(content)
             upload.files[sealed.FILE] = Path(file.name)
             words, job_variables = [sealed.__name__, *shown], {sealed.PAD: pad}
-        job = submit(address, words, job_variables, root, upload.files, "no_ship_covey" not in given)
+        job = submit(address, name, words, job_variables, root, upload.files, "no_ship_covey" not in given)
     try:
         _say(f"Submitted {job.name}.\n{job.commands}")
         if "no_wait" in given:
@@ -142,15 +141,25 @@ def _require_submittable(command: Sequence[str]) -> None:
         raise ConfigError("A job runs on the cluster that it is submitted to. Put --address before `--`.")
 
 
-def _secret_variables(command: Sequence[str]) -> dict[str, str]:
-    """Those that the command or its config file names, as far as they are set here."""
-    names = [sealed.variable_named(command, place) for place in range(len(command))]
-    if command[0] in ("train", "sweep", "fit"):
-        parser = Parser(command[0], "")
-        parser.add_argument("--config")
-        given = parser.skim(command[1:])
-        if os.path.isfile(os.path.expanduser(given.get("config", ""))):
-            names += variables_in(training.with_config({"config": given["config"]}))
+def _stated(command: Sequence[str]) -> dict[str, Any]:
+    """The `dir` of a command that makes a run, over the settings of its config file. Nothing is tried."""
+    if command[0] not in _MAKE_RUNS:
+        return {}
+    parser = Parser(command[0], "")
+    for flag in ("--config", "--dir"):
+        parser.add_argument(flag)
+    given = {name: value for name, value in parser.skim(command[1:]).items() if name in ("config", "dir")}
+    if not os.path.isfile(os.path.expanduser(given.get("config", ""))):
+        return given
+    return training.with_config(given)
+
+
+def _secret_variables(command: Sequence[str], settings: dict[str, Any]) -> dict[str, str]:
+    """Those that the command or the settings name, as far as they are set here."""
+    names = [
+        *(sealed.variable_named(command, place) for place in range(len(command))),
+        *variables_in(settings),
+    ]
     variables = {name: os.environ[name] for name in names if name and os.environ.get(name)}
     keep_secret("a variable", list(variables.values()))
     return variables

@@ -58,7 +58,7 @@ def project(tmp_path, monkeypatch):
         (["--", "resume", "/runs/a", "--steps", "many"], "must be a number"),
         (["--", *TRAIN], "Found no Ray Jobs server"),
         (["--no-check", "--", "train", "ppo", "OnlyThere-v0"], "Found no Ray Jobs server"),
-        (["--no-wait", "--", "covey", *TRAIN], "Ray deletes after the job"),
+        (["--no-wait", "--", "covey", *TRAIN], "the run goes to ~/covey-jobs/covey-"),
     ],
 )
 def test_a_mistake_is_caught_here(project, capsys, monkeypatch, words, message):

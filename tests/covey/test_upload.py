@@ -199,7 +199,7 @@ def test_too_large_an_upload_names_what_is_large(project, submit):
 def test_a_secret_reaches_the_job_and_stands_nowhere(project, submit, tmp_path, monkeypatch, flags, variable):
     write(project, "lab.toml", text='env_secrets = { login = "LAB_LOGIN" }')
     monkeypatch.setenv("LAB_LOGIN", "hunter2")
-    sent = submit(command=flags)
+    sent = submit(command=f"--dir /runs/a {flags}")
     assert "hunter2" not in f"{sent.printed} {json.dumps(sent.request)} {sent.files}"
 
     (tmp_path / "node").mkdir()
@@ -210,12 +210,33 @@ def test_a_secret_reaches_the_job_and_stands_nowhere(project, submit, tmp_path, 
     monkeypatch.setattr(os, "environ", {**os.environ, **sent.request["runtime_env"]["env_vars"]})
     _, _, _, module, *words = shlex.split(sent.request["entrypoint"])
     monkeypatch.setattr(sys, "argv", [module, *words])
-    monkeypatch.setattr(cli, "console", lambda: (sys.argv[4:], os.environ.get("LAB_LOGIN")))
+    monkeypatch.setattr(cli, "console", lambda: (sys.argv[6:], os.environ.get("LAB_LOGIN")))
     with pytest.raises(SystemExit) as ended:
         runpy.run_module(module, run_name="__main__")
     assert ended.value.code == (shlex.split(flags), variable)
 
 
 def test_a_command_without_secrets_goes_as_it_is(submit):
-    flags = "--env-arg max_tokens=5 --env-arg key_position=3"
+    flags = "--dir /runs/a --env-arg max_tokens=5 --env-arg key_position=3"
     assert submit(command=flags).request["entrypoint"] == f"python -P -m covey train ppo CartPole-v1 {flags}"
+
+
+@pytest.mark.parametrize(
+    ("flags", "folder"),
+    [
+        ("", "~/covey-jobs/{job}"),
+        ("--dir=runs/a", "~/covey-jobs/{job}/runs/a"),
+        ("--config relative.toml", "~/covey-jobs/{job}/b"),
+        ("--config relative.toml --dir /runs/c", "/runs/c"),
+        ("--config lasting.toml", None),
+        ("--config /only/on/the/cluster.toml", None),
+    ],
+)
+def test_a_run_is_kept_out_of_the_folder_that_ray_deletes(project, submit, flags, folder):
+    write(project, "relative.toml", text='dir = "b"')
+    write(project, "lasting.toml", text='dir = "s3://bucket/b"')
+    request = submit(command=flags).request
+    words = shlex.split(request["entrypoint"])
+    assert (words[-1] if "--dir" in words else None) == (
+        folder and folder.format(job=request["submission_id"])
+    )

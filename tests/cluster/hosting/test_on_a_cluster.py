@@ -420,9 +420,7 @@ def test_a_plain_ray_job_joins_its_cluster_and_a_stop_waits_for_its_slow_round(c
 
 
 @SLOW
-def test_a_job_reads_data_beside_its_env_on_every_node_and_is_warned_of_a_vanishing_dir(
-    cluster, command, tmp_path
-):
+def test_a_job_reads_data_beside_its_env_on_every_node_and_its_run_outlasts_it(cluster, command, tmp_path):
     project = write_project(tmp_path / "project")
     (project / "bonus.txt").write_text("0.5")
     (project / "walls.py").write_text(
@@ -441,7 +439,8 @@ def test_a_job_reads_data_beside_its_env_on_every_node_and_is_warned_of_a_vanish
         100,
     ]
     output = ended(command("submit", "--address", cluster.url, *words, "--actors", 2))
-    assert output.count("Ray deletes after the job") == 1
+    kept = Path(cluster.environment["HOME"], re.search(r"goes to ~/(\S+)", output)[1])
+    assert covey.status(kept)["state"] == "finished" and "Ray deletes after" not in output
     assert "py_modules_files" not in output
     read = [re.search(rf"\[actor {index}\] read (\S+)", output)[1] for index in (0, 1)]
     assert {n.folder for n in cluster.nodes for path in read if Path(path).is_relative_to(n.folder)} == {
