@@ -21,6 +21,7 @@ from covey.cluster.observers.trackers import relay
 from covey.cluster.rundir.storage import Storage, lasting_name, path_of
 from covey.common.errors import ConfigError, require_extra
 from covey.common.formats import is_fit
+from covey.common.interrupts import sheltering
 from covey.common.locations import split_query
 
 log = logging.getLogger("covey")
@@ -53,6 +54,11 @@ class Tracker(Observer):
             where = path_of(self._storage, self._file)
             raise ConfigError(f"{where} is damaged. Delete it, and a new tracked run begins.") from None
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the tracker lacks any of the earlier reports."""
+        return any((report.wall_time or 0.0) > self._progress["sent_until"] for report in self._earlier)
+
     def on_start(self, run: RunInfo) -> None:
         self._run = run
 
@@ -70,9 +76,12 @@ class Tracker(Observer):
     def on_finish(self, result: Result) -> None:
         if not self._process and result.state == "finished":  # A resume with nothing left to train.
             self._start(self._earlier)
+        self.end(result.state)
+
+    def end(self, state: str) -> None:
         if not self._process:
             return
-        self._send({"state": result.state})
+        self._send({"state": state})
         with suppress(BrokenPipeError):
             self._input.close()
         try:
@@ -95,6 +104,7 @@ class Tracker(Observer):
             advice = "A resume sends the rest, even once the run has finished"
         log.warning("%s lacks some of this run: %s. %s.", self._name, why.rstrip("."), advice)
 
+    @sheltering()  # A scheduler's signal must not end the relay before it has the last reports.
     def _start(self, earlier: Sequence[Report]) -> None:
         self._process = process = subprocess.Popen(
             [sys.executable, "-P", "-m", relay.__name__, self._name],
