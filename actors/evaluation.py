@@ -1,9 +1,12 @@
 """Episodes on seeded envs of their own, greedy or sampled."""
 
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ from covey.actors.envs.agents.backend import Outcome
 from covey.actors.envs.agents.others import OPPONENT, TEAMMATE
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.step import Step
+from covey.actors.episode_limits import FIRST_LIMIT, LAST_LIMIT
 from covey.actors.noise import NormalNoise
 from covey.actors.opponents import EPSILON, Contestant, Lineup
 from covey.actors.player import Player
@@ -78,7 +82,7 @@ class Played:
 
     results: dict[int, tuple[float, int]] = field(default_factory=dict)
     outcomes: dict[int, Outcome] = field(default_factory=dict)
-    capped: int = 0
+    cut: list[int] = field(default_factory=list)
     tally: Tally = field(default_factory=dict)
 
 
@@ -92,7 +96,7 @@ def summarize(shares: Sequence[Played]) -> Evaluation:
     )
     returns, lengths = zip(*results, strict=True)
     return Evaluation(
-        returns, lengths, sum(share.capped for share in shares), means(tally), by_seat(outcomes)
+        returns, lengths, sum(len(share.cut) for share in shares), means(tally), by_seat(outcomes)
     )
 
 
@@ -101,14 +105,20 @@ def run_episodes(
     recipe: EnvRecipe,
     episodes: int,
     seed: int,
-    max_steps: int,
+    max_steps: int | None,
     metrics: Sequence[Metric] = (),
     stochastic: bool = False,
     at_once: int = ENVS_AT_ONCE,
     look: Look | None = None,
     opponent: Contestant | None = None,
 ) -> Evaluation:
-    played = play(policy, recipe, episodes, seed, max_steps, metrics, stochastic, at_once, look, opponent)
+    """Without `max_steps`, episodes are played to their end, if they have one."""
+    playing = partial(play, metrics=metrics, stochastic=stochastic, at_once=at_once, opponent=opponent)
+    limit = max_steps or (LAST_LIMIT if look else FIRST_LIMIT)
+    played = playing(policy, recipe, episodes, seed, limit, look=look)
+    may_end = played.cut and max_steps is None and limit < LAST_LIMIT
+    if may_end and not playing(policy, recipe, played.cut[0] + 1, seed, LAST_LIMIT).cut:
+        played = playing(policy, recipe, episodes, seed, LAST_LIMIT)
     return summarize([played])
 
 
@@ -124,6 +134,7 @@ def play(
     look: Look | None = None,
     opponent: Contestant | None = None,
     share: tuple[int, int] = (0, 1),
+    seconds: float = math.inf,
 ) -> Played:
     """Each env plays one episode. Counting the first episodes to end would favour short ones.
 
@@ -132,7 +143,7 @@ def play(
     """
     gauges = Gauges(metrics, ("action", "episode"), "eval/")
     played, player, team, (part, parts) = Played(), Player(policy), recipe.team_size, share
-    size = first = 0
+    size, first, deadline = 0, 0, time.monotonic() + seconds
     while (first := first + size) < episodes:
         size = min(episodes - first, at_once)
         # A last, smaller batch is cut at the same places, so that an `env_index` stays in one process.
@@ -159,14 +170,14 @@ def play(
             acting = SomeRows(player, slice(start * team, stop * team), rows) if count < size else player
             streams = range(first * team, first * team + rows)
             noises = _noise(policy, seed, streams) if stochastic else itertools.repeat(None)
-            returns, lengths, playing = _play_once(envs, count, acting, noises, max_steps, look)
+            returns, lengths, playing = _play_once(envs, count, acting, noises, max_steps, deadline, look)
             numbers = range(first + start, first + stop)
             if envs.games:  # A game's figures are means over its learning agents, who may never have moved.
                 outcomes = list(map(envs.games.outcome, range(count)))
                 played.outcomes |= zip(numbers, outcomes, strict=True)
                 returns, lengths = np.array([(one.mean_return, one.mean_length) for one in outcomes]).T
                 lengths = lengths.round().astype(np.int64)
-        played.capped += int(playing.sum())
+        played.cut += (first + start + np.flatnonzero(playing)).tolist()
         results = zip(returns[:count].tolist(), lengths[:count].tolist(), strict=True)
         played.results |= zip(numbers, results, strict=True)
     played.tally = gauges.take()
@@ -200,6 +211,7 @@ def _play_once(
     player: Player | SomeRows,
     noises: Iterator[Array | None],
     max_steps: int,
+    deadline: float,
     look: Look | None,
 ) -> tuple[Array, Array, Array]:
     """The return and length of the first episode of the first `count` envs, and which have not ended."""
@@ -223,7 +235,7 @@ def _play_once(
     at_once = max(1, min(64, ROLLOUT_BYTES // sum(rows.nbytes for rows in envs.inputs.values())))
     for first in range(0, max_steps, at_once):
         envs.run(min(at_once, max_steps - first), lambda seen: player.act(seen, next(noises)).action, is_over)
-        if not unfinished().any():
+        if not unfinished().any() or time.monotonic() > deadline:
             break
     return returns, lengths, unfinished()
 

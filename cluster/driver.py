@@ -23,7 +23,6 @@ from covey.cluster.planning.commands import Command, checked_change
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.training import initial_weights
 from covey.cluster.rundir.manifest import CheckpointId, Damaged
-from covey.cluster.schedules.evaluations import Candidate
 from covey.cluster.schedules.schedule import RoundResult, Schedule
 from covey.cluster.schedules.steering import Steering
 from covey.cluster.sizing import Sizing
@@ -98,6 +97,11 @@ class Driver:
 
     def weights(self) -> Columns | None:
         return self._with_recovery(self._newest_weights)
+
+    @property
+    def is_stochastic(self) -> bool:
+        """Whether the last policy to be evaluated was better when it sampled."""
+        return bool(self._schedule and self._schedule.evaluations.ledger.stochastic)
 
     @property
     def steered_settings(self) -> dict[str, Any]:
@@ -195,6 +199,8 @@ class Driver:
                 log.info("The run's loop had changed %s to %r, which still holds.", name, value)
         self._status.follow(counters, found.manifest.updates if found else 0, self._fleet)
         self._context.rewind(counters.steps)
+        self._status.note_evaluation(self._context.reporter.last_evaluation())
+        self._status.note_best(restored.schedule.evaluations.best)
         self._repeats.rewind(counters.rounds)
         for reason in restored.newly_inexact:
             log.warning("From here the run is not exact: %s.", reason)
@@ -280,7 +286,7 @@ class Driver:
         self._show_rounds(counters.rounds - run.lag - 2)
         before, self._checked_steps = self._checked_steps, counters.steps
         if crosses(run.eval_every, before, counters.steps) and not evaluations.is_behind:
-            evaluations.order(Candidate(counters.rounds, counters.steps, schedule.in_flight.weights[-1]))
+            evaluations.order(counters.rounds, counters.steps, schedule.in_flight.weights[-1])
         self._read_evaluations(schedule, counters.rounds - self._extra_eval_lag())
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
         self._clock.end_round()
@@ -320,12 +326,20 @@ class Driver:
         self._show_rounds(math.inf)
 
     def _read_evaluations(self, schedule: Schedule, round_: int | None) -> None:
+        reporter = self._context.reporter
         for steps, result in schedule.evaluations.read(round_):
-            self._context.reporter.evaluation(steps, result)
+            reporter.evaluation(steps, result)
+            self._status.note_evaluation(reporter.last_evaluation())
             if steps > self._seen_evaluation:
                 self._unseen, self._seen_evaluation = self._unseen | result.metrics, steps
         self._status.note_best(schedule.evaluations.best)
-        self._status.note(self._unseen)
+
+    def _awaits_score(self, schedule: Schedule) -> bool:
+        """Whether the budget is spent, and the policy that the run hands over has not been evaluated."""
+        steps = schedule.counters.steps
+        if steps < self._run.steps or not self._run.eval_every or schedule.evaluations.passed:
+            return False
+        return not self._context.reporter.has_evaluation(steps)
 
     def _conclude(self, schedule: Schedule) -> None:
         counters, evaluations = schedule.counters, schedule.evaluations
@@ -333,20 +347,36 @@ class Driver:
         self._context.reporter.flush()
         is_spent = counters.steps >= self._run.steps
         if is_spent:
-            is_ordered = any(candidate.steps == counters.steps for candidate in evaluations.pending)
-            if not (is_ordered or self._context.reporter.has_evaluation(counters.steps)):
-                evaluations.order(Candidate(counters.rounds, counters.steps, schedule.in_flight.weights[-1]))
-            self._read_evaluations(schedule, None)
+            self._finish_evaluations(schedule)
         self._save_now(schedule)
-        if evaluations.passed and evaluations.best:
-            self._status.end(
-                "finished",
-                f"the policy of step {evaluations.best.steps:,} scored {evaluations.best.score:g}",
+        if self._awaits_score(schedule):
+            last = self._context.reporter.last_evaluation()
+            raise TrainingError(
+                f"Training is done and saved, but the policy of step {counters.steps:,} could not be "
+                f"evaluated: {evaluations.failure.rstrip('.')}. "
+                + (f"The last score is that of step {last.steps:,}. " if last else "")
+                + "A resume evaluates it again, or with eval_every = 0 does without."
             )
+        failures = evaluations.ledger.failures
+        caveat = f", but {failures} of its evaluations failed" if failures else ""
+        if evaluations.passed and (best := evaluations.best):
+            reason = f"the policy of step {best.steps:,} scored {best.estimate:g} on fresh episodes"
+            self._status.end("finished", reason + caveat)
         elif is_spent:
-            self._status.end("finished", "the budget is spent")
+            self._status.end("finished", "the budget is spent" + caveat)
         else:
             self._status.end("stopped", self._context.stop_reason() or "")
+
+    def _finish_evaluations(self, schedule: Schedule) -> None:
+        counters, evaluations = schedule.counters, schedule.evaluations
+        if self._awaits_score(schedule):
+            if not any(candidate.steps == counters.steps for candidate in evaluations.pending):
+                evaluations.order(counters.rounds, counters.steps, schedule.in_flight.weights[-1])
+            if self._clock.is_due_within(0.1):  # The last evaluations may be long, and heed no signal.
+                self._save(schedule, by_clock=True)
+        self._read_evaluations(schedule, None)
+        evaluations.estimate_best(counters.rounds)
+        self._read_evaluations(schedule, None)
 
     def _save(self, schedule: Schedule, by_clock: bool = False) -> None:
         self._await_checkpoint()
@@ -364,6 +394,7 @@ class Driver:
             chosen_until=self._pruner.chosen_until(schedule.counters.steps),
             passed=schedule.evaluations.passed,
             by_clock=by_clock,
+            awaits_score=self._awaits_score(schedule),
         )
         self._checkpointer.save(schedule, facts, self._pruner.pruning(schedule.evaluations))
 

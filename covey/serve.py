@@ -11,10 +11,11 @@ import numpy as np
 
 from covey.actors.noise import ConstantNoise, FastNormalNoise, NoiseSource, NormalNoise
 from covey.actors.serving.batches import Id, answer, served_outputs
-from covey.actors.serving.model import EPSILON, Model, Specs
+from covey.actors.serving.model import EPSILON, Model, Specs, WithNoise
 from covey.actors.serving.onnx_model import OnnxModel
 from covey.actors.serving.wrappers import MemoryTracker, NoiseInjector, Wrapper
 from covey.common.errors import ConfigError
+from covey.common.settings import parse_count
 from covey.common.state import Columns
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class Inferer:
 
     Args:
         model: An ONNX file or its bytes; or, run by torch, a `TrainedPolicy`, a run or a `.safetensors` file.
-        stochastic: Give a policy that torch runs the input `epsilon`, as export does.
+        stochastic: Give a policy that torch runs the input `epsilon`, as export does. By default, a policy
+            that is better when it samples draws its own noise, from `seed`. False makes it greedy.
         trust: As for `covey.load_policy`. It also holds for `swap`.
     """
 
@@ -46,12 +48,15 @@ class Inferer:
         model: str | os.PathLike[str] | bytes | TrainedPolicy,
         *,
         batch_size: int = 256,
-        stochastic: bool = False,
+        stochastic: bool | None = None,
         trust: bool = False,
+        seed: int = 0,
     ) -> None:
         if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ConfigError(f"batch_size is a whole number of at least 1, not {batch_size!r}.")
-        self._model, self._trust = _open(model, stochastic, trust), trust
+        self._stochastic, self._trust = stochastic, trust
+        self._noise = NormalNoise(parse_count(seed, "seed is a whole number of at least 0"))
+        self._model = _open(model, stochastic, self._noise, trust)
         if stochastic and EPSILON not in self._model.inputs:
             raise ConfigError(f"The model has no input '{EPSILON}'. Export it with stochastic.")
         self._most_rows = int(batch_size)
@@ -98,7 +103,7 @@ class Inferer:
 
     def swap(self, model: str | os.PathLike[str] | bytes | TrainedPolicy) -> None:
         """Go on with another model of the same inputs and outputs. If that fails, the old one stays."""
-        new = _open(model, EPSILON in self.inputs, self._trust)
+        new = _open(model, EPSILON in self.inputs or self._stochastic, self._noise, self._trust)
         for kind, ours, theirs in (
             ("input", self.inputs, new.inputs),
             ("output", self.outputs, served_outputs(new)),
@@ -112,20 +117,27 @@ class Inferer:
         self._model = new
 
 
-def _open(model: Any, stochastic: bool, trust: bool) -> Model:
+def _open(model: Any, stochastic: bool | None, noise: NoiseSource, trust: bool) -> Model:
     if isinstance(model, bytes):
-        return OnnxModel(model)
+        return _open_onnx(model, stochastic, noise)
     if isinstance(model, str | os.PathLike):
         location = os.fspath(model)
         path = Path(location).expanduser()
         if "://" not in location and not path.exists():
             raise ConfigError(f"There is no file or run {location}.")
         if path.is_file() and path.suffix != ".safetensors":
-            return OnnxModel(str(path))
-    return _open_policy(model, stochastic, trust)
+            return _open_onnx(str(path), stochastic, noise)
+    return _open_policy(model, stochastic, noise, trust)
 
 
-def _open_policy(policy: Any, stochastic: bool, trust: bool) -> Model:
+def _open_onnx(source: str | bytes, stochastic: bool | None, noise: NoiseSource) -> Model:
+    model = OnnxModel(source)
+    if stochastic or not model.samples_unasked:
+        return model
+    return WithNoise(model, noise if stochastic is None else ConstantNoise.zeros())
+
+
+def _open_policy(policy: Any, stochastic: bool | None, noise: NoiseSource, trust: bool) -> Model:
     from covey.actors.serving.graph import PolicyGraph
     from covey.api import load_policy
     from covey.learners.trained import TrainedPolicy
@@ -136,4 +148,6 @@ def _open_policy(policy: Any, stochastic: bool, trust: bool) -> Model:
         raise ConfigError(
             f"A model is a path, the bytes of an ONNX file or a TrainedPolicy, not a {type(policy).__name__}."
         )
-    return PolicyGraph(policy._module, stochastic)
+    if stochastic is None and policy.stochastic:
+        return WithNoise(PolicyGraph(policy._module, True), noise)
+    return PolicyGraph(policy._module, bool(stochastic))

@@ -19,7 +19,7 @@ class PolicyPlayer:
     def __init__(self, policy: "TrainedPolicy", envs: int | None) -> None:
         self._policy, self._is_batched = policy, envs is not None
         self._rows = 1 if envs is None else parse_count(envs, "envs is a whole number of at least 1", 1)
-        self._player = Player(policy._module, policy._player.source)
+        self._player = Player(policy._module)
         self._has_acted = np.zeros(self._rows, np.bool_)
 
     def reset(self, ended: Any = None) -> None:
@@ -38,7 +38,7 @@ class PolicyPlayer:
         mask: Any = None,
         *,
         reward: Any = None,
-        greedy: bool = True,
+        greedy: bool | None = None,
         epsilon: float = 0.05,
     ) -> Any:
         """The next action, as `TrainedPolicy.act` gives it, or for several envs as `act_batch` does.
@@ -47,8 +47,7 @@ class PolicyPlayer:
             reward: What the previous action earned. A policy that was trained with `feed_previous` needs it.
         """
         inputs, actions = self._read(observation, mask, reward), self._policy._module.spaces.actions
-        noise = None if greedy else self._player.draw_noise(np.full(self._rows, float(epsilon)))
-        chosen = self._player.act(inputs, noise).action
+        chosen = self._player.act(inputs, self._policy._noise(self._rows, greedy, epsilon)).action
         self._has_acted[:] = True
         return actions.decode(chosen) if self._is_batched else actions.unpack(actions.pack(chosen))[0]
 

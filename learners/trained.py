@@ -58,6 +58,8 @@ class TrainedPolicy:
         self.observation_space, self.action_space = spaces.observation_space, spaces.action_space
         self.steps = described.steps
         """How many env steps it was trained for."""
+        self.stochastic = described.stochastic
+        """Whether it samples its actions unless told otherwise."""
 
     @property
     def weights_sha256(self) -> str:
@@ -91,10 +93,13 @@ class TrainedPolicy:
                 f"and call its {method.removesuffix('_batch')} at each step and its reset after each episode."
             )
 
-    def act(self, observation: Any, mask: Any = None, *, greedy: bool = True, epsilon: float = 0.05) -> Any:
+    def act(
+        self, observation: Any, mask: Any = None, *, greedy: bool | None = None, epsilon: float = 0.05
+    ) -> Any:
         """An action of the env's own space, and a legal one if `mask` is `info["action_mask"]`.
 
         With `greedy=False`, PPO and SAC sample their actions, and DQN acts at random with chance `epsilon`.
+        By default it is greedy, unless the policy is `stochastic`.
         """
         self._require_no_memory("act")
         actions, chosen = (
@@ -104,7 +109,7 @@ class TrainedPolicy:
         return actions.unpack(actions.pack(chosen))[0]
 
     def act_batch(
-        self, observations: Any, masks: Any = None, *, greedy: bool = True, epsilon: float = 0.05
+        self, observations: Any, masks: Any = None, *, greedy: bool | None = None, epsilon: float = 0.05
     ) -> Any:
         """As `act`, for many envs in one pass. The actions are batched as a vector env takes them.
 
@@ -114,10 +119,13 @@ class TrainedPolicy:
         chosen = self._act(self._batch_inputs(observations, masks), greedy, epsilon)
         return self._module.spaces.actions.decode(chosen)
 
-    def _act(self, inputs: Columns, greedy: bool, epsilon: float) -> Array:
+    def _act(self, inputs: Columns, greedy: bool | None, epsilon: float) -> Array:
         rows = len(next(iter(inputs.values())))
-        noise = None if greedy else self._player.draw_noise(np.full(rows, float(epsilon)))
-        return self._player.act(inputs, noise).action
+        return self._player.act(inputs, self._noise(rows, greedy, epsilon)).action
+
+    def _noise(self, rows: int, greedy: bool | None, epsilon: float) -> Array | None:
+        samples = self.stochastic if greedy is None else not greedy
+        return self._player.draw_noise(np.full(rows, float(epsilon))) if samples else None
 
     def value(self, observation: Any, mask: Any = None) -> float:
         """The expected discounted return, in the env's units: V for PPO, and else the greedy action's Q."""

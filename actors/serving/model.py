@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from covey.actors.noise import NoiseSource
 from covey.actors.spaces import Spaces
 from covey.common.state import Columns
 
@@ -14,6 +15,8 @@ SPACES_KEY = "covey.spaces"
 """The entry of an ONNX file's metadata that marks it as a policy."""
 VERSION_KEY = "numerics_version"
 """Within that entry."""
+SAMPLES_KEY = "covey.stochastic"
+"""The entry that marks a policy which has the input `EPSILON` unasked, since it is better when it samples."""
 
 
 class TensorSpec(NamedTuple):
@@ -43,3 +46,17 @@ class Model(Protocol):
     """For one of covey's policies."""
 
     def run(self, inputs: Columns) -> Columns: ...
+
+
+class WithNoise:
+    """A model whose input `EPSILON` is hidden, and filled from `noise`."""
+
+    def __init__(self, inner: Model, noise: NoiseSource) -> None:
+        self._inner, self._noise = inner, noise
+        self.inputs: Specs = {name: spec for name, spec in inner.inputs.items() if name != EPSILON}
+        self.outputs, self.rows, self.spaces = inner.outputs, inner.rows, inner.spaces
+        self._shape = tuple(size for size in inner.inputs[EPSILON].shape if size is not None)
+
+    def run(self, inputs: Columns) -> Columns:
+        rows = len(next(iter(inputs.values())))
+        return self._inner.run(inputs | {EPSILON: self._noise.draw((rows, *self._shape))})

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.serving.model import SPACES_KEY, VERSION_KEY, Specs, TensorSpec
+from covey.actors.serving.model import SAMPLES_KEY, SPACES_KEY, VERSION_KEY, Specs, TensorSpec
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Encoding
 from covey.common.errors import CheckpointError, ConfigError, require_extra
@@ -38,7 +38,9 @@ class OnnxModel:
         self.inputs: Specs = {port.name: _spec(port, where) for port in inputs}
         self.outputs: Specs = {port.name: _spec(port, where) for port in self._session.get_outputs()}
         self.rows = _fixed_rows(inputs, where)
-        self.spaces = _spaces(self._session.get_modelmeta().custom_metadata_map.get(SPACES_KEY), where)
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        self.spaces = _spaces(metadata.get(SPACES_KEY), where)
+        self.samples_unasked = SAMPLES_KEY in metadata
 
     def run(self, inputs: Columns) -> Columns:
         return dict(zip(self.outputs, self._session.run(None, inputs), strict=True))

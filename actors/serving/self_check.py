@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
+from covey.actors.opponents import EPSILON as RANDOM_SHARE
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, to_tensors
 from covey.actors.rollout import MEMORY
@@ -92,7 +93,7 @@ def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
         columns[MEMORY] = player.memory
     inputs, noise = to_tensors(columns), torch.zeros(rows, policy.noise_size)
     if EPSILON in raw:
-        noise = policy.explore(torch.tensor(raw[EPSILON]), torch.zeros(1))
+        noise = policy.explore(torch.tensor(raw[EPSILON]), torch.full((1,), RANDOM_SHARE))
 
     values = policy.value(inputs).numpy()
     slack = TOLERANCE * max(1.0, float(np.abs(values).max()))

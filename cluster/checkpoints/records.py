@@ -10,7 +10,8 @@ from covey.cluster.planning.experiment import Experiment, policy_file
 from covey.cluster.rundir.manifest import BEST, POLICY, File, Manifest, Piece, SavedShard
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.counters import SAVED_COUNTERS, Counters
-from covey.cluster.schedules.evaluations import Candidate
+from covey.cluster.schedules.evaluations import Candidate, Standings
+from covey.cluster.schedules.judging import Ledger, Training
 from covey.cluster.schedules.pool import Pool
 from covey.cluster.workers.states import ActorState, LearnerState, ShardState
 from covey.common.formats import CHECKPOINT_FORMAT, Part, upgraded
@@ -29,6 +30,7 @@ class Facts:
     chosen_until: int
     passed: bool
     by_clock: bool
+    awaits_score: bool
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,7 @@ class Snapshot:
     """The older versions that actors have yet to use, oldest first."""
     priorities: Sequence[Any] = ()
     """For each of the last rounds, those that the shards have yet to apply."""
-    evaluating: Sequence[Candidate] = ()
-    best: Candidate | None = None
-    task_since: int = 0
+    standings: Standings = field(default_factory=Standings)
     learner: LearnerState | None = None
     actors: Sequence[ActorState] = ()
     shards: Sequence[ShardState] = ()
@@ -59,23 +59,24 @@ def write_snapshot(
     write: Callable[[str, bytes], File],
 ) -> Manifest:
     """Writes all files but the manifest, which it returns. `pieces` has each shard's saved rows."""
-    counters, best = snapshot.counters, snapshot.best
+    counters, standings, best = snapshot.counters, snapshot.standings, snapshot.standings.best
     assert snapshot.weights is not None and snapshot.learner is not None
 
     def write_state(name: str, state: State) -> File:
         return write(f"{name}.safetensors", encode(state))
 
-    def write_policy(name: str, weights: Columns, steps: int) -> File:
-        return write(name, policy_file(experiment, weights, steps).to_bytes())
+    def write_policy(name: str, weights: Columns, steps: int, stochastic: bool) -> File:
+        return write(name, policy_file(experiment, weights, steps, stochastic).to_bytes())
 
     schedule = {
         "lagged_weights": snapshot.lagged_weights,
         "priorities": snapshot.priorities,
-        "evaluating": [
-            {"round": c.round, "steps": c.steps, "weights": c.weights} for c in snapshot.evaluating
-        ],
-        "best": best and {"round": best.round, "score": best.score},
-        "task_since": snapshot.task_since,
+        "evaluating": [vars(candidate) for candidate in standings.pending],
+        "best": best and {name: value for name, value in vars(best).items() if name != "weights"},
+        "task_since": standings.task_since,
+        "ledger": vars(standings.ledger),
+        "training": standings.training,
+        "totals": standings.totals,
         "commands": [command.to_state() for command in counters.commands],
         "pool": counters.pool.to_state(),
     }
@@ -90,8 +91,8 @@ def write_snapshot(
         updates=snapshot.updates,
         config=experiment.stored(),
         spaces=experiment.spaces.to_json(),
-        policy=write_policy(POLICY, snapshot.weights, counters.steps),
-        best=write_policy(BEST, best.weights, best.steps) if best else None,
+        policy=write_policy(POLICY, snapshot.weights, counters.steps, standings.ledger.stochastic),
+        best=write_policy(BEST, best.weights, best.steps, best.stochastic) if best else None,
         learner=write_state("learner", vars(snapshot.learner)),
         schedule=write_state("schedule", schedule),
         actors=[write_state(f"actor-{index}", vars(actor)) for index, actor in enumerate(snapshot.actors)],
@@ -109,9 +110,7 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
     schedule, best = read_state("schedule", manifest.schedule), None
     if manifest.best:
         file = manifest.best.policy(storage)
-        best = Candidate(
-            schedule["best"]["round"], file.description.steps, file.weights, schedule["best"]["score"]
-        )
+        best = _candidate({**schedule["best"], "steps": file.description.steps, "weights": file.weights})
     shards = manifest.shards if with_replay else []
     return Snapshot(
         counters=dataclasses.replace(
@@ -121,14 +120,27 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
         weights=manifest.policy.policy(storage).weights,
         lagged_weights=schedule["lagged_weights"],
         priorities=schedule["priorities"],
-        evaluating=[Candidate(c["round"], c["steps"], c["weights"]) for c in schedule["evaluating"]],
-        best=best,
-        task_since=schedule.get("task_since", 0),
+        standings=Standings(
+            tuple(map(_candidate, schedule["evaluating"])),
+            best,
+            schedule.get("task_since", 0),
+            Ledger(**schedule.get("ledger", {})),
+            _training(schedule),
+            tuple(schedule.get("totals", Standings.totals)),
+        ),
         learner=_record(LearnerState, read_state("learner", manifest.learner)),
         actors=[_record(ActorState, read_state("actor", file)) for file in manifest.actors],
         shards=[_record(ShardState, read_state("shard", shard.file)) for shard in shards],
         format=manifest.format,
     )
+
+
+def _candidate(state: State) -> Candidate:
+    return Candidate(**{**state, "training": _training(state)})
+
+
+def _training(state: State) -> Training | None:
+    return Training(*saved) if (saved := state.get("training")) else None
 
 
 def read_commands(storage: Storage, manifest: Manifest) -> list[Command]:

@@ -110,13 +110,10 @@ def restore(
         priorities=[due and put(due) for due in snapshot.priorities] if same_replay else (),
     )
     schedule = SCHEDULES[run.schedule](experiment, fleet, counters, in_flight, snapshot.updates)
-    best, schedule.evaluations.task_since = snapshot.best, snapshot.task_since
+    standings = snapshot.standings
     if saved and evaluates_another_task(saved, experiment):
-        best, schedule.evaluations.task_since = best and replace(best, score=None), counters.steps
-    schedule.evaluations.best = best
-    # The best policy of another task has to earn its place again, on this one.
-    for candidate in [*([best] if best and best.score is None else []), *snapshot.evaluating]:
-        schedule.evaluations.order(replace(candidate, weights=put(candidate.weights)))
+        standings = standings.for_another_task(counters.steps)
+    schedule.evaluations.restore(standings, counters.rounds)
     return Restored(schedule, platform, reasons, same_replay)
 
 

@@ -26,7 +26,7 @@ from covey.cluster.rundir.manifest import (
 )
 from covey.cluster.rundir.storage import Storage, with_retries
 from covey.cluster.schedules.counters import Counters
-from covey.cluster.schedules.evaluations import Candidate
+from covey.cluster.schedules.evaluations import Standings
 from covey.cluster.schedules.schedule import InFlight, Schedule
 from covey.cluster.workers.actors import Ordered
 from covey.cluster.workers.fleet import Fleet, Member, Order
@@ -48,9 +48,7 @@ class _Ordered:
     counters: Counters
     facts: Facts
     in_flight: InFlight
-    evaluating: list[Candidate]
-    best: Candidate | None
-    task_since: int
+    standings: Standings
     learner: Order
     actors: Sequence[Ordered]
     shards: list[Order]
@@ -97,9 +95,7 @@ class Checkpointer:
             copy.deepcopy(schedule.counters),
             facts,
             schedule.in_flight,
-            schedule.evaluations.pending,
-            schedule.evaluations.best,
-            schedule.evaluations.task_since,
+            schedule.evaluations.standings,
             fleet.order(fleet.learner, "snapshot", payloads=1),
             schedule.snapshot_actors(),
             [
@@ -181,17 +177,14 @@ class Checkpointer:
             actor.read(self._fleet)
         unsaved = self._fleet.read_all(ordered.shards)
         *lagged_weights, weights = map(fetch, ordered.in_flight.weights)
+        pending = tuple(replace(one, weights=fetch(one.weights)) for one in ordered.standings.pending)
         snapshot = Snapshot(
             counters=ordered.counters,
             updates=updates,
             weights=weights,
             lagged_weights=lagged_weights,
             priorities=[None if due is None else fetch(due) for due in ordered.in_flight.priorities],
-            evaluating=[
-                replace(candidate, weights=fetch(candidate.weights)) for candidate in ordered.evaluating
-            ],
-            best=ordered.best,
-            task_since=ordered.task_since,
+            standings=replace(ordered.standings, pending=pending),
             learner=fetch(ordered.learner.payloads[0]),
             actors=[fetch(one.actor.payloads[0]) for one in ordered.actors],
             shards=[fetch(order.payloads[0]) for order in ordered.shards],

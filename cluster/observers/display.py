@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from covey.cluster.observers.events import Observer, Point, Report, Result, RunInfo
+from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG
 from covey.common.locations import as_argument, split_query
 
 LINE_EVERY = 5.0
@@ -93,6 +94,8 @@ class Display(Observer):
 
     def on_report(self, report: Report) -> None:
         self._steps = max(self._steps, report.steps)
+        if CUT_TAG in report.metrics:
+            self._latest.pop(RETURN_TAG, None)
         self._latest |= {tag: value for tag, value in report.metrics.items() if not isinstance(value, str)}
         if "charts/episodic_return" in report.metrics:
             self._returns.append((report.steps, self._latest["charts/episodic_return"]))
@@ -161,12 +164,14 @@ class Display(Observer):
 
 
 def _closing_lines(result: Result, watch_command: str) -> list[str]:
-    trained, evaluated = (result.summary.get(tag) for tag in _RETURNS)
+    trained = result.summary.get(_RETURNS[0])
     returns = [f"{number(trained.last.value)} in training"] if trained else []
-    if evaluated:
-        returns.append(
-            f"{number(evaluated.last.value)} in evaluation (best {number(evaluated.highest.value)})"
-        )
+    evaluated = {result.summary[tag].last: tag for tag in (RETURN_TAG, CUT_TAG) if tag in result.summary}
+    if last := max(evaluated, key=lambda point: point.steps, default=None):
+        when = "" if last.steps == result.steps else f" at step {last.steps:,}"
+        cut = ", which was cut short" if evaluated[last] == CUT_TAG else ""
+        best = "" if result.best_return is None else f" (best policy {number(result.best_return)})"
+        returns.append(f"{number(last.value)} in evaluation{when}{cut}{best}")
     labelled = {
         "Return": ", ".join(returns),
         "Time": result.wall_time and duration(result.wall_time),

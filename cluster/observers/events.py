@@ -75,6 +75,9 @@ class Result:
     _load: Callable[[], TrainedPolicy] = field(repr=False, compare=False)
     wall_time: float = field(default=0.0, compare=False)
     """Seconds that the run has taken, summed over its resumes."""
+    best_return: float | None = None
+    """That of the best policy, which is of the step `best_steps`."""
+    best_steps: int | None = None
 
     @functools.cached_property
     def policy(self) -> TrainedPolicy:

@@ -2,14 +2,13 @@
 
 import collections
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from covey.cluster.observers.events import Report, Summary, summarize
-from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.cluster.schedules.schedule import RoundResult
+from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG, Episodes
 from covey.cluster.workers.fleet import Fleet
-from covey.cluster.workers.reports import EvaluatorReport
 from covey.common.metrics import Tally, add_to, means
 
 SPEED_WINDOW = 1.0
@@ -75,15 +74,19 @@ class Reporter:
         }
         return {tag: count / (now - then) for tag, count in speeds.items()} | shares
 
-    def evaluation(self, steps: int, result: EvaluatorReport) -> None:
+    def evaluation(self, steps: int, result: Episodes) -> None:
         """An evaluation that a resume or a rollback repeats is reported only once."""
         if not self.has_evaluation(steps):
             self.emit(Report(steps, result.metrics, result.video))
 
     def has_evaluation(self, steps: int) -> bool:
-        return any(
-            report.steps == steps and RETURN_TAG in report.metrics for report in reversed(self._history)
-        )
+        return any(report.steps == steps for report in self._evaluations())
+
+    def last_evaluation(self) -> Report | None:
+        return max(self._evaluations(), key=lambda report: report.steps, default=None)
+
+    def _evaluations(self) -> Iterator[Report]:
+        return (report for report in reversed(self._history) if report.metrics.keys() & {RETURN_TAG, CUT_TAG})
 
     def metrics_at(self, steps: float, after: int = 0) -> dict[str, float | str]:
         return {

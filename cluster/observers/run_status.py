@@ -10,14 +10,16 @@ from covey.cluster.observers.events import Report, RunState
 from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate
+from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG
 from covey.cluster.workers.fleet import Fleet
 from covey.common.secrets import scrubbed
 
 _HEADLINES = {
     "charts/episodic_return": "train_return",
-    "eval/episodic_return": "eval_return",
     "charts/SPS": "steps_per_second",
 }
+_OF_EVALUATION = {RETURN_TAG: "eval_return", CUT_TAG: "eval_cut_return"}
+_SCORES = (*_OF_EVALUATION.values(), "eval_steps", "best_return", "best_cut_return", "best_steps")
 
 
 class RunStatus:
@@ -32,7 +34,7 @@ class RunStatus:
         """Further entries of the status."""
         self._fleet: Fleet | None = None
         self._headlines = {name: earlier[name] for name in _HEADLINES.values() if name in earlier}
-        self._best = {name: earlier[name] for name in ("best_return", "best_steps") if name in earlier}
+        self._scores = {name: earlier[name] for name in _SCORES if name in earlier}
         # A crash can lose the status, which is not synced.
         self._spent: float = max(
             [earlier.get("wall_time", 0), *(report.wall_time or 0 for report in reports)]
@@ -56,8 +58,18 @@ class RunStatus:
             name: metrics[tag] for tag, name in _HEADLINES.items() if tag in metrics
         }
 
+    def note_evaluation(self, last: Report | None) -> None:
+        scores = {name: score for name, score in self._scores.items() if name.startswith("best_")}
+        if last:
+            scores |= {name: last.metrics[tag] for tag, name in _OF_EVALUATION.items() if tag in last.metrics}
+            scores["eval_steps"] = last.steps
+        self._scores = scores
+
     def note_best(self, best: Candidate | None) -> None:
-        self._best = {"best_return": best.score, "best_steps": best.steps} if best else {}
+        scores = {name: score for name, score in self._scores.items() if name.startswith("eval_")}
+        if best and best.estimate is not None:
+            scores["best_cut_return" if best.is_cut else "best_return"] = best.estimate
+        self._scores = scores | ({"best_steps": best.steps} if best else {})
 
     def end(self, state: RunState, reason: str) -> None:
         """Only the first call counts."""
@@ -76,6 +88,7 @@ class RunStatus:
             "env_errors": counters.env_errors,
             "exact": not counters.inexact,
             "wall_time": self.wall_time(),
+            **{name: score for name, score in self._scores.items() if name in ("best_return", "best_steps")},
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -84,7 +97,7 @@ class RunStatus:
         return {
             **self.numbers(),
             **self._headlines,
-            **self._best,
+            **self._scores,
             **self.details,
             "lost_transitions": self.counters.lost_transitions,
             "stale_transitions": self.counters.stale_transitions,

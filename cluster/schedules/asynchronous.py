@@ -8,12 +8,13 @@ import collections
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from covey.actors.moments import Moments
 from covey.cluster.planning.commands import env_calls, steered_settings, to_build_from
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import Counters
-from covey.cluster.schedules.evaluations import Candidate, Evaluations
+from covey.cluster.schedules.evaluations import Evaluations
 from covey.cluster.schedules.feeds import Feed, LearnerInput, RolloutFeed
 from covey.cluster.schedules.pending import Pending
 from covey.cluster.schedules.pool import SelfPlay
@@ -22,7 +23,7 @@ from covey.cluster.schedules.schedule import InFlight, RoundResult
 from covey.cluster.workers.actors import Ordered
 from covey.cluster.workers.building import build_actor, build_evaluator
 from covey.cluster.workers.fleet import Fleet, Member, Order
-from covey.cluster.workers.reports import ActorReport, EvaluatorReport, LearnerReport
+from covey.cluster.workers.reports import ActorReport, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.formats import CHECKPOINT_FORMAT
 from covey.common.metrics import Tally, add_to
@@ -110,6 +111,7 @@ class Asynchronous:
 
         def acted(report: ActorReport) -> None:
             self.counters.count(report, self._tally)
+            self.evaluations.note_training(report.tally)
             self._self_play.rate(drawn, report, self._tally)
             if report.moments:
                 self._moments.append(report.moments)
@@ -162,14 +164,13 @@ class _PromptEvaluations(Evaluations):
 
     @property
     def is_behind(self) -> bool:
-        return len(self._orders) >= 2
+        return len(self.pending) >= 2
 
-    def _is_ready(self, candidate: Candidate, order: Order, round_: int) -> bool:
-        return bool(self._fleet.ended([order], wait=False))
+    def _is_ready(self, ordered_in: int, orders: list[Order], round_: int) -> bool:
+        return not orders or bool(self._fleet.ended(orders[-1:], wait=False))
 
-    def _wait_for(self, order: Order) -> EvaluatorReport:
-        report: EvaluatorReport = self._fleet.read_ended(*self._fleet.ended([order], wait=True))
-        return report
+    def _wait_for(self, order: Order) -> Any:
+        return self._fleet.read_ended(*self._fleet.ended([order], wait=True))
 
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
         successor = self._fleet.replace(evaluator, lost)

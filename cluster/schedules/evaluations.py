@@ -2,19 +2,30 @@
 
 import collections
 import logging
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.schedules.judging import (
+    CLEARLY,
+    EvaluationFailed,
+    Judge,
+    Ledger,
+    Playing,
+    Training,
+    Verdict,
+)
+from covey.cluster.workers.episodes import RETURN_TAG as RETURN_TAG
+from covey.cluster.workers.episodes import Episodes, Request
 from covey.cluster.workers.fleet import Fleet, Member, Order
-from covey.cluster.workers.reports import EvaluatorReport
 from covey.cluster.workers.runtime import WorkerLost
+from covey.common.metrics import Tally
 
 log = logging.getLogger("covey")
 
 MAX_LOST_IN_A_ROW = 2
-RETURN_TAG = "eval/episodic_return"
 
 
 @dataclass(frozen=True)
@@ -24,37 +35,134 @@ class Candidate:
     round: int
     steps: int
     weights: Any
+    training: Training | None = None
+    stochastic: bool = False
     score: float | None = None
+    """What it is ranked by. The highest of many noisy scores flatters its policy, so this is never shown."""
+    error: float | None = None
+    """The standard error of `score`, if that is known."""
+    estimate: float | None = None
+    """Its return, measured in a way that choosing it has not biased."""
+    is_fresh: bool = False
+    """Whether `estimate` has episodes of its own. If not, it is a score that had no close rival."""
+    is_cut: bool = False
+    """Whether an episode of `estimate` was cut short."""
+
+
+@dataclass(frozen=True)
+class Standings:
+    """All that a checkpoint keeps of the evaluations."""
+
+    pending: tuple[Candidate, ...] = ()
+    best: Candidate | None = None
+    task_since: int = 0
+    ledger: Ledger = field(default_factory=Ledger)
+    training: Training | None = None
+    totals: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    """The return, the length and the number of the training episodes since the last evaluation began."""
+
+    def for_another_task(self, steps: int) -> "Standings":
+        """The best policy has to earn its place again."""
+        best, ledger = self.best, Ledger(stochastic=self.ledger.stochastic)
+        best = best and Candidate(best.round, best.steps, best.weights, best.training, best.stochastic)
+        return replace(self, best=best, task_since=steps, ledger=ledger)
+
+
+@dataclass
+class _Job:
+    candidate: Candidate
+    playing: Playing[Verdict]
+    request: Request
+    round: int
+    """The round from which its result is awaited. Each further request has the next."""
+    orders: list[Order] = field(default_factory=list)
+    """The shares, and last the whole. Empty once the evaluator is lost for good."""
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.candidate.score is not None
 
 
 class Evaluations(ABC):
     def __init__(self, experiment: Experiment, fleet: Fleet) -> None:
         self._experiment, self._run, self._fleet = experiment, experiment.run, fleet
-        self._orders: collections.deque[tuple[Candidate, Order]] = collections.deque()
-        self._shares: dict[Order, list[Order]] = {}
+        self._judge = Judge(self._run)
+        self._jobs: collections.deque[_Job] = collections.deque()
+        self._training: Training | None = None
+        self._totals = (0.0, 0.0, 0.0)
+        self._estimated: int | None = None
+        """The steps of the last best policy that was sent to play fresh episodes."""
         self.best: Candidate | None = None
         self.task_since = 0
         """Scores up to this step were reported for another task, which a resume has changed."""
         self.passed = False
         """Whether `best` has reached `stop_at_return`."""
+        self.failure = ""
+        """Why the last evaluation to fail did."""
 
     @property
     def pending(self) -> list[Candidate]:
-        return [candidate for candidate, _ in self._orders]
+        return [job.candidate for job in self._jobs if not job.is_estimate]
 
-    def order(self, candidate: Candidate) -> None:
-        if self._fleet.evaluations_lost >= MAX_LOST_IN_A_ROW:
-            return
-        fleet, weights = self._fleet, candidate.weights
-        if evaluators := fleet.having("evaluator"):
-            count = len(evaluators)
-            sharing = evaluators if count > 1 else []
+    @property
+    def ledger(self) -> Ledger:
+        return self._judge.ledger
+
+    @property
+    def standings(self) -> Standings:
+        pending = tuple(self.pending)
+        return Standings(pending, self.best, self.task_since, self.ledger, self._training, self._totals)
+
+    def restore(self, saved: Standings, round_: int) -> None:
+        self.best, self.task_since, self._judge.ledger = saved.best, saved.task_since, saved.ledger
+        self._training, self._totals = saved.training, saved.totals
+        unranked = [saved.best] if saved.best and saved.best.score is None else []
+        # A later checkpoint may have found that one both best and pending.
+        for candidate in {one.steps: one for one in [*unranked, *saved.pending]}.values():
+            self._begin(replace(candidate, weights=self._fleet.runtime.put(candidate.weights)))
+        if self.best and self.best.estimate is None:
+            self.estimate_best(round_)
+
+    def note_training(self, tally: Tally) -> None:
+        """An actor's tally, as soon as it has acted: when a round is settled depends on the checkpoints."""
+        earned, lasted = tally.get("charts/episodic_return"), tally.get("charts/episodic_length")
+        if isinstance(earned, tuple) and isinstance(lasted, tuple):
+            before = self._totals
+            self._totals = (before[0] + earned[0], before[1] + lasted[0], before[2] + earned[1])
+
+    def order(self, round_: int, steps: int, weights: Any) -> None:
+        earned, length, count = self._totals
+        if count:
+            self._training, self._totals = Training(earned / count, length / count), (0.0, 0.0, 0.0)
+        self._begin(Candidate(round_, steps, weights, self._training))
+
+    def estimate_best(self, round_: int) -> None:
+        """Have the best policy play fresh episodes, unless it has."""
+        best = self.best
+        if best and best.score is not None and not best.is_fresh and best.steps != self._estimated:
+            self._estimated = best.steps
+            self._begin(replace(best, round=round_, weights=self._fleet.runtime.put(best.weights)))
+
+    def _begin(self, candidate: Candidate) -> None:
+        if self._fleet.having("evaluator"):
+            playing = (
+                self._judge.judge(candidate.steps, candidate.training)
+                if candidate.score is None
+                else self._judge.estimate(candidate.steps, candidate.stochastic)
+            )
+            self._jobs.append(job := _Job(candidate, playing, next(playing), candidate.round))
+            self._send(job)
+
+    def _send(self, job: _Job) -> None:
+        fleet, given, job.orders = self._fleet, (job.candidate.weights, job.request), []
+        if fleet.evaluations_lost < MAX_LOST_IN_A_ROW:
+            evaluators = fleet.having("evaluator")
             shares = [
-                fleet.order(one, "play_share", weights, one.index, count, payloads=1) for one in sharing
+                fleet.order(one, "play_share", *given, one.index, len(evaluators), payloads=1)
+                for one in (evaluators if len(evaluators) > 1 else [])
             ]
-            order = fleet.order(evaluators[0], "evaluate", weights, *(share.payloads[0] for share in shares))
-            self._shares[order] = shares
-            self._orders.append((candidate, order))
+            whole = fleet.order(evaluators[0], "evaluate", *given, *(share.payloads[0] for share in shares))
+            job.orders = [*shares, whole]
 
     @property
     @abstractmethod
@@ -62,53 +170,109 @@ class Evaluations(ABC):
         """Whether an evaluation that is due should be left out."""
 
     @abstractmethod
-    def _is_ready(self, candidate: Candidate, order: Order, round_: int) -> bool:
-        """Whether to read this evaluation's result in this round."""
+    def _is_ready(self, ordered_in: int, orders: list[Order], round_: int) -> bool:
+        """Whether to read the result of these orders in this round."""
 
     @abstractmethod
-    def _wait_for(self, order: Order) -> EvaluatorReport: ...
+    def _wait_for(self, order: Order) -> Any: ...
 
     @abstractmethod
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
         """Replace the evaluator, or raise `lost` for a rollback."""
 
-    def _result(self, order: Order) -> EvaluatorReport:
+    def _result(self, orders: list[Order]) -> Episodes | str:
+        """The episodes, or why there are none."""
         fleet = self._fleet
+        if not orders:
+            return "the evaluator was lost again and again. If it is slow, raise round_timeout"
         try:
-            for share in self._shares.pop(order):
-                self._wait_for(share)
-            result = self._wait_for(order)
+            result: Episodes | str = [self._wait_for(order) for order in orders][-1]
         except WorkerLost as lost:
-            if order.member in fleet.members:
+            if orders[-1].member in fleet.members:
                 fleet.evaluations_lost += 1
                 if fleet.evaluations_lost == MAX_LOST_IN_A_ROW:
                     log.warning(
                         "Training goes on without evaluation: again %s. If it is slow, raise round_timeout.",
                         lost,
                     )
-                self._recover(order.member, lost)
-            return EvaluatorReport({})
+                self._recover(orders[-1].member, lost)
+            return str(lost)
         fleet.evaluations_lost = 0
         return result
 
-    def read(self, round_: int | None) -> list[tuple[int, EvaluatorReport]]:
+    def read(self, round_: int | None) -> list[tuple[int, Episodes]]:
         """The results that are due in that round, or all, with their steps. Any after a pass are dropped."""
         results = []
-        while self._orders and (self.passed or round_ is None or self._is_ready(*self._orders[0], round_)):
-            candidate, order = self._orders.popleft()
-            result = self._result(order)
-            score = result.metrics.get(RETURN_TAG)
-            if self.passed or not isinstance(score, float):
-                continue
-            results.append((candidate.steps, result))
-            self.passed = self._run.stop_at_return is not None and score >= self._run.stop_at_return
-            if self.passed or self.best is None or self.best.score is None or score >= self.best.score:
-                # Fetched now: a payload can be lost with the node that holds it.
-                self.best = Candidate(
-                    candidate.round, candidate.steps, _own(self._fleet.fetch(candidate.weights)), score
-                )
+        while self._jobs:
+            job = self._jobs[0]
+            if not (self.passed or round_ is None or self._is_ready(job.round, job.orders, round_)):
+                break
+            verdict = self._advance(job, self._result(job.orders))
+            if verdict and job.is_estimate:
+                self._note_estimate(job.candidate, verdict.episodes)
+            elif verdict:
+                results.append((job.candidate.steps, verdict.episodes))
+                self._rank(job.candidate, verdict)
+                if self.best and self.best.estimate is None and round_ is not None:
+                    self.estimate_best(round_)
         return results
 
+    def _advance(self, job: _Job, result: Episodes | str) -> Verdict | None:
+        """Sends the first job's next request, or else removes it."""
+        if self.passed:
+            self._jobs.popleft()
+            return None
+        try:
+            if isinstance(result, str):
+                self.failure = result
+                job.request, job.round = job.playing.throw(EvaluationFailed(result)), job.round + 1
+            elif result.cut and job.request.max_steps < self._judge.max_steps:
+                # Since it was ordered, episodes have turned out to be longer.
+                job.request = replace(job.request, max_steps=self._judge.max_steps)
+            else:
+                job.request, job.round = job.playing.send(result), job.round + 1
+        except StopIteration as end:
+            self._jobs.popleft()
+            verdict: Verdict = end.value
+            return verdict
+        except EvaluationFailed:
+            self._jobs.popleft()
+            self._judge.note_failure()
+            return None
+        self._send(job)
+        return None
 
-def _own(weights: dict[str, Any]) -> dict[str, Any]:
-    return {name: tensor.copy() for name, tensor in weights.items()}
+    def _note_estimate(self, candidate: Candidate, fresh: Episodes) -> None:
+        if self.best and self.best.steps == candidate.steps:
+            self.best = replace(self.best, estimate=fresh.mean, is_fresh=True, is_cut=bool(fresh.cut))
+
+    def _rank(self, candidate: Candidate, verdict: Verdict) -> None:
+        played, former, self.passed = verdict.episodes, self.best, verdict.passed
+        if former is None or former.score is None or self.passed:
+            is_better, is_close = True, False
+        else:
+            is_better, is_close = played.mean >= former.score, _is_close(played, former)
+        if is_better:
+            self.best = replace(
+                candidate,
+                # Fetched now: a payload can be lost with the node that holds it.
+                weights={name: part.copy() for name, part in self._fleet.fetch(candidate.weights).items()},
+                stochastic=verdict.stochastic,
+                score=played.mean,
+                error=played.error if math.isfinite(played.error) else None,
+                estimate=None if is_close else played.mean,
+                is_fresh=self.passed,
+                is_cut=bool(played.cut),
+            )
+        elif former and is_close and not former.is_fresh:
+            self.best = replace(former, estimate=None)
+
+
+def _is_close(played: Episodes, best: Candidate) -> bool:
+    """Whether luck may have decided between the two, so that the winner's score is too high."""
+    assert best.score is not None
+    if best.error is None:
+        return True
+    # Episodes that all earned the same can hide luck, which fresh ones have then shown.
+    shown = 0.0 if best.estimate is None else abs(best.estimate - best.score)
+    return abs(played.mean - best.score) < max(CLEARLY * math.hypot(played.error, best.error), shown)

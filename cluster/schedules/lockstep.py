@@ -13,12 +13,12 @@ from typing import Any
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
-from covey.cluster.schedules.evaluations import Candidate, Evaluations
+from covey.cluster.schedules.evaluations import Evaluations
 from covey.cluster.schedules.pool import Earlier, SelfPlay
 from covey.cluster.schedules.schedule import InFlight, RoundResult
 from covey.cluster.workers.actors import Actors, Ordered
 from covey.cluster.workers.fleet import Fleet, Member, Order
-from covey.cluster.workers.reports import ActorReport, EvaluatorReport, LearnerReport
+from covey.cluster.workers.reports import ActorReport, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
 from covey.learners.algorithm import Progress
@@ -70,6 +70,7 @@ class Lockstep:
         tally: Tally = {"charts/policy_lag": (min(counters.rounds, self._run.lag), 1)}
         for report, earlier in zip(reports, drawn, strict=True):
             counters.count(report, tally)
+            self.evaluations.note_training(report.tally)
             self._self_play.rate(earlier, report, tally)
         self._self_play.offer(counters.steps, self._weights[0])
         sampling, data = (
@@ -145,13 +146,12 @@ class _LaggedEvaluations(Evaluations):
     def is_behind(self) -> bool:
         return False
 
-    def _is_ready(self, candidate: Candidate, order: Order, round_: int) -> bool:
-        return candidate.round + self._run.eval_lag <= round_
+    def _is_ready(self, ordered_in: int, orders: list[Order], round_: int) -> bool:
+        return ordered_in + self._run.eval_lag <= round_
 
-    def _wait_for(self, order: Order) -> EvaluatorReport:
+    def _wait_for(self, order: Order) -> Any:
         self._fleet.read_setup(order.member)
-        report: EvaluatorReport = self._fleet.read(order)
-        return report
+        return self._fleet.read(order)
 
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
         raise lost

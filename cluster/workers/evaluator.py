@@ -6,7 +6,7 @@ from covey.actors.evaluation import Outcomes, Played, play, summarize
 from covey.actors.opponents import Contestant
 from covey.actors.rendering import render_gif
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.workers.reports import EvaluatorReport
+from covey.cluster.workers.episodes import Episodes, Request
 from covey.common.seeding import Globals, derive_seed
 from covey.common.state import Columns
 from covey.learners.trained import opponent_for
@@ -17,37 +17,44 @@ log = logging.getLogger("covey")
 class EvaluatorWorker:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._films = experiment, experiment.run.eval_video
-        self._recipe, self._seed = experiment.evaluation_recipe, derive_seed(experiment.run.seed, "evaluator")
+        self._recipe = experiment.evaluation_recipe
         with Globals(0).active():
             self._policy = experiment.algorithm.policy(experiment.spaces).eval()
 
-    def play_share(self, weights: Columns, part: int, parts: int) -> tuple[None, Played | None]:
+    def play_share(
+        self, weights: Columns, request: Request, part: int, parts: int
+    ) -> tuple[None, Played | None]:
         """As the payload. It is None if the episodes might go another way among the rest, or have failed."""
-        played, generators = self._play(weights, (part, parts))
+        try:
+            played, generators = self._play(weights, request, (part, parts))
+        except Exception:
+            log.warning("An evaluation failed, and is played again as a whole.", exc_info=True)
+            return None, None
         return None, None if generators.has_drawn else played
 
-    def evaluate(self, weights: Columns, *shares: Played | None) -> EvaluatorReport:
-        """A failure here costs the one result, since evaluation must never change how a run ends."""
+    def evaluate(self, weights: Columns, request: Request, *shares: Played | None) -> Episodes | str:
+        """The episodes, or why they failed. A failure here must not cost any training."""
         parts = [share for share in shares if share] if shares and all(shares) else []
-        if not parts:
-            if not (whole := self._play(weights, (0, 1))[0]):
-                return EvaluatorReport({})
-            parts = [whole]
-        result, video = summarize(parts), self._film() if self._films else None
-        if result.capped:
-            log.info("%d evaluation episodes were cut short at eval_max_steps.", result.capped)
-        scores = {
-            "episodic_return": result.mean_return,
-            "return_std": result.std_return,
-            "episodic_length": result.mean_length,
-        }
+        try:
+            parts = parts or [self._play(weights, request, (0, 1))[0]]
+        except Exception as error:
+            log.warning("An evaluation failed, and has no result.", exc_info=True)
+            return f"{type(error).__name__}: {error}"
+        result, rates = summarize(parts), dict[str, float]()
         if result.outcomes:
-            scores |= Outcomes(*map(sum, zip(*result.outcomes.values(), strict=True))).rates()
+            rates |= Outcomes(*map(sum, zip(*result.outcomes.values(), strict=True))).rates()
         for seat, outcomes in result.outcomes.items() if len(result.outcomes) > 1 else ():
-            scores |= {f"{name}/{seat}": rate for name, rate in outcomes.rates().items()}
-        return EvaluatorReport(
-            result.metrics | {f"eval/{name}": score for name, score in scores.items()}, video
+            rates |= {f"{name}/{seat}": rate for name, rate in outcomes.rates().items()}
+        return Episodes(
+            result.returns,
+            result.lengths,
+            tuple(sorted(number for part in parts for number in part.cut)),
+            result.metrics | {f"eval/{name}": rate for name, rate in rates.items()},
+            self._film(request) if self._films and request.films else None,
         )
+
+    def _seed_of(self, request: Request) -> int:
+        return derive_seed(self._experiment.run.seed, "evaluator", *request.stream)
 
     def _opponent(self) -> Contestant | None:
         experiment = self._experiment
@@ -55,42 +62,34 @@ class EvaluatorWorker:
             self._policy, self._recipe, experiment.run.eval_opponent, experiment.eval_opponent
         )
 
-    def _play(self, weights: Columns, share: tuple[int, int]) -> tuple[Played | None, Globals]:
-        run, generators = self._experiment.run, Globals(self._seed, self._experiment.run.actor_threads)
+    def _play(self, weights: Columns, request: Request, share: tuple[int, int]) -> tuple[Played, Globals]:
+        run, seed = self._experiment.run, self._seed_of(request)
+        generators = Globals(seed, run.actor_threads)
         self._policy.set_weights(weights)
-        try:
-            with generators.active():
-                opponent = self._opponent()
-            generators.mark()
-            with generators.active():
-                return play(
-                    self._policy,
-                    self._recipe,
-                    run.eval_episodes,
-                    self._seed,
-                    run.eval_max_steps,
-                    self._experiment.metrics,
-                    run.eval_stochastic,
-                    run.eval_envs,
-                    opponent=opponent,
-                    share=share,
-                ), generators
-        except Exception:
-            outcome = "is played again as a whole" if share[1] > 1 else "has no result"
-            log.warning("An evaluation failed, and %s.", outcome, exc_info=True)
-            return None, generators
+        with generators.active():
+            opponent = self._opponent()
+        generators.mark()
+        with generators.active():
+            return play(
+                self._policy,
+                self._recipe,
+                request.episodes,
+                seed,
+                request.max_steps,
+                self._experiment.metrics,
+                request.stochastic,
+                run.eval_envs,
+                opponent=opponent,
+                share=share,
+                seconds=request.seconds,
+            ), generators
 
-    def _film(self) -> bytes | None:
-        run = self._experiment.run
+    def _film(self, request: Request) -> bytes | None:
+        seed = self._seed_of(request)
         try:
-            with Globals(self._seed, run.actor_threads).active():
+            with Globals(seed, self._experiment.run.actor_threads).active():
                 return render_gif(
-                    self._policy,
-                    self._recipe,
-                    self._seed,
-                    run.eval_max_steps,
-                    run.eval_stochastic,
-                    self._opponent(),
+                    self._policy, self._recipe, seed, request.max_steps, request.stochastic, self._opponent()
                 )
         except Exception as error:
             log.warning("There will be no videos: %s", error)

@@ -37,15 +37,33 @@ def _print_table(rows: Mapping[str, Any]) -> None:
             print(f"{label:{width}}" + text.replace("\n", "\n" + " " * width))
 
 
+def _score(status: Mapping[str, Any], kind: str) -> str | None:
+    steps = status.get(f"{kind}_steps")
+    when = "" if steps is None else f" at step {steps:,}"
+    if f"{kind}_return" in status:
+        return f"{status[f'{kind}_return']:,.2f}{when}"
+    if f"{kind}_cut_return" in status:
+        return f"none{when}: episodes were cut short, with {status[f'{kind}_cut_return']:,.2f} by then"
+    return None if steps is None else f"not measured yet for the policy{when}"
+
+
+def _short_score(status: Mapping[str, Any], kind: str) -> str:
+    if f"{kind}_return" not in status:
+        return "cut" if f"{kind}_cut_return" in status else ""
+    is_old = kind == "eval" and status.get("eval_steps", status["steps"]) != status["steps"]
+    return number(status[f"{kind}_return"]) + (f" at {short_count(status['eval_steps'])}" if is_old else "")
+
+
 def _listing(statuses: Sequence[Mapping[str, Any]], folder: str) -> str:
     def row(status: Mapping[str, Any]) -> dict[str, str]:
         name = split_query(status["dir"])[0].removeprefix(split_query(folder)[0].rstrip("/") + "/")
-        returns = {"return": "train_return", "eval": "eval_return", "best": "best_return"}
         return {
             "run": name,
             "state": status["state"],
             "steps": f"{short_count(status['steps'])}/{short_count(status['budget'] or 0)}",
-            **{head: number(status[key]) if key in status else "" for head, key in returns.items()},
+            "return": number(status["train_return"]) if "train_return" in status else "",
+            "eval": _short_score(status, "eval"),
+            "best": _short_score(status, "best"),
             "time": duration(status["wall_time"]) if "wall_time" in status else "",
         }
 
@@ -71,7 +89,7 @@ def run_status(arguments: Sequence[str]) -> int:
         print(_listing(status["runs"], open_storage(given["run"]).location))
         return 0
     is_live = status["state"] == "running"
-    measured = ("train_return", "eval_return", *(["steps_per_second"] if is_live else []))
+    measured = ("train_return", *(["steps_per_second"] if is_live else []))
     _print_table(
         {
             "state": f"{status['state']} ({status['reason'] or 'pid ' + str(status.get('pid', 'unknown'))})",
@@ -79,9 +97,8 @@ def run_status(arguments: Sequence[str]) -> int:
             "device": status.get("device"),
             "steps": f"{status['steps']:,} of {status['budget']:,}",
             **{key.replace("_", " "): f"{status[key]:,.2f}" for key in measured if key in status},
-            "best return": f"{status['best_return']:,.2f} at step {status['best_steps']:,}"
-            if "best_return" in status
-            else None,
+            "eval return": _score(status, "eval"),
+            "best return": _score(status, "best"),
             "time spent": duration(status["wall_time"]) if "wall_time" in status else None,
             **{
                 key.replace("_", " "): status[key]

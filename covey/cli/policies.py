@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey import api
 from covey.cli.flags import Parser
-from covey.cluster.observers.metrics_file import read_reports
-from covey.cluster.observers.sampling_hint import sampling_gap
-from covey.cluster.rundir.reading import open_run
-from covey.common.locations import split_query, without_password
+from covey.common.locations import without_password
 from covey.exporting import export
 
 if TYPE_CHECKING:
@@ -31,12 +28,12 @@ def _parser(command: str, description: str) -> Parser:
     return parser
 
 
-def _playing_parser(command: str, description: str, episodes: int) -> Parser:
+def _playing_parser(command: str, description: str, episodes: int, max_steps: str) -> Parser:
     parser = _parser(command, description)
     parser.add_argument("--episodes", metavar="N", help=f"default: {episodes}")
     parser.add_argument("--seed", metavar="N", help="default: 0")
     parser.add_argument(
-        "--max-steps", metavar="N", help="the step at which an episode is cut short; default: 30000"
+        "--max-steps", metavar="N", help=f"the step at which an episode is cut short; default: {max_steps}"
     )
     parser.add_argument("--env", help="default: the run's")
     parser.add_argument(
@@ -58,17 +55,18 @@ def _pop_policy(given: dict[str, Any]) -> "TrainedPolicy":
 
 def _tell_of_capped(count: int) -> None:
     if count:
-        print(f"{count} of them did not end, and were cut short at --max-steps.")
+        print(f"{count} of them did not end, and were cut short. --max-steps sets the limit.")
 
 
 def run_eval(arguments: Sequence[str]) -> int:
     description = "Play episodes with a run's policy, by default as the run's own evaluations did."
-    parser = _playing_parser("eval", description, 20)
+    parser = _playing_parser("eval", description, 20, "only if it seems endless")
     parser.add_repeated("eval_env_args")
     parser.add_argument(
         "--stochastic",
         action=argparse.BooleanOptionalAction,
-        help="sample the actions, in place of taking the best; DQN acts at random 5%% of the time",
+        help="sample the actions, in place of taking the best; DQN acts at random 5%% of the time; default: "
+        "if the policy is better so",
     )
     parser.add_repeated("info_metrics")
     parser.add_argument("--envs", metavar="N", help="the most envs that are open at once")
@@ -76,7 +74,7 @@ def run_eval(arguments: Sequence[str]) -> int:
     parser.add_argument("--video", metavar="FILE", help="also film the first episode, as .gif or .mp4")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     given = parser.read(arguments)
-    as_json, run, policy = given.pop("json", False), given["run"], _pop_policy(given)
+    as_json, policy = given.pop("json", False), _pop_policy(given)
     if "eval_env_args" in given:
         given["env_args"] = given.get("env_args", {}) | given.pop("eval_env_args")
     if given.keys() & {"video", "render"}:
@@ -90,13 +88,16 @@ def run_eval(arguments: Sequence[str]) -> int:
             for tag, value in result.metrics.items()
         }
         outcomes = {seat: own._asdict() for seat, own in result.outcomes.items()}
-        more = {"metrics": metrics, **({"outcomes": outcomes} if outcomes else {})}
+        more: dict[str, Any] = {"metrics": metrics, **({"outcomes": outcomes} if outcomes else {})}
+        if result.capped:
+            more |= {"mean_return": None, "std_return": None, "cut_return": result.mean_return}
         print(json.dumps({key: getattr(result, key) for key in keys} | more))
         return 0
     described = policy._file.description
     is_sampled = given.get("stochastic", described.eval_stochastic)
+    what = "No score. Return up to the cut" if result.capped else "Mean return"
     print(
-        f"Mean return {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
+        f"{what} {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
         f"{result.mean_length:,.1f} over {result.episodes} {'sampled ' if is_sampled else ''}episodes."
     )
     opponent = without_password(given.get("opponent") or described.eval_opponent or "random")
@@ -108,11 +109,6 @@ def run_eval(arguments: Sequence[str]) -> int:
         if f"eval/{key}" not in result.metrics:
             print(f"{key}: not in the last info of any episode")
     _tell_of_capped(result.capped)
-    is_other_task = described.eval_env_args or given.keys() & {"env", "env_args", "wrappers", "max_steps"}
-    if not (is_sampled or is_other_task or result.outcomes or split_query(run)[0].endswith(".safetensors")):
-        history = read_reports(open_run(run))
-        if gap := sampling_gap(history, policy.steps, result.mean_return):
-            print(f"{gap} Try --stochastic.")
     return 0
 
 
@@ -120,7 +116,7 @@ def run_record(arguments: Sequence[str]) -> int:
     from covey.offline import record  # It loads pyarrow, which the other commands do without.
 
     description = "Play episodes with a run's policy, and write them to a new Parquet file."
-    parser = _playing_parser("record", description, 100)
+    parser = _playing_parser("record", description, 100, "30000")
     parser.add_argument("path", metavar="FILE.parquet", help="a path, or a pyarrow filesystem URI")
     parser.add_argument("--epsilon", help="for DQN, the chance of a random action; default: 0.1")
     parser.add_argument("--greedy", action="store_true", help="always take the best action")
@@ -140,8 +136,9 @@ def run_export(arguments: Sequence[str]) -> int:
     parser.add_argument("path", metavar="FILE", help="the file to write: NAME.onnx or NAME.safetensors")
     parser.add_argument(
         "--stochastic",
-        action="store_true",
-        help="add the ONNX input epsilon, of standard normal noise, by which PPO and SAC sample",
+        action=argparse.BooleanOptionalAction,
+        help="add the ONNX input epsilon, of standard normal noise, by which the policy samples; default: if "
+        "it is better so",
     )
     given = parser.read(arguments)
     export(given.pop("run"), **given)

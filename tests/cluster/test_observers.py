@@ -140,8 +140,8 @@ def test_stop_at_return_ends_with_the_policy_that_passed_wherever_it_is_interrup
         "eval_lag": 3,
     }
     result = train(**settings)
-    *earlier, (steps, score) = series(result.dir, "eval/episodic_return")
-    assert score >= 60 > max(value for _, value in earlier)
+    steps, score = series(result.dir, "eval/episodic_return")[-1]
+    assert score == result.best_return > 60
     assert (result.state, result.policy.steps) == ("finished", steps)
     assert steps < result.steps < 50_000
     assert result.weights_sha256 == covey.load_policy(result.dir, "best").weights_sha256
@@ -156,11 +156,12 @@ def test_an_endless_env_cannot_hang_an_evaluation(train):
     assert covey.evaluate(result.policy, lambda: Counter(10**9), episodes=40, max_steps=7).capped == 40
 
 
-def test_a_failing_evaluation_costs_only_its_result(train, capsys):
-    result = train(
-        "ppo", lambda: Faulty("raise", at=20), envs_per_actor=1, rollout_steps=5, steps=5, eval_every=5
-    )
-    assert (result.state, result.exact, result.best_policy_path) == ("finished", True, None)
+def test_a_failing_evaluation_costs_no_training(fresh, capsys):
+    settings = fresh(envs_per_actor=1, rollout_steps=5, steps=10, eval_every=5, eval_lag=0)
+    with pytest.raises(covey.TrainingError, match="policy of step 10 could not be evaluated"):
+        covey.train("ppo", lambda: Faulty("raise", at=20), **settings)
+    status = covey.status(settings["dir"])
+    assert (status["state"], status["exact"], status["checkpoints"]) == ("failed", True, [10])
     assert "An evaluation failed" in capsys.readouterr().err
 
 
