@@ -284,6 +284,7 @@ class Driver:
             self._await_checkpoint()
         self._report(schedule.round())
         self._show_rounds(counters.rounds - run.lag - 2)
+        counters.require_few_env_errors(run, is_final=False)
         before, self._checked_steps = self._checked_steps, counters.steps
         if crosses(run.eval_every, before, counters.steps) and not evaluations.is_behind:
             evaluations.order(counters.rounds, counters.steps, schedule.in_flight.weights[-1])
@@ -346,6 +347,7 @@ class Driver:
         self._settle(schedule)
         self._context.reporter.flush()
         is_spent = counters.steps >= self._run.steps
+        counters.require_few_env_errors(self._run, is_final=is_spent or evaluations.passed)
         if is_spent:
             self._finish_evaluations(schedule)
         self._save_now(schedule)

@@ -10,6 +10,7 @@ from covey.cluster.planning.experiment import Experiment, policy_file
 from covey.cluster.rundir.manifest import BEST, POLICY, File, Manifest, Piece, SavedShard
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.counters import SAVED_COUNTERS, Counters
+from covey.cluster.schedules.env_errors import EnvErrors
 from covey.cluster.schedules.evaluations import Candidate, Standings
 from covey.cluster.schedules.judging import Ledger, Training
 from covey.cluster.schedules.pool import Pool
@@ -79,6 +80,7 @@ def write_snapshot(
         "totals": standings.totals,
         "commands": [command.to_state() for command in counters.commands],
         "pool": counters.pool.to_state(),
+        "env_errors": counters.recurring.counts,
     }
     return Manifest(
         format=CHECKPOINT_FORMAT,
@@ -114,7 +116,10 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
     shards = manifest.shards if with_replay else []
     return Snapshot(
         counters=dataclasses.replace(
-            Counters.of(manifest), commands=_commands(schedule), pool=Pool.of(schedule.get("pool"))
+            Counters.of(manifest),
+            commands=_commands(schedule),
+            pool=Pool.of(schedule.get("pool")),
+            recurring=EnvErrors(dict(schedule.get("env_errors", {}))),
         ),
         updates=manifest.updates,
         weights=manifest.policy.policy(storage).weights,

@@ -7,6 +7,7 @@ from typing import Any
 
 from covey import api
 from covey.actors.diagnosis import network_inputs
+from covey.actors.envs.adapters.masks import described_origin
 from covey.actors.envs.agents.roster import Roster, Seating, UnlikeAgents
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.check import check_env
@@ -25,8 +26,7 @@ from covey.common.errors import ConfigError
 from covey.common.locations import split_query
 from covey.learners.registry import BUILT_IN
 
-_ENV_SETTINGS = {"env_args", "wrappers", "action_mask", "action_mask_from", "train_agents"}
-_MASKS = {"info": "info['action_mask']", "observation": "observation.action_mask", "method": "action_masks()"}
+_ENV_SETTINGS = {"env_args", "wrappers", "action_mask", "action_mask_from", "train_agents", "autoreset"}
 
 
 def _print_table(rows: Mapping[str, Any]) -> None:
@@ -126,7 +126,7 @@ def run_status(arguments: Sequence[str]) -> int:
 def _probe_first_kind(source: EnvSource, run: RunConfig) -> tuple[Probe, list[str]]:
     """Where unlike agents would stop a run, those like the first are tried, with a warning."""
     try:
-        return probe(source, action_mask=run.action_mask, seating=seating_of(run)), []
+        return probe(source, action_mask=run.action_mask, seating=seating_of(run), finds_mask=True), []
     except UnlikeAgents as refusal:
         return probe(source, action_mask=run.action_mask, seating=Seating(refusal.alike)), [str(refusal)]
 
@@ -155,13 +155,13 @@ def run_check(arguments: Sequence[str]) -> int:
     run = RunConfig(**given)
     source, use_mask = source_of(env, run), run.action_mask
     found, unlike = _probe_first_kind(source, run)
-    spaces, roster = found.spaces, found.roster
+    source, spaces, roster = found.source, found.spaces, found.roster
     if roster is None:
         require_several_agents(run, source.name)
-    origin = (with_mask_origin(run, roster) if roster else run).action_mask_from
+    origin = with_mask_origin(run, roster).action_mask_from if roster else source.mask_from
     findings = check_env(EnvRecipe(source, spaces, use_mask=use_mask, roster=roster))
     findings.warnings += unlike
-    findings.warnings += found.warnings
+    findings.errors += found.warnings
     findings.warnings += [
         f"Covey leaves the parameter '{name}' alone, since it has a default. Without one, it is filled in."
         for name in ("env_index", "evaluation")
@@ -180,6 +180,7 @@ def run_check(arguments: Sequence[str]) -> int:
         {
             "env": source.name,
             "wrappers": ", ".join(run.wrappers) or None,
+            "autoreset": source.autoreset,
             "is given": ", ".join(source.asks_for) or None,
             **(_about_agents(roster) if roster else {}),
             "observations": spaces.observation_space,
@@ -192,7 +193,7 @@ def run_check(arguments: Sequence[str]) -> int:
             "network gets": "\n".join(network_inputs(spaces)),
             "frame stack": spaces.frame_stack if spaces.frame_stack > 1 else None,
             "actions": spaces.action_space,
-            "action mask": f"yes, from {_MASKS.get(origin, origin)}" if spaces.masked else "no",
+            "action mask": f"yes, from {described_origin(origin)}" if spaces.masked else "no",
             "seed reproduces": answers[findings.is_reproducible],
             "resumes exactly": answers[findings.is_restorable],
             "steps per second": speed and round(speed),

@@ -41,6 +41,9 @@ def _playing_parser(command: str, description: str, episodes: int, max_steps: st
         metavar="random|self|RUN",
         help="in a PettingZoo env, who plays the other agents; default: as in the run's evaluations",
     )
+    parser.add_argument(
+        "--autoreset", metavar="next-step|same-step", help="for another vector env, which declares no mode"
+    )
     parser.add_env_args()
     parser.add_repeated("wrappers")
     return parser
