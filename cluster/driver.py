@@ -14,14 +14,13 @@ from covey.cluster.checkpoints.pruner import Pruner
 from covey.cluster.checkpoints.records import Facts
 from covey.cluster.checkpoints.repeats import RepeatCheck
 from covey.cluster.checkpoints.restore import restore
-from covey.cluster.checkpoints.retention import Retention, give_up_after
+from covey.cluster.checkpoints.retention import Retention
 from covey.cluster.checkpoints.save import Checkpointer, ReplayFilesLost
 from covey.cluster.lifecycle import RunContext
 from covey.cluster.observers.events import Report
 from covey.cluster.observers.reporter import crosses
 from covey.cluster.planning.commands import Command, checked_change
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.training import initial_weights
 from covey.cluster.rundir.manifest import CheckpointId, Damaged
 from covey.cluster.schedules.schedule import RoundResult, Schedule
 from covey.cluster.schedules.steering import Steering
@@ -44,11 +43,11 @@ class Driver:
         context: RunContext,
         found: FoundCheckpoint | None,
         retention: Retention | None,
+        initial: Columns | None,
     ) -> None:
         self._experiment, self._run, self._fleet, self._context = experiment, experiment.run, fleet, context
         self._storage, self._status = context.storage, context.status
-        # This may refuse the run, so it comes before the checkpointer starts its thread.
-        self._initial = initial_weights(experiment) if found is None else None
+        self._initial = initial
         self._repeats = RepeatCheck(self._storage, found.manifest.rounds if found else None)
         self._checkpointer = Checkpointer(
             self._storage, experiment, fleet, lambda steps: context.hub.send("on_checkpoint", steps)
@@ -187,8 +186,7 @@ class Driver:
                 self._damaged[found.place] = error
                 self._find_checkpoint(until=found.place)
         self._checkpointer.build_on(found, restored.same_replay)
-        if found:
-            give_up_after(self._storage, found.place)
+        self._context.go_back_to(found)
         counters = restored.schedule.counters
         if not self._status.has_begun:
             self._steering = Steering(self._experiment, self._fleet, counters.commands)

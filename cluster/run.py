@@ -159,7 +159,7 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
         context.signals.install()  # Joining a cluster has replaced the signal handlers.
         fleet = Fleet(runtime, experiment.run, processes=0)  # The driver sizes it.
         stack.callback(lambda: fleet.dismiss(politely=context.status.state != "running"))
-        driver = Driver(experiment, fleet, context, opened.found, retention)
+        driver = Driver(experiment, fleet, context, opened.found, retention, start.weights if start else None)
         stack.callback(driver.close)
         try:
             driver.start()

@@ -4,7 +4,7 @@ import logging
 
 from covey.cluster.observers.events import Observer
 from covey.cluster.observers.hub import Hub
-from covey.cluster.rundir.digests import DIGESTS, DigestFile, RoundDigest, read_digests
+from covey.cluster.rundir.digests import DigestFile, RoundDigest, read_digests
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.counters import Counters
 
@@ -18,9 +18,7 @@ class RepeatCheck:
         """`from_round` is that of the checkpoint that the run goes on from. None if it starts afresh."""
         self._earlier: dict[int, RoundDigest] = {}
         """By round, what the run gave while it was exact."""
-        if from_round is None:  # Its settings and its code may be other ones now.
-            storage.delete(DIGESTS)
-        else:
+        if from_round is not None:
             self._earlier = {old.round: old for old in read_digests(storage, from_round) if old.exact}
         self._checked = -1
         self._writer = Hub([_Writer(DigestFile(storage))], stop=lambda reason: None)

@@ -47,13 +47,6 @@ def sparing(rule: Retention, until: int) -> Retention:
     return lambda checkpoints: [*rule(checkpoints), *(old for old in checkpoints if old.steps <= until)]
 
 
-def give_up_after(storage: Storage, place: CheckpointId) -> None:
-    """Remove the checkpoints after the one that the run goes on from: they are damaged, or unwanted."""
-    for later in committed(storage):
-        if later > place:
-            storage.delete(f"{later.folder}/{MANIFEST}")
-
-
 def prune(
     storage: Storage,
     rule: Retention,

@@ -34,6 +34,7 @@ class RunStatus:
         """Further entries of the status."""
         self._fleet: Fleet | None = None
         self._headlines = {name: earlier[name] for name in _HEADLINES.values() if name in earlier}
+        self._earlier_steps: int = earlier["steps"]
         self._scores = {name: earlier[name] for name in _SCORES if name in earlier}
         # A crash can lose the status, which is not synced.
         self._spent: float = max(
@@ -51,6 +52,8 @@ class RunStatus:
         self.counters, self.updates = Counters.of(saved), saved.updates if saved else 0
 
     def follow(self, counters: Counters, updates: int, fleet: Fleet) -> None:
+        if not self.has_begun and counters.steps < self._earlier_steps:  # They are of steps that it gives up.
+            self._headlines = {}
         self.counters, self.updates, self._fleet, self.has_begun = counters, updates, fleet, True
 
     def note(self, metrics: Mapping[str, Any]) -> None:

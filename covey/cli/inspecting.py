@@ -110,6 +110,7 @@ def run_status(arguments: Sequence[str]) -> int:
             },
             "exact": "yes" if status["exact"] else "no: " + "; ".join(status["inexact_because"]),
             "checkpoints": ", ".join(map(str, status["checkpoints"])) or "none yet",
+            "set aside": ", ".join(status.get("set_aside", [])) or None,
             "weights_sha256": status["weights_sha256"],
             **{
                 f"{w['role']} {w['index']}": f"pid {w['pid']} on {w['node']}"
