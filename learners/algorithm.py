@@ -6,7 +6,6 @@ and mistakes quick to report.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -128,6 +127,7 @@ class Algorithm(Settings):
         "activation",
         "layer_norm",
         "normalize_observations",
+        "observation_outliers",
         "normalize_rewards",
         "raw_observations",
         "numerics_version",
@@ -167,6 +167,8 @@ class Algorithm(Settings):
     normalize_observations: bool | None = None
     """Standardize Box observations, other than pixels, by their running mean and variance. Default: on,
     unless the network is your own."""
+    observation_outliers: Literal["compress", "clip"] = "compress"
+    """Standardized values beyond 10 grow as their logarithm, and so stay distinct, or are clipped to 10."""
     normalize_rewards: bool = False
     """Divide rewards by the running spread of the discounted return."""
     raw_observations: bool = False
@@ -248,12 +250,9 @@ class Algorithm(Settings):
             )
         return self
 
-    def _is_redeclared(self, name: str) -> bool:
-        return is_redeclared(type(self), name)
-
     def unused(self) -> dict[str, str]:
         # Turning it off is always allowed, since that is what the runs of covey 0.1.0 have.
-        norm = ["layer_norm"] if not self._is_redeclared("layer_norm") and self.layer_norm else []
+        norm = ["layer_norm"] if self.layer_norm else []
         if self.network is None:
             return {} if self.hidden else dict.fromkeys(norm, "without hidden layers")
         return dict.fromkeys(["hidden", "activation", *norm], "with your own network")
@@ -271,7 +270,7 @@ class Algorithm(Settings):
             self.network_factory(),
             bool(self.normalize_observations),
             self.normalize_rewards,
-            layer_norm=not self._is_redeclared("layer_norm") and self.layer_norm,
+            layer_norm=self.layer_norm,
         )
 
     def network_factory(self) -> Callable[[Any], Any] | None:
@@ -293,7 +292,8 @@ def encoded_for(algorithm: Algorithm, spaces: Spaces) -> Spaces:
     """`spaces` as this algorithm's policy takes them."""
     version = algorithm.numerics_version
     float64 = version > 1 and bool(algorithm.normalize_observations) and _takes_float64(type(algorithm))
-    return spaces.encoded(Encoding(version, float64, algorithm.raw_observations))
+    compress = algorithm.observation_outliers == "compress"
+    return spaces.encoded(Encoding(version, float64, algorithm.raw_observations, compress))
 
 
 def adapted(algorithm: Algorithm, spaces: Spaces) -> tuple[Algorithm, Spaces]:
@@ -319,13 +319,6 @@ def compiles_unasked(algorithm: Algorithm, steps: int) -> bool:
 def vouches_for(kind: type[Algorithm], claim: str, parts: set[str]) -> bool:
     """Whether no class has replaced one of `parts` since `claim` was last made."""
     return claim in vars(next(base for base in kind.__mro__ if {claim, *parts} & vars(base).keys()))
-
-
-@functools.cache
-def is_redeclared(kind: type[Algorithm], name: str) -> bool:
-    """Whether a user's subclass declares it, perhaps for something else than covey does."""
-    users = (base for base in kind.__mro__ if not base.__module__.startswith("covey."))
-    return any(name in vars(base).get("__annotations__", ()) for base in users)
 
 
 def fit_settings_of(kind: type[Algorithm]) -> type[FitSettings]:

@@ -11,7 +11,7 @@ from covey.actors.spaces import Spaces
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
 from covey.common.settings import Count
-from covey.learners.algorithm import Algorithm, is_redeclared, vouches_for
+from covey.learners.algorithm import Algorithm, vouches_for
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Architecture
@@ -47,8 +47,7 @@ class MemorySettings(Algorithm):
     @classmethod
     def _read_none(cls, cell: Any) -> Any:
         """So that a flag can say it, and a sweep can compare with it."""
-        says_none = isinstance(cell, str) and cell.strip().lower() == "none"
-        return None if says_none and not is_redeclared(cls, "memory") else cell
+        return None if _says_none(cell) and cls.model_fields["memory"].annotation is not str else cell
 
     @property
     def has_memory(self) -> bool:
@@ -61,8 +60,7 @@ class MemorySettings(Algorithm):
     def unused(self) -> dict[str, str]:
         if self.has_memory:
             return super().unused()
-        idle = (name for name in self.memory_settings if not is_redeclared(type(self), name))
-        return super().unused() | dict.fromkeys(idle, "without memory")
+        return super().unused() | dict.fromkeys(self.memory_settings, "without memory")
 
     def architecture(self, spaces: Spaces) -> Architecture:
         from covey.actors.policies.memory.tower import Recurrence
@@ -72,14 +70,17 @@ class MemorySettings(Algorithm):
         return replace(super().architecture(spaces), recurrence=recurrence)
 
 
+def _says_none(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().lower() == "none"
+
+
 def cell_of(algorithm: Algorithm) -> Any:
     """Its `memory` setting, or None if it has no memory."""
     if not isinstance(algorithm, MemorySettings):
         return None
-    kind = type(algorithm)
-    default = kind.model_fields["memory"].default
-    names_a_cell = default in (None, *CELLS) or callable(default)
-    return algorithm.memory if names_a_cell or not is_redeclared(kind, "memory") else None
+    # A subclass may have a number of that name, such as the size of a buffer.
+    is_number = type(algorithm).model_fields["memory"].annotation in (int, float)
+    return None if is_number or _says_none(algorithm.memory) else algorithm.memory
 
 
 def cell_factory(algorithm: Algorithm) -> Any:

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from covey.actors.policies.distributions import distribution_of
-from covey.actors.policies.networks import orthogonal
+from covey.actors.policies.networks import DefaultNetwork, offset_first_layer, orthogonal
 from covey.actors.policies.policy import Architecture, Policy, Tensors
 from covey.actors.spaces.actions import MASK
 
@@ -27,6 +27,10 @@ class ActorCritic(Policy):
         ):
             if module is not None:
                 orthogonal(module, gain)
+        if architecture.normalize_observations and self.spaces.encoding.compress:
+            for module in self.modules():
+                if isinstance(module, DefaultNetwork):
+                    offset_first_layer(module.layers)
 
     def explore(self, normal: Tensor, epsilon: Tensor) -> Tensor:
         return self.distribution.perturbation(normal)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.actors.policies.networks import PartEncoder, ReLU, Tanh
-from covey.actors.policies.normalizer import CLIP
+from covey.actors.policies.normalizer import FAR_OUT
 from covey.common.state import Array, Columns
 
 Network = Callable[[Columns], Array]
@@ -52,17 +52,21 @@ def in_numpy(encoders: list[PartEncoder], modules: list[nn.Module]) -> Network:
 def _encoding(encoder: PartEncoder) -> Callable[[Array], Array]:
     """To [rows, features], with the encoder's own bits."""
     part, normalizer = encoder.part, encoder.normalizer
+
+    def encode(raw: Array) -> Array:
+        return encoder.forward(torch.from_numpy(raw)).flatten(1).numpy()
+
     if len(part.shape) == 1 and normalizer is not None and (constants := normalizer.constants()):
         mean, gain = constants
 
         def standardize(raw: Array) -> Array:
             values: Array = (raw.astype(np.float32, copy=False) - mean) * gain
-            return np.minimum(np.maximum(values, -CLIP, out=values), CLIP, out=values)
+            return values if np.abs(values).max(initial=0) <= FAR_OUT else encode(raw)
 
         return standardize
     if len(part.shape) == 1 and normalizer is None and part.dtype == np.float32 and part.scale == 1:
         return np.asarray
-    return lambda raw: encoder.forward(torch.from_numpy(raw)).flatten(1).numpy()
+    return encode
 
 
 def _torch_layer(module: nn.Module) -> Callable[[Tensor], Tensor]:

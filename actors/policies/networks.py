@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from covey.actors.policies.modes import frozen_blocks
 from covey.actors.policies.normalizer import Normalizer
-from covey.actors.spaces.observations import Part
+from covey.actors.spaces.observations import Encoding, Part
 from covey.common.errors import ConfigError
 
 Shape = tuple[int, ...]
@@ -56,11 +56,13 @@ class PartEncoder(nn.Module):
 
     offsets: Tensor
 
-    def __init__(self, part: Part, normalize: bool, any_scale: bool) -> None:
+    def __init__(self, part: Part, normalize: bool, encoding: Encoding) -> None:
         super().__init__()
         self.part = part
         self._shape = part.encoded_shape
-        self.normalizer = Normalizer(part.shape, any_scale) if normalize and part.continuous else None
+        self.normalizer = None
+        if normalize and part.continuous:
+            self.normalizer = Normalizer(part.shape, encoding.version > 1, encoding.compress)
         if part.sizes is not None and part.start is not None:
             sizes = part.sizes.ravel()
             offsets = np.cumsum(sizes) - sizes - part.start.ravel()
@@ -216,3 +218,12 @@ def orthogonal(module: nn.Module, gain: float) -> None:
     elif not getattr(module, "covey_keeps_weights", False):
         for child in module.children():
             orthogonal(child, gain)
+
+
+def offset_first_layer(layers: nn.Sequential) -> None:
+    """Give a normalized first layer biases as large as its weights.
+
+    With biases of 0, layer norm leaves only an input's direction, so that 1 and 2 in it look the same.
+    """
+    if len(layers) > 1 and isinstance(first := layers[0], nn.Linear) and isinstance(layers[1], nn.LayerNorm):
+        nn.init.normal_(first.bias, std=float(first.weight.detach().square().mean().sqrt()))

@@ -12,24 +12,27 @@ from covey.common.state import Array
 EPSILON = 1e-8
 """Added to a variance, so that a value which never varies gives 0."""
 MAX_FLOAT32_VARIANCE = 1e30
-CLIP = 10
+FAR_OUT = 10
+"""In standard deviations."""
 
 
 class Normalizer(nn.Module):
     """Standardizes in float32, which is fast. An element that float32 would spoil is *extreme*: it is far
     from 0 for its spread, or its spread is tiny or huge. With `any_scale`, those are done in float64.
+
+    Values beyond `FAR_OUT` are clipped. With `compress` they grow as their logarithm, and so stay distinct.
     """
 
     samples: Tensor
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, shape: tuple[int, ...], any_scale: bool = False) -> None:
+    def __init__(self, shape: tuple[int, ...], any_scale: bool = False, compress: bool = False) -> None:
         super().__init__()
         self.register_buffer("samples", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
-        self._any_scale, self._has_extremes = any_scale, False
+        self._any_scale, self._compress, self._has_extremes = any_scale, compress, False
         self.register_load_state_dict_post_hook(Normalizer.refresh)  # type: ignore[no-untyped-call]
 
     def forward(self, values: Tensor) -> Tensor:
@@ -38,7 +41,11 @@ class Normalizer(nn.Module):
         # A compiled update outlives the statistics that it was traced with, so it takes no shortcut.
         if self._has_extremes or (self._any_scale and _is_traced_for_training(values)):
             standardized = torch.where(self._is_extreme(), self._precisely(values), standardized)
-        return standardized.clamp(-CLIP, CLIP)
+        clipped = standardized.clamp(-FAR_OUT, FAR_OUT)
+        if not self._compress:
+            return clipped
+        # The upper limit keeps an overflow finite.
+        return clipped.addcmul(clipped, (standardized.abs() / FAR_OUT).clamp(1.0, 1e30).log())
 
     def constants(self) -> tuple[Array, Array] | None:
         """The mean and gain that `forward` now uses. None if it takes more than those."""

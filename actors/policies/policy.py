@@ -62,7 +62,7 @@ class Architecture:
         """A tower without the hidden layers and the memory: the CNNs, or the user's network."""
         return replace(self, hidden=(), recurrence=None).tower()
 
-    def layers(self, inputs: int) -> nn.Module:
+    def layers(self, inputs: int) -> nn.Sequential:
         """The hidden layers alone, for so many input features."""
         return mlp(inputs, self.hidden, self.activation, self.layer_norm)
 
@@ -78,7 +78,7 @@ class Policy(nn.Module, ABC):
         self.spaces = architecture.spaces
         self.noise_size = self.spaces.actions.size
         encoders = {
-            name: PartEncoder(part, architecture.normalize_observations, self.spaces.encoding.version > 1)
+            name: PartEncoder(part, architecture.normalize_observations, self.spaces.encoding)
             for name, part in self.spaces.parts.items()
         }
         self._encoders = list(encoders.items())

@@ -32,6 +32,8 @@ class Encoding:
     """Whether float64 parts stay so until they are standardized."""
     raw: bool = False
     """Whether the network gets the env's own values."""
+    compress: bool = True
+    """Whether standardized values far out are compressed, and not clipped."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,8 @@ To change what is stored, raise its number in `NEWEST` (once between two release
 `with_new_keys`.
 """
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -53,10 +54,14 @@ StoredKind = TypeVar("StoredKind", bound=Stored)
 
 
 def _manifest_from_1(fields: State) -> State:
-    return {"lost_transitions": 0, "stale_transitions": 0, "sources": {}, **_upgrading(fields, "config")}
+    return {"lost_transitions": 0, "stale_transitions": 0, "sources": {}, **fields}
 
 
-def _policy_from_1(fields: State) -> State:
+def _manifest_from_2(fields: State) -> State:
+    return _upgrading(fields, "config")
+
+
+def _policy_from_2(fields: State) -> State:
     return _upgrading(fields, "settings")
 
 
@@ -65,16 +70,41 @@ def _upgrading(fields: State, key: str) -> State:
 
 
 def upgraded_settings(stored: Mapping[str, Any]) -> State:
-    """A run's or a policy's settings. Those without a `numerics_version` were stored by covey 0.1.0."""
-    if "numerics_version" in stored:
-        return dict(stored)
-    of_run = {"compile": False} if "rollout_steps" in stored else {}
-    return {"raw_observations": False, "layer_norm": False, "numerics_version": 1, **of_run, **stored}
+    """A run's or a policy's settings. Those that its release lacked say what that release did."""
+    older: State = {"observation_outliers": "clip"}  # Up to covey 0.2.0.
+    if "numerics_version" not in stored:  # Covey 0.1.0.
+        older |= {"raw_observations": False, "layer_norm": False, "numerics_version": 1}
+        older |= {"compile": False} if "rollout_steps" in stored else {}
+    return {**older, **stored}
+
+
+def may_differ_from_policy(algorithm: Any, settings: Mapping[str, Any]) -> bool:
+    """Whether upgraded settings need `as_built`."""
+    return ":" in str(algorithm) and settings.get("observation_outliers") == "clip"
+
+
+def as_built(settings: Mapping[str, Any], tensors: Collection[str], has_agents: bool) -> State:
+    """The settings, less the features that their policy was built without. `tensors` are its names.
+
+    Covey 0.2.0 stored these three, but ignored them, if a user's subclass declared them again.
+    """
+    built = dict(settings)
+    hidden = re.compile(r"((?:tower|tower\.network|critic)\.layers)\.0\.weight")
+    blocks = [match[1] for name in tensors if (match := hidden.fullmatch(name))]
+    if built.get("layer_norm") is True and any(f"{block}.1.weight" not in tensors for block in blocks):
+        built["layer_norm"] = False
+    if built.get("central_value") is True and not has_agents:  # Among agents, the run gains the critic.
+        built["central_value"] = False
+    cell = built.get("memory")
+    if isinstance(cell, str) and cell not in ("gru", "lstm") and "tower.layers" in blocks:
+        built["memory"] = "none"
+    return built
 
 
 _UPGRADES: dict[tuple[Part, int], Callable[[State], State]] = {
     ("manifest", 1): _manifest_from_1,
-    ("policy", 1): _policy_from_1,
+    ("manifest", 2): _manifest_from_2,
+    ("policy", 2): _policy_from_2,
 }
 """By part and format, what turns it into the next format. Where there is none, nothing changed."""
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from covey.actors.envs.agents.roster import STATE
 from covey.actors.moments import Moments
-from covey.actors.policies.networks import orthogonal
+from covey.actors.policies.networks import offset_first_layer, orthogonal
 from covey.actors.policies.normalizer import Normalizer
 from covey.actors.policies.policy import Tensors, in_batches
 from covey.learners.adders import Segment
@@ -23,12 +23,14 @@ class _Critic(nn.Module):
         spaces = updater.policy.spaces
         architecture = settings.architecture(spaces)
         self.tower = architecture.features()
-        self.normalizer = Normalizer((spaces.state_size,))
+        self.normalizer = Normalizer((spaces.state_size,), compress=spaces.encoding.compress)
         width = self.tower.width + spaces.state_size
         self.layers = architecture.layers(width)
         self.head = nn.Linear([width, *architecture.hidden][-1], 1)
         orthogonal(self, 2**0.5)
         orthogonal(self.head, 1)
+        if spaces.encoding.compress:
+            offset_first_layer(self.layers)
 
     def forward(self, encoded: list[Tensor], state: Tensor) -> Tensor:
         features = torch.cat([self.tower(encoded), self.normalizer(state)], 1)

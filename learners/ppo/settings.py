@@ -95,7 +95,7 @@ class PPO(MemorySettings):
         return self
 
     def needs_state(self) -> bool:
-        return not self._is_redeclared("central_value") and self.central_value
+        return self.central_value
 
     def repays_compiling(self, steps: int) -> bool:
         return steps * self.epochs / self.minibatch_size >= UPDATES_TO_COMPILE

@@ -152,9 +152,10 @@ def test_a_fit_is_refused():
 
 def test_none_names_no_memory():
     class Own(covey.DQN):
-        memory: str = "short"
+        memory: str = "GRU"
 
-    assert covey.PPO(memory="none").memory is None and Own(memory="none").memory == "none"
+    assert covey.PPO(memory="none").memory is None
+    assert Own().has_memory and not Own(memory="none").has_memory
 
 
 class OwnMemory(covey.DQN):
@@ -168,9 +169,9 @@ class OwnPolicy(covey.PPO):
 
 
 def test_subclasses_from_before_memory_keep_their_meaning(train):
-    result = train(OwnMemory(memory_size=9), "CartPole-v1", steps=200)
+    result = train(OwnMemory(memory=9), "CartPole-v1", steps=200)
     assert result.policy.act(gym.make("CartPole-v1").reset(seed=0)[0]) in (0, 1)
-    assert result.policy._file.description.settings["memory_size"] == 9
+    assert result.policy._file.description.settings["memory"] == 9
     with pytest.raises(
         covey.ConfigError, match="OwnPolicy has a policy, adder, learner or replay of its own"
     ):

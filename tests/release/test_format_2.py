@@ -205,7 +205,8 @@ def test_a_sweep_takes_another_seed_and_leaves_its_trials_alone(copy_of, shared_
 
 def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path):
     data, stored = FORMAT_2 / "recording.parquet", FORMAT_2 / "fit-ppo"
-    result = covey.fit("ppo", data, dir=tmp_path / "fit", device="cpu", **FITS["ppo"], **QUIET)
+    settings = FITS["ppo"] | {"observation_outliers": "clip"}
+    result = covey.fit("ppo", data, dir=tmp_path / "fit", device="cpu", **settings, **QUIET)
     written = json.loads((stored / "status.json").read_text())
     assert (result.steps, result.episodes) == (written["steps"], written["episodes"])
     assert_close(safetensors.numpy.load_file(result.policy_path), stored / "policy.safetensors")
