@@ -18,6 +18,7 @@ from covey.common.settings import Count, Real
 from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.adders import NStepAdder, Segment, SegmentAdder
 from covey.learners.algorithm import Adder, Algorithm, FitSettings, Fraction, Learned, Learner, Progress
+from covey.learners.cuts import cut_sums
 from covey.learners.data.dataset import Dataset
 from covey.learners.fitter import Fitter, ReplayFitter
 from covey.learners.losses import Loss, clipped_surrogate, quantile_loss
@@ -84,6 +85,7 @@ __all__ = [
     "Updater",
     "clipped_surrogate",
     "concatenate",
+    "cut_sums",
     "device_of",
     "discounted_sums",
     "gae",

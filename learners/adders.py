@@ -11,7 +11,7 @@ from covey.actors.rollout import MEMORY, PREVIOUS, STARTS, Rollout
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError, EnvError
 from covey.common.state import Array, Columns, State, concatenate, take
-from covey.learners.replay.spec import Frames, Push, ReplaySpec
+from covey.learners.replay.spec import BETWEEN, Frames, Push, ReplaySpec
 from covey.learners.returns import n_step_returns
 
 _FLAGS = ("valid", "terminated", "truncated")
@@ -22,7 +22,8 @@ _EXTRA = "extra."
 
 def item_bytes(spaces: Spaces, replay: ReplaySpec) -> int:
     """What an item takes in replay, without its frames and its priority."""
-    return 32 + spaces.actions.nbytes + replay.extra_bytes
+    between = replay.between and 2 + replay.between * (spaces.actions.nbytes + 4)
+    return 32 + spaces.actions.nbytes + between + replay.extra_bytes
 
 
 def _cut_short(valid: Array) -> Array:
@@ -121,7 +122,8 @@ class NStepAdder:
 
     An item has the `action` of its first step, the n-step `reward`, the `discount` for the value of its
     next observation, and those of the first step's extras that `extras` names. If a rollout's extras have
-    both `value` and `next_value`, the items come with their TD errors as priorities.
+    both `value` and `next_value`, the items come with their TD errors as priorities. With `between`, they
+    also keep their later steps, so that a learner can shorten their sums with `cut_sums`.
     """
 
     def __init__(
@@ -132,6 +134,7 @@ class NStepAdder:
         depth: int = 1,
         stacked: Collection[str] = (),
         extras: Collection[str] = (),
+        between: bool = False,
     ) -> None:
         if isinstance(extras, str) or not set(extras).isdisjoint(_ITEM_COLUMNS):
             raise ConfigError(
@@ -139,6 +142,7 @@ class NStepAdder:
             )
         self._streams, self._n, self._gamma, self._depth = streams, n, gamma, depth
         self._stacked, self._extras = stacked if depth > 1 else (), sorted(extras)
+        self._keeps_between = between and n > 1
         self._frames_sent = np.zeros(len(streams), np.int64)
         kinds: dict[str, type] = {"action": np.int64, "reward": np.float32, "frame": np.int64}
         kinds |= dict.fromkeys(_FLAGS, np.bool_)
@@ -191,12 +195,26 @@ class NStepAdder:
             "discount": sums.discounts[where].astype(np.float32),
             **{name: rows[_EXTRA + name][where] for name in self._extras},
         }
+        if self._keeps_between:
+            items |= self._between(rows, where, sums.lengths[where])
         if "next_value" not in rows:
             return Push(items, frames)
         next_value = rows["next_value"][where[0] + sums.lengths[where] - 1, where[1]]
         return Push(
             items, frames, np.abs(items["reward"] + items["discount"] * next_value - rows["value"][where])
         )
+
+    def _between(self, rows: Columns, where: tuple[Array, ...], lengths: Array) -> Columns:
+        """Past an item's own steps, the columns hold filler."""
+        ahead = np.arange(self._n)
+        steps, envs = where[0][:, None] + np.minimum(ahead, lengths[:, None] - 1), where[1][:, None]
+        so_far = np.cumsum(rows["reward"][steps[:, :-1], envs] * self._gamma ** ahead[:-1], axis=1)
+        columns = (
+            (lengths - 1).astype(np.int16),
+            rows["action"][steps[:, 1:], envs],
+            so_far.astype(np.float32),
+        )
+        return dict(zip(BETWEEN, columns, strict=True))
 
     def _frames(self, rollout: Rollout) -> tuple[Frames, Array]:
         frames, numbers = new_frames(rollout, self._streams, self._frames_sent, self._depth, self._stacked)

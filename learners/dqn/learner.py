@@ -14,6 +14,7 @@ from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
 from covey.common.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Learned, Progress
+from covey.learners.cuts import cut_sums
 from covey.learners.dqn.settings import DQN
 from covey.learners.replay.spec import Sample, importance_weights
 from covey.learners.update.target import TargetNetwork
@@ -66,10 +67,17 @@ class DQNLearner:
         )
         if settings.normalize_observations:  # The target network shares the newest statistics.
             self._target.network.encoders.load_state_dict(self._online.encoders.state_dict())
+        data = [cut_sums(sample, self._online, settings.gamma, self._is_greedy) for sample in data]
         errors = self._replay(data, importance_weights(data, exponent))
         return (
             Learned({"replay/importance_exponent": exponent}, errors) if settings.prioritized else Learned()
         )
+
+    def _is_greedy(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Watkins's (1989) cut."""
+        values = self._online.action_values(inputs)
+        taken = values.gather(1, action.unsqueeze(1)).squeeze(1)
+        return taken >= values.amax(1), torch.zeros_like(taken)
 
     def _replay(self, data: Sequence[Sample], weights: Array) -> Tensor | None:
         """Make the updates. For a prioritized replay, returns the items' errors, [updates, batch]."""

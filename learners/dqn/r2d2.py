@@ -14,7 +14,6 @@ from covey.actors.rollout import MEMORY
 from covey.common.state import Array, Columns
 from covey.learners.dqn.learner import DQNLearner, join_shards, rows_of
 from covey.learners.replay.spec import Sample
-from covey.learners.returns import n_step_returns
 from covey.learners.sequences import SequenceAdder
 
 ACTION, REWARD, TERMINATED = SequenceAdder.ACTION, SequenceAdder.REWARD, SequenceAdder.TERMINATED
@@ -22,22 +21,26 @@ SHARE_OF_LARGEST = 0.9
 """A sequence's priority is this share of its largest error, and the rest of its mean error."""
 
 
-def sequence_targets(frames: Columns, gamma: float, n: int) -> Columns:
-    """From frames [steps + 1, ...], each step's action, n-step reward and discount, all [steps, ...].
+def sequence_steps(frames: Columns, gamma: float) -> Columns:
+    """From frames [steps + 1, ...], each step's action, reward and discount, all [steps, ...].
 
-    `ahead` is the frame to bootstrap from, and `valid` is false for an episode's last frame.
+    `valid` is false for an episode's last frame.
     """
-    valid = ~frames[SequenceAdder.STARTS][1:]
-    is_cut = np.concatenate([~valid[1:], np.ones_like(valid[:1])])
-    sums = n_step_returns(frames[REWARD][1:], frames[TERMINATED][1:], is_cut | ~valid, gamma, n)
-    steps = np.arange(len(valid)).reshape(-1, *[1] * (valid.ndim - 1))
     return {
         "action": frames[ACTION][1:],
-        "reward": sums.returns.astype(np.float32),
-        "discount": sums.discounts.astype(np.float32),
-        "ahead": steps + sums.lengths,
-        "valid": valid,
+        "reward": frames[REWARD][1:],
+        "discount": np.where(frames[TERMINATED][1:], 0, gamma).astype(np.float32),
+        "valid": ~frames[SequenceAdder.STARTS][1:],
     }
+
+
+def cut_returns(reward: Tensor, discount: Tensor, next_value: Tensor, follows: Tensor, n: int) -> Tensor:
+    """Returns of up to `n` steps, all [steps, ...]. A sum takes in only later steps that `follows` marks."""
+    returns = reward + discount * next_value
+    for _ in range(min(n, len(reward)) - 1):
+        later = torch.where(follows[1:], returns[1:], next_value[:-1])
+        returns = reward + discount * torch.cat([later, next_value[-1:]])
+    return returns
 
 
 def sequence_priorities(errors: Tensor, valid: Tensor) -> Tensor:
@@ -55,10 +58,8 @@ class R2D2Learner(DQNLearner):
         for piece in self._updater.upload_slices(*(sample.inputs for sample in data)):
             frames = join_shards([rows_of(sample.inputs, piece) for sample in data])
             by_step = {name: np.moveaxis(column, 2, 0) for name, column in frames.items()}
-            batch = sequence_targets(
-                rows_of(by_step, slice(settings.burn_in, None)), settings.gamma, settings.n_step
-            )
-            batch["reward"] /= np.float32(self._online.reward_scale())
+            batch = sequence_steps(rows_of(by_step, slice(settings.burn_in, None)), settings.gamma)
+            batch["reward"] = batch["reward"] / np.float32(self._online.reward_scale())
             steps = np.maximum(1, batch["valid"].sum((0, 2), keepdims=True))
             batch["weight"] = (batch["valid"] * weights[piece] / steps).astype(np.float32)
             seen = {
@@ -92,8 +93,11 @@ class R2D2Learner(DQNLearner):
         with torch.no_grad():
             next_values = self._unroll(target_network, inputs, state[MEMORY])
             best = (all_values if settings.double else next_values).argmax(2, keepdim=True)
-            ahead = next_values.gather(2, best).squeeze(2).gather(0, batch["ahead"])
-            target = online.rescale(batch["reward"] + batch["discount"] * online.unrescale(ahead))
+            ahead = online.unrescale(next_values.gather(2, best).squeeze(2)[1:])
+            follows = batch["valid"] & (all_values[:-1].argmax(2) == batch["action"])
+            target = online.rescale(
+                cut_returns(batch["reward"], batch["discount"], ahead, follows, settings.n_step)
+            )
         # Where there is no step, the action is 0, which a mask may forbid.
         values = torch.where(
             batch["valid"], all_values[:-1].gather(2, batch["action"].unsqueeze(2)).squeeze(2), target

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 RARE = 0.1
 """A rollout's rewards are rare if its episodes have earned something at under this share of its steps."""
+MIN_TARGET_PERIOD = 5
 UPDATES_TO_COMPILE = 50_000
 """By then compiled updates have won back a cold compile, even of the smallest network."""
 
@@ -103,7 +105,7 @@ class DQN(MemorySettings):
     warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
     """Steps of random actions before learning starts. They count against the budget."""
     n_step: Annotated[Count, Field(ge=1, le=1_000)] = 5
-    """Rewards summed before a target bootstraps. If the observation is one Discrete, the default is 1."""
+    """The most rewards in a target. A sum ends before an action that the policy would not take."""
     double: bool = True
     """Let the online network choose the target's action (Double Q)."""
     dueling: bool = True
@@ -129,7 +131,8 @@ class DQN(MemorySettings):
     target_update: Literal["updates", "episodes", "polyak"] = "updates"
     """Copy to the target network every target_every updates or finished episodes, or average into it."""
     target_every: Annotated[Count, Field(ge=0)] = 100
-    """Updates or episodes between copies; 0 for never."""
+    """Updates or episodes between copies; 0 for never. The default is lower if the budget would otherwise
+    hold too few copies for values to converge."""
     polyak_rate: Annotated[Real, Field(gt=0, le=1)] = 0.005
     """The share of the online weights that enters the target at each update."""
     epsilon_schedule: Literal["linear", "exponential", "ladder"] = "linear"
@@ -180,17 +183,19 @@ class DQN(MemorySettings):
         derived = {}
         if self.epsilon_steps is None and self.epsilon_schedule != "ladder":
             derived["epsilon_steps"] = max(1, anneal_steps // 5)
-        # Longer sums charge an action for the random ones after it, and so prefer wrong actions near a
-        # hazard. Among enumerated states, values spread fast enough without them.
-        is_enumerated = isinstance(spaces.observation_space, Discrete) and not self.has_memory
-        if is_enumerated and self.numerics_version > 1 and not self._is_chosen("n_step"):
-            derived["n_step"] = 1
         if self.has_memory and not self._is_chosen("batch_size"):
             derived["batch_size"] = 512
         fitted = self.replace(**derived) if derived else self
+        if self.target_update == "updates" and not self._is_chosen("target_every"):
+            fitted = fitted.replace(target_every=fitted._target_period(anneal_steps))
         if self.has_memory:
             fitted._require_whole_sequences()
         return fitted
+
+    def _target_period(self, steps: int) -> int:
+        """A value looks as little as one step further with each copy, and needs about 5 / (1 - gamma)."""
+        updates = max(steps, DQN.run_defaults["steps"]) * self.samples_per_insert / self.batch_size
+        return min(self.target_every, max(MIN_TARGET_PERIOD, round(updates * (1 - self.gamma) / 5)))
 
     def _is_chosen(self, name: str) -> bool:
         return name in self.model_fields_set or getattr(self, name) != DQN.model_fields[name].default
@@ -237,7 +242,7 @@ class DQN(MemorySettings):
             priority_exponent=self.priority_exponent if self.prioritized else None,
         )
         if not self.has_memory:
-            return spec
+            return replace(spec, between=self.n_step - 1)
         # Room for the stored state, which is an LSTM's at most unless the cell is the user's.
         return spec.of_sequences(self._sequences(), extra_bytes=8 * self.memory_size)
 
@@ -254,7 +259,7 @@ class DQN(MemorySettings):
     def adder(self, spaces: Spaces, streams: Array) -> Adder:
         depth, stacked = spaces.frame_stack, tuple(spaces.parts)
         if not self.has_memory:
-            return NStepAdder(streams, self.n_step, self.gamma, depth, stacked)
+            return NStepAdder(streams, self.n_step, self.gamma, depth, stacked, between=True)
         length, _, period = self._sequences()
         return SequenceAdder(streams, length, period, depth, stacked, self.previous_size(spaces))
 

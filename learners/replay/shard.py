@@ -8,7 +8,7 @@ import numpy as np
 from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.replay.frames import FrameStore
 from covey.learners.replay.ring import Hold, Ring
-from covey.learners.replay.spec import Frames, Push, Sample, Sequences
+from covey.learners.replay.spec import BETWEEN, Between, Frames, Push, Sample, Sequences
 from covey.learners.replay.table import Table
 
 PIECE_BYTES = 32 * 2**20
@@ -85,6 +85,11 @@ class Shard:
 
     def _add_items(self, items: Columns) -> None:
         ring = self.table.ring
+        if (
+            ring.columns
+        ):  # Items of format 2 and before have no steps in between, and share a ring with newer.
+            ring.columns |= _blank_between(items, ring.columns)
+            items = items | _blank_between(ring.columns, items)
         overflow = ring.size + len(items["stream"]) - ring.capacity
         if overflow > 0:
             older = [ring.read(ring.oldest, ring.oldest + min(overflow, ring.size))] if ring.size else []
@@ -95,12 +100,16 @@ class Shard:
     def sample(self, updates: int, share: int) -> Sample:
         items, keys, probabilities = self.table.sample(updates * share)
         streams, first, last = (items.pop(name) for name in ("stream", "frame", "next_frame"))
+        between = None
         if self._sequences:
             frames = self.frames.get(streams, first + np.arange(self._sequences.length + 1)[:, None])
             inputs, next_inputs = {name: column.swapaxes(0, 1).copy() for name, column in frames.items()}, {}
         else:
-            frames = self.frames.get(streams, np.stack([first, last]))
-            inputs, next_inputs = take(frames, 0), take(frames, 1)
+            kept = [items.pop(name) for name in BETWEEN if name in items]
+            passed = np.minimum(first + np.arange(1 + kept[1].shape[1] if kept else 1)[:, None], last)
+            frames = self.frames.get(streams, np.vstack([passed, last]))
+            inputs, next_inputs = take(frames, 0), take(frames, -1)
+            between = Between(take(frames, slice(1, -1)), *kept) if kept else None
 
         def by_update(columns: Columns) -> Columns:
             return {
@@ -114,6 +123,7 @@ class Shard:
             keys=keys.reshape(updates, share),
             probabilities=probabilities.reshape(updates, share),
             mass=self.table.mass,
+            between=between,
         )
 
     def _rings(self) -> Iterator[tuple[str, Ring, int]]:
@@ -177,3 +187,11 @@ class Shard:
         """Before `load`: go on with the saved shard's keys and draws."""
         self.table.ring.oldest = self.table.ring.added = first_key
         self.table.generator.bit_generator.state = generator
+
+
+def _blank_between(having: Columns, lacking: Columns) -> Columns:
+    return {
+        name: np.zeros((len(lacking["stream"]), *having[name].shape[1:]), having[name].dtype)
+        for name in BETWEEN
+        if name in having and name not in lacking
+    }

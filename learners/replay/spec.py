@@ -10,6 +10,8 @@ from covey.common.state import Array, Columns, take
 
 MAX_ENVS = 2**20
 """A stream's number is its env's index, plus this times the round in which the stream began."""
+BETWEEN = ("between.steps", "between.action", "between.reward")
+"""The columns of an item that come back in `Sample.between`."""
 
 
 class Sequences(NamedTuple):
@@ -36,6 +38,8 @@ class ReplaySpec:
     extra_bytes: int = 0
     """What an item holds beyond an n-step transition. It counts when the replay is checked against memory."""
     sequences: Sequences | None = None
+    between: int = 0
+    """The later steps that an item keeps: n - 1 for an `NStepAdder` with `between`. They count there too."""
 
     def of_sequences(self, sequences: Sequences, extra_bytes: int = 0) -> "ReplaySpec":
         """From a spec that counts steps, the one for the same steps in sequences."""
@@ -117,6 +121,19 @@ class Push:
         }
 
 
+class Between(NamedTuple):
+    """The steps of n-step items after their first. The items are in one row, update after update."""
+
+    inputs: Columns
+    """[n - 1, items, ...]."""
+    steps: Array
+    """How many of them each item has."""
+    action: Array
+    """[items, n - 1, ...]."""
+    reward: Array
+    """[items, n - 1], the discounted sum of the rewards before each."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """One shard's share of each of a round's minibatches. Arrays are [updates, share, ...].
@@ -131,6 +148,8 @@ class Sample:
     probabilities: Array
     """Within the shard."""
     mass: float
+    between: Between | None = None
+    """If the adder keeps them, for `cut_sums`."""
 
 
 def shard_of(streams: Array, total_envs: int, shards: int) -> Array:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from covey.actors.policies.policy import Tensors
 from covey.common.state import State, concatenate
 from covey.learners.algorithm import Learned, Progress
+from covey.learners.cuts import cut_sums
 from covey.learners.losses import quantile_loss
 from covey.learners.replay.spec import Sample, importance_weights
 from covey.learners.sac.policy import Critic, SACPolicy
@@ -41,6 +42,7 @@ class SACLearner:
         if not data:  # The replay is still warming up.
             return Learned()
         settings, errors = self._settings, []
+        data = [cut_sums(sample, self._policy, settings.gamma, self._is_typical) for sample in data]
         # Each shard gives its share of every minibatch: arrays are [updates, share, ...].
         items = concatenate([sample.items for sample in data], axis=1)
         exponent = progress.anneal(settings.importance_exponent, settings.importance_exponent_end)
@@ -59,6 +61,14 @@ class SACLearner:
         if not settings.prioritized:
             return Learned()
         return Learned({"replay/importance_exponent": exponent}, torch.stack(errors))
+
+    def _is_typical(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each action is among the policy's likeliest 95% or so, and its entropy bonus."""
+        size = self._policy.noise_size
+        noise, log_prob = self._policy.noise_for(self._policy.encode(inputs), action.reshape(-1, size))
+        # Two standard deviations above the mean of a chi-squared distribution.
+        is_typical = noise.square().sum(1) <= size + 2 * math.sqrt(2 * size)
+        return is_typical, -self._temperature() * log_prob * self._policy.reward_scale()
 
     def _update(self, inputs: Tensors, next_inputs: Tensors, batch: Tensors) -> Tensor:
         """Returns the TD errors."""

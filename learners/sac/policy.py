@@ -9,6 +9,8 @@ from torch.nn import functional
 from covey.actors.policies.policy import Architecture, Policy, Tensors
 
 LOG_STD_RANGE = (-10, 2)
+EDGE = 1 - 1e-6
+"""No finite noise gives an action on its bound."""
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,10 +48,18 @@ class SACPolicy(Policy):
         for parameter in self.head.parameters():
             parameter.data *= 0.01
 
-    def sample(self, encoded: list[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
+    def _gaussian(self, encoded: list[Tensor]) -> tuple[Tensor, Tensor]:
         outputs = self.head.forward(self.tower(encoded))
-        mean, log_std = outputs[:, : self.noise_size], outputs[:, self.noise_size :]
-        return squashed_gaussian(mean, log_std.clamp(*LOG_STD_RANGE), noise)
+        return outputs[:, : self.noise_size], outputs[:, self.noise_size :].clamp(*LOG_STD_RANGE)
+
+    def sample(self, encoded: list[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
+        return squashed_gaussian(*self._gaussian(encoded), noise)
+
+    def noise_for(self, encoded: list[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+        """The noise from which `sample` makes `action`, and the action's log-density."""
+        mean, log_std = self._gaussian(encoded)
+        noise = (action.clamp(-EDGE, EDGE).atanh() - mean) / log_std.exp()
+        return noise, squashed_gaussian(mean, log_std, noise)[1]
 
     def explore(self, normal: Tensor, epsilon: Tensor) -> Tensor:
         return normal

@@ -70,7 +70,7 @@ class SAC(Algorithm):
     warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
     """Steps of the untrained, nearly uniform policy before learning starts. They count against the budget."""
     n_step: Annotated[Count, Field(ge=1, le=1_000)] = 3
-    """Rewards summed before a target bootstraps."""
+    """The most rewards in a target. A sum ends before an action that the policy would hardly take."""
     polyak_rate: Annotated[Real, Field(gt=0, le=1)] = 0.005
     """The share of the critics' weights that enters their targets at each update."""
     temperature: Annotated[Real, Field(ge=0)] | None = None
@@ -130,12 +130,12 @@ class SAC(Algorithm):
 
     def replay(self) -> ReplaySpec:
         exponent = self.priority_exponent if self.prioritized else None
-        return ReplaySpec(
-            self.replay_capacity, self.batch_size, self.samples_per_insert, self.warmup_steps, exponent
-        )
+        sizes = self.replay_capacity, self.batch_size, self.samples_per_insert, self.warmup_steps
+        return ReplaySpec(*sizes, exponent, between=self.n_step - 1)
 
     def adder(self, spaces: Spaces, streams: Array) -> NStepAdder:
-        return NStepAdder(streams, self.n_step, self.gamma, spaces.frame_stack, stacked=tuple(spaces.parts))
+        depth, stacked = spaces.frame_stack, tuple(spaces.parts)
+        return NStepAdder(streams, self.n_step, self.gamma, depth, stacked, between=True)
 
     def policy(self, spaces: Spaces) -> Policy:
         from covey.learners.sac.policy import SACPolicy

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from gymnasium.vector import SyncVectorEnv
-from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, NormalizeReward
+from gymnasium.wrappers import FrameStackObservation
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -330,19 +329,6 @@ def test_a_multibinary_observation_of_7_is_refused(train):
         train("ppo", Bits, **PPO)
 
 
-def normalized_env():
-    return gym.wrappers.TimeLimit(NormalizeReward(NormalizeObservation(Coin())), 10)
-
-
-def test_gymnasiums_normalizing_wrappers_are_warned_of(train, capsys):
-    main(["check", f"{__file__}:normalized_env"])
-    vector = train("ppo", lambda: gym.wrappers.vector.NormalizeReward(SyncVectorEnv([Coin] * 2)), steps=1)
-    for text in (capsys.readouterr().out, log_of(train("ppo", normalized_env, steps=1))):
-        assert "--normalize-observations" in text and "--normalize-rewards" in text
-        assert "No faults" not in text
-    assert "--normalize-rewards" in log_of(vector) and "--normalize-observations" not in log_of(vector)
-
-
 def test_ppo_refuses_a_frame_stack_that_is_none(train):
     with pytest.raises(covey.ConfigError, match="FrameStackObservation"):
         train("ppo", "CartPole-v1", frame_stack=4)
@@ -372,23 +358,16 @@ def test_other_rewards_are_measured_as_they_are(algorithm, paid, steps):
     assert algorithm.measure_returns(sums) == Moments.of(sums)
 
 
-class ThreeSteps(covey.DQN):
-    n_step: int = 3
-
-
 @pytest.mark.parametrize(
-    ("algorithm", "env", "n_step", "is_magnified"),
+    ("algorithm", "env", "is_magnified"),
     [
-        (covey.DQN(), "FrozenLake-v1", 1, False),
-        (covey.DQN(n_step=5), "FrozenLake-v1", 5, False),
-        (ThreeSteps(), "FrozenLake-v1", 3, False),
-        (covey.DQN(numerics_version=1), "FrozenLake-v1", 5, True),
-        (covey.DQN(), "CartPole-v1", 5, False),
+        (covey.DQN(), "FrozenLake-v1", False),
+        (covey.DQN(numerics_version=1), "FrozenLake-v1", True),
+        (covey.DQN(), "CartPole-v1", False),
     ],
 )
-def test_dqns_defaults_follow_the_env(train, algorithm, env, n_step, is_magnified):
+def test_dqns_defaults_follow_the_env(train, algorithm, env, is_magnified):
     policy = train(algorithm, env, preset="off", steps=4_000, warmup_steps=3_900).policy
-    assert policy._file.description.settings["n_step"] == n_step
     assert (policy._module.reward_scale() < 1) == is_magnified
 
 

@@ -12,7 +12,7 @@ from covey.actors.policies.memory.cells import GRU, LSTM
 from covey.common.seeding import Globals
 from covey.common.state import take
 from covey.extend import Progress, SequenceAdder, Updater
-from covey.learners.dqn.r2d2 import sequence_priorities, sequence_targets
+from covey.learners.dqn.r2d2 import cut_returns, sequence_priorities, sequence_steps
 from covey.learners.replay.shard import Shard, ShardSpec
 from tests.helpers import recipe_of
 from tests.memory.memory_envs import Leaky, Noisy, stacked, with_autoreset_rows
@@ -157,13 +157,15 @@ def test_n_step_targets_stop_at_an_episode_s_end_and_at_the_sequence_s():
         SequenceAdder.TERMINATED: np.array([0, 0, 0, 0, 1, 0, 0, 0], np.bool_),
         SequenceAdder.ACTION: np.arange(8),
     }
-    batch = sequence_targets(frames, 0.5, 3)
-    assert {name: column[batch["valid"]].tolist() for name, column in batch.items() if name != "valid"} == {
-        "action": [1, 2, 4, 6, 7],
-        "reward": [2, 2, 4, 16, 16],
-        "discount": [0.25, 0.5, 0, 0.25, 0.5],
-        "ahead": [2, 2, 4, 7, 7],
-    }
+    batch = {name: torch.tensor(column) for name, column in sequence_steps(frames, 0.5).items()}
+    valid, next_value = batch["valid"], 100 * torch.arange(1.0, 8)
+
+    def targets(follows):
+        return cut_returns(batch["reward"], batch["discount"], next_value, follows, 3)[valid].tolist()
+
+    assert batch["action"][valid].tolist() == [1, 2, 4, 6, 7]
+    assert targets(valid) == [2 + 200 / 4, 2 + 200 / 2, 4, 16 + 700 / 4, 16 + 700 / 2]
+    assert targets(valid & (batch["action"] != 7))[3] == 8 + 600 / 2
 
 
 def test_a_priority_mixes_the_largest_and_the_mean_error():

@@ -1,6 +1,5 @@
 """Files that the release wrote still open, and lead to what the release computed from them."""
 
-import hashlib
 import json
 import shutil
 import tomllib
@@ -11,14 +10,13 @@ import safetensors.numpy
 
 import covey
 from covey.cli import main
-from tests.release import measures
+from tests.release import checks, measures
+from tests.release.checks import TOLERANCE, assert_close, manifest_of, write_manifest
 from tests.release.measures import COMPUTED, FITS, FIXTURES, LOCKSTEP_RUNS, QUIET, later_weights
 
 POLICIES = json.loads((COMPUTED / "policies.json").read_text())
-# Another processor rounds differently, by about 1e-7. A state that is restored wrongly costs 1e-4 or more.
 # The release's values of the defaults that have changed. Only a new policy needs to be told them.
-RELEASED = {"dqn": {"loss": "huber"}, "ppo": {"layer_norm": False}}
-TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
+RELEASED = {"dqn": {"loss": "huber", "target_every": 100}, "ppo": {"layer_norm": False}}
 OWN_FIELDS = {"processes": 3, "memory_size": 4, "wrapper": "tanh", "track": 0.9}
 
 
@@ -32,33 +30,13 @@ def copy_of(tmp_path):
     return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
 
 
-def assert_close(weights, file):
-    for name, expected in sorted(safetensors.numpy.load(file.read_bytes()).items()):
-        np.testing.assert_allclose(weights[name], expected, **TOLERANCE, err_msg=f"{name} differs")
-
-
-def manifest_of(folder):
-    """The path and the fields of a fixture's only manifest."""
-    (path,) = folder.glob("checkpoints/*/manifest.json")
-    return path, json.loads(path.read_text())
-
-
-def write_manifest(path, fields):
-    fields = {name: value for name, value in fields.items() if name != "checksum"}
-    checksum = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-    path.write_text(json.dumps(fields | {"checksum": checksum}))
-
-
 def assert_exact_but_for_the_platform(folder, name):
-    status = covey.status(folder)
-    excused = tuple(f"{part} was " for part in manifest_of(FIXTURES / name)[1]["platform"])
-    assert [reason for reason in status["inexact_because"] if not reason.startswith(excused)] == []
-    assert status["exact"] == (not status["inexact_because"])
+    checks.assert_exact_but_for_the_platform(folder, FIXTURES / name)
 
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_policy_acts_as_it_did(name):
-    expected, policy = POLICIES[name], covey.load_policy(FIXTURES / name)
+    expected, policy = POLICIES[name], measures.open_policy(FIXTURES / name)
     assert (policy.weights_sha256, policy.steps) == (expected["weights_sha256"], expected["steps"])
     for what, found in measures.behaviour(FIXTURES / name, expected["observations"]).items():
         np.testing.assert_allclose(found, expected[what], **TOLERANCE, err_msg=f"the {what} differ")
@@ -76,10 +54,8 @@ def test_a_cnn_keeps_its_parameters_and_their_meaning(name):
 
 @pytest.mark.parametrize("name", [name for name in POLICIES if (FIXTURES / name).is_dir()])
 def test_a_run_shows_the_status_that_it_was_left_in(copy_of, name):
-    written, status = json.loads((FIXTURES / name / "status.json").read_text()), covey.status(copy_of(name))
-    lasting = written.keys() - {"pid", "workers", "evaluator"}
-    assert {key: status[key] for key in lasting} == {key: written[key] for key in lasting}
-    assert status["weights_sha256"] == POLICIES[name]["weights_sha256"]
+    checks.assert_status_as_written(folder := copy_of(name))
+    assert covey.status(folder)["weights_sha256"] == POLICIES[name]["weights_sha256"]
 
 
 @pytest.mark.parametrize("name", [*LOCKSTEP_RUNS, pytest.param("compiled", marks=pytest.mark.slow)])
@@ -95,16 +71,7 @@ def test_a_resumed_run_computes_what_the_release_did(copy_of, name):
 @pytest.mark.parametrize("name", LOCKSTEP_RUNS)
 def test_the_comparison_notices_scrambled_adam_moments(copy_of, name, moment):
     folder = copy_of(name)
-    path, manifest = manifest_of(folder)
-    file = folder / manifest["learner"]["path"]
-    with safetensors.safe_open(file, "numpy") as opened:
-        metadata = opened.metadata()
-    tensors = safetensors.numpy.load(file.read_bytes())
-    tensors[f"optimizer/{moment}"] = np.roll(tensors[f"optimizer/{moment}"], 1)
-    file.write_bytes(data := safetensors.numpy.save(tensors, metadata))
-    manifest["learner"] |= {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    write_manifest(path, manifest)
-
+    checks.scramble(folder, "learner", f"optimizer/{moment}")
     weights = later_weights(folder)
     with pytest.raises(AssertionError, match=r"round 1/\S+ differs"):
         assert_close(weights, COMPUTED / f"{name}.safetensors")
@@ -169,11 +136,19 @@ def test_an_async_run_goes_on_as_it_was(copy_of, shared_ray):
     assert_goes_on(copy_of("async"), env=f"{FIXTURES}/my_project/__init__.py:Walk")
 
 
+class UncutDQN(covey.DQN):
+    """With this adder, n-step sums run on through any action, as the release's did."""
+
+    def adder(self, spaces, streams):
+        return covey.extend.NStepAdder(streams, self.n_step, self.gamma)
+
+
 @pytest.mark.parametrize("algorithm", FITS)
 def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path, algorithm):
     data, stored = FIXTURES / "recording.parquet", FIXTURES / f"fit-{algorithm}"
-    settings = FITS[algorithm] | RELEASED[algorithm]
-    result = covey.fit(algorithm, data, dir=tmp_path / "fit", device="cpu", **settings, **QUIET)
+    settings = FITS[algorithm] | RELEASED[algorithm] | {"observation_outliers": "clip"}
+    kind = UncutDQN if algorithm == "dqn" else covey.PPO
+    result = covey.fit(kind, data, dir=tmp_path / "fit", device="cpu", **settings, **QUIET)
     written = json.loads((stored / "status.json").read_text())
     assert (result.steps, result.episodes) == (written["steps"], written["episodes"])
     assert_close(safetensors.numpy.load_file(result.policy_path), stored / "policy.safetensors")

@@ -1,0 +1,59 @@
+"""The defaults find the best policy of small random MDPs.
+
+`COVEY_MDPS=30 pytest -s tests/learners/test_mdps.py` draws 30 in place of one, and prints each one's score.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+from tests.learners.mdps import GAMMA, MDP, TableEnv, draw
+
+SEEDS = range(int(os.environ.get("COVEY_MDPS", "1")))
+ALLOWED_MISSES = len(SEEDS) // 10
+
+
+def scores(train, algorithm, seed):
+    """The way from random to optimal play, and the start's value as a share of the true one."""
+    mdp = draw(seed)
+    policy = train(algorithm, TableEnv, env_args={"seed": seed}, seed=seed).policy
+    states = np.eye(len(mdp.chances), dtype=np.float32)
+    way, value = (
+        mdp.way_to_optimal(policy.act_batch(states)),
+        policy.value(states[0]) / mdp.optimal_values()[0],
+    )
+    print(f"{algorithm} on MDP {seed}: {way:.3f} of the way, and {value:.3f} of the value")
+    return way, value
+
+
+@pytest.mark.slow
+def test_dqn_finds_the_best_policy_and_its_value(train):
+    ways, values = np.array([scores(train, "dqn", seed) for seed in SEEDS]).T
+    assert (ways < 0.95).sum() <= ALLOWED_MISSES
+    assert (abs(values - 1) > 0.1).sum() <= ALLOWED_MISSES
+
+
+@pytest.mark.slow
+def test_ppo_finds_the_best_policy(train):
+    assert sum(scores(train, "ppo", seed)[0] < 0.95 for seed in SEEDS) <= ALLOWED_MISSES
+
+
+def test_the_solver_agrees_with_a_case_worked_by_hand():
+    # One state. Staying pays 1 and fails half the time; leaving pays 1.5.
+    mdp = MDP(np.array([[[0.5, 0.5], [0, 1]]]), np.array([[[1, 1], [0, 1.5]]]), limit=20)
+    best, random = 1 / (1 - GAMMA / 2), 1.25 / (1 - GAMMA / 4)
+    assert mdp.optimal_values() == pytest.approx([best])
+    assert mdp.way_to_optimal([0]) == pytest.approx(1)
+    assert mdp.way_to_optimal([1]) == pytest.approx((1.5 - random) / (best - random))
+
+
+def test_the_env_follows_its_tables():
+    env = TableEnv(seed=0)
+    env.reset(seed=0)
+    counts = np.zeros_like(env.mdp.chances)
+    for state, action, _ in np.ndindex(*counts.shape[:2], 500):
+        env.state = state
+        env.step(action)
+        counts[state, action, env.state] += 1
+    np.testing.assert_allclose(counts / 500, env.mdp.chances, atol=0.07)
