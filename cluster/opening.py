@@ -75,7 +75,7 @@ def _reopen(
 ) -> Opened:
     claim = claim_existing(storage, stack)
     before = saved_settings(storage, given)
-    experiment = replace(plan(given, before, metrics), warnings=())  # They were given when the run began.
+    experiment = plan(given, before, metrics)
     preflight(experiment)
     require_trackers(experiment.run.track)
     open_log(claim, experiment, stack)

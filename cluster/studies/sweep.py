@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import logging
 import math
 import os
@@ -23,6 +24,7 @@ from covey.cluster.rundir.lock import LOCK
 from covey.cluster.rundir.logs import logging_to
 from covey.cluster.rundir.storage import LocalStorage, Storage, open_storage
 from covey.cluster.schedules.evaluations import RETURN_TAG
+from covey.cluster.studies.backlog import lacking, send_backlog
 from covey.cluster.studies.comparison import Comparison, compare_runs
 from covey.cluster.studies.differences import IMMATERIAL, flattened
 from covey.cluster.studies.folder import LOG, STOPS, SWEEP, Stops, is_sweep, read_sweep, write_sweep
@@ -63,36 +65,51 @@ def run_sweep(
     storage = open_storage(given["dir"])
     plan = _plan(storage, given, resume, metrics)
     own, outside = Interrupter(), interrupter or Interrupter()
+
+    def stop_reason() -> str | None:
+        return own.reason or outside.reason
+
     with ExitStack() as stack:
         signals = Signals(own)
         stack.enter_context(signals.handled())
         claim, stops = _open(storage, plan, stack)
-        runs = {os.path.basename(split_query(run.dir)[0]): run for run in read_runs(given["dir"])}
+        runs = _runs_by_name(given["dir"])
         finished = {
             trial.name
             for trial in plan.trials
             if trial.name in runs and runs[trial.name].status["state"] == "finished"
         }
         failed: dict[str, str] = {}
-        if waiting := _waiting(plan, finished, stops):
+        waiting = _waiting(plan, finished, stops)
+        to_run = {trial.name for trial in waiting}
+        send_backlog([trial for trial in plan.trials if trial.name not in to_run], runs, stop_reason)
+        if waiting and not stop_reason():
             with _hosted(plan, waiting, _resume_command(storage)) as plan:
-                signals.install()  # Ray has put its own in place.
+                signals.install()  # Joining a cluster has replaced them.
                 from covey.cluster.studies.tuning import Supervisor
 
                 _announce(plan, storage, len(waiting))
                 location = str(storage.root) if isinstance(storage, LocalStorage) else given["dir"]
-                supervisor = Supervisor(
-                    plan, claim, location, stops, lambda: own.reason or outside.reason, finished=finished
-                )
+                supervisor = Supervisor(plan, claim, location, stops, stop_reason, finished=finished)
                 _run_trials(supervisor, runs)
                 failed = supervisor.failed
         is_done = all(trial.name in failed for trial in _waiting(plan, finished, stops))
-        comparison = compare_runs(read_runs(given["dir"]))
+        runs = _runs_by_name(given["dir"])
+        comparison = compare_runs(list(runs.values()))
         result = SweepResult(
             storage.location, "finished" if is_done else "stopped", failed, stops.early, comparison
         )
         _conclude(result, len(finished), plan.host.progress, _resume_command(storage))
+        for tracker, count in collections.Counter(name for name, _ in lacking(plan.trials, runs)).items():
+            log.warning(
+                "%s lacks reports of %d of the %d runs. Once it takes them, send the rest with: %s",
+                *(tracker, count, len(runs), _resume_command(storage)),
+            )
     return result
+
+
+def _runs_by_name(location: str) -> dict[str, SavedRun]:
+    return {os.path.basename(split_query(run.dir)[0]): run for run in read_runs(location)}
 
 
 def _run_trials(supervisor: Supervisor, earlier: Mapping[str, SavedRun]) -> None:

@@ -1,10 +1,13 @@
 """A trial as Ray Tune sees it: a process that trains one ordinary run, and reports between rounds."""
 
+import logging
 import os
 import pickle
+import queue
 import time
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
+from logging.handlers import QueueHandler
 from typing import Any
 
 from ray import tune
@@ -41,8 +44,16 @@ class TrialProcess(tune.Trainable):
     def setup(self, config: dict[str, Any], shipment: Shipment) -> None:  # type: ignore[override]
         keep_shelter_from_children()
         self._progress = _train(shipment, config["trial"])
+        self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+        handler = QueueHandler(self._warnings)
+        handler.setLevel(logging.WARNING)
+        logging.getLogger("covey").addHandler(handler)
 
     def step(self) -> dict[str, Any]:
+        result, count = self._advance(), self._warnings.qsize()
+        return result | {"warnings": [scrubbed(self._warnings.get().getMessage()) for _ in range(count)]}
+
+    def _advance(self) -> dict[str, Any]:
         """An error is a result, so that Tune tries again only if the process is lost."""
         try:
             return next(self._progress)

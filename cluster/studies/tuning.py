@@ -35,6 +35,8 @@ LINE_EVERY = 15.0
 PLACING_SECONDS = 300.0
 """For Ray to start a trial while none is running."""
 MAX_RESTARTS = 2
+MAX_WARNINGS = 5
+"""Of one trial, shown by the sweep."""
 
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -84,6 +86,8 @@ class Supervisor:
     _live: dict[str, int] = field(default_factory=dict)
     """The steps of each trial that is running."""
     _awaited: set[str] = field(default_factory=set)
+    _warned: dict[str, str] = field(default_factory=dict)
+    """Each warning that has been shown, with the trial that gave it first."""
     _deadline: float = math.inf
     _line_due: float = 0.0
     _is_judging: bool = False
@@ -127,6 +131,8 @@ class Supervisor:
 
     def heard(self, trial: Trial, result: Mapping[str, Any]) -> None:
         self._live[trial.name] = result.get("steps", 0)
+        for warning in result.get("warnings", ()):
+            self._warn(trial, warning.partition("\nTraceback")[0])
         if self._is_judging and trial.name not in self.stops.early:
             verdict = self.judge.verdict(trial, result.get("scores", ()))
             if verdict and not result["done"]:
@@ -134,6 +140,14 @@ class Supervisor:
                 self.stops.write(self.claim.storage)
         if result["done"]:
             self.ended(trial, result["state"], result["reason"])
+
+    def _warn(self, trial: Trial, warning: str) -> None:
+        shown = list(self._warned.values()).count(trial.name)
+        if warning in self._warned or warning in self.plan.warnings or shown >= MAX_WARNINGS:
+            log.debug("%s: %s", trial.name, warning)
+            return
+        self._warned[warning] = trial.name
+        log.warning("%s: %s%s", trial.name, warning, " Its log has any more." * (shown + 1 == MAX_WARNINGS))
 
     def ended(self, trial: Trial, state: str, reason: str) -> None:
         self._live.pop(trial.name, None)

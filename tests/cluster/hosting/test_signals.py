@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 import covey
+from tests.cluster.test_trackers import in_mlflow, in_wandb, points
 from tests.envs import Counter
-from tests.helpers import FULL, alive, finish, flags, launch, status_once, wait_until
+from tests.helpers import FULL, alive, finish, flags, launch, reports_of, status_once, wait_until
 
 SLOW = pytest.mark.slow
 ENDLESS = {"steps": 10**9, "anneal_steps": 5_000, "checkpoint_every": 0, "compile": False, "eval_every": 0}
@@ -183,7 +184,10 @@ def test_a_fit_stops_with_its_policy(train, tmp_path, handle):
     with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
         covey.fit(
             *("ppo", tmp_path / "data.parquet"),
-            epochs=1_000, dir=tmp_path / "fit", progress=False, tensorboard=False,
+            epochs=1_000,
+            dir=tmp_path / "fit",
+            progress=False,
+            tensorboard=False,
             observers=[lambda report: report.steps == 1 and os.kill(os.getpid(), signal.SIGUSR1)],
         )
     status = covey.status(tmp_path / "fit")
@@ -217,3 +221,21 @@ def test_a_sweep_stops_likewise_and_resumes(train, tmp_path, number):
     assert covey.sweep(dir=study, resume=True, progress=False).state == "finished"
     status = covey.status(study / "seed=1")
     assert (status["weights_sha256"], status["exact"]) == (train(**settings).weights_sha256, True)
+
+
+@SLOW
+def test_the_trackers_get_the_last_reports_though_their_processes_are_signalled(tmp_path, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    settings = FULL["ppo"] | ENDLESS | {"inline": True, "log_every": 1_000}
+    words = [*flags(settings), "--track", "mlflow", "--track", "wandb"]
+    process = launch("-m", "covey", "train", *words, "--dir", folder := tmp_path / "run")
+    try:
+        wait_until(lambda: (folder / "mlflow.json").exists() and (folder / "wandb.json").exists())
+        family = signal_the_job(process, signal.SIGTERM)
+    finally:
+        output = finish(process, timeout=120)
+    assert process.returncode == 143 and "Warning" not in output, output
+    wait_until(lambda: not alive(family), timeout=30)
+    assert in_mlflow(tmp_path) == points(reports_of(folder)) == points(in_wandb(tmp_path))
