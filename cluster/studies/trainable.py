@@ -38,6 +38,8 @@ class Shipment:
     trials: Mapping[int, tuple[str, bytes]]
     """Each one's name, and its settings and metrics. These can be unpickled only once `code` is installed."""
     trust: bool
+    secrets: Mapping[str, str]
+    """The variables that env arguments come from, which other nodes lack."""
 
 
 class TrialProcess(tune.Trainable):
@@ -68,6 +70,7 @@ class TrialProcess(tune.Trainable):
 def _train(shipment: Shipment, number: int) -> Generator[dict[str, Any], None, None]:
     if home := os.environ.pop("COVEY_HOME", None):
         os.environ["HOME"] = home
+    os.environ.update(shipment.secrets)
     if shipment.cwd and os.path.isdir(shipment.cwd):
         os.chdir(shipment.cwd)
     shipment.code.install()

@@ -16,6 +16,7 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
+from covey.cluster.hosting.credentials import variables_in
 from covey.cluster.hosting.job import STOP_SECONDS, is_job
 from covey.cluster.hosting.local_ray import environment, fixed_hash_seed
 from covey.cluster.hosting.placement import Demand, shortage
@@ -101,8 +102,9 @@ class Supervisor:
             place: (trial.name, cloudpickle.dumps((trial.settings, self.plan.metrics)))
             for place, trial in enumerate(trials)
         }
+        secrets = {name: os.environ[name] for name in variables_in([trial.settings for trial in trials])}
         shipment = Shipment(
-            self.location, None if is_job() else os.getcwd(), UserCode(), pickled, trusts_all()
+            self.location, None if is_job() else os.getcwd(), UserCode(), pickled, trusts_all(), secrets
         )
         trainable = tune.with_parameters(TrialProcess, shipment=shipment)
         with _quiet_tune() as folder:

@@ -28,7 +28,7 @@ def cluster():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["train"])
+@pytest.mark.parametrize("command", ["train", "sweep --seeds 1"])
 def test_the_envs_get_it_and_no_list_log_or_file_has_it(cluster, tmp_path, command):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/client.py").write_text(CLIENT)
