@@ -64,7 +64,8 @@ class Run:
         context, weights = self._context, self._driver.weights() if self._driver else None
         if weights is None:
             return context.trained(read_policy(context.storage))
-        return context.trained(policy_file(context.plan, weights, context.status.counters.steps))
+        is_stochastic = bool(self._driver and self._driver.is_stochastic)
+        return context.trained(policy_file(context.plan, weights, self.steps, is_stochastic))
 
     def save(self) -> None:
         """Write a checkpoint of the latest round, and wait until it is committed."""
