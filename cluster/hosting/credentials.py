@@ -33,7 +33,8 @@ _VARIABLES = (
     *("AZURE_FEDERATED_TOKEN_FILE", "KUBECONFIG", "NETRC", "PGPASSFILE", "HF_TOKEN_PATH"),
 )
 _PRIVATE_KEY = re.compile(
-    rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\[rn])+[\w+/-]{4}|client-key-data: *\w|AGE-SECRET-KEY-1"
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\[rn])+[\w+/-]{4}"
+    rb"|client-key-data: *\w|AGE-SECRET-KEY-1\w{20}"
 )
 _HEAD_BYTES = 2**16
 

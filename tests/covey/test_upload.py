@@ -1,5 +1,6 @@
 """What `covey submit` hands to a cluster. Every credential here is made up."""
 
+import inspect
 import json
 import os
 import runpy
@@ -13,7 +14,7 @@ import pytest
 
 from covey import cli
 from covey.cli import main
-from covey.cluster.hosting import submission
+from covey.cluster.hosting import credentials, submission
 from covey.common import secrets
 from tests.covey.test_submit import write
 
@@ -131,6 +132,11 @@ def test_credentials_and_links_to_the_outside_are_left_out_and_listed(project, s
         assert f"  {name} (credentials)\n" in sent.printed
     for name in ("data", "diary.txt"):
         assert f"  {name} (a link to the outside)\n" in sent.printed
+
+
+def test_code_that_only_speaks_of_keys_goes(project, submit):
+    write(project, "scan.py", text=inspect.getsource(credentials))
+    assert submit().files.keys() == {"env.py", "scan.py"}
 
 
 def test_a_link_inside_the_folder_brings_only_what_goes_anyway(project, submit):
