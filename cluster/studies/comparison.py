@@ -16,6 +16,7 @@ from covey.cluster.studies.runs import SavedRun, natural_order
 from covey.cluster.studies.statistics import Curve, band, interval, thinned
 from covey.cluster.studies.tables import table
 from covey.cluster.studies.traits import traits_of
+from covey.cluster.workers.episodes import CUT_TAG
 from covey.common.errors import ConfigError, suggest
 from covey.common.locations import Location
 from covey.common.text import showable
@@ -82,7 +83,7 @@ class Comparison:
 def compare_runs(runs: Sequence[SavedRun], metric: str | None = None) -> Comparison:
     tags = {tag for run in runs for report in run.reports for tag in report.metrics}
     if metric is None:
-        metric = TRAINING_TAG if TRAINING_TAG in tags and RETURN_TAG not in tags else RETURN_TAG
+        metric = TRAINING_TAG if TRAINING_TAG in tags and not tags & {RETURN_TAG, CUT_TAG} else RETURN_TAG
     elif not any(run.series(metric) for run in runs):
         advice = suggest(metric, tags - {metric}) or f" They have: {', '.join(sorted(tags)) or 'none yet'}."
         raise ConfigError(f"No run has numbers for the metric '{metric}'.{advice}")
@@ -115,6 +116,8 @@ def _counting(runs: Sequence[SavedRun], metric: str) -> tuple[list[SavedRun], di
         state, seed = run.status["state"], run.config.get("seed", 0)
         if state != "finished" and (has_finished or not curves[run.dir]):
             left_out[run.dir] = state
+        elif metric == RETURN_TAG and state == "finished" and "eval_cut_return" in run.status:
+            left_out[run.dir] = "episodes cut short"
         elif not curves[run.dir]:
             left_out[run.dir] = "without the metric"
         elif by_seed.setdefault(seed, run) is not run:  # It would narrow the interval, and add nothing.

@@ -73,6 +73,13 @@ def test_unfinished_runs_and_repeated_seeds_are_left_out_and_named(study):
     assert low.left_out == {str(study / "failed"): "failed", str(study / "z-copy"): "repeating a seed"}
 
 
+def test_a_run_whose_last_evaluation_was_cut_short_is_not_scored_by_an_earlier_one(study):
+    file = study / "low/3/status.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"eval_cut_return": -30_000}))
+    low = covey.compare(study).groups[1]
+    assert (low.scores, low.left_out) == ([1, 2], {str(study / "low/3"): "episodes cut short"})
+
+
 def test_a_group_without_a_finished_run_is_scored_at_a_shared_step_and_comes_last(study):
     write_run(study / "a", [50], "stopped", seed=1, gamma=0.5)
     write_run(study / "b", [70, 900], "stopped", seed=2, gamma=0.5)
