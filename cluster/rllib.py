@@ -19,17 +19,17 @@ from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError, EnvError
 from covey.common.state import Array
 
-POLICY_KEY = "covey_policy"
+POLICY_KEY, STOCHASTIC_KEY = "covey_policy", "covey_stochastic"
 EPSILON = 0.05
 """How often DQN acts at random when RLlib explores, as in `policy.act`."""
 
 
-def wrap(policy: Policy) -> "PolicyModule":
+def wrap(policy: Policy, stochastic: bool) -> "PolicyModule":
     return PolicyModule(
         observation_space=policy.spaces.observation_space,
         action_space=policy.spaces.action_space,
         inference_only=True,
-        model_config={POLICY_KEY: policy},
+        model_config={POLICY_KEY: policy, STOCHASTIC_KEY: stochastic},
     )
 
 
@@ -39,6 +39,7 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
     def setup(self) -> None:
         assert isinstance(self.model_config, dict)
         self.policy: Policy = copy.deepcopy(self.model_config[POLICY_KEY])
+        self._is_stochastic: bool = self.model_config[STOCHASTIC_KEY]
         # An env runner seeds torch from the config's seed and its own index.
         self._player = Player(self.policy, NormalNoise(torch.initial_seed()))
 
@@ -54,7 +55,7 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         return self.policy.value(self._inputs(batch)) * self.policy.reward_scale()
 
     def _forward_inference(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
-        return self._act(batch, explores=False)
+        return self._act(batch, explores=self._is_stochastic)
 
     def _forward_exploration(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
         return self._act(batch, explores=True)

@@ -17,6 +17,7 @@ from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.registry import register_again
 from covey.actors.envs.source import EnvLike, EnvSource
+from covey.actors.episode_limits import FIRST_LIMIT, LAST_LIMIT
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.merging import given_settings, over_stored
 from covey.cluster.planning.run_config import RunConfig
@@ -145,7 +146,7 @@ def load_policy(
         checkpoint: "last", "best", or a checkpoint's step.
         network: Your own network, if the run has no import reference to it. Likewise `algorithm`, and
             `memory` for your own cell.
-        seed: For `act(greedy=False)`.
+        seed: For the actions that it samples.
         trust: Run the code that it names, even if you have never named that yourself. This also covers its
             env, when the policy is evaluated or recorded.
     """
@@ -194,7 +195,7 @@ def evaluate(
     episodes: int = 20,
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
-    max_steps: int = 30_000,
+    max_steps: int | None = None,
     metrics: Sequence[Metric] = (),
     video: Location | None = None,
     stochastic: bool | None = None,
@@ -207,10 +208,12 @@ def evaluate(
     env_secrets: Mapping[str, str] | None = None,
     trust: bool = False,
 ) -> Evaluation:
-    """Play episodes, each cut short after `max_steps`. What is left as None is as in the run's evaluations.
+    """Play episodes. What is left as None is as in the run's evaluations.
 
     Args:
         env: By default the one that the policy was trained on, with its `env_args` and `eval_env_args`.
+        max_steps: The step at which an episode is cut short; by default only if it seems endless. The
+            result's `capped` counts those, whose returns hold only what was earned up to the cut.
         video: A `.gif` or `.mp4` file to write the first episode to.
         stochastic: Sample the actions, in place of taking the best. DQN acts at random 5% of the time.
         wrappers: In place of the run's, which apply to any `env`.
@@ -223,7 +226,8 @@ def evaluate(
         env_secrets: Env arguments, each with the name of the environment variable that holds it.
         trust: As for `load_policy`.
     """
-    episodes, max_steps, seed = playing_counts(episodes, max_steps, seed)
+    episodes, limit, seed = playing_counts(episodes, FIRST_LIMIT if max_steps is None else max_steps, seed)
+    max_steps = None if max_steps is None else limit
     suffix = None if video is None else Path(video).suffix.lower()
     if video is not None and (suffix not in (".gif", ".mp4") or not Path(video).parent.is_dir()):
         raise ConfigError(f"video must be a .gif or .mp4 file in a folder that exists, not {video}.")
@@ -261,9 +265,10 @@ def evaluate(
             rival,
         )
     if video is not None:
+        limit = limit if result.capped else max_steps or LAST_LIMIT
         encode = rendering.render_gif if suffix == ".gif" else rendering.render_mp4
         with Globals(seed % 2**32).active():
-            Path(video).write_bytes(encode(module, recipe, seed, max_steps, stochastic, rival))
+            Path(video).write_bytes(encode(module, recipe, seed, limit, stochastic, rival))
     return result
 
 

@@ -29,7 +29,7 @@ def export(
     path: Location,
     *,
     checkpoint: str | int = "last",
-    stochastic: bool = False,
+    stochastic: bool | None = None,
     network: Any = None,
     algorithm: type[Algorithm] | str | None = None,
     memory: Any = None,
@@ -40,7 +40,8 @@ def export(
     Args:
         path: A `.onnx` file, which is checked against the policy first, or a `.safetensors` file.
         checkpoint: As for `load_policy`, and so are `network`, `algorithm`, `memory` and `trust`.
-        stochastic: Add the ONNX input `epsilon`, of standard normal noise, by which PPO and SAC sample.
+        stochastic: Add the ONNX input `epsilon`, of standard normal noise, by which the policy samples. By
+            default it is added if the policy is `stochastic`, and a `covey.serve.Inferer` then fills it.
     """
     storage, name = _destination(path)
     is_onnx = name.endswith(".onnx")
@@ -49,7 +50,10 @@ def export(
     elif stochastic:
         raise ConfigError("stochastic has no effect on a .safetensors file, which can sample. Leave it out.")
     trained = as_trained(policy, checkpoint, network, algorithm, memory, trust)
-    data = _as_onnx(trained, stochastic) if is_onnx else _as_safetensors(trained, network, algorithm, memory)
+    if is_onnx:
+        data = _as_onnx(trained, stochastic)
+    else:
+        data = _as_safetensors(trained, network, algorithm, memory, is_greedy=stochastic is False)
     try:
         storage.write(name, data)
     except OSError as error:
@@ -65,7 +69,7 @@ def to_rllib(policy: TrainedPolicy | Location, *, trust: bool = False) -> Policy
         raise ConfigError("to_rllib does not work with memory. Use policy.player(), or export it to ONNX.")
     from covey.cluster.rllib import wrap
 
-    return wrap(trained._module)
+    return wrap(trained._module, trained.stochastic)
 
 
 def _destination(path: Location) -> tuple[Storage, str]:
@@ -78,12 +82,16 @@ def _destination(path: Location) -> tuple[Storage, str]:
     return storage, name
 
 
-def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any, memory: Any) -> bytes:
+def _as_safetensors(
+    trained: TrainedPolicy, network: Any, algorithm: Any, memory: Any, is_greedy: bool
+) -> bytes:
     """References that had to be given are written into the file, so that it loads without them."""
     described = trained._file.description
     given = {"network": network, "memory": memory}
     named = {name: references.refer(value) for name, value in given.items() if value is not None}
     changes = without_secrets(described.model_dump()) | {"settings": described.settings | named}
+    if is_greedy:
+        changes |= {"stochastic": False, "eval_stochastic": False}
     if algorithm is not None:
         changes["algorithm"] = (
             references.refer(algorithm) if isinstance(algorithm, str) else algorithm_name(algorithm)
@@ -91,20 +99,22 @@ def _as_safetensors(trained: TrainedPolicy, network: Any, algorithm: Any, memory
     return replace(trained._file, description=described.model_copy(update=changes)).to_bytes()
 
 
-def _as_onnx(trained: TrainedPolicy, stochastic: bool) -> bytes:
+def _as_onnx(trained: TrainedPolicy, stochastic: bool | None) -> bytes:
     from covey.actors.serving.graph import PolicyGraph
-    from covey.actors.serving.model import SPACES_KEY, VERSION_KEY
+    from covey.actors.serving.model import SAMPLES_KEY, SPACES_KEY, VERSION_KEY
     from covey.actors.serving.onnx_model import OnnxModel
     from covey.actors.serving.self_check import require_agreement, trial_inputs
     from covey.actors.serving.tracing import to_onnx
 
-    graph, generator = PolicyGraph(trained._module, stochastic), derive_generator(0, "export")
+    is_unasked = stochastic is None and trained.stochastic
+    graph, generator = PolicyGraph(trained._module, stochastic or is_unasked), derive_generator(0, "export")
     spaces = graph.policy.spaces
     # The env's and the network's references stay out, since they can be paths.
     metadata = {
         SPACES_KEY: json.dumps(spaces.to_json() | {VERSION_KEY: spaces.encoding.version}),
         "covey.steps": str(trained.steps),
         "covey.weights_sha256": trained.weights_sha256,
+        **({SAMPLES_KEY: "true"} if is_unasked else {}),
     }
     with Globals(0).active():
         data = to_onnx(graph, trial_inputs(graph, 3, generator), metadata)

@@ -191,20 +191,22 @@ class RunConfig(Settings):
     """Episodes in one evaluation. Against an opponent, the default is 100."""
     eval_opponent: Opponent | None = None
     """Who plays the other agents in an evaluation: as for opponent. Default: random."""
-    eval_stochastic: bool = False
-    """Evaluate with sampled actions, in place of greedy ones. DQN acts at random 5% of the time."""
+    eval_stochastic: bool | None = None
+    """Whether the policy samples its actions, in evaluation and afterwards. DQN then acts at random 5% of the
+    time. Default: if that is clearly better than greedy ones."""
     eval_env_args: dict[str, Any] = Field(default={})
     """Arguments on top of env_args, for evaluation only. As a flag: --eval-env-arg KEY=VALUE."""
     eval_envs: Annotated[Count, Field(ge=1, le=10_000)] = 32
     """The most envs that an evaluation has open at once."""
-    eval_max_steps: Positive = 30_000
-    """The step at which an evaluation episode is cut short."""
+    eval_max_steps: Positive | None = None
+    """The step at which an evaluation episode is cut short, which leaves the evaluation without a score.
+    Default: 30k if episodes seem endless, and else 1M."""
     eval_lag: Annotated[Count, Field(ge=0, le=1_000)] = 8
     """Rounds after which an evaluation's result is read. Several evaluators may get longer."""
     eval_video: bool = False
     """Show an episode of each evaluation in TensorBoard."""
     stop_at_return: Real | None = None
-    """End the run with the first policy whose evaluation reaches this mean return."""
+    """End the run with the first policy that reaches this mean return, and clearly so on fresh episodes."""
 
     checkpoint_every: Interval | None = None
     """Steps between checkpoints; 0 for none by steps. Default: a tenth of the budget, within 5k and 250k,

@@ -46,26 +46,22 @@ class NeedsBoth(Counter):
         return np.full((33, 45, 3), 100 * len({*self.taken}), np.uint8)
 
 
-def test_a_policy_that_only_works_when_sampled_is_pointed_out_and_can_be_judged_so(command):
-    said = command(f"train ppo {HERE}:NeedsBoth {FLAGS} --dir a")[1]
-    assert said.count("--eval-stochastic") == 1
+def test_sampled_evaluation_can_be_asked_for_and_leaves_the_weights_alone(command):
+    command(f"train ppo {HERE}:NeedsBoth {FLAGS} --no-eval-stochastic --dir a")
     assert {score for _, score in series("a", "eval/episodic_return")} == {0}
-    assert "Try --stochastic" in command("eval a")[1]
     sampled = json.loads(command("eval a --stochastic --episodes 200 --json")[1])
     assert 0.35 < sampled["mean_return"] < 0.65
 
-    said = command(f"train ppo {HERE}:NeedsBoth {FLAGS} --eval-stochastic --eval-episodes 50 --dir b")[1]
-    assert "stuck" not in said
+    command(f"train ppo {HERE}:NeedsBoth {FLAGS} --eval-stochastic --eval-episodes 50 --dir b")
     assert all(score > 0.2 for _, score in series("b", "eval/episodic_return"))
     assert covey.status("a")["weights_sha256"] == covey.status("b")["weights_sha256"]
     assert "sampled episodes" in command("eval b")[1]
     assert "Mean return 0.00" in command("eval b --no-stochastic")[1]
 
 
-def test_there_is_no_hint_where_the_two_agree(command):
-    assert (
-        "stochastic" not in command(f"train ppo tests.envs:Counter {FLAGS} --dir a")[1] + command("eval a")[1]
-    )
+def test_a_policy_that_only_works_when_sampled_is_found_out_though_its_episodes_vary(command):
+    command(f"train ppo {HERE}:NeedsBoth {FLAGS} --dir a")
+    assert 0.35 < json.loads(command("eval a --episodes 200 --json")[1])["mean_return"] < 0.65
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
