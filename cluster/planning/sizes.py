@@ -39,7 +39,7 @@ def require_fits(experiment: Experiment, on_this_machine: bool) -> None:
     observation = sum(row.nbytes for row in experiment.spaces.empty(1).values())
     moved: float = steps * observation
     if replay:
-        frames = replay.sequences.length + 1 if replay.sequences else 2
+        frames = replay.sequences.length + 1 if replay.sequences else 2 + replay.between
         moved = max(
             moved, replay.samples_for(steps) * (frames * observation + item_bytes(experiment.spaces, replay))
         )

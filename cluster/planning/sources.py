@@ -51,7 +51,7 @@ def sources_of_algorithm(algorithm: Algorithm) -> Sources:
 
 def sources_of_opponent(file: PolicyFile) -> dict[str, str]:
     described = file.description
-    code = sources_of_algorithm(find_algorithm(described.algorithm)(**described.settings))
+    code = sources_of_algorithm(find_algorithm(described.algorithm).checked_alone(described.settings))
     return code["network"] | code["algorithm"] | {weights_sha256(file.weights): "its weights"}
 
 

@@ -15,7 +15,7 @@ from covey.cluster.rundir.user_files import relocated, remember_paths
 from covey.common import references, trust
 from covey.common.config_file import format_config, parse_config
 from covey.common.errors import CheckpointError, ConfigError
-from covey.common.formats import is_fit, upgraded_settings
+from covey.common.formats import as_built, is_fit, may_differ_from_policy, upgraded_settings
 from covey.common.locations import Location, as_argument, split_query, without_password
 from covey.common.settings import parse_count
 from covey.learners.policy_file import PolicyFile, weights_sha256
@@ -64,7 +64,11 @@ def read_whole_config(storage: Storage) -> dict[str, Any]:
             f"{where} is empty or cut short: it names no algorithm. Put it back from a copy. The field "
             "'config' in a checkpoint's manifest.json has the same settings."
         )
-    return relocated(storage, upgraded_settings(config))
+    config = upgraded_settings(config)
+    if may_differ_from_policy(config["algorithm"], config) and storage.exists(POLICY):
+        policy = PolicyFile.from_bytes(storage.read(POLICY), path_of(storage, POLICY))
+        config = as_built(config, policy.weights, bool(policy.description.agents))
+    return relocated(storage, config)
 
 
 def write_run_config(storage: Storage, config: Mapping[str, Any]) -> None:
