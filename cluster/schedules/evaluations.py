@@ -74,13 +74,17 @@ class _Job:
     playing: Playing[Verdict]
     request: Request
     round: int
-    """The round from which its result is awaited. Each further request has the next."""
+    """The round from which its result is awaited."""
     orders: list[Order] = field(default_factory=list)
     """The shares, and last the whole. Empty once the evaluator is lost for good."""
 
     @property
     def is_estimate(self) -> bool:
         return self.candidate.score is not None
+
+    def go_on_with(self, request: Request) -> None:
+        """A judgement plays one request a round. An estimate must not hold up the judgements behind it."""
+        self.request, self.round = request, self.round + (not self.is_estimate)
 
 
 class Evaluations(ABC):
@@ -225,12 +229,12 @@ class Evaluations(ABC):
         try:
             if isinstance(result, str):
                 self.failure = result
-                job.request, job.round = job.playing.throw(EvaluationFailed(result)), job.round + 1
+                job.go_on_with(job.playing.throw(EvaluationFailed(result)))
             elif result.cut and job.request.max_steps < self._judge.max_steps:
                 # Since it was ordered, episodes have turned out to be longer.
                 job.request = replace(job.request, max_steps=self._judge.max_steps)
             else:
-                job.request, job.round = job.playing.send(result), job.round + 1
+                job.go_on_with(job.playing.send(result))
         except StopIteration as end:
             self._jobs.popleft()
             verdict: Verdict = end.value
@@ -238,6 +242,7 @@ class Evaluations(ABC):
         except EvaluationFailed:
             self._jobs.popleft()
             self._judge.note_failure()
+            self._estimated = None if job.is_estimate else self._estimated
             return None
         self._send(job)
         return None
