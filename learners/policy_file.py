@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from covey.common.formats import NEWEST, Stored, parse_stored
+from covey.common.formats import NEWEST, Stored, as_built, may_differ_from_policy, parse_stored
 from covey.common.state import Array, Columns, read_tensors, write_tensors
 
 FORMAT = NEWEST["policy"]
@@ -54,7 +54,11 @@ class PolicyFile:
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> "PolicyFile":
         weights, fields = read_tensors(data, where)
-        return cls(parse_stored(Description, "policy", fields, where), weights)
+        described = parse_stored(Description, "policy", fields, where)
+        if may_differ_from_policy(described.algorithm, described.settings):
+            settings = as_built(described.settings, weights, bool(described.agents))
+            described = described.model_copy(update={"settings": settings})
+        return cls(described, weights)
 
 
 def weights_sha256(weights: Mapping[str, Array]) -> str:

@@ -45,7 +45,7 @@ class TrainedPolicy:
         except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"In {where}, the field 'spaces' cannot be read: {error!r}.") from None
         with Globals(0).active():
-            built = find_algorithm(algorithm or described.algorithm)(**settings)
+            built = find_algorithm(algorithm or described.algorithm).checked_alone(settings)
             self._module = built.policy(encoded_for(built, spaces)).eval()
         require_like(file.weights, self._module.get_weights(), where)
         self._module.set_weights(file.weights)
@@ -128,7 +128,10 @@ class TrainedPolicy:
         return self._player.draw_noise(np.full(rows, float(epsilon))) if samples else None
 
     def value(self, observation: Any, mask: Any = None) -> float:
-        """The expected discounted return, in the env's units: V for PPO, and else the greedy action's Q."""
+        """The expected discounted return, in the env's units: V for PPO, and else the greedy action's Q.
+
+        If the run had `clip_rewards`, it is the return of the clipped rewards.
+        """
         self._require_no_memory("value")
         return float(self._player.value(self._inputs(observation, mask)).item()) * self._module.reward_scale()
 
