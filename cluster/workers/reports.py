@@ -33,10 +33,3 @@ class LearnerReport:
     inexact_because: str | None
     digest: str
     """Of the new weights."""
-
-
-@dataclass(frozen=True)
-class EvaluatorReport:
-    metrics: dict[str, float | str]
-    """Empty if the evaluation failed."""
-    video: bytes | None = None
