@@ -40,7 +40,9 @@ def mode_of(env: Vector, setting: str | None) -> AutoresetMode:
             f"autoreset is '{setting}', but the env declares {declared.name}. The setting is for a vector "
             "env that declares no mode, so leave it out, or correct the env's metadata['autoreset_mode']."
         )
-    return declared or given or AutoresetMode.NEXT_STEP
+    mode = declared or given
+    assert mode is not None, "the probe finds the mode of an env that declares none"
+    return mode
 
 
 class _Step(NamedTuple):
@@ -109,7 +111,11 @@ class _Trial:
             return None
         if odd_at_end < 0.25 and (odd_after > 0.5 or ends_again.any()):
             return SAME_STEP
-        return _by_lengths(ended) or _by_rewards(rewards, ended) or self._by_actions(ended)
+        if mode := _by_lengths(ended):
+            return mode
+        # Some next-step envs pay or draw in the step that only resets, so a sign of next-step weighs more.
+        signs = {_by_rewards(rewards, ended), self._by_actions(ended)}
+        return next((mode for mode in (NEXT_STEP, SAME_STEP) if mode in signs), None)
 
     def _flat(self, observation: Any) -> Array:
         count = self._env.num_envs
@@ -122,9 +128,12 @@ class _Trial:
         _, info = env.reset(seed=0)
         for index in itertools.count():
             legal = self._legal(info)
-            chosen, others = (random_actions(spaces.actions, legal, env.num_envs, generator) for _ in "ab")
-            if redrawn is not None:
-                chosen[redrawn[index]] = others[redrawn[index]]
+            chosen, *others = (
+                random_actions(spaces.actions, legal, env.num_envs, generator) for _ in range(6)
+            )
+            for row in () if redrawn is None else np.flatnonzero(redrawn[index]):
+                unlike = (other[row] for other in others if (other[row] != chosen[row]).any())
+                chosen[row] = next(unlike, chosen[row])
             observation, reward, terminated, truncated, info = env.step(spaces.actions.decode(chosen))
             ended = np.logical_or(np.asarray(terminated), np.asarray(truncated))
             has_last = bool(ended.any()) and last_observations(info) is not None
@@ -151,18 +160,25 @@ class _Trial:
         return share if share(held_out) < 0.1 else lambda rows: 0.0
 
     def _by_actions(self, ended: Array) -> str | None:
-        """Whether other actions in the steps after the ends change anything, as they do in other steps."""
+        """Whether other actions in the steps after the ends change anything, as they do in first steps."""
 
-        def digests(redrawn: Array | None) -> list[int]:
-            steps = itertools.islice(self._play(redrawn), len(ended))
-            return [hash(tuple(array.tobytes() for array in step[:3])) for step in steps]
+        def digests(redrawn: Array | None) -> Array:
+            """One for each env."""
+            sums = [0] * ended.shape[1]
+            for step in itertools.islice(self._play(redrawn), len(ended)):
+                sums = [
+                    hash((before, *(array[row].tobytes() for array in step[:3])))
+                    for row, before in enumerate(sums)
+                ]
+            return np.array(sums)
 
-        played, first = digests(None), np.arange(len(ended))[:, None] == np.zeros(ended.shape)
-        if digests(None) != played:
+        played, first, after = digests(None), np.zeros_like(ended), np.zeros_like(ended)
+        first[0], after[1:] = True, ended[:-1]
+        if (digests(None) != played).any():
             return None
-        if digests(np.concatenate([np.zeros_like(ended[:1]), ended[:-1]])) != played:
+        if (digests(after) != played).any():
             return SAME_STEP
-        return NEXT_STEP if digests(first) != played else None
+        return NEXT_STEP if (digests(first) != played).mean() >= 0.5 else None
 
 
 def _by_lengths(ended: Array) -> str | None:

@@ -57,7 +57,8 @@ def probe(
             warnings, size, is_undeclared = wrapper_warnings(env), None, False
             if isinstance(env, VectorEnv):
                 size, is_undeclared = env.num_envs, declared_mode(env) is None
-                mode_of(env, source.autoreset)  # Refuses a contradiction.
+                if not is_undeclared:
+                    mode_of(env, source.autoreset)  # Refuses a contradiction.
         finally:
             close_quietly(env)
         if origin != source.mask_from:

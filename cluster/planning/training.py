@@ -49,7 +49,7 @@ def plan(
     kind, env = find_algorithm(settings.pop("algorithm")), settings.pop("env")
     require_applicable(settings, kind, RunConfig.model_fields)
     chosen = RunConfig.checked_alone(run_values(settings, kind))
-    source = replace(source_of(env, chosen), autoreset=chosen.autoreset)
+    source = source_of(env, chosen)
     if resumed:
         preset = _kept_preset(resumed, chosen.preset)
     else:
