@@ -85,7 +85,7 @@ def connect(
         from covey.cluster.hosting.reservation import callers_group, reserved
         from covey.cluster.hosting.tenancy import ElasticRoom, FixedRoom
 
-        health = NodeHealth(advice)
+        health = NodeHealth(advice, stop_reason)
         reservation = stack.enter_context(reserved(run, health, stop_reason))
         is_fixed = is_private or callers_group()
         tenancy = (

@@ -204,7 +204,7 @@ class RayRuntime:
         return _RayHandle(name, placed.remote(name, self._code), self._health)
 
     def kill(self, handle: _RayHandle) -> None:
-        if not self._health.dead_process():
+        if not self._health.is_gone():
             ray.kill(handle.actor)
 
     def put(self, value: Any) -> Any:

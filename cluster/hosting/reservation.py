@@ -135,7 +135,7 @@ def reserved(
         reservation.note_nodes()
         yield reservation
     finally:
-        if not health.dead_process():
+        if not health.is_gone():
             reservation.release()
 
 

@@ -148,7 +148,7 @@ class ElasticRoom:
 
     def close(self) -> None:
         wishes, self._wishes = self._wishes, []
-        if not self._health.dead_process():
+        if not self._health.is_gone():
             self.reservation.release()
             for wish in wishes:
                 ray.util.remove_placement_group(wish)

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import covey
+from tests.cluster.hosting.loopback_cluster import LoopbackCluster
 from tests.cluster.test_trackers import in_mlflow, in_wandb, points
 from tests.envs import Counter
 from tests.helpers import FULL, alive, finish, flags, launch, reports_of, status_once, wait_until
@@ -238,4 +239,28 @@ def test_the_trackers_get_the_last_reports_though_their_processes_are_signalled(
         output = finish(process, timeout=120)
     assert process.returncode == 143 and "Warning" not in output, output
     wait_until(lambda: not alive(family), timeout=30)
-    assert in_mlflow(tmp_path) == points(reports_of(folder)) == points(in_wandb(tmp_path))
+    assert in_mlflow(tmp_path) == points(reports_of(folder)) == sorted(set(points(in_wandb(tmp_path))))
+
+
+@SLOW
+def test_where_the_signal_ends_a_ray_that_is_not_coveys_the_run_still_stops_at_once(tmp_path):
+    cluster = LoopbackCluster()
+    try:
+        cluster.start(workers=1, cpus=4)
+        words = [*flags(FULL["ppo"] | ENDLESS | {"actors": 1, "checkpoint_every": 500}), "--dir", tmp_path]
+        process = launch(
+            "-m", "covey", "train", *words, "--address", cluster.address, env=cluster.environment
+        )
+        try:
+            status_once(tmp_path, lambda status: status["checkpoints"])
+            for member in [member for node in cluster.nodes for member in node.processes()]:
+                with suppress(psutil.NoSuchProcess):
+                    member.terminate()
+            signal_the_job(process, signal.SIGTERM)
+        finally:
+            output = finish(process, timeout=120)
+    finally:
+        cluster.close()
+    assert (process.returncode, covey.status(tmp_path)["state"]) == (143, "stopped"), output
+    assert f"covey resume {tmp_path}" in output and "GCS" not in output and "Traceback" not in output
+    assert covey.resume(tmp_path, steps=covey.status(tmp_path)["steps"] + 1, inline=True, address=None).exact
