@@ -138,7 +138,8 @@ def _learning_throughout(
     """`steered` is None for a run that starts from step 0. What was done is added to the warnings."""
     experiment, stretched = with_live_schedules(experiment, given, steered or {})
     experiment, cut = with_room_to_learn(experiment, given) if steered is None else (experiment, None)
-    idle = "The warm-up takes the whole budget, so nothing will be learned. Raise steps."
+    unless = " unless the recorded transitions fill it" if experiment.run.prefill else ""
+    idle = f"The warm-up takes the whole budget, so nothing will be learned{unless}. Raise steps."
     notes = filter(None, (stretched, cut, idle if only_warms_up(experiment) else None))
     return replace(experiment, warnings=(*experiment.warnings, *notes))
 

@@ -153,6 +153,7 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
         yield None
         return
     with ExitStack() as stack:
+        stack.callback(context.signals.install)  # Leaving a cluster resets the signal handlers.
         runtime = connect(
             experiment.run, how_to_go_on(experiment.stored(), storage.location), context.stop_reason
         )

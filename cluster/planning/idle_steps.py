@@ -65,6 +65,5 @@ def with_room_to_learn(experiment: Experiment, given: Collection[str]) -> tuple[
 
 
 def only_warms_up(experiment: Experiment) -> bool:
-    """Recorded transitions count towards the warm-up, so a prefilled run is not judged."""
     run, replay = experiment.run, experiment.algorithm.replay()
-    return bool(replay and not run.prefill and replay.warmup * replay.steps_per_insert >= run.steps)
+    return bool(replay and replay.warmup * replay.steps_per_insert >= run.steps)

@@ -65,6 +65,18 @@ def test_verify_names_data_that_was_recorded_anew(train, source, tmp_path):
     )
 
 
+def test_a_rollback_that_finds_other_data_is_not_called_exact(fresh, source, tmp_path):
+    covey.record(source, data := tmp_path / "data.parquet", episodes=20, seed=0)
+    with covey.start(**fresh(**FULL_DQN, prefill=data, steps=768)) as run:
+        for report in run:
+            if report.steps == 512:
+                data.unlink()
+                covey.record(source, data, episodes=20, seed=1)
+                with pytest.raises(Exception, match="argument"):
+                    run.call_envs("get_wrapper_attr", 1, 2, 3)
+    assert (run.result.state, run.result.exact) == ("finished", False)
+
+
 def test_verify_names_an_opponent_that_has_trained_on(train):
     game = {"algorithm": "ppo", "env": "pettingzoo.classic.tictactoe_v3:env", "preset": "off", "steps": 128}
     game |= {"envs_per_actor": 4, "rollout_steps": 16, "learning_rate": 0.03}
