@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
+from statistics import NormalDist
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from covey.actors.opponents import EPSILON as RANDOM_SHARE
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, to_tensors
 from covey.actors.policies.q_policy import QPolicy
@@ -27,11 +29,6 @@ class PolicyGraph(nn.Module):
 
     def __init__(self, policy: Policy, stochastic: bool) -> None:
         super().__init__()
-        if stochastic and isinstance(policy, QPolicy):
-            raise ConfigError(
-                "stochastic needs a distribution to sample from, as PPO has, and this policy has only "
-                "action values. Leave it out."
-            )
         spaces, actions = policy.spaces, policy.spaces.actions
         _require_exact_in_float32(spaces)
         for loss in _float32_losses(policy):
@@ -47,6 +44,7 @@ class PolicyGraph(nn.Module):
             for part in actions.parts
         )
         self._reward_scale = policy.reward_scale()
+        self._explores_below = NormalDist().inv_cdf(RANDOM_SHARE ** (1 / policy.noise_size))
 
         shapes = {name: part.shape for name, part in spaces.parts.items()}
         if spaces.masked:
@@ -74,7 +72,7 @@ class PolicyGraph(nn.Module):
             inputs[MASK] = self._legal(inputs[MASK])
         noise = torch.zeros(1, self.policy.noise_size)
         if self.stochastic:
-            noise = self.policy.explore(inputs.pop(EPSILON), torch.zeros(1))
+            noise = self._explore(inputs.pop(EPSILON))
         if PREVIOUS_REWARD in inputs:
             inputs[MEMORY] = torch.cat([inputs[MEMORY][:, :-1], inputs.pop(PREVIOUS_REWARD).unsqueeze(1)], 1)
         action, extras = Player(self.policy).forward(inputs, noise)
@@ -86,6 +84,12 @@ class PolicyGraph(nn.Module):
         ]
         remembered = [extras[MEMORY]] if MEMORY in inputs else []
         return *decoded, self.policy.value(inputs) * self._reward_scale, *remembered
+
+    def _explore(self, normal: Tensor) -> Tensor:
+        if not isinstance(self.policy, QPolicy):
+            return self.policy.explore(normal, torch.full((1,), RANDOM_SHARE))
+        # As `QPolicy.explore`, whose log_ndtr ONNX lacks.
+        return normal * (normal.amax(1, keepdim=True) <= self._explores_below).float() * 1e30
 
     def _legal(self, mask: Tensor) -> Tensor:
         flags = []

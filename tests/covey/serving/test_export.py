@@ -266,7 +266,6 @@ def test_the_check_notices_one_wrong_row(task, output):
     [
         (["ppo", "policy.pt"], "must end in .onnx or .safetensors"),
         (["nowhere", "policy.onnx"], "nowhere"),
-        (["dqn", "policy.onnx", "--stochastic"], "only action values"),
         (["ppo", "policy.safetensors", "--stochastic"], "no effect"),
         (["ppo", "policy.onnx", "--checkpoint", "7"], "448"),
         (["ppo", "policy.onnx", "--stocastic"], "Did you mean '--stochastic'"),
