@@ -14,6 +14,7 @@ from covey.cluster.rundir.lock import LOCK, Lock, acquire
 from covey.cluster.rundir.reading import CONFIG, how_to_go_on, is_run, read_run_config, write_run_config
 from covey.cluster.rundir.storage import Storage, open_storage
 from covey.common.errors import ConfigError, CoveyError, TrainingError
+from covey.common.references import job_folder_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def claim_new(
     location: str | None, names: Sequence[str], config: Mapping[str, Any], stack: ExitStack
 ) -> Claim:
     """Without a `location`, the directory is named after `names` and the time. `stack` holds the lock."""
-    absent = _absent_folders(location or "runs")
+    absent = _absent_folders(location or _default_folder())
     storage = open_storage(location or _new_name(names))
     if not location:
         absent.insert(0, Path(storage.location).absolute())
@@ -114,8 +115,13 @@ def _locked(storage: Storage, stack: ExitStack) -> Lock:
     return lock
 
 
+def _default_folder() -> str:
+    """Ray deletes a job's working directory, with any run in it."""
+    return os.path.expanduser("~/covey-jobs/runs") if job_folder_of(Path.cwd()) else "runs"
+
+
 def _new_name(names: Sequence[str]) -> str:
-    stem = "runs/" + re.sub(r"[^\w.]+", "-", "-".join([*names, time.strftime("%Y%m%d-%H%M%S")]))
+    stem = f"{_default_folder()}/" + re.sub(r"[^\w.]+", "-", "-".join([*names, time.strftime("%Y%m%d-%H%M%S")]))
     name = stem
     for attempt in itertools.count(2):
         with suppress(OSError):  # If the name is not merely taken, creating the run will say what is wrong.
