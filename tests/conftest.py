@@ -2,6 +2,7 @@ import gc
 import itertools
 import os
 import shlex
+import signal
 import tempfile
 from contextlib import ExitStack
 
@@ -27,6 +28,8 @@ _state = tempfile.TemporaryDirectory(prefix="covey-state-")
 os.environ["XDG_STATE_HOME"] = _state.name
 # Ray's workers are nice by default, and would get no time beside another test.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+# A shell ignores Ctrl-C for a job in the background, and so would the runs that tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
