@@ -118,7 +118,7 @@ def _with_next_masks(
     for window in windows:
         masks, linked = window[NEXT + MASK].copy(), np.flatnonzero(_links(window, spaces))
         masks[linked] = window[MASK][linked + 1]
-        is_known = masks[:size].any(axis=1)
+        is_known = np.count_nonzero(masks[:size], axis=1) > 0
         masks[:size][~is_known] = True
         rows = take(window | {NEXT + MASK: masks}, slice(size))
         total, lacking = total + len(is_known), lacking + int((~is_known).sum())
