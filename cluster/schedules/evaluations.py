@@ -3,13 +3,14 @@
 import collections
 import logging
 import math
+import statistics
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.judging import (
-    CLEARLY,
     EvaluationFailed,
     Judge,
     Ledger,
@@ -26,6 +27,8 @@ from covey.common.metrics import Tally
 log = logging.getLogger("covey")
 
 MAX_LOST_IN_A_ROW = 2
+CLOSE = 2.0
+"""In standard errors."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ class Candidate:
     stochastic: bool = False
     score: float | None = None
     """What it is ranked by. The highest of many noisy scores flatters its policy, so this is never shown."""
-    error: float | None = None
-    """The standard error of `score`, if that is known."""
+    returns: Sequence[float] = ()
+    """Those that `score` is the mean of."""
     estimate: float | None = None
     """Its return, measured in a way that choosing it has not biased."""
     is_fresh: bool = False
@@ -264,7 +267,7 @@ class Evaluations(ABC):
                 weights={name: part.copy() for name, part in self._fleet.fetch(candidate.weights).items()},
                 stochastic=verdict.stochastic,
                 score=played.mean,
-                error=played.error if math.isfinite(played.error) else None,
+                returns=played.returns,
                 estimate=None if is_close else played.mean,
                 is_fresh=self.passed,
                 is_cut=bool(played.cut),
@@ -276,8 +279,11 @@ class Evaluations(ABC):
 def _is_close(played: Episodes, best: Candidate) -> bool:
     """Whether luck may have decided between the two, so that the winner's score is too high."""
     assert best.score is not None
-    if best.error is None:
+    if not len(played.returns) == len(best.returns) > 1:
         return True
-    # Episodes that all earned the same can hide luck, which fresh ones have then shown.
-    shown = 0.0 if best.estimate is None else abs(best.estimate - best.score)
-    return abs(played.mean - best.score) < max(CLEARLY * math.hypot(played.error, best.error), shown)
+    # The two have mostly played the same seeds.
+    gains = [after - before for before, after in zip(best.returns, played.returns, strict=True)]
+    error = statistics.stdev(gains) / math.sqrt(len(gains))
+    # A tie tells nothing new, so a score that fresh episodes have not borne out is still in doubt.
+    is_doubted_tie = not any(gains) and best.estimate != best.score
+    return is_doubted_tie or abs(played.mean - best.score) < CLOSE * error

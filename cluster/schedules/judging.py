@@ -85,7 +85,10 @@ class Judge:
 
     @property
     def max_steps(self) -> int:
-        return self._run.eval_max_steps or max(FIRST_LIMIT, self.ledger.max_steps)
+        return self._limit(self.ledger)
+
+    def _limit(self, ledger: Ledger) -> int:
+        return self._run.eval_max_steps or max(FIRST_LIMIT, ledger.max_steps)
 
     def note_failure(self) -> None:
         self.ledger = replace(self.ledger, failures=self.ledger.failures + 1)
@@ -93,16 +96,13 @@ class Judge:
     def judge(self, steps: int, training: Training | None) -> Playing[Verdict]:
         run, is_last = self._run, steps >= self._run.steps
         request, played = yield from self._first(TRIES_AT_THE_END if is_last else 1)
-        ledger, request = replace(self.ledger), replace(request, max_steps=self.max_steps)
-        verdict = Verdict(played, request.stochastic)
+        ledger, verdict = replace(self.ledger), Verdict(played, request.stochastic)
         try:
             if played.cut and run.eval_max_steps is None and _may_end(played, ledger, training, is_last):
                 played = yield from self._to_the_end(request, played, ledger)
-                verdict, request = (
-                    verdict._replace(episodes=played),
-                    replace(request, max_steps=max(request.max_steps, ledger.max_steps)),
-                )
-            if run.eval_stochastic is None and (_is_in_doubt(played, ledger, training) or is_last):
+                verdict = Verdict(played, request.stochastic)
+            request = replace(request, max_steps=self._limit(ledger))
+            if run.eval_stochastic is None and _may_sample(played, ledger, training, is_last):
                 verdict = yield from self._better_way(request, played, steps)
             target, played = run.stop_at_return, verdict.episodes
             if target is not None and not played.cut and played.mean >= target:
@@ -111,17 +111,18 @@ class Judge:
                 verdict = verdict._replace(episodes=replace(verdict.episodes, video=played.video))
         except EvaluationFailed:  # What has been played still holds.
             ledger.failures += 1
-        if cut := verdict.episodes.cut:
-            log.info(
-                "The policy of step %s has no score, since %d episodes were cut short. If they never end, "
-                "give the env a time limit, and else raise eval_max_steps.",
-                *(f"{steps:,}", len(cut)),
-            )
-        if run.eval_stochastic is None and verdict.stochastic != ledger.stochastic:
-            way = "is clearly better when it samples, and so does" if verdict.stochastic else "acts greedily"
-            log.info("The policy of step %s %s.", f"{steps:,}", way)
+        self._announce(steps, verdict)
         self.ledger = replace(ledger, stochastic=verdict.stochastic)
         return verdict
+
+    def _announce(self, steps: int, verdict: Verdict) -> None:
+        policy = f"The policy of step {steps:,}"
+        if cut := len(verdict.episodes.cut):
+            advice = "If they never end, give the env a time limit. If they do, raise eval_max_steps."
+            log.info("%s has no score, since %d of its episodes were cut short. %s", policy, cut, advice)
+        if self._run.eval_stochastic is None and verdict.stochastic != self.ledger.stochastic:
+            way = "is clearly better when it samples, so it does" if verdict.stochastic else "is greedy again"
+            log.info("%s %s.", policy, way)
 
     def estimate(self, steps: int, stochastic: bool) -> Playing[Verdict]:
         """On episodes that have had no part in choosing the policy."""
@@ -194,8 +195,9 @@ def _may_end(played: Episodes, ledger: Ledger, training: Training | None, is_las
     return is_last or not (is_stuck or ledger.is_endless)
 
 
-def _is_in_doubt(greedy: Episodes, ledger: Ledger, training: Training | None) -> bool:
+def _may_sample(greedy: Episodes, ledger: Ledger, training: Training | None, is_last: bool) -> bool:
     """Whether sampling is worth a try. Training may earn more for other reasons, so the tries grow rarer."""
     margin = 2 * greedy.error if math.isfinite(greedy.error) else 0.0
     ledger.doubts = ledger.doubts + 1 if training and training.mean_return > greedy.mean + margin else 0
-    return ledger.stochastic or ledger.doubts.bit_count() == 1
+    is_endless = bool(greedy.cut) and training is None
+    return ledger.stochastic or ledger.doubts.bit_count() == 1 or (is_last and not is_endless)
