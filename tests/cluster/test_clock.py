@@ -86,3 +86,17 @@ def test_a_resume_from_the_clocks_checkpoint_is_exact(train):
     result = train(**RUNS["dqn"], steps=6 * ROUND, checkpoint_seconds=EVERY_ROUND)
     resumed = covey.resume(result.dir, from_step=5 * ROUND, checkpoint_seconds=0)
     assert resumed.exact and resumed.weights_sha256 == result.weights_sha256
+
+
+@pytest.mark.slow
+def test_on_ray_the_clock_saves_under_either_schedule(shared_ray, train):
+    settings = {**RUNS["dqn"], **JUDGED, "actors": 1, "shards": 1, "checkpoint_every": 0}
+    hashes = {}
+    for schedule in ("lockstep", "async"):
+        saves, own = Saves(), {name: value for name, value in settings.items() if name != "eval_lag"}
+        result = train(
+            **own, schedule=schedule, inline=False, checkpoint_seconds=EVERY_ROUND, observers=[saves]
+        )
+        assert result.state == "finished" and len(saves.steps) > 10
+        hashes[schedule] = result.weights_sha256
+    assert hashes["lockstep"] == train(**settings).weights_sha256
