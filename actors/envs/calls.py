@@ -1,6 +1,7 @@
 """A call that the user makes on every env between two rounds, in a form that a checkpoint can hold."""
 
 import copy
+import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,13 +64,12 @@ def kind_of(env: Any, name: str) -> Kind | None:
 
 def repeat(calls: Sequence[EnvCall], env: Any, seed: int | None = None) -> None:
     """For a new env in the place of one that got these calls. Give a `seed` if it has yet to be reset."""
-    try:
-        if calls and seed is not None:
-            env.reset(seed=seed)
-        for call in calls:
-            call.on(env)
-    except Exception:
-        log.warning("A new env raised when the run's calls were made on it again.", exc_info=True)
+    actions = [functools.partial(env.reset, seed=seed)] if calls and seed is not None else []
+    for action in (*actions, *(functools.partial(call.on, env) for call in calls)):
+        try:
+            action()
+        except Exception:  # It may need a state that only the old env had. The later calls still count.
+            log.warning("A new env raised when the run's calls were made on it again.", exc_info=True)
 
 
 def _owner(env: Any, name: str) -> Any:

@@ -11,6 +11,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 import covey
+from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.step import Crash
 from covey.cluster.planning.training import plan
 from covey.cluster.schedules.env_errors import EnvErrors
@@ -195,6 +196,12 @@ def test_neither_an_outage_nor_rare_errors_of_many_kinds_fail_a_run():
     errors.require_rare(9_900, 0.01, is_final=True)
     with pytest.raises(covey.EnvError, match="in 99 of 9,800 episodes"):
         errors.require_rare(9_800, 0.01, is_final=True)
+
+
+def test_a_call_that_fails_on_a_new_env_does_not_cost_the_later_ones():
+    env = Counter()
+    repeat([EnvCall.of("observe", [], {}), EnvCall.of("length", [9], {}, assigns=True)], env)
+    assert env.length == 9
 
 
 def like(module, name, base=object):
