@@ -194,7 +194,7 @@ def test_a_factory_gets_seeds_that_differ_and_repeat(train):
         return seeds[1:]  # The first only shows the spaces.
 
     first, second = seeds_of(1), seeds_of(2)
-    assert len({*first, *second}) == 2 * (4 + 3)
+    assert len({*first, *second}) == 2 * (4 + 3 + 3)  # The best policy's score takes fresh episodes.
     assert seeds_of(1) == first
 
 

@@ -88,8 +88,9 @@ def saved_with_schedule(folder, key):
 @pytest.fixture(scope="module")
 def self_played(tmp_path_factory):
     settings = PPO | {"envs_per_actor": 16, "hidden": [64], "learning_rate": 5e-3, "self_play_pool": 4}
+    settings["entropy_weight"] = 0.15
     quiet = {"dir": tmp_path_factory.mktemp("games") / "run", "inline": True, "progress": False}
-    return covey.train(**settings, **quiet, env=TICTACTOE, steps=8_000, eval_every=4_000, agent_id=True)
+    return covey.train(**settings, **quiet, env=TICTACTOE, steps=12_000, eval_every=6_000, agent_id=True)
 
 
 def test_self_play_beats_random_play_and_its_own_past(self_played):
@@ -99,7 +100,7 @@ def test_self_play_beats_random_play_and_its_own_past(self_played):
     assert wins == pytest.approx((first + second) / 2) and first > 0.75 and second > 0.45
     assert series(self_played.dir, "charts/elo")[-1][1] > 30
     members = saved_with_schedule(self_played.dir, "pool")["members"]
-    assert len(members) == 4 and members[-1]["steps"] > 7_000
+    assert len(members) == 4 and members[-1]["steps"] > 11_000
 
 
 def test_eval_reports_each_seat_against_any_opponent(self_played, command, train):
