@@ -14,9 +14,10 @@ import pytest
 
 import covey
 from tests.cluster.hosting.loopback_cluster import LoopbackCluster
+from tests.cluster.studies.test_sweep import SLOW_ENV
 from tests.cluster.test_trackers import in_mlflow, in_wandb, points
 from tests.envs import Counter
-from tests.helpers import FULL, alive, finish, flags, launch, reports_of, status_once, wait_until
+from tests.helpers import FULL, ROOT, alive, finish, flags, launch, reports_of, status_once, wait_until
 
 SLOW = pytest.mark.slow
 ENDLESS = {"steps": 10**9, "anneal_steps": 5_000, "checkpoint_every": 0, "compile": False, "eval_every": 0}
@@ -201,7 +202,9 @@ def test_a_fit_stops_with_its_policy(train, tmp_path, handle):
 @SLOW
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_sweep_stops_likewise_and_resumes(train, tmp_path, number):
-    settings = FULL["ppo"] | {"steps": 10_000, "checkpoint_every": 0, "eval_every": 0, "actors": 1}
+    settings = FULL["ppo"] | {"steps": 8_000, "checkpoint_every": 0, "eval_every": 0, "actors": 1}
+    (tmp_path / "slow.py").write_text(SLOW_ENV)
+    settings["env"] = f"{tmp_path}/slow.py:Slow"
     study, lines = tmp_path / "study", [f"{name} = {json.dumps(value)}" for name, value in settings.items()]
     (tmp_path / "study.toml").write_text("\n".join(lines))
     process = launch(
@@ -264,3 +267,34 @@ def test_where_the_signal_ends_a_ray_that_is_not_coveys_the_run_still_stops_at_o
     assert (process.returncode, covey.status(tmp_path)["state"]) == (143, "stopped"), output
     assert f"covey resume {tmp_path}" in output and "GCS" not in output and "Traceback" not in output
     assert covey.resume(tmp_path, steps=covey.status(tmp_path)["steps"] + 1, inline=True, address=None).exact
+
+
+class Simulated(Counter):
+    def __init__(self):
+        super().__init__()
+        self.simulator = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def step(self, action):
+        self.simulator.stdin.write(b".")
+        if not self.simulator.stdout.read(1):
+            raise EOFError("the simulator has ended")
+        return super().step(action)
+
+    def close(self):
+        self.simulator.kill()
+        self.simulator.wait()
+
+
+@SLOW
+def test_a_run_whose_simulators_end_with_the_signal_still_saves(tmp_path):
+    settings = FULL["ppo"] | ENDLESS | {"env": f"{__name__}:Simulated", "inline": True}
+    process = launch("-m", "covey", "train", *flags(settings), "--dir", tmp_path, cwd=ROOT)
+    try:
+        seen = status_once(tmp_path, lambda status: status["updates"])["steps"]
+        family = signal_the_job(process, signal.SIGTERM)
+    finally:
+        output = finish(process, timeout=120)
+    status = covey.status(tmp_path)
+    assert (process.returncode, status["state"], status["exact"]) == (143, "stopped", False), output
+    assert status["checkpoints"] == [status["steps"]] and status["steps"] >= seen
+    assert family and not alive(family)
