@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from covey.actors.envs.adapters.wrappers import layers_of
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.check import random_actions
+from covey.actors.envs.trial import random_actions
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Part
 from covey.common.errors import ConfigError

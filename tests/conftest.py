@@ -23,6 +23,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+# As for the `covey` command. Pytest's workers inherit it, and then need not try each env that has a set.
+os.environ.setdefault("PYTHONHASHSEED", "0")
 # Where covey notes the code that its user has named. Each of pytest's processes begins with none.
 _state = tempfile.TemporaryDirectory(prefix="covey-state-")
 os.environ["XDG_STATE_HOME"] = _state.name

@@ -99,6 +99,10 @@ class EnvBatch:
             self._backend = self._open(count, seed, first_index, watch)
         self.saves_separately = False
         """Whether `get_state` saves each env on its own. Set it before `start` or `set_state`."""
+        self.was_audited = False
+        """Whether the latest `audit` was one of those that look."""
+        self.has_other_hashes = False
+        """Whether the envs were restored from a process in which strings hashed differently."""
         self._snapshots: Snapshots | None = None
         self._separate: list[Snapshots] = []
         self._running: Steps | None = None
@@ -205,8 +209,8 @@ class EnvBatch:
 
     def audit(self) -> list[str]:
         """Call after each round. Returns why a run on these envs is not exact, resumed or not."""
-        for snapshots, envs in self._saving():
-            snapshots.audit.after_round(envs)
+        for snapshots, _ in self._saving():
+            self.was_audited = snapshots.audit.after_round()
         return self._inexact_because()
 
     def _saving(self) -> list[tuple[Snapshots, Sequence[Any]]]:
@@ -394,6 +398,7 @@ class EnvBatch:
         self.returns[restarted] = self.lengths[restarted] = 0
         for snapshots, own in resumed:
             snapshots.audit.resume(own)
+            self.has_other_hashes |= own.digests is not None and own.string_hash != hash("covey")
         unrestored = [f"{name} could not be restored: {reason}" for reason in dict.fromkeys(reasons)]
         return [*unrestored, *self._inexact_because()]
 

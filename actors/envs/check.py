@@ -1,5 +1,6 @@
 """`covey check`: try an env with random actions, and say what would trouble a run."""
 
+import os
 import time
 import traceback
 from contextlib import closing
@@ -8,18 +9,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from gymnasium import spaces
 
-from covey.actors.envs.agents import others
-from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.actors.envs import trial
+from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.actions import MASK
+from covey.common.digests import digest_of
 from covey.common.errors import EnvError
 from covey.common.seeding import Globals
-from covey.common.state import Array, Columns, decode, encode, take
-
-ENVS = 2
-MAX_STEPS = 2_000
-MAX_SECONDS = 1.5
+from covey.common.state import Columns, encode, take
 
 
 @dataclass
@@ -32,9 +29,15 @@ class Findings:
     errors: list[str] = field(default_factory=list)
 
 
-def random_actions(env_spaces: Spaces, inputs: Columns, count: int, generator: np.random.Generator) -> Array:
-    """Legal ones, in the form that a policy gives."""
-    return others.random_actions(env_spaces.actions, inputs.get(MASK), count, generator)
+@dataclass(frozen=True)
+class _Played:
+    trace: list[str]
+    stop: trial.Stop
+    inexact_because: list[str]
+    sets: list[str]
+    sets_of_objects: list[str]
+    caches: list[str]
+    """The last three name what could explain a difference."""
 
 
 def check_env(recipe: EnvRecipe) -> Findings:
@@ -49,108 +52,85 @@ def check_env(recipe: EnvRecipe) -> Findings:
 
 
 def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
-    generator, outside = np.random.default_rng(0), dict[str, str]()
-    actions: list[Array] = []
-    trace: list[int] = []
-    seconds = 0.0
-    with Globals(0).active(), closing(_open(recipe)) as envs:
-        envs.start()
-        opening = _digest(*envs.inputs.values())
-        while len(actions) < MAX_STEPS and seconds < MAX_SECONDS:
-            shown = take(envs.inputs, envs.games.is_present) if envs.games else envs.inputs
-            outside = _outside_bounds(recipe.spaces, shown) | outside
-            actions.append(random_actions(recipe.spaces, envs.inputs, envs.count, generator))
-            started = time.perf_counter()
-            trace.append(_step(envs, actions[-1]))
-            seconds += time.perf_counter() - started
-        findings.steps_per_second, findings.episodes = len(actions) * envs.count / seconds, len(envs.finished)
-        envs.get_state()  # A checkpoint looks at all that the envs hold.
-        reasons, unseeded = envs.audit(), list(envs.entropy.places)
-        cautions = envs.snapshots.audit.cautions()
+    outside, seconds, stops, worker = dict[str, str](), 0.0, [], Globals(0)
+    with worker.active():
+        envs = trial.open_envs(recipe)
+    with closing(envs):
+        with worker.active():
+            envs.start()
+        trace = [digest_of(envs.inputs.values())]
+        for share in (0.5, 1):
+            with worker.active():
+                started = time.perf_counter()
+                for digest in trial.random_play(
+                    recipe, envs, range(len(trace) - 1, int(share * trial.MAX_STEPS))
+                ):
+                    seconds += time.perf_counter() - started
+                    trace.append(digest)
+                    shown = take(envs.inputs, envs.games.is_present) if envs.games else envs.inputs
+                    outside = _outside_bounds(recipe.spaces, shown) | outside
+                    if seconds > share * trial.MAX_SECONDS:
+                        break
+                    started = time.perf_counter()
+                state = envs.get_state()  # A checkpoint also looks at all that the envs hold.
+            stops.append(trial.Stop(len(trace) - 1, encode({"envs": state, "globals": worker.get_state()})))
+        steps = len(trace) - 1
+        findings.steps_per_second, findings.episodes = steps * envs.count / seconds, len(envs.finished)
+        sets = [trial.unsteady_sets(envs, is_pinned) for is_pinned in (False, True)]
+        caches = sorted({f"{name}()" for name, _ in trial.caches_of(envs)})
+        first = _Played(trace, stops[0], envs.audit(), sets[0], sets[1], caches)
 
-    findings.warnings += [f"A run will not be exact. {reason}." for reason in reasons]
-    _try_again(recipe, opening, actions, trace, findings, reasons)
-    if (
-        unseeded
-        and findings.is_reproducible
-        and not _repeats_on_other_entropy(recipe, opening, actions, trace)
-    ):
+    findings.warnings += [f"A run will not be exact. {reason}." for reason in first.inexact_because]
+    _try_again(recipe, first, findings)
+    unseeded = list(envs.entropy.places)
+    if unseeded and findings.is_reproducible and trial.play(recipe, steps, entropy_seed=1).trace != trace:
         findings.is_reproducible = False
         findings.warnings.append(
             f"It draws from a generator without a seed, made at {' or '.join(unseeded)}. In a run covey "
             "seeds that, but elsewhere the same seed gives other results. "
             "Call super().reset(seed=seed), and draw from self.np_random."
         )
-    findings.warnings += cautions
     findings.warnings += outside.values()
     if not findings.episodes:
-        findings.warnings.append(
-            f"No episode ended in {len(actions):,} steps. If none ever does, add a time limit."
-        )
+        findings.warnings.append(f"No episode ended in {steps:,} steps. If none ever does, add a time limit.")
 
 
-def _try_again(
-    recipe: EnvRecipe,
-    opening: int,
-    actions: list[Array],
-    trace: list[int],
-    findings: Findings,
-    known: list[str],
-) -> None:
-    """The first half of the actions on new envs, and the second on envs that are restored from those."""
-    half = len(actions) // 2
-    with (worker := Globals(0)).active():
-        envs = _open(recipe)
-        envs.start()
-        is_same = _digest(*envs.inputs.values()) == opening and _repeats(envs, actions[:half], trace[:half])
-        saved = decode(encode(envs.get_state()), "the check")
-        envs.close()
-    findings.is_reproducible = is_same
-    if not is_same:
+def _try_again(recipe: EnvRecipe, first: _Played, findings: Findings) -> None:
+    """In another process, under another hash seed: the same steps, and the second half after a restore."""
+    steps, is_pinned = len(first.trace) - 1, trial.are_strings_pinned()
+    own_seed = int(os.environ.get("PYTHONHASHSEED", 0)) if is_pinned else 0
+    try:
+        again = trial.play_elsewhere(own_seed ^ 1, recipe, steps, first.stop)
+        if again.trace != first.trace and is_pinned:
+            again = trial.play_elsewhere(own_seed, recipe, steps, first.stop)
+            if again.trace == first.trace:
+                findings.warnings.append(
+                    "Its steps depend on how strings hash, so an inline run from Python will not be exact. "
+                    f"{trial.advice_on(first.sets, False)}."
+                )
+    except trial.TrialFailed as failure:
+        findings.warnings.append(f"It was tried in this process only, since {failure}.")
+        again = trial.play(recipe, steps, first.stop)
+    findings.is_reproducible = again.trace == first.trace and not first.inexact_because
+    if again.trace != first.trace:
         findings.is_restorable = False
+        sets = first.sets_of_objects if is_pinned else first.sets
+        advice = f" {trial.advice_on(sets, is_pinned)}." if sets or not is_pinned else ""
         findings.warnings.append(
             "The same seed and actions gave other results. "
-            "Call super().reset(seed=seed), and draw from self.np_random."
+            f"Call super().reset(seed=seed), and draw from self.np_random.{advice}"
         )
         return
-    with Globals(0).active():
-        envs = _open(recipe)
-        reasons = [reason for reason in envs.set_state(saved) if reason not in known]
-    with worker.active(), closing(envs):
-        if not reasons and not known and not _repeats(envs, actions[half:], trace[half:]):
-            reasons.append(
-                f"A restored copy went another way, through state that covey cannot see. {WAY_OUT}"
-            )
-    findings.is_restorable = not reasons and not known
+    reasons = [reason for reason in again.unrestored if reason not in first.inexact_because]
+    if not (reasons or first.inexact_because) and again.resumed != first.trace[first.stop.steps + 1 :]:
+        reasons.append(
+            f"A restored copy went another way. A resume empties the cache of {' and '.join(first.caches)}. "
+            "Keep results that depend on the env's state or on random draws in a dict on the env"
+            if first.caches
+            else f"A restored copy went another way, through state that covey cannot see. {WAY_OUT}"
+        )
+    findings.is_restorable = not reasons and not first.inexact_because
     findings.warnings += [f"A resume will not be exact. {reason}." for reason in reasons]
-
-
-def _repeats_on_other_entropy(
-    recipe: EnvRecipe, opening: int, actions: list[Array], trace: list[int]
-) -> bool:
-    with Globals(0).active(), closing(_open(recipe, entropy_seed=1)) as envs:
-        envs.start()
-        return _digest(*envs.inputs.values()) == opening and _repeats(envs, actions, trace)
-
-
-def _open(recipe: EnvRecipe, entropy_seed: int = 0) -> EnvBatch:
-    return EnvBatch(
-        recipe, ENVS * recipe.team_size, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed
-    )
-
-
-def _digest(*arrays: Array) -> int:
-    return hash(tuple(array.tobytes() for array in arrays))
-
-
-def _step(envs: EnvBatch, actions: Array) -> int:
-    step = envs.step(actions)
-    return _digest(*step.inputs.values(), step.reward, step.terminated, step.truncated)
-
-
-def _repeats(envs: EnvBatch, actions: list[Array], trace: list[int]) -> bool:
-    """Stops at the first difference, after which the actions may no longer be legal."""
-    return all(_step(envs, action) == digest for action, digest in zip(actions, trace, strict=True))
 
 
 def _outside_bounds(env_spaces: Spaces, inputs: Columns) -> dict[str, str]:

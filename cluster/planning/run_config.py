@@ -213,8 +213,14 @@ class RunConfig(Settings):
     and on an evaluation."""
     checkpoint_seconds: Annotated[Real, Field(ge=0, le=10**7)] = 600.0
     """The longest time between two checkpoints; 0 for no limit. It never changes the weights."""
+    checkpoint_share: Annotated[Real, Field(gt=0, le=1)] | None = None
+    """Checkpoints by steps are left out as needed to keep the saving of envs under this share of the time.
+    Default: 0.1, or with checkpoint_every 1, for no limit."""
     checkpoint_replay: bool = True
     """Save the replay, and load it on resume. Without it, a resume warms up again and is not exact."""
+    witness: bool = True
+    """After the last checkpoint, play the next rounds for a resume to compare with. Turn it off for an env
+    that must not be stepped needlessly."""
     keep_last: Annotated[Count, Field(ge=1)] = 2
     """How many of the newest checkpoints are kept."""
     keep_best: Literal["max", "min", "off"] = "max"
@@ -223,6 +229,9 @@ class RunConfig(Settings):
     """The TensorBoard tag that keep_best goes by."""
     round_timeout: Seconds = 600.0
     """Seconds that a worker may take over one call before it is replaced."""
+    start_timeout: Seconds = 300.0
+    """Seconds that a worker may take to start and to make its envs. To restore them it also gets
+    round_timeout."""
     storage_timeout: Seconds = 60.0
     """Seconds for which a failing checkpoint write is tried again."""
     max_recoveries: Annotated[Count, Field(ge=0)] = 5
@@ -247,7 +256,7 @@ class RunConfig(Settings):
     def unused(self) -> dict[str, str]:
         unused: dict[str, str] = {}
         if self.inline:
-            ray_only = (*_PLACEMENT, "round_timeout", "max_recoveries")
+            ray_only = (*_PLACEMENT, "round_timeout", "start_timeout", "max_recoveries")
             unused |= dict.fromkeys(ray_only, "with inline, which does without Ray")
         unused |= dict.fromkeys(self.rules.unused, f"with schedule = '{self.schedule}'")
         if self.device == "cpu":
@@ -297,6 +306,8 @@ LEAVE_WEIGHTS_ALONE = frozenset(
         "device",
         "stop_at_return",
         "track",
+        "witness",
+        "start_timeout",
         "max_env_error_rate",
         *_PLACEMENT,
     }

@@ -232,6 +232,7 @@ def _derived_defaults(
         "compile": compiles_unasked(algorithm, run.steps),
         "eval_every": eval_every,
         "checkpoint_every": tenth // eval_every * eval_every or tenth,
+        "checkpoint_share": 0.1 if run.checkpoint_every is None else 1.0,
         "log_every": max(1_000, run.steps // 1_000),
     }
     return {name: value for name, value in derived.items() if getattr(run, name) is None}

@@ -13,6 +13,7 @@ from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.calls import EnvCall, Kind, kind_of
 from covey.actors.envs.restore.separately import cut_state, is_separate
 from covey.actors.envs.step import Crash
+from covey.actors.envs.trial import OrderWatch
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.actors.rollout import Rollout
@@ -87,6 +88,12 @@ class Stepper:
         self._device = device_for(run.actor_device, "actor_device")
         self._stopwatch: Stopwatch | None = None
         self._has_drawn = False
+        spare = replace(recipe.source, first_env_index=run.total_envs + run.eval_envs)
+        self._order = (
+            OrderWatch(replace(recipe, source=spare))
+            if run.witness and not first + self._rows.start
+            else None
+        )
         self.globals = globals_of(experiment, actor, start_round)
         with self.globals.active():
             self._seats = OtherSeats(experiment, share.start if share else 0) if recipe.roster else None
@@ -186,7 +193,8 @@ class Stepper:
         self._stopwatch = None if self._stopwatch is None or self._stopwatch.is_done else self._stopwatch
         tally, own = self._gauges.take(), epsilon[:, self._rows]
         tally |= {} if chance is None else {"charts/epsilon": (float(own.sum()), own.size)}
-        stepped = Stepped(rollout, envs.finished, [], envs.crashes, tally, tuple(envs.audit()))
+        reasons = envs.audit() + (self._order.look_at(envs) if self._order and envs.was_audited else [])
+        stepped = Stepped(rollout, envs.finished, [], envs.crashes, tally, tuple(reasons))
         envs.finished, envs.crashes = [], []
         if envs.games:
             outcomes, envs.games.outcomes = envs.games.outcomes, []

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from covey.common.errors import ConfigError, suggest
@@ -165,6 +165,24 @@ def forget_edited_files() -> None:
 
 def loaded_files() -> dict[str, str]:
     return dict(_loaded)
+
+
+def file_modules() -> dict[str, str]:
+    """By name, the file of each module that was loaded by its path."""
+    return {
+        name: str(module.__file__)
+        for name, module in list(sys.modules.items())
+        if name.startswith(_FILE_MODULE)
+    }
+
+
+def import_from_files(files: Mapping[str, str]) -> None:
+    """In a new process: lets it import another one's `file_modules`."""
+
+    def find_spec(name: str, *_: Any) -> Any:
+        return importlib.util.spec_from_file_location(name, files[name]) if name in files else None
+
+    sys.meta_path.append(SimpleNamespace(find_spec=find_spec))
 
 
 def adopt(files: Mapping[str, str]) -> None:

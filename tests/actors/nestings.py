@@ -3,8 +3,10 @@
 A plan is the name of a leaf, or the name of a holder with the plans of what it holds.
 """
 
+import argparse
 import array
 import collections
+import concurrent.futures
 import dataclasses
 import enum
 import fractions
@@ -12,12 +14,22 @@ import functools
 import hashlib
 import io
 import itertools
+import logging
+import queue
 import random
+import tempfile
+import threading
 import types
 import zlib
 
 import gymnasium as gym
 import numpy as np
+import pandas
+from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
+from gymnasium.envs.toy_text import BlackjackEnv, FrozenLakeEnv
+from matplotlib.lines import Line2D
+from matplotlib.patches import Circle
+from tqdm import tqdm
 
 Key = enum.Flag("Key", "A B C")
 Pair = collections.namedtuple("Pair", "count parts")
@@ -129,7 +141,70 @@ OPAQUE_LEAVES = {
     "file": lambda made: io.BytesIO(),
     "shared": lambda made: SHARED,
 }
-OPAQUE_HOLDERS = {"suspended": yielding, "partial": lambda parts: functools.partial(max, [parts], key=len)}
+
+
+def on(make):
+    """A holder that hangs its parts on an object of a library."""
+
+    def hold(parts):
+        holder = make()
+        holder.parts = parts
+        return holder
+
+    return hold
+
+
+def in_a_frame(parts):
+    frame = pandas.DataFrame({"a": [0]})
+    frame.attrs["parts"] = parts
+    return frame
+
+
+def in_a_queue(parts):
+    waiting = queue.Queue()
+    waiting.put(parts)
+    return waiting
+
+
+LIBRARY_HOLDERS = {
+    "arguments": on(argparse.Namespace),
+    "log record": on(lambda: logging.makeLogRecord({})),
+    "log filter": on(logging.Filter),
+    "spooled file": on(tempfile.SpooledTemporaryFile),
+    "thread": on(threading.Thread),
+    "thread's own": on(threading.local),
+    "future": on(concurrent.futures.Future),
+    "error": on(KeyError),
+    "chain map": lambda parts: collections.ChainMap({"parts": parts}),
+    "user dict": lambda parts: collections.UserDict(parts=parts),
+    "read-only view": lambda parts: types.MappingProxyType({"parts": parts}),
+    "queue": in_a_queue,
+    "circle": on(lambda: Circle((0, 0))),
+    "line": on(lambda: Line2D([0], [0])),
+    "series": lambda parts: pandas.Series(objects([parts])),
+    "frame": in_a_frame,
+    "progress bar": on(lambda: tqdm(file=io.StringIO())),
+}
+OPAQUE_HOLDERS = LIBRARY_HOLDERS | {
+    "suspended": yielding,
+    "partial": lambda parts: functools.partial(max, [parts], key=len),
+}
+BASES = {base.__name__: base for base in (gym.Env, CartPoleEnv, PendulumEnv, FrozenLakeEnv, BlackjackEnv)}
+NAMES = [
+    *(
+        "things",
+        "clock",
+        "window",
+        "screen",
+        "surf",
+        "window_surface",
+        "mujoco_renderer",
+        "goal_img",
+        "state",
+    ),
+    *("steps_beyond_terminated", "last_u", "lastaction", "metadata", "_saved_kwargs", "_ezpickle_args"),
+]
+"""Most are attributes of Gymnasium's envs."""
 
 
 def is_numbers(value):
@@ -149,7 +224,13 @@ def inside(value):
     """The container that a holder keeps its parts in, or None for a leaf."""
     if isinstance(value, types.GeneratorType) and value.__name__ == "yielding":
         return next(value)
-    if isinstance(value, Plain | Slotted | Frozen | Pair | types.SimpleNamespace):
+    if isinstance(value, collections.ChainMap | collections.UserDict | types.MappingProxyType):
+        return value["parts"]
+    if isinstance(value, pandas.DataFrame | pandas.Series):
+        return value.attrs["parts"] if value.ndim == 2 else value.iloc[0]
+    if isinstance(value, queue.Queue):
+        return value.queue[0]
+    if hasattr(value, "parts"):
         return value.parts
     if isinstance(value, collections.Counter) or is_numbers(value):
         return None
@@ -231,24 +312,34 @@ def read_leaf(value):
     return repr(value)
 
 
-class Nested(gym.Env):
-    observation_space, action_space = gym.spaces.Box(0, 20, (1,)), gym.spaces.Discrete(2)
-
-    def __init__(self, plans, spare):
+class Nesting:
+    def __init__(self, plans, spare, name):
         """What the `spare` plan makes is put in at random places on the way."""
-        self.things, self.spare = [], spare
-        made = [self.things]
-        self.things += [build(plan, made) for plan in plans]
+        super().__init__()
+        self.observation_space, self.action_space = gym.spaces.Box(0, 20, (1,)), gym.spaces.Discrete(2)
+        self.name, self.spare, made = name, spare, [things := []]
+        things += [build(plan, made) for plan in plans]
+        setattr(self, name, things)
 
     def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
+        gym.Env.reset(self, seed=seed)
         self.time = 0
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
-        self.time += 1
+        self.time, things = self.time + 1, getattr(self, self.name)
         n = int(self.np_random.integers(10**6)) * 2 + int(action)
-        change(self.things, n, lambda: build(self.spare, [self.things, *self.things]))
+        change(things, n, lambda: build(self.spare, [things, *things]))
         is_over = self.time == 20
-        reward = zlib.crc32(repr(read(self.things, [])).encode()) / 2**32 if is_over else 0.0
+        reward = zlib.crc32(repr(read(things, [])).encode()) / 2**32 if is_over else 0.0
         return np.array([self.time], np.float32), reward, is_over, False, {}
+
+    def close(self):
+        """The base would take what it holds for a window."""
+
+
+NESTED = {name: type(f"Nested{name}", (Nesting, base), {}) for name, base in BASES.items()}
+
+
+def nested(plans, spare, name="things", base="Env"):
+    return NESTED[base](plans, spare, name)

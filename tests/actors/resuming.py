@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from covey.actors.envs.batch import EnvBatch
-from covey.actors.envs.check import random_actions
+from covey.actors.envs.trial import random_actions
 from covey.common.seeding import Globals
 from covey.common.state import decode, encode
 from tests.helpers import recipe_of

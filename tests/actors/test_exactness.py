@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import covey
-from covey.actors.envs import arguments
+from covey.actors.envs import arguments, trial
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.check import check_env
-from covey.actors.envs.restore import audit, fingerprint, save
+from covey.actors.envs.restore import fingerprint, save
 from covey.actors.envs.source import EnvSource
 from covey.common.state import decode, encode
 from tests.actors.resuming import Case, anew, resume
@@ -275,6 +275,50 @@ SAME = ROWS | {
     ),
 }
 
+SAME |= {
+    "names that Gymnasium's envs draw with": Case(
+        "self.clock, self.window = 0, collections.deque(maxlen=50); del self.observation_space",
+        "self.clock += 1; self.window.append(n)",
+        "(self.clock, self.window)",
+        "from gymnasium.envs.classic_control import CartPoleEnv",
+        base="CartPoleEnv",
+        methods="def close(self): pass",
+    ),
+    "an array over a bytearray": Case(
+        "self.raw = bytearray(16)",
+        "self.x[n % 16] += 1",
+        "self.raw",
+        reset="self.raw = bytearray(self.raw); self.x = np.frombuffer(self.raw, np.uint8)",
+    ),
+    "a history": Case(
+        "self.x = [{'n': 0}] * 2",
+        """
+        at = np.float32(n), np.datetime64(n, "s")
+        self.x += [{"n": n, "at": at, "to": [str(n), n / 3]} for _ in range(6)]
+        self.last = self.x[n % len(self.x)]; self.last["n"] += 1
+        self.x.append([np.ones(1) * n, None, 2**200, "\\n"]); self.x[-1:] = [{"n": 1, "more": self.x[-1]}]
+        """,
+    ),
+    "a table of objects that fills up": Case(
+        "self.x, self.row = np.zeros((500, 4), object), 0",
+        "self.x[self.row] = n, np.float64(n), 'a', 0; self.row += 1",
+        "self.x.tolist()",
+    ),
+    "a figure that it never draws": Case(
+        "self.x, self.figure = 0, Figure(); self.axes = self.figure.add_subplot()",
+        "self.x += n",
+        module="from matplotlib.figure import Figure",
+    ),
+    "a process that it only asks": Case(
+        "self.x, self.child = 0, subprocess.Popen(['cat'], stdin=subprocess.PIPE, stdout=subprocess.PIPE)",
+        "self.x += n",
+        module="import subprocess",
+        methods="def close(self): self.child.communicate()",
+    ),
+}
+TIDIES = "def close(self): self.metadata.pop('n', None)"
+PRIVATE = "__calls = 0\ndef count():\n    global __calls\n    __calls += 1"
+
 FIBONACCI = """
 def fibonacci(a=0, b=1):
     while True:
@@ -313,19 +357,6 @@ HONEST = SHARED_ROWS | {
         Case("self.x = DICE.random()", "", module="DICE = np.random.default_rng()"),
         "DICE is a generator without a seed",
     ),
-    "a cache of draws": (
-        Case("", "", "height(n % 3)", "@functools.cache\ndef height(k): return random.random()"),
-        "height() caches results that depend on random draws",
-    ),
-    "a cache of what has changed since": (
-        Case(
-            "self.total, self.x = 0, functools.lru_cache(9)(self.price)",
-            "self.total += n",
-            "self.x(0)",
-            methods="def price(self, k): return self.level()\ndef level(self): return self.total",
-        ),
-        "Env.price() caches results that depend on total",
-    ),
     "a cached array that it writes to": (
         Case("grid()", "grid()[0] += n", "grid()", "@functools.cache\ndef grid(): return np.zeros(2)"),
         "a cached result of grid() changes",
@@ -358,11 +389,64 @@ HONEST = SHARED_ROWS | {
         "the id() of an object in Env.cells",
     ),
     "a table from the system": (Case("self.x = os.urandom(99_000)", "", "self.x[:9]"), "Env.x"),
-    "the order of a set of objects": (
-        Case("self.x = {Cell() for _ in range(9)}", "next(iter(self.x)).visits += 1", "0", CELL),
-        "order of self.x",
+}
+HONEST |= {
+    "a counter in its class's metadata": (
+        Case("", "self.metadata['n'] += 1", "self.metadata['n']", methods="metadata = {'n': 0}"),
+        "Env.metadata",
+    ),
+    "a counter in the metadata that it inherits": (
+        Case("", "self.metadata['n'] = n", "0", methods=TIDIES),
+        "Env.metadata",
+    ),
+    "a dict on its class that only grows": (
+        Case("", "self.seen.setdefault(n, 1)", "len(self.seen)", methods="seen = {}"),
+        "Env.seen changes",
+    ),
+    "a module's private number": (Case("", "count()", "0", PRIVATE), "__calls"),
+}
+# These may come back, or else be named.
+EITHER = {
+    "a matplotlib circle that shrinks": Case(
+        "self.x = Circle((0, 0), 9.0)",
+        "self.x.set_radius(self.x.radius * 0.99)",
+        "self.x.radius",
+        "from matplotlib.patches import Circle",
+    ),
+    "a temporary file that it reads": Case(
+        "self.x = tempfile.NamedTemporaryFile(); self.x.writelines(b'%d\\n' % i for i in range(999))\n"
+        "self.x.seek(0)",
+        "line = self.x.readline()",
+        "line",
+        "import tempfile",
+        methods="def close(self): self.x.close()",
+    ),
+    "a progress bar": Case(
+        "self.x = tqdm(file=io.StringIO())", "self.x.update()", "self.x.n // 100", "from tqdm import tqdm"
     ),
 }
+# No fingerprint sees these. Playing a stretch again does.
+BY_TRYING = {
+    "a cache of draws": (
+        Case("", "", "height(n % 3)", "@functools.cache\ndef height(k): return random.random()"),
+        "the cache of height()",
+    ),
+    "a cache of what has changed since": (
+        Case(
+            "self.total, self.x = 0, functools.lru_cache(9)(self.price)",
+            "self.total += n",
+            "self.x(0)",
+            methods="def price(self, k): return self.level()\ndef level(self): return self.total",
+        ),
+        "the cache of Env.price()",
+    ),
+}
+SET_OF_OBJECTS = Case(
+    "self.cells = [Cell() for _ in range(30)]; self.x = set(self.cells)",
+    "",
+    "[self.cells.index(cell) for cell in self.x]",
+    CELL,
+)
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -375,6 +459,12 @@ def test_what_does_not_come_back_is_named(name, tmp_path):
     case, cause = HONEST[name]
     _, reasons = resume(case.write(tmp_path))
     assert any(cause in reason for reason in reasons), reasons
+
+
+@pytest.mark.parametrize("name", EITHER)
+def test_what_a_library_holds_comes_back_or_is_named(name, tmp_path):
+    is_same, reasons = resume(EITHER[name].write(tmp_path), more=150)
+    assert any("Env.x" in reason for reason in reasons) if reasons else is_same
 
 
 def straight_and_resumed(fresh, env, **settings):
@@ -499,6 +589,7 @@ def test_a_faulty_state_dict_is_named(old, new, cause, tmp_path):
     assert any(cause in reason for reason in reasons), reasons
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "is_sensitive"),
     [
@@ -526,13 +617,29 @@ def test_without_a_hash_seed_only_code_that_reads_the_order_of_strings_is_inexac
     case, is_sensitive, tmp_path, monkeypatch
 ):
     env = case.write(tmp_path)
-    monkeypatch.setattr(audit, "are_strings_pinned", lambda: True)
     assert resume(env) == (True, [])
-    assert any("how strings hash" in line for line in check_env(recipe_of(env)).warnings) == is_sensitive
-    monkeypatch.setattr(audit, "are_strings_pinned", lambda: False)
-    reasons = resume(env)[1]
-    assert all("case.py:" in reason and "PYTHONHASHSEED" in reason for reason in reasons)
+    monkeypatch.setattr(trial, "are_strings_pinned", lambda: False)
+    reasons = trial.OrderWatch(recipe_of(env)).look_at(started(env))
+    assert all("PYTHONHASHSEED" in reason for reason in reasons)
     assert bool(reasons) == is_sensitive
+    if is_sensitive:
+        assert "depend on how strings hash" in finish(launch("-m", "covey", "check", env))
+
+
+def test_the_order_of_a_set_of_objects_is_tried_and_named(fresh, tmp_path):
+    env = SET_OF_OBJECTS.write(tmp_path)
+    result = covey.train(**fresh(algorithm="ppo", env=env, steps=128, envs_per_actor=2, epochs=1))
+    (reason,) = covey.status(result.dir)["inexact_because"]
+    assert "the order of Env.x" in reason
+    assert "Env.x" in " ".join(check_env(recipe_of(env)).warnings)
+
+
+@pytest.mark.parametrize("name", BY_TRYING)
+def test_state_in_a_cache_is_witnessed_and_check_names_it(name, fresh, tmp_path):
+    case, cause = BY_TRYING[name]
+    assert cause in " ".join(check_env(recipe_of(case.write(tmp_path))).warnings)
+    straight, resumed = straight_and_resumed(fresh, case.write(tmp_path))
+    assert resumed.weights_sha256 != straight.weights_sha256 and not resumed.exact
 
 
 SCRIPT = """

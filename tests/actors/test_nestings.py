@@ -6,10 +6,10 @@ from pathlib import Path
 from hypothesis import event, example, given, settings
 from hypothesis import strategies as st
 
-from tests.actors.nestings import HOLDERS, LEAVES, OPAQUE_HOLDERS, OPAQUE_LEAVES
+from tests.actors.nestings import BASES, HOLDERS, LEAVES, NAMES, OPAQUE_HOLDERS, OPAQUE_LEAVES
 from tests.actors.resuming import resume
 
-ENV = f"{Path(__file__).with_name('nestings.py')}:Nested"
+ENV = f"{Path(__file__).with_name('nestings.py')}:nested"
 examples = settings(
     max_examples=int(os.environ.get("NESTINGS", 20)), derandomize="NESTINGS" not in os.environ
 )
@@ -25,6 +25,8 @@ def envs(leaves, holders):
         {
             "plans": st.lists(plan, min_size=1, max_size=4),
             "spare": plan,
+            "name": st.sampled_from(NAMES),
+            "base": st.sampled_from(list(BASES)),
             "stops": st.lists(st.integers(1, 50), min_size=1, max_size=2),
         }
     )

@@ -9,8 +9,8 @@ import pytest
 
 from covey.actors.envs import plain
 from covey.actors.envs.batch import EnvBatch
-from covey.actors.envs.check import random_actions
 from covey.actors.envs.episodes import TOO_LONG
+from covey.actors.envs.trial import random_actions
 from covey.common.seeding import Globals
 from covey.common.state import decode, encode
 from tests.envs import Alternating, Counter, GlobalDice, Unseeded

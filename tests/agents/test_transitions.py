@@ -11,9 +11,9 @@ import covey
 from covey.actors.collector import collect
 from covey.actors.envs.agents.roster import Seating
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.check import random_actions
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource
+from covey.actors.envs.trial import random_actions
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.common.state import decode, encode

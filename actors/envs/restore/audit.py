@@ -1,26 +1,23 @@
-"""Finds what makes a run inexact even if it is never resumed: shared state, and the order of sets."""
+"""Finds what makes a run inexact even if it is never resumed: state that all envs in a process share."""
 
-import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import gc
+import itertools
+import marshal
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest as digest_of
 
 from covey.actors.envs import entropy
 from covey.actors.envs.restore.fingerprint import AMBIENT, SHARED, TABLES, Fingerprint, has_been_drawn_from
-from covey.actors.envs.restore.objects import caches, kinds, set_order, sets
+from covey.actors.envs.restore.objects import kinds
 from covey.actors.envs.restore.objects.scope import Scope
-from covey.actors.envs.restore.objects.sets import Hashing
 from covey.actors.envs.restore.saved import Saved
-from covey.common.references import module_of
 
-_KEEP_IT_ON_THE_ENV = "All envs in a process share it, those of evaluations too. Keep it on the env"
-
-
-def are_strings_pinned() -> bool:
-    """Whether a string has the same hash in every run."""
-    is_set = os.environ.get("PYTHONHASHSEED", "").isdigit() and not sys.flags.ignore_environment
-    # Setting it to 0 after the start does nothing to this process, and shows in the flag.
-    return not sys.flags.hash_randomization or (is_set and int(os.environ["PYTHONHASHSEED"]) != 0)
+_CACHE = type(functools.cache(int))
+_WATCHED_RESULTS = 32
 
 
 def title(owner: str, name: str = "") -> str:
@@ -31,15 +28,12 @@ def title(owner: str, name: str = "") -> str:
 
 
 class Audit:
-    def __init__(
-        self, scope: Scope, start: Fingerprint, walk: Callable[[Sequence[Any]], Fingerprint]
-    ) -> None:
+    def __init__(self, scope: Scope, start: Fingerprint) -> None:
         self.reasons: list[str] = []
         self.changed: list[tuple[str, str]] = []
-        """The shared variables that have changed, harmlessly so far or not."""
-        self.uses: list[set_order.Use] = []
-        self._scope, self._walk = scope, walk
-        self._before: dict[tuple[str, str], tuple[int, int | None]] = {}
+        """The shared variables that have changed."""
+        self._scope = scope
+        self._before: dict[tuple[str, str], int] = {}
         self._results: dict[int, tuple[Any, int]] = {}
         self._looks = 0
         self.look_at(start)
@@ -55,105 +49,62 @@ class Audit:
         self.look_at(self._shared_now())
         for reason in saved.inexact:
             self._add(reason)
-        hashes_differ = saved.digests is not None and saved.string_hash != hash("covey")
-        for use in self.uses:
-            if use.hashing is Hashing.HASH_SEED and hashes_differ and are_strings_pinned():
-                self._add(f"{use.where} depends on how strings hash, and PYTHONHASHSEED has changed")
-            elif not sets.are_tables_readable():
-                self._add(
-                    f"{use.where} depends on the order of {use.what}, which this Python does not restore"
-                )
 
     def _shared_now(self) -> Fingerprint:
         return Fingerprint([], self._scope.variables(), {}, self._scope)
 
-    def after_round(self, envs: Sequence[Any]) -> None:
-        """Looks after rounds 1, 2, 4, 8 and so on, and checkpoints look in between."""
+    def after_round(self) -> bool:
+        """Looks after rounds 1, 2, 4, 8 and so on, and says whether it has. Checkpoints look in between."""
         self._looks += 1
-        if self._looks.bit_count() == 1:
-            self.look_at(self._walk(envs) if self.uses else self._shared_now())
+        if is_due := self._looks.bit_count() == 1:
+            self.look_at(self._shared_now())
+        return is_due
 
     def look_at(self, now: Fingerprint) -> None:
-        if now.owners:
-            self._find_uses(now)
         for label, variables in self._scope.variables().items():
-            for name, value in variables.items():
-                if (digest := now.digests.get(SHARED + label, {}).get(name)) is not None:
-                    self._compare((SHARED + label, name), digest, _cache_size(value))
-        self._compare_cached_results()
-
-    def _compare_cached_results(self) -> None:
+            for name in variables.keys() & now.digests.get(SHARED + label, {}).keys():
+                variable, digest = (SHARED + label, name), now.digests[SHARED + label][name]
+                if self._before.setdefault(variable, digest) != digest and variable not in self.changed:
+                    self.changed.append(variable)
+        for variable in sorted(self.changed):
+            self._add(
+                f"{title(*variable)} changes while the env runs. All envs in a process share it, those of "
+                "evaluations too. Keep it on the env, or if it is a cache, use functools.cache"
+            )
         before, self._results = self._results, {}
-        for cache in caches.among(self._scope.met(), self._scope):
-            for result, digest in caches.plain_results(cache):
+        for name, cache in filled_caches(self._scope.met(), self._scope):
+            for result, digest in _plain_results(cache):
                 self._results[id(result)] = result, digest
                 if id(result) in before and before[id(result)][1] != digest:
                     self._add(
-                        f"a cached result of {caches.name_of(cache)}() changes while the env runs. "
+                        f"a cached result of {name}() changes while the env runs. "
                         "All envs in a process share it. Copy it first"
                     )
-
-    def _compare(self, variable: tuple[str, str], digest: int, size: int | None) -> None:
-        old_digest, old_size = self._before.get(variable, (digest, size))
-        self._before[variable] = digest, size
-        if digest == old_digest:
-            return
-        if variable not in self.changed:
-            self.changed.append(variable)
-        # What only grows is taken for a cache or a log, which matters only to a restore.
-        if old_size is None or (size is not None and size <= old_size):
-            self._add(f"{title(*variable)} changes while the env runs. {_KEEP_IT_ON_THE_ENV}")
-
-    def cautions(self) -> list[str]:
-        """What is exact here only because this process has its string hashes pinned."""
-        return [
-            f"{use.where} depends on {use.what}, and so on how strings hash. An inline run from Python will "
-            "not be exact unless PYTHONHASHSEED is set. Sort the set first."
-            for use in self.uses
-            if use.hashing is Hashing.HASH_SEED and are_strings_pinned()
-        ]
-
-    def _find_uses(self, now: Fingerprint) -> None:
-        self.uses = set_order.find_uses(self._scope, self._variables(now))
-        for use in self.uses:
-            if use.hashing is Hashing.ADDRESS or (use.hashing and not are_strings_pinned()):
-                self._add(_describe(use))
-
-    def _variables(self, now: Fingerprint) -> Iterator[tuple[str, Any]]:
-        for variables in self._scope.variables().values():
-            yield from variables.items()
-        for members in now.members.values():
-            for member in members:
-                kind = kinds.kind_of(member)
-                if kind.family == "function":
-                    cells = zip(member.__code__.co_freevars, member.__closure__ or (), strict=True)
-                    yield from ((name, item) for name, cell in cells for item in kinds.contents_of(cell))
-                elif (kind.get_dict or kind.slots) and self._scope.follows(module_of(kind.cls)):
-                    yield from kind.attributes(member).items()
 
     def _add(self, reason: str) -> None:
         if reason not in self.reasons:
             self.reasons.append(reason)
 
 
-def _describe(use: set_order.Use) -> str:
-    if use.hashing is Hashing.ADDRESS:
-        return (
-            f"{use.where} depends on the order of {use.what}, whose members hash by their address in memory. "
-            "Keep them in a list or a dict"
-        )
-    return (
-        f"{use.where} depends on {use.what}, and so on how strings hash, which differs between processes. "
-        "Sort the set first, or start Python with PYTHONHASHSEED=0"
-    )
+def filled_caches(values: Iterable[Any], scope: Scope) -> Iterator[tuple[str, Any]]:
+    """Those that are a `functools.cache` of the env's own code, by name. A resume begins with empty ones."""
+    for value in values:
+        if type(value) is _CACHE and scope.follows(value.__module__) and value.cache_info().currsize:
+            yield str(vars(value).get("__qualname__")).rpartition("<locals>.")[2], value
 
 
-def _cache_size(value: Any) -> int | None:
-    """None for what cannot be a cache."""
-    if value is None:
-        return -1
-    kind = kinds.kind_of(value)
-    return kind.base.__len__(value) if kind.base in (dict, list) else None
+def _plain_results(cache: Any) -> Iterator[tuple[Any, int]]:
+    """Some of the containers and arrays that it hands out, each with its digest."""
+    held = [item for item in gc.get_referents(cache) if item is not vars(cache)]
+    if cache.cache_info().maxsize is None:  # A bounded one refers to its results directly.
+        held = [result for item in held if type(item) is dict for result in item.values()]
+    plain = (item for item in held if type(item) in (list, dict, set, tuple, np.ndarray))
+    for result in itertools.islice(plain, _WATCHED_RESULTS):
+        try:
+            data = result.tobytes() if type(result) is np.ndarray else marshal.dumps(result, 2)
+        except ValueError:  # It holds objects, which may be the env's own.
+            continue
+        yield result, digest_of(data)
 
 
 def _is_unseeded_and_used(value: Any) -> bool:

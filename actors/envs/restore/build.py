@@ -142,7 +142,7 @@ def _list(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
         *(() if limit is None else ((), limit)),
         fits=lambda old: kind_of(old).base is list or old.maxlen == limit,
     )
-    items = yield from loader.each(node["items"], _items_of(made) or _items_of(fresh))
+    items = yield from loader.items(node, "items", _items_of(made) or _items_of(fresh))
     base.clear(made)
     base.extend(made, items)
     return made
@@ -159,12 +159,16 @@ def _dict(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
     model = fresh if kind_of(fresh).family == "dict" and not dict.__len__(made) else made
     old_keys, old_items = list(dict.keys(model)), list(dict.values(model))
     by_key = {key: item for key, item in dict.items(model) if type(key) in values.SCALARS}
+    keys = yield from loader.items(node, "keys", old_keys)
     olds = [
-        by_key.get(key) if type(key) is not list else old_items[index] if index < len(old_items) else None
-        for index, key in enumerate(node["keys"])
+        by_key.get(key)
+        if type(key) in values.SCALARS
+        else old_items[index]
+        if index < len(old_items)
+        else None
+        for index, key in enumerate(keys)
     ]
-    keys = yield from loader.each(node["keys"], old_keys)
-    items = yield from loader.each(node["items"], olds)
+    items = yield from loader.items(node, "items", olds)
     if "default" in node:
         (factory,) = yield from loader.each([node["default"]], [getattr(model, "default_factory", None)])
         vars(collections.defaultdict)["default_factory"].__set__(made, factory)
@@ -197,7 +201,10 @@ def _buffer(loader: Loader, node: Node, number: int, fresh: Any) -> Any:
         data = array.array(code, data)
     if made is None:
         made = kind.base.__new__(kind.cls, *([code] if code else []))
-    kind.base.__setitem__(made, slice(None), data)
+    try:
+        kind.base.__setitem__(made, slice(None), data)
+    except BufferError:  # An array shows its memory, so it cannot change its size.
+        return _buffer(loader, {key: item for key, item in node.items() if key != "origin"}, number, None)
     return made
 
 

@@ -10,6 +10,7 @@ from covey.actors.envs.restore.load import Builder, Loader, Missing, Steps
 from covey.actors.envs.restore.objects import kinds, values
 from covey.actors.envs.restore.objects.kinds import kind_of
 from covey.actors.envs.restore.save import Node
+from covey.actors.envs.restore.tables import without_filler
 
 
 def _array(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
@@ -29,10 +30,12 @@ def _array(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
             made = np.ndarray.__new__(cls, shape, dtype, order="F")
     loader.made[number] = made
     if "items" in node:
-        content = np.empty(len(node["items"]), dtype)
-        olds = fresh.ravel().tolist() if type(fresh) is np.ndarray and fresh.dtype.hasobject else []
-        for index, item in enumerate((yield from loader.each(node["items"], olds))):
-            content[index] = item
+        content = np.empty(made.size, dtype)
+        olds = without_filler(fresh)[0] if type(fresh) is np.ndarray and fresh.dtype.hasobject else []
+        items = yield from loader.items(node, "items", olds)
+        if "filler" in node:
+            content[len(items) :] = node["filler"]
+        content[: len(items)] = np.fromiter(items, dtype, len(items))
     else:
         content = np.frombuffer(loader.bytes_of(node), dtype) if made.nbytes else np.empty(shape, dtype)
     if made.base is None:
@@ -55,6 +58,8 @@ def _view(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
 
     if (made := loader.reuse(node, fresh, fits)) is not None:
         return made
+    if kind_of(owner).family == "buffer":
+        owner = np.frombuffer(owner, np.uint8)
     is_aligned = all(step % dtype.itemsize == 0 for step in (offset, *node["strides"]))
     if (dtype.hasobject or owner.dtype.hasobject) and not (dtype == owner.dtype == object and is_aligned):
         raise Missing("it holds a view of records or strings that cannot be made again")

@@ -7,6 +7,7 @@ which covers what is shared with what.
 
 import itertools
 import marshal
+import operator
 import os
 import pathlib
 import random
@@ -23,8 +24,10 @@ from covey.actors.envs.restore.objects import kinds
 from covey.actors.envs.restore.objects.kinds import Kind, kind_of
 from covey.actors.envs.restore.objects.native import Visibility
 from covey.actors.envs.restore.objects.scope import Scope
+from covey.actors.envs.restore.objects.sets import Hashing
 from covey.actors.envs.restore.objects.values import SCALARS
 from covey.actors.envs.restore.readers import LARGE_BYTES, LARGE_LENGTH, Readers
+from covey.actors.envs.restore.tables import LEAST_ITEMS, NUMPY_SCALARS
 
 MAX_VALUES = 2_000_000
 """In one attribute, not counting those in tables of plain numbers and strings."""
@@ -75,6 +78,10 @@ class Fingerprint:
         self.large: list[tuple[str, Any]] = []
         self.referenced: set[str] = set()
         """The attributes whose objects were met again from elsewhere."""
+        self.met_again: set[int] = set()
+        """The ids of those objects."""
+        self.sets: dict[tuple[str, str], Hashing] = {}
+        """For each attribute that holds sets, what their order depends on."""
         self._scope = scope
         self._waiting: list[str] = []
         self._layers = [0] * len(envs)
@@ -152,6 +159,7 @@ class Fingerprint:
                 continue
             if address := addresses.get(id(value)):
                 self.referenced.add(address[0])
+                self.met_again.add(id(value))
                 tokens.append(address)
                 continue
             kind = kind_of(value)
@@ -187,18 +195,23 @@ class Fingerprint:
         if self._attribute not in self.opaque or visibility > self.opaque[self._attribute][0]:
             self.opaque[self._attribute] = visibility, what
 
+    def note_set(self, hashing: Hashing) -> None:
+        self.sets[self._attribute] = max(hashing, self.sets.get(self._attribute, hashing))
+
     def note_large(self, value: Any) -> None:
         if self._owner:
             self.large.append((f"{self._label}#{len(self.large)}", value))
 
     def as_table(self, items: list[Any]) -> tuple[int, int] | None:
         """The size and digest of nested lists, tuples and dicts of scalars, at the speed of C."""
-        level, mutable, count, text = items, [], 0, 0
+        level, mutable, count, text, numpys = items, [], 0, 0, []
         for _ in range(_TABLE_DEPTH):
             count += len(level)
             types = set(map(type, level))
             if not types <= SCALARS | _PLAIN_CONTAINERS:
-                return None
+                if len(items) < LEAST_ITEMS or not types <= SCALARS | _PLAIN_CONTAINERS | NUMPY_SCALARS:
+                    return None
+                numpys.append(_numpy_types(level))  # Marshal takes only their bytes.
             of = {cls: _only(cls, level, types) for cls in types & {str, *_PLAIN_CONTAINERS}}
             text += sum(map(len, of.pop(str, ())))
             if text > MAX_TABLE_TEXT or count + sum(map(len, _chain(of.values()))) > MAX_TABLE_VALUES:
@@ -217,10 +230,23 @@ class Fingerprint:
         if len(self.addresses) - before == len(mutable):
             addresses = []  # None was met before.
         self.referenced.update(label for label, _ in addresses)
-        return count, digest_of(marshal.dumps((items, addresses), 2))
+        firsts = zip(itertools.repeat(self._label), itertools.count(len(self._found) - len(mutable)))
+        self.met_again.update(map(id, itertools.compress(mutable, map(operator.ne, addresses, firsts))))
+        return count, digest_of(marshal.dumps((items, addresses, *numpys), 2))
 
 
 _chain = itertools.chain.from_iterable
+
+
+def _numpy_types(level: list[Any]) -> Any:
+    types = list(map(type, level))
+    numbers = {cls: number for number, cls in enumerate(dict.fromkeys(types))}
+    times = itertools.compress(level, map({np.datetime64, np.timedelta64}.__contains__, types))
+    return (
+        list(map(repr, numbers)),
+        bytes(map(numbers.__getitem__, types)),
+        [time.dtype.str for time in times],
+    )
 
 
 def _has_own_names(kind: Kind) -> bool:

@@ -10,6 +10,9 @@ from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from covey.actors.envs.restore import tables
 from covey.actors.envs.restore.objects import kinds
 from covey.actors.envs.restore.objects.kinds import Kind, kind_of
 from covey.actors.envs.restore.objects.scope import Scope
@@ -84,6 +87,13 @@ class Loader:
                 loaded[index] = yield item, fresh[index] if index < len(fresh) else None
         return loaded
 
+    def items(self, node: Node, key: str, fresh: Sequence[Any]) -> Steps:
+        """A container's, which may be stored as a table."""
+        if (levels := node.get(f"{key} table")) is None:
+            return (yield from self.each(node[key], fresh))
+        is_flat = len(levels) == 1 and len(node[key]) == len(fresh)
+        return tables.unpack(levels, (yield from self.each(node[key], fresh if is_flat else ())), self._read)
+
     def _build(self, number: int, fresh: Any) -> Steps:
         node = self.nodes[number]
         made = self._builders[node["kind"]](self, node, number, fresh)
@@ -156,8 +166,16 @@ class Loader:
         return made, kind.base
 
     def bytes_of(self, node: Node) -> bytes:
-        start, end = node["data"]
-        return bytes(self._data[start:end])
+        return self._read(node["data"])
+
+    def _read(self, place: Sequence[int]) -> bytes:
+        start, end, *like = place
+        data = np.frombuffer(self._data, np.uint8)
+        return (
+            tables.with_difference(data[like[0] : sum(like)], data[start:end])
+            if like
+            else data[start:end].tobytes()
+        )
 
 
 Builder = Callable[[Loader, Node, int, Any], Any]

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
+from covey.actors.envs.restore import tables
 from covey.actors.envs.restore.objects import kinds, native, sets, values
 from covey.actors.envs.restore.objects.kinds import Kind, kind_of
 from covey.actors.envs.restore.objects.native import Visibility
@@ -32,6 +33,8 @@ class Walk(Protocol):
     def note(self, visibility: Visibility, what: str) -> None: ...
 
     def note_large(self, value: Any) -> None: ...
+
+    def note_set(self, hashing: Hashing) -> None: ...
 
     def as_table(self, items: list[Any]) -> tuple[int, int] | None: ...
 
@@ -114,6 +117,8 @@ class Readers:
         hashing = sets.hashing_of(members)
         keys = [self._sort_key(member) for member in members]
         order = sorted(range(len(members)), key=keys.__getitem__)
+        if len(members) > 1:
+            self._walk.note_set(hashing)
         if hashing is not Hashing.ADDRESS:
             table = sets.table_of(value)
             aspect = ORDER if hashing is Hashing.VALUE else TEXT_ORDER
@@ -159,6 +164,9 @@ class Readers:
             return (form, kinds.offset_in(owner, value)), (owner,)
         if array.nbytes >= LARGE_BYTES:
             self._walk.note_large(value)
+        if dtype.kind == "O":
+            used, filler = tables.without_filler(array)
+            return self._items(value, used, (form, filler) if filler else form)
         if dtype.hasobject:
             columns = [array[name] for name in dtype.names] if dtype.names else [array]
             return self._items(value, [*_chain(column.ravel().tolist() for column in columns)], form)

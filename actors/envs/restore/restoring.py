@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.restore import build, build_numeric
+from covey.actors.envs.restore import build, build_numeric, format2
 from covey.actors.envs.restore.audit import title
 from covey.actors.envs.restore.fingerprint import (
     SHARED,
@@ -27,6 +27,7 @@ class Restorer:
         self._snapshots, self._scope = snapshots, snapshots.scope
         self._trusted: set[Attribute] = set()
         """What `load_state_dict` has set, and the saved attributes cannot check."""
+        self._left_out: set[Attribute] = set()
         self._checked: set[Attribute] = set()
         """Numbers that it has set beside those. They stay as it set them, and have to be the saved ones."""
 
@@ -42,7 +43,8 @@ class Restorer:
             self._checked = self._numbers_among(self._trusted, now, saved)
         kept: dict[int, set[str]] = {}
         own = [(label, name) for label, name, _ in saved.opaque if _saves_itself(now, label)]
-        for label, name in (*saved.local, *self._trusted, *own):
+        self._left_out = set(format2.left_out(saved, now))
+        for label, name in (*saved.local, *self._trusted, *self._left_out, *own):
             if label in now.owners:
                 kept.setdefault(id(now.owners[label].value), set()).add(name)
         loader = Loader(saved.nodes, saved.data, self._existing(now, saved, kept), _BUILDERS)
@@ -135,11 +137,11 @@ class Restorer:
             expected[label][name] = self._snapshots.at_start(label, name) or 0
         changed, opaque = set(map(tuple, saved.changed)), {(a, b): what for a, b, what in saved.opaque}
         names: dict[int | None, list[str]] = {}
-        trusted = self._trusted - self._checked
+        trusted = self._trusted - self._checked | self._left_out
         for owner, name in {*_unequal(expected, now.digests), *changed}:
             attribute = name.removesuffix(ORDER).removesuffix(TEXT_ORDER)
             if name.endswith(TEXT_ORDER) and saved.string_hash != hash("covey"):
-                continue  # The audit says whether that order matters.
+                continue  # A trial says whether that order matters.
             if (owner, attribute) in trusted or self._is_below_trusted(owner):
                 continue
             is_in_both = name in expected.get(owner, {}) and name in now.digests.get(owner, {})
@@ -163,7 +165,9 @@ class Restorer:
         return found
 
     def _is_below_trusted(self, owner: str) -> bool:
-        return any(f"{owner}.".startswith(f"{label}.{name}.") for label, name in self._trusted)
+        return any(
+            f"{owner}.".startswith(f"{label}.{name}.") for label, name in self._trusted | self._left_out
+        )
 
     def _reread(self, now: Fingerprint, label: str, digest: int) -> str | None:
         is_trusted = label in now.owners and any(

@@ -4,16 +4,17 @@ A value is a JSON scalar, or `[n]` for node n. The list is flat so that nothing 
 objects are linked. What cannot be saved becomes an `opaque` node, which a replay has to bring back.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from covey.actors.envs.restore import tables
 from covey.actors.envs.restore.fingerprint import Address
 from covey.actors.envs.restore.objects import kinds, native, sets, values
 from covey.actors.envs.restore.objects.kinds import Kind, kind_of
 from covey.actors.envs.restore.objects.scope import Scope
-from covey.actors.envs.restore.readers import LARGE_LENGTH
+from covey.actors.envs.restore.readers import LARGE_BYTES, LARGE_LENGTH
 from covey.common import secrets
 
 MAX_NODES = 2_000_000
@@ -27,8 +28,15 @@ class TooLarge(Exception):
 
 
 class Saver:
-    def __init__(self, constant_at: Callable[[Any], Address | None], scope: Scope) -> None:
-        """`constant_at` gives the address of an object that new envs have too, and that is not saved."""
+    def __init__(
+        self, constant_at: Callable[[Any], Address | None], scope: Scope, alone: Collection[int] = ()
+    ) -> None:
+        """`constant_at` gives the address of an object that new envs have too, and that is not saved.
+
+        `alone` has the ids of the objects that are held in one place only.
+        """
+        self._alone = alone
+        self._first_of_size: dict[int, int] = {}
         self.nodes: list[Node] = []
         self.data = bytearray()
         self._constant_at, self._scope = constant_at, scope
@@ -51,6 +59,7 @@ class Saver:
     def forget(self) -> None:
         """What is added from now on shares no objects with what came before."""
         self._numbers.clear()
+        self._alone = ()
 
     def _refer(self, value: Any) -> Any:
         cls = type(value)
@@ -71,11 +80,24 @@ class Saver:
     def _all(self, items: Iterable[Any]) -> list[Any]:
         return list(map(self._refer, items))
 
+    def _items(self, items: list[Any], key: str = "items") -> Node:
+        if len(items) < tables.LEAST_ITEMS:
+            return {key: self._all(items)}
+        levels, others = tables.pack(
+            items, self._alone, self._bytes, lambda text: not secrets.holds_secret(text)
+        )
+        return {key: self._all(others), f"{key} table": levels}
+
     def _bytes(self, data: Any) -> list[int]:
-        start = len(self.data)
-        self._make_room(memoryview(data).nbytes)
-        self.data += memoryview(data)
-        return [start, len(self.data)]
+        """Its start and end. Envs hold large arrays that are nearly alike, so it may be a difference."""
+        start, new = len(self.data), np.frombuffer(data, np.uint8)
+        first = self._first_of_size.setdefault(len(new), start) if len(new) >= LARGE_BYTES else start
+        like = [] if first == start else [first, len(new)]
+        if like:
+            new = tables.difference(new, np.frombuffer(self.data[first : first + len(new)], np.uint8))
+        self._make_room(len(new))
+        self.data += new.data
+        return [start, len(self.data), *like]
 
     def _make_room(self, size: int) -> None:
         if len(self.data) + size > MAX_BYTES:
@@ -148,13 +170,13 @@ class Saver:
 
     def _list(self, value: Any, kind: Kind) -> Node:
         limit = getattr(kind.base, "maxlen", None)
-        return {"items": self._all(kind.base.__iter__(value)), "maxlen": limit and limit.__get__(value)}
+        return self._items(list(kind.base.__iter__(value))) | {"maxlen": limit and limit.__get__(value)}
 
     def _tuple(self, value: Any, kind: Kind) -> Node:
         return {"items": self._all(tuple.__iter__(value))}
 
     def _dict(self, value: Any, kind: Kind) -> Node:
-        node = {"keys": self._all(kind.base.keys(value)), "items": self._all(kind.base.values(value))}
+        node = self._items(list(kind.base.keys(value)), "keys") | self._items(list(kind.base.values(value)))
         factory = getattr(kind.base, "default_factory", None)
         return node | {"default": self._refer(factory.__get__(value))} if factory else node
 
@@ -175,6 +197,9 @@ class Saver:
         if (owner := kinds.memory_owner(value)) is not value:
             return node | {"kind": "view", "of": self._refer(owner), "offset": kinds.offset_in(owner, value)}
         self._make_room(array.nbytes)
+        if array.dtype.kind == "O":
+            used, filler = tables.without_filler(array)
+            return node | self._items(used) | ({"filler": filler[0]} if filler else {})
         if array.dtype.hasobject:
             return node | {"items": self._all(array.ravel().tolist())}
         return node | {"data": self._bytes(array.tobytes())}

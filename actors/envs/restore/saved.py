@@ -50,6 +50,7 @@ class Saved:
     inexact: list[str] = field(default_factory=list)
     string_hash: int = 0
     data: Any = b""
+    format: int = 2
 
     def to_state(self) -> State:
         """As two arrays, since a safetensors header cannot hold more than 100 MB."""

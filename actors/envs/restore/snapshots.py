@@ -1,9 +1,10 @@
 """Saves a batch of envs, with their fingerprint and a plan for restoring them."""
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from covey.actors.envs.restore.audit import Audit, title
+from covey.actors.envs.restore.audit import Audit, filled_caches, title
 from covey.actors.envs.restore.fingerprint import (
     SHARED,
     TABLES,
@@ -11,12 +12,12 @@ from covey.actors.envs.restore.fingerprint import (
     Fingerprint,
     is_absolute_path,
 )
-from covey.actors.envs.restore.objects import caches
 from covey.actors.envs.restore.objects.native import Visibility
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.readers import ORDER, TEXT_ORDER
 from covey.actors.envs.restore.save import Node, Saver, TooLarge
 from covey.actors.envs.restore.saved import WAY_OUT, Attribute, Saved, SavedEnv, describe_error
+from covey.common.formats import CHECKPOINT_FORMAT
 from covey.common.secrets import holds_secret
 from covey.common.state import State
 
@@ -38,7 +39,7 @@ class Snapshots:
             self._drop(unfit)
             self.start = self.walk(envs)
         self._known_at_start = set(self.scope.known)
-        self.audit = Audit(self.scope, self.start, self.walk)
+        self.audit = Audit(self.scope, self.start)
 
     def walk(self, envs: Sequence[Any]) -> Fingerprint:
         scope = self.scope
@@ -54,7 +55,7 @@ class Snapshots:
         self._drop([name for name in self._tables if name not in names])
 
     def save(self, envs: Sequence[Any]) -> State:
-        saved = Saved([SavedEnv() for _ in envs], [], string_hash=hash("covey"))
+        saved = Saved([SavedEnv() for _ in envs], [], string_hash=hash("covey"), format=CHECKPOINT_FORMAT)
         now = self.walk(envs)
         while stale := [name for name in self._tables if not self._is_constant(name, now)]:
             self._drop(stale)
@@ -64,7 +65,6 @@ class Snapshots:
         saved.local = list(self._local(now))
         saved.opaque = [(*attribute, what) for attribute, (_, what) in now.opaque.items()]
         self._plan_replays(now, saved.envs)
-        self._judge_caches(now, saved.envs)
 
         constants = (SHARED, TABLES)
 
@@ -72,7 +72,9 @@ class Snapshots:
             address = now.addresses.get(id(value))
             return address if address and address[0].startswith(constants) else None
 
-        saver = Saver(constant_at, self.scope)
+        saver = Saver(
+            constant_at, self.scope, now.addresses.keys() - now.met_again - self.start.addresses.keys()
+        )
         try:
             for env, saved_env in zip(envs, saved.envs, strict=True):
                 saved_env.root = saver.add(env, self.start.addresses)
@@ -113,7 +115,8 @@ class Snapshots:
         for label, owner in now.owners.items():
             for name, value in owner.attributes.items():
                 is_own = owner.saves_itself and f"{label}.{name}" not in now.owners and name != "env"
-                may_differ = is_own or is_absolute_path(value) or holds_secret(value)
+                is_hidden = now.opaque.get((label, name), [None])[0] is Visibility.HIDDEN  # As a process is.
+                may_differ = is_own or is_hidden or is_absolute_path(value) or holds_secret(value)
                 if may_differ and self._is_as_at_start(label, name, now):
                     yield label, name
 
@@ -121,9 +124,10 @@ class Snapshots:
         scope = self.scope
         saving = {owner.env for owner in now.owners.values() if owner.saves_itself}
         is_new_code = any(scope.name_of(code) not in self._known_at_start for code in now.code.values())
+        has_caches = any(filled_caches(itertools.chain(scope.met(), *now.members.values()), scope))
         for index, env in enumerate(envs):
             if index not in saving:
-                env.replay = is_new_code or bool(scope.libraries or scope.compiled)
+                env.replay = is_new_code or has_caches or bool(scope.libraries or scope.compiled)
                 env.hidden = next(
                     (f"it calls {name}, which is compiled" for name in sorted(scope.compiled)), None
                 )
@@ -148,31 +152,6 @@ class Snapshots:
                     env.simulator = f"{title(label, name)} holds a {what}"
                     if self._has_first_world(now.members.get(f"{label}.{name}", ()), label):
                         env.reused_world = title(label, name)
-
-    def _judge_caches(self, now: Fingerprint, envs: list[SavedEnv]) -> None:
-        scope = self.scope
-        found = [(cache, envs) for cache in caches.among(scope.met(), scope)]
-        for label, name in now.opaque:
-            if (owner := now.owners.get(label)) and not owner.saves_itself:
-                held = caches.among(now.members.get(f"{label}.{name}", ()), scope)
-                # One that a reset has made is filled again by the replay.
-                found += [(cache, [envs[owner.env]]) for cache in held if id(cache) in self.start.addresses]
-        if not found:
-            return
-        changed = {
-            name
-            for label, owner in now.owners.items()
-            for name in owner.attributes
-            if not self._is_as_at_start(label, name, now)
-        }
-        for cache, affected in found:
-            if cause := caches.changing_input(cache, changed, scope):
-                what = f"{caches.name_of(cache)}() caches results that depend on {cause}"
-                for env in affected:
-                    if not scope.uses("cache_clear"):
-                        env.faults.append(f"{what}, and a resume empties it. Keep them in a dict on the env")
-                    elif affected is not envs or cause == "random draws":
-                        env.replay, env.hidden = True, what
 
     def _find_addresses(self, now: Fingerprint, nodes: list[Node], envs: list[SavedEnv]) -> None:
         """What `id()` gave names no object in another process, though it comes back as saved."""

@@ -59,28 +59,26 @@ _CODE = (
     *(type, types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, np.ufunc, type(np.sum)),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, type(np.random.Generator.random)),
 )
-_HANDLES = (
-    *("logging.", "tempfile.", "tkinter.", "matplotlib.", "mpl_toolkits.", "tqdm.", "rich.", "wandb."),
-    *("mlflow.", "tensorboard", "torch.utils.tensorboard.", "pygame.time.", "pygame.font.", "_thread.lock"),
-    *("_thread.RLock", "threading.Condition", "gymnasium.envs.mujoco.mujoco_rendering.", "_abc."),
-)
-"""Locks, logs and windows. Each process has its own, and no step depends on what they hold."""
+_HANDLES = {
+    *(
+        "_thread.lock",
+        "_thread.RLock",
+        "threading.Condition",
+        "_abc._abc_data",
+        "tempfile.TemporaryDirectory",
+    ),
+    *("logging.Logger", "logging.RootLogger", "logging.StreamHandler", "logging.FileHandler"),
+    *("torch.utils.tensorboard.writer.SummaryWriter", "wandb.sdk.wandb_run.Run", "rich.console.Console"),
+    *("tkinter.Tk", "pygame.time.Clock", "pygame.font.Font"),
+    "gymnasium.envs.mujoco.mujoco_rendering.MujocoRenderer",
+}
+"""The only types that a fingerprint leaves out: locks, logs and windows. Their subclasses count."""
 _NATIVE = (
     *("subprocess.", "multiprocessing.", "concurrent.", "asyncio.", "ctypes.", "ray.", "grpc.", "zmq."),
     *("Box2D.", "pandas.", "polars.dataframe.frame.", "polars.series.series.", "jax.", "jaxlib."),
 )
-"""Python classes whose attributes are not their state, and must not be overwritten."""
-
-_GYMNASIUMS_RECORDS = {"_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
-_DRAWING = {
-    *("screen", "surf", "clock", "window", "window_surface", "mujoco_renderer", "hole_img", "ice_img"),
-    *("cracked_hole_img", "elf_images", "goal_img", "start_img", "cliff_img", "mountain_bg_img"),
-    *("near_cliff_img", "tree_img", "taxi_imgs", "passenger_img", "destination_img", "median_horiz"),
-    *("median_vert", "background_img"),
-}
-"""Where Gymnasium's and MiniGrid's envs keep the canvas and the sprites that they load when first drawn."""
+"""Python classes whose attributes are not all their state, and must not be overwritten."""
 _GAMES = ("pettingzoo.utils.env.AECEnv", "pettingzoo.utils.env.ParallelEnv")
-_DRAWERS = ("gymnasium.envs.", "gymnasium.wrappers.rendering.", "gymnasium.wrappers.vector.rend", "minigrid.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +91,6 @@ class Kind:
     is_env: bool
     slots: dict[str, Any]
     get_dict: Callable[[Any], dict[str, Any]] | None
-    ignored: frozenset[str]
 
     def attributes(self, value: Any) -> dict[str, Any]:
         found = dict(self.get_dict(value)) if self.get_dict else {}
@@ -102,8 +99,6 @@ class Kind:
                 found[name] = slot.__get__(value)
             except AttributeError:  # The slot is empty.
                 continue
-        for name in self.ignored.intersection(found):
-            del found[name]
         return found
 
 
@@ -137,13 +132,10 @@ def _classify(cls: type) -> Kind:
     getters = [vars(owner).get("__dict__") for owner in cls.__mro__]
     descriptors = (types.GetSetDescriptorType, types.MemberDescriptorType)
     get_dict = next((getter.__get__ for getter in getters if isinstance(getter, descriptors)), None)
-    ignored = set(_GYMNASIUMS_RECORDS) if is_env else set()
-    if is_env and any(name.startswith(_DRAWERS) for name in names):
-        ignored |= _DRAWING
     family = _family(cls, base, names, is_env)
     if family == "value":
         base = values.codec_of(cls) or base
-    return Kind(cls, name_of(cls), family, base, is_env, slots, get_dict, frozenset(ignored))
+    return Kind(cls, name_of(cls), family, base, is_env, slots, get_dict)
 
 
 def _family(cls: type, base: type, names: list[str], is_env: bool) -> str:
@@ -153,7 +145,7 @@ def _family(cls: type, base: type, names: list[str], is_env: bool) -> str:
         return "enum"
     if issubclass(cls, _CODE) or names[0].startswith("typing."):
         return "code"
-    if cls is EnvSpec or any(name.startswith(_HANDLES) for name in names):
+    if cls is EnvSpec or names[0] in _HANDLES:
         return "handle"
     if "torch.Tensor" in names:
         return "tensor"
@@ -248,34 +240,37 @@ def contents_of(cell: Any) -> list[Any]:
 
 
 def memory_owner(view: Any) -> Any:
-    """The outermost array whose memory `view` shows."""
+    """The outermost array whose memory `view` shows, or the `bytearray` or `array.array` under that."""
     owner = view
     while True:
         base = np.ndarray.base.__get__(owner)
         if type(base).__name__ == "DummyArray":  # What `as_strided` puts in between.
             base = base.base
         if not issubclass(type(base), np.ndarray):
-            return owner
+            lender = _lender_of(owner)
+            return lender if kind_of(lender).family == "buffer" else owner
         owner = base
 
 
 def offset_in(owner: Any, view: Any) -> int:
     """In bytes."""
+    owner = np.frombuffer(owner, np.uint8) if kind_of(owner).family == "buffer" else owner
     start, origin = (np.asarray(each).__array_interface__["data"][0] for each in (view, owner))
     return int(start - origin) if view.size else 0
 
 
 def is_borrowed(owner: Any) -> bool:
     """Whether the array's memory belongs to something else that can change it, such as a tensor."""
-    lender = owner.base
-    if lender is None or not owner.flags.writeable:
+    if not owner.flags.writeable or _lender_of(owner) is None:
         return False
-    if type(lender) is memoryview:
-        lender = lender.obj
-    held_by_us = 3  # The array, this function and the call below.
-    return type(lender) is not bytes and (
-        kind_of(lender).family == "tensor" or sys.getrefcount(lender) > held_by_us
-    )
+    # What a count includes differs between Pythons, so it is set against a lender that nothing else holds.
+    counts = [sys.getrefcount(_lender_of(array)) for array in (owner, np.frombuffer(bytearray(8)))]
+    return kind_of(_lender_of(owner)).family == "tensor" or counts[0] > counts[1]
+
+
+def _lender_of(array: Any) -> Any:
+    base = np.ndarray.base.__get__(array)
+    return base.obj if type(base) is memoryview else base
 
 
 def tensor_bytes(tensor: Any) -> Any:

@@ -26,7 +26,7 @@ class Visibility(enum.IntEnum):
     SIMULATOR = 1
     """Enough to tell that a replay went right, but only a replay brings back the rest."""
     HIDDEN = 2
-    """Nothing. A replay has to reach the same observation and return."""
+    """Only its attributes, if it has any. A replay has to reach the same observation and return."""
     UNREADABLE = 3
     """Nothing, though it is known to hold state. Only `load_state_dict` can vouch for it."""
 
@@ -54,7 +54,9 @@ def _box2d_world(world: Any) -> Reading:
 
 def _frame(frame: Any) -> Reading:
     columns = [frame] if frame.ndim == 1 else [column for _, column in frame.items()]
-    return Visibility.FULL, [np.asarray(part) for part in (*frame.axes, *columns)]
+    parts = [np.asarray(part) for part in (*frame.axes, *columns)]
+    names = [name for axis in frame.axes for name in axis.names] + ([frame.name] if frame.ndim == 1 else [])
+    return Visibility.FULL, [*parts, frame.attrs, names] if frame.attrs or any(names) else parts
 
 
 def _polars(frame: Any) -> Reading:
@@ -184,7 +186,7 @@ def _by_protocol(value: Any) -> Reading:
                 return Visibility.FULL, [view.tobytes()]
     except (TypeError, ValueError, BufferError):
         pass  # It shows no memory either.
-    return Visibility.UNREADABLE if hasattr(kind.cls, "__next__") else Visibility.HIDDEN, []
+    return Visibility.UNREADABLE if hasattr(kind.cls, "__next__") else Visibility.HIDDEN, own
 
 
 def _is_pybind(base: type) -> bool:

@@ -14,17 +14,21 @@ import sys
 import types
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from covey.actors.envs.restore.objects import kinds, native
 from covey.actors.envs.restore.objects.kinds import is_installed, kind_of, name_of, package_of
+from covey.actors.envs.restore.objects.values import SCALARS
 from covey.common.references import module_of
 
 _STATELESS = {"numpy", "torch", "gymnasium", "covey", "scipy", "pandas", *sys.stdlib_module_names}
 """Libraries that keep no env's state in their modules, but for the generators that each worker has."""
 _CACHES = {"minigrid.core.grid.Grid": {"tile_cache"}}
+"""MiniGrid's drawn tiles, which are a function of their keys."""
 _READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 _ALWAYS_KNOWN = (
     *(object, int, float, str, bool, bytes, list, tuple, dict, set, frozenset, bytearray, random.Random),
@@ -56,6 +60,7 @@ class Scope:
         """Those of them that are compiled modules."""
         self._globals: dict[str, dict[str, Mapping[str, Any]]] = {}
         self._classes: dict[str, type] = {}
+        self._library_envs: dict[str, type] = {}
         self._modules: list[types.ModuleType] = []
         self._imports: set[str] = set()
         self._names: set[str] = set()
@@ -67,6 +72,12 @@ class Scope:
     def met(self) -> Collection[Any]:
         """All the code so far, with the caches and compilers around it."""
         return self._met.values()
+
+    def own_files(self) -> set[Path]:
+        """Those of the user's modules among the code."""
+        spaces = [space for _, space in self.bodies.values() if not is_installed(str(space.get("__name__")))]
+        files = {Path(str(space.get("__file__"))) for space in spaces}
+        return {file for file in files if file.suffix == ".py" and file.is_file()}
 
     def uses(self, name: str) -> bool:
         """Whether the code names such a global or attribute."""
@@ -112,7 +123,11 @@ class Scope:
         elif issubclass(type(item), types.ModuleType):
             self._modules.append(item)
             self._note_library(vars(item).get("__name__"))
-        elif issubclass(type(item), type) and self.follows(module_of(item)):
+        elif issubclass(type(item), type) and not self.follows(module_of(item)):
+            if kinds.kind_of_class(item).is_env:  # A subclass can write to its variables.
+                self._library_envs[self.name_of(item)] = item
+                yield from item.__mro__[1:]
+        elif issubclass(type(item), type):
             label = self.name_of(item)
             self._classes[label if label not in self._classes else f"{label}#{len(self._classes)}"] = item
             yield from item.__mro__[1:]
@@ -166,7 +181,7 @@ class Scope:
             module: {
                 name: space[name]
                 for name, space in sorted(names.items())
-                if name in space and not name.startswith("__")
+                if name in space and not _is_pythons(name)
             }
             for module, names in self._globals.items()
         }
@@ -174,6 +189,12 @@ class Scope:
             found[script] = dict(self._read_options(script, found[script])) | found[script]
         for label, cls in self._classes.items():
             found[label] = dict(sorted(_class_variables(cls, _CACHES.get(label, set()))))
+        # As text, so that what an env shares with them is still saved as its own.
+        for label, cls in (self._classes | self._library_envs).items():
+            if kinds.kind_of_class(cls).is_env:
+                own = {"metadata": vars(cls).get("metadata")} if label in self._classes else vars(cls)
+                texts = {name: _as_text(item) for name, item in own.items() if not _is_pythons(name)}
+                found[label] = found.get(label, {}) | {name: text for name, text in texts.items() if text}
         return dict(sorted(found.items())) | self._factory
 
     def _read_options(self, script: str, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -183,6 +204,21 @@ class Scope:
                 self.options.add((script, name))
                 attributes = kind_of(value).attributes(value)
                 yield from ((f"{name}.{key}", item) for key, item in attributes.items() if key in self._names)
+
+
+def _is_pythons(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _as_text(value: Any) -> str | None:
+    """Of data. Gymnasium's vector envs write their mode into the `metadata` of their envs' class."""
+    if type(value) is dict:
+        return repr({key: _as_text(item) for key, item in value.items() if type(item) is not AutoresetMode})
+    if type(value) is np.ndarray:
+        return repr(value.tolist())
+    if type(value) in (list, tuple, collections.deque):
+        return repr(list(map(_as_text, value)))
+    return repr(value) if type(value) in SCALARS or issubclass(type(value), np.generic) else None
 
 
 def _is_code(item: Any) -> bool:
@@ -199,8 +235,8 @@ def _class_variables(cls: type, caches: set[str]) -> Iterator[tuple[str, Any]]:
         elif is_enum:
             if type(member) is cls:
                 yield name, {key: item for key, item in vars(member).items() if not key.startswith("__")}
-        elif name.startswith("__") or name in caches or (is_env and name == "metadata"):
-            continue  # Gymnasium writes to `metadata`.
+        elif _is_pythons(name) or name in caches or (is_env and name == "metadata"):
+            continue  # `variables` adds the last one in another form.
         elif kind_of(member).family != "native" or not hasattr(type(member), "__get__"):
             yield name, member
 

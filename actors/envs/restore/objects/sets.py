@@ -10,10 +10,12 @@ import dataclasses
 import datetime
 import enum
 import functools
+import graphlib
+import itertools
 import pathlib
 import sys
 import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,15 +124,59 @@ def refill(target: set[Any], members: Sequence[Any], table: Table | None) -> Non
         set.discard(target, fillers[slot])
 
 
+class _Padding:
+    """In a dict it is a key of its own. A set then takes it for `twin`, which it already has."""
+
+    def __init__(self, twin: Any) -> None:
+        self.twin, self.is_equal = twin, False
+
+    def __hash__(self) -> int:
+        return hash(self.twin)
+
+    def __eq__(self, other: object) -> bool:
+        return self.is_equal
+
+
 def frozen(members: Sequence[Any], table: Table | None) -> frozenset[Any]:
-    if not members or table is None or not are_tables_readable():
+    """With the table that it had, if one of Python's ways to make a frozenset leads there."""
+    if not members or table is None or not are_tables_readable() or table.size > MAX_SLOTS:
         return frozenset(members)
-    made: Any = set()
-    refill(made, members, table._replace(finger=0))
-    # A copy would get another table. The two types have one layout, and nothing else has seen this object.
-    _Header.from_address(id(made)).type = id(frozenset)
-    result: frozenset[Any] = made
-    return result
+    refill(like := set[Any](), members, table._replace(finger=0))
+    fillers = {slot: _Filler(slot) for slot in table.deleted}
+    order = _insertion_order(dict(zip(table.used, members, strict=True)) | fillers, table.size)
+    # A set that is made from a dict takes its size from the dict's.
+    padding = [_Padding(member) for member in itertools.islice(itertools.cycle(order), table.size * 3 // 8)]
+    padded = dict.fromkeys([*order, *padding[len(order) :]])
+    for pad in padding:
+        pad.is_equal = True
+    ways = (frozenset(fillers.values()).symmetric_difference(source) for source in (padded, order))
+    half = table.size // 2 - 1  # More would bring a larger table, unless they are added afterwards.
+    made = [frozenset(like), *ways, frozenset(dict.fromkeys(order[:half])).union(order[half:])]
+    return next((one for one in made if one == like and _read(one) == table), made[0])
+
+
+def _insertion_order(members: Mapping[int, Any], size: int) -> list[Any]:
+    """Each member, by its slot, after those that it passed over on the way there."""
+    passed = {
+        slot: set(itertools.takewhile(slot.__ne__, itertools.islice(_probes(hash(member), size), 999)))
+        for slot, member in members.items()
+    }
+    try:
+        return [
+            members[slot] for slot in graphlib.TopologicalSorter(passed).static_order() if slot in members
+        ]
+    except graphlib.CycleError:  # One took the slot of a member that had been removed.
+        return list(members.values())
+
+
+def _probes(hashed: int, size: int) -> Iterator[int]:
+    """The slots that CPython tries."""
+    perturb = hashed % 2**sys.hash_info.width
+    slot = perturb % size
+    while True:
+        yield from range(slot, slot + (10 if slot + 9 < size else 1))
+        perturb >>= 5
+        slot = (slot * 5 + 1 + perturb) % size
 
 
 def hashing_of(members: Iterable[Any], depth: int = 6) -> Hashing:

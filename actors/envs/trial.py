@@ -1,0 +1,194 @@
+"""Playing an env with random actions in a new process, where strings hash and objects lie differently."""
+
+import ast
+import itertools
+import os
+import pickle
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from covey.actors.envs.agents import others
+from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.actors.envs.restore.audit import filled_caches, title
+from covey.actors.envs.restore.objects.sets import Hashing
+from covey.actors.spaces import Spaces
+from covey.actors.spaces.actions import MASK
+from covey.common import references
+from covey.common.digests import digest_of
+from covey.common.errors import TrainingError
+from covey.common.secrets import scrubbed
+from covey.common.seeding import Globals
+from covey.common.state import Array, Columns, decode
+
+ENVS = 2
+MAX_STEPS = 2_000
+MAX_SECONDS = 1.5
+TIMEOUT = 600.0
+
+
+class TrialFailed(TrainingError):
+    """The env could not be played in another process."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Envs that were saved after so many steps."""
+
+    steps: int
+    state: bytes
+
+
+@dataclass(frozen=True)
+class Trial:
+    trace: list[str]
+    """A digest of what the envs showed at the start, and one for each step."""
+    resumed: list[str]
+    """Those of the steps after a stop, on envs that were restored from it."""
+    unrestored: list[str]
+
+
+def random_actions(env_spaces: Spaces, inputs: Columns, count: int, generator: np.random.Generator) -> Array:
+    """Legal ones, in the form that a policy gives."""
+    return others.random_actions(env_spaces.actions, inputs.get(MASK), count, generator)
+
+
+def open_envs(recipe: EnvRecipe, entropy_seed: int = 0) -> EnvBatch:
+    count = ENVS * recipe.team_size
+    return EnvBatch(recipe, count, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed)
+
+
+def random_play(recipe: EnvRecipe, envs: EnvBatch, steps: range) -> Iterator[str]:
+    """The digest of each step. Its actions depend on its number alone."""
+    for number in steps:
+        step = envs.step(
+            random_actions(recipe.spaces, envs.inputs, envs.count, np.random.default_rng(number))
+        )
+        yield digest_of([*step.inputs.values(), step.reward, step.terminated, step.truncated])
+
+
+def play(
+    recipe: EnvRecipe, steps: int | None = None, stop: Stop | None = None, entropy_seed: int = 0
+) -> Trial:
+    """Without `steps`, for `MAX_SECONDS`."""
+    resumed, unrestored = list[str](), list[str]()
+    if stop and steps:  # First, while this process's caches are as empty as after a resume.
+        saved, worker = decode(stop.state, "the check"), Globals(0)
+        with worker.active():
+            envs = open_envs(recipe)
+            unrestored = envs.set_state(saved["envs"])
+        worker.set_state(saved["globals"])
+        with worker.active(), closing(envs):
+            resumed = list(random_play(recipe, envs, range(stop.steps, steps)))
+        for _, cache in caches_of(envs):
+            cache.cache_clear()
+    with Globals(0).active(), closing(open_envs(recipe, entropy_seed)) as envs:
+        envs.start()
+        trace, deadline = [digest_of(envs.inputs.values())], time.monotonic() + MAX_SECONDS
+        for digest in random_play(recipe, envs, range(steps or MAX_STEPS)):
+            trace.append(digest)
+            if steps is None and time.monotonic() > deadline:
+                break
+    return Trial(trace, resumed, unrestored)
+
+
+def caches_of(envs: EnvBatch) -> list[tuple[str, Any]]:
+    scope, members = envs.snapshots.scope, envs.snapshots.walk(envs.envs).members.values()
+    return list(filled_caches([*scope.met(), *itertools.chain.from_iterable(members)], scope))
+
+
+def play_elsewhere(
+    hash_seed: int, recipe: EnvRecipe, steps: int | None = None, stop: Stop | None = None
+) -> Trial:
+    """As `play`. The env's files are imported anew there."""
+    try:
+        request = pickle.dumps(
+            (sys.path, references.file_modules(), cloudpickle.dumps((recipe, steps, stop)))
+        )
+    except Exception as error:  # Whatever its factory refers to.
+        raise TrialFailed(f"it cannot be sent to another process: {error}") from error
+    with tempfile.TemporaryDirectory() as folder:
+        answer, variables = Path(folder, "answer"), {**os.environ, "PYTHONHASHSEED": str(hash_seed)}
+        command = [sys.executable, "-P", "-c", f"from {__name__} import answer; answer()", str(answer)]
+        try:
+            done = subprocess.run(command, input=request, env=variables, capture_output=True, timeout=TIMEOUT)
+        except subprocess.TimeoutExpired:
+            raise TrialFailed(f"in another process it did not end within {TIMEOUT:g} s") from None
+        if not answer.exists():
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise TrialFailed(f"in another process it failed: {scrubbed(last) or done.returncode}")
+        trial: Trial = pickle.loads(answer.read_bytes())
+    return trial
+
+
+def answer() -> None:
+    """The other process of `play_elsewhere`."""
+    draw = random.Random(os.environ["PYTHONHASHSEED"])
+    # A process would otherwise give its objects the same low address bits as the last, and sets one order.
+    held = [bytes(size) for size in range(2, 480, 16) for _ in range(draw.randrange(200, 400))]
+    held = draw.sample(held, len(held) // 2)
+    sys.path[:], files, request = pickle.load(sys.stdin.buffer)
+    references.import_from_files(files)
+    trial = play(*pickle.loads(request))
+    Path(sys.argv[1]).write_bytes(pickle.dumps(trial))
+
+
+def are_strings_pinned() -> bool:
+    """Whether a string has the same hash in every run."""
+    is_set = os.environ.get("PYTHONHASHSEED", "").isdigit() and not sys.flags.ignore_environment
+    # Setting it to 0 after the start does nothing to this process, and shows in the flag.
+    return not sys.flags.hash_randomization or (is_set and int(os.environ["PYTHONHASHSEED"]) != 0)
+
+
+def unsteady_sets(envs: EnvBatch, is_pinned: bool) -> list[str]:
+    """The attributes that hold a set whose order can differ between processes."""
+    least, sets = Hashing.ADDRESS if is_pinned else Hashing.HASH_SEED, envs.snapshots.walk(envs.envs).sets
+    return sorted({title(*place) for place, hashing in sets.items() if hashing >= least})
+
+
+class OrderWatch:
+    """Tries, once, whether the order of sets reaches an env's steps, as soon as it could."""
+
+    def __init__(self, recipe: EnvRecipe) -> None:
+        self._recipe, self._has_tried = replace(recipe, native=False), False
+
+    def look_at(self, envs: EnvBatch) -> list[str]:
+        """Returns why a run on them is not exact, if this look finds that."""
+        is_pinned, scope = are_strings_pinned() and not envs.has_other_hashes, envs.snapshots.scope
+        if self._has_tried:
+            return []
+        sets = unsteady_sets(envs, is_pinned)
+        if not sets and (is_pinned or not any(map(_mentions_sets, scope.own_files()))):
+            return []
+        self._has_tried = True
+        try:
+            first = play_elsewhere(1, self._recipe).trace
+            if play_elsewhere(1 if is_pinned else 2, self._recipe, len(first) - 1).trace == first:
+                return []
+            reason = f"in another process it went another way. {advice_on(sets, is_pinned)}"
+        except TrialFailed as failure:
+            reason = f"it has sets, whose order may differ between processes, and {failure}"
+        return [f"{self._recipe.source.name} is not reproducible: {reason}"]
+
+
+def _mentions_sets(file: Path) -> bool:
+    return any(
+        isinstance(node, ast.Set | ast.SetComp) or getattr(node, "id", "") in ("set", "frozenset", "hash")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+    )
+
+
+def advice_on(sets: list[str], is_pinned: bool) -> str:
+    which = f"the order of {' or '.join(sets[:4])}" if sets else "the order of a set"
+    fix = "Keep objects in a list or a dict" if is_pinned else "Sort it first, or set PYTHONHASHSEED=0"
+    return f"It may depend on {which}. {fix}"
