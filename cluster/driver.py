@@ -34,6 +34,9 @@ log = logging.getLogger("covey")
 
 T = TypeVar("T")
 
+HURRIED_SECONDS = 5.0
+"""After a signal, a witness that would take longer is not waited for."""
+
 
 class Driver:
     def __init__(
@@ -77,7 +80,11 @@ class Driver:
         self._checked_steps = 0
         """The step up to which intervals have fired. A schedule may also count steps between two rounds."""
         self._is_checkpoint_due = False
-        self._clock = CheckpointClock(self._run.checkpoint_seconds)
+        self._clock = CheckpointClock(self._run.checkpoint_seconds, self._run.checkpoint_share or 1.0)
+        self._saved_by_loop = -1
+        """The round after which the user's loop last asked for a checkpoint."""
+        if found:
+            self._status.details["witnessed"] = False
         self._furthest_saved = found.place.steps if found else -1
 
     @property
@@ -93,6 +100,7 @@ class Driver:
 
     def save(self) -> None:
         self._with_recovery(self._save_now)
+        self._saved_by_loop = self._reported_rounds
 
     def weights(self) -> Columns | None:
         return self._with_recovery(self._newest_weights)
@@ -108,7 +116,7 @@ class Driver:
 
     def change_settings(self, asked: dict[str, Any]) -> None:
         if settings := checked_change(self._experiment, self._steering.settings, asked):
-            self._steer(partial(self._give, None, settings))
+            self._command(None, settings)
 
     def call_envs(self, call: EnvCall, has_arguments: bool) -> list[Any]:
         kinds = self._steer(lambda schedule: list(self._steering.kinds(call.name)))
@@ -117,10 +125,18 @@ class Driver:
             hint = " If only its single envs have it, set native_envs=False." * self._run.native_envs
             raise ConfigError(f"{env} has no method or attribute '{call.name}'.{hint}")
         if call.assigns or kinds != ["value"]:
-            return self._steer(partial(self._give, call, {}))
+            return self._command(call, {})
         if has_arguments:
             raise ConfigError(f"'{call.name}' of {env} is no method. To set it, use run.set_env_attr.")
         return self._steer(lambda schedule: self._steering.read(call))
+
+    def _command(self, call: EnvCall | None, settings: dict[str, Any]) -> list[Any]:
+        answers = self._steer(partial(self._give, call, settings))
+        if (
+            self._saved_by_loop == self._reported_rounds
+        ):  # A resume from there would not report this round again.
+            self.save()
+        return answers
 
     def _give(self, call: EnvCall | None, settings: dict[str, Any], schedule: Schedule) -> list[Any]:
         return self._steering.give(Command(schedule.counters.rounds, call, settings), schedule.counters)
@@ -274,7 +290,9 @@ class Driver:
         # A shard that is still starting would hold it up.
         is_due = self._is_checkpoint_due
         if (is_due or self._clock.is_due) and not any(shard.setup_orders for shard in self._fleet.shards):
-            self._save(schedule, by_clock=not is_due)
+            if self._clock.is_due or self._clock.affords(self._checkpointer.env_seconds):
+                self._save(schedule, by_clock=not is_due)
+            self._is_checkpoint_due = False
             self._report(schedule.settle())  # A rollback will not give these rounds' metrics again.
             if is_due:
                 self._show_rounds(math.inf)
@@ -286,7 +304,8 @@ class Driver:
         before, self._checked_steps = self._checked_steps, counters.steps
         if crosses(run.eval_every, before, counters.steps) and not evaluations.is_behind:
             evaluations.order(counters.rounds, counters.steps, schedule.in_flight.weights[-1])
-        self._read_evaluations(schedule, counters.rounds - self._extra_eval_lag())
+        in_turns = self._sizing.envs_interfere
+        self._read_evaluations(schedule, None if in_turns else counters.rounds - self._extra_eval_lag())
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
         self._clock.end_round()
 
@@ -309,6 +328,8 @@ class Driver:
             if digest := settled.digest:
                 digest = digest._replace(commands=self._steering.digest(digest.round))
                 self._repeats.check(digest, self._status.counters)
+                if self._repeats.is_witnessed:
+                    self._status.details["witnessed"] = True
             metrics = self._context.reporter.round(settled, self._fleet, self._status.recoveries)
             if digest is None or digest.round > self._seen_round:
                 self._seen_round = digest.round if digest else -1
@@ -438,6 +459,21 @@ class Driver:
         self._settle(schedule)
         weights: Columns = self._fleet.fetch(schedule.in_flight.weights[-1])
         return {name: tensor.copy() for name, tensor in weights.items()}
+
+    def leave_witness(self) -> None:
+        """Call once the run has ended in a checkpoint. Nothing that goes wrong here can cost it anything."""
+        schedule, self._schedule = self._schedule, None
+        if schedule is None or schedule.counters.inexact or not self._run.witness:
+            return
+        is_slow = (self._run.lag + 1) * self._clock.last_round_seconds > HURRIED_SECONDS
+        rounds = schedule.witness()
+        try:
+            while not (is_slow and self._context.signals.received) and (digest := next(rounds, None)):
+                self._repeats.leave(digest._replace(commands=self._steering.digest(digest.round)))
+        except Exception as error:
+            log.info(
+                "The stop leaves less for a resume to compare with, since the next round raised %r.", error
+            )
 
     def close(self) -> None:
         self._checkpointer.close()

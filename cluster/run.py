@@ -190,7 +190,9 @@ def _ending_in_a_checkpoint(run: Run) -> Iterator[None]:
         if run._driver and run._driver.is_between_rounds:
             run.stop(f"the loop around it raised {type(error).__name__}")
             run._driver.step()
+            run._driver.leave_witness()
         raise
     run.stop("the loop around it ended")
     if run._driver:
         run._driver.step()
+        run._driver.leave_witness()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.layout import Room
 from covey.cluster.workers.fleet import Fleet
-from covey.cluster.workers.runtime import CannotSplit, Rearrange, WorkerLost, WorthSplitting
+from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, Rearrange, WorkerLost, WorthSplitting
 
 log = logging.getLogger("covey")
 
@@ -25,6 +25,8 @@ class Sizing:
         self._wanted, self._core_share = self._run.first_processes, 1.0
         self._tenancy = None if "processes" in self._run.rules.unused else fleet.runtime.tenancy
         self._may_split = self._run.processes == "auto" and experiment.envs_in_actor > 1
+        self.envs_interfere = False
+        """Whether envs that run side by side were seen to affect each other. Evaluation's would too."""
         self._room: Room | None = None
         self._said, self._stop_by = 0, math.inf
         fleet.interrupt = self._interrupt
@@ -68,6 +70,7 @@ class Sizing:
             self._said = self._wanted
         elif isinstance(request, CannotSplit):
             self._wanted, self._core_share, self._may_split = min(self._wanted, actors), 1.0, False
+            self.envs_interfere |= isinstance(request, EnvsInterfere)
             log.warning(
                 "Each actor's envs stay in one process, since splitting %s could change the run: %s. "
                 "More --actors, each with fewer envs, would also use more processes.",

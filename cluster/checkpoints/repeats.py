@@ -20,6 +20,9 @@ class RepeatCheck:
         """By round, what the run gave while it was exact."""
         if from_round is not None:
             self._earlier = {old.round: old for old in read_digests(storage, from_round) if old.exact}
+        self._awaited = set(self._earlier)
+        self.is_witnessed = False
+        """Whether this resume has compared a round with what an earlier process left."""
         self._checked = -1
         self._writer = Hub([_Writer(DigestFile(storage))], stop=lambda reason: None)
 
@@ -34,6 +37,8 @@ class RepeatCheck:
         self._checked, earlier = digest.round, self._earlier.get(digest.round)
         if earlier and earlier.commands != digest.commands:  # After a resume, the loop has steered otherwise.
             earlier = None
+        self.is_witnessed |= bool(earlier and not counters.inexact and digest.round in self._awaited)
+        self._awaited.discard(digest.round)
         if earlier and not counters.inexact and (worker := earlier.first_difference(digest)):
             reason = (
                 f"round {digest.round:,} (step {earlier.steps:,}) was played again, and {worker} gave "
@@ -45,6 +50,12 @@ class RepeatCheck:
         if digest.exact:
             self._earlier[digest.round] = digest
         self._writer.send("on_digest", digest)
+
+    def leave(self, witness: RoundDigest) -> None:
+        """For the next resume. A round that was played in full says more."""
+        known = self._earlier.get(witness.round)
+        if not (known and known.commands == witness.commands):
+            self._writer.send("on_digest", witness)
 
     def forget_before(self, round_: int) -> None:
         """No rollback will go that far back. It also has the digests so far uploaded."""

@@ -19,7 +19,7 @@ from covey.cluster.schedules.registry import SCHEDULES
 from covey.cluster.schedules.schedule import InFlight, Schedule
 from covey.cluster.workers.actors import Actors
 from covey.cluster.workers.building import build_evaluator, build_learner, build_shard
-from covey.cluster.workers.fleet import START_TIMEOUT, Fleet
+from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.states import ActorState
 from covey.common.state import Columns
 from covey.learners.replay.credit import Credit
@@ -78,13 +78,14 @@ def restore(
     replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
     same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
     recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
-    fleet.read_starting(building, START_TIMEOUT)
+    fleet.read_starting(building, run.start_timeout)
 
     learning = fleet.order(
         fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
     )
-    of_actors = actors.begin(counters.start_rounds, states, snapshot.format, calls, room)
-    of_learner = fleet.read(learning, START_TIMEOUT + run.round_timeout)
+    trial = (counters.progress(run), learning.payloads[0], None)
+    of_actors = actors.begin(counters.start_rounds, states, snapshot.format, calls, room, trial)
+    of_learner = fleet.read(learning, run.start_timeout + run.round_timeout)
     if settings:
         fleet.read(fleet.order(fleet.learner, "follow_rate_of", with_settings(experiment, settings)))
     platform, unlike = _common_platform(of_learner, actors.ask_envs("platform"))
@@ -169,7 +170,7 @@ def _restore_shards(
         if is_same:
             state = replay.states[shard.index]
             orders.append(fleet.order(shard, "resume", state.live[ITEMS][0], state.generator))
-    fleet.read_all(orders, START_TIMEOUT)
+    fleet.read_all(orders, run.start_timeout)
     for spans in replay.pieces():
         routed = route(spans, run.total_envs, count)
         fleet.read_all(fleet.order(fleet.shards[shard], "load", share) for shard, share in routed.items())

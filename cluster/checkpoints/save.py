@@ -65,6 +65,8 @@ class Checkpointer:
         self._serial = max((place.serial for place in places), default=0)
         self._job: Future[None] | None = None
         self._files_written = 0
+        self.env_seconds = 0.0
+        """For how long the last checkpoint held the actors up."""
         self._pieces: dict[Member, list[Piece]] = {}
         """The replay files of the newest checkpoint, by shard. A shard that replaced a lost one has none."""
         self.newest: FoundCheckpoint | None = None
@@ -175,6 +177,10 @@ class Checkpointer:
         updates = self._fleet.read(ordered.learner)
         for actor in ordered.actors:
             actor.read(self._fleet)
+        seconds = [
+            self._fleet.seconds_of(order) for one in ordered.actors for order in (*one.shares, one.actor)
+        ]
+        self.env_seconds = sum(seconds) if self._experiment.run.inline else max(seconds, default=0.0)
         unsaved = self._fleet.read_all(ordered.shards)
         *lagged_weights, weights = map(fetch, ordered.in_flight.weights)
         pending = tuple(replace(one, weights=fetch(one.weights)) for one in ordered.standings.pending)

@@ -15,7 +15,6 @@ from covey.cluster.hosting.ray_internals import draining_nodes, free_resources_b
 from covey.cluster.hosting.reservation import RELEASE_SECONDS, Reservation, usable_nodes
 from covey.cluster.planning.memory import machine_memory
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.workers.fleet import START_TIMEOUT
 from covey.cluster.workers.runtime import Spare, WorkerLost
 
 log = logging.getLogger("covey")
@@ -85,7 +84,7 @@ class ElasticRoom:
             return self.reservation.processes
         has_grown_in_vain = any(wish.wait(0.01) for wish in self._wishes) and not self.has_lost_node()
         before, self._is_move_due, self._asked = self.reservation.processes, True, (processes, core_share)
-        deadline = time.monotonic() + START_TIMEOUT
+        deadline = time.monotonic() + self._run.start_timeout
         while not self._reserve(with_processes(self._first, processes, core_share), stop_reason, deadline):
             pass  # The nodes have changed meanwhile. It raises at the deadline.
         self._is_move_due = False

@@ -121,7 +121,9 @@ def _default_folder() -> str:
 
 
 def _new_name(names: Sequence[str]) -> str:
-    stem = f"{_default_folder()}/" + re.sub(r"[^\w.]+", "-", "-".join([*names, time.strftime("%Y%m%d-%H%M%S")]))
+    stem = f"{_default_folder()}/" + re.sub(
+        r"[^\w.]+", "-", "-".join([*names, time.strftime("%Y%m%d-%H%M%S")])
+    )
     name = stem
     for attempt in itertools.count(2):
         with suppress(OSError):  # If the name is not merely taken, creating the run will say what is wrong.

@@ -22,7 +22,7 @@ class RoundDigest(NamedTuple):
     actors: list[str]
     """Of each actor's rollout."""
     learner: str
-    """Of the weights after the round's updates."""
+    """Of the weights after the round's updates. Empty in a witness, where only the actors played."""
     exact: bool = True
     """Whether the run was still exact."""
     commands: str = ""
@@ -35,7 +35,7 @@ class RoundDigest(NamedTuple):
         for index, (ours, theirs) in enumerate(zip(self.actors, other.actors, strict=True)):
             if ours != theirs:
                 return f"actor {index}"
-        return "the learner" if self.learner != other.learner else None
+        return "the learner" if self.learner and self.learner != other.learner else None
 
 
 def _file_of(round_: int) -> str:

@@ -6,13 +6,14 @@ actor has to wait for the learner, and what the learner gets next.
 
 import collections
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from covey.actors.moments import Moments
 from covey.cluster.planning.commands import env_calls, steered_settings, to_build_from
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Evaluations
 from covey.cluster.schedules.feeds import Feed, LearnerInput, RolloutFeed
@@ -73,6 +74,10 @@ class Asynchronous:
         while self._batches:
             self._pending.advance()
         return [self._settled()]
+
+    def witness(self) -> Iterator[RoundDigest]:
+        """None, since no round would go the same way again."""
+        return iter(())
 
     def prepare_checkpoint(self) -> list[RoundResult]:
         """Wait for the learner, whose snapshot would otherwise be newer than the saved weights."""

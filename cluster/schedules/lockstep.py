@@ -6,7 +6,8 @@ next round is queued while it works.
 """
 
 import collections
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,6 +128,25 @@ class Lockstep:
                 RoundResult(ordered.steps, ordered.episodes, updated.updates, tally, digest=digest)
             )
         return settled
+
+    def witness(self) -> Iterator[RoundDigest]:
+        run, counters = self._run, copy.deepcopy(self.counters)
+        self_play = SelfPlay(run, self._fleet, counters.pool)
+        for weights in self._weights:
+            drawn = [self_play.draw(counters.rounds, actor) for actor in range(run.actors)]
+            acting = [
+                self._actors.act(
+                    actor, "act", (counters.progress(run), weights, self_play.weights_of(earlier))
+                )
+                for actor, earlier in enumerate(drawn)
+            ]
+            reports: list[ActorReport] = [ordered.read(self._fleet) for ordered in acting]
+            for report in reports:
+                counters.count(report, {})
+            self_play.offer(counters.steps, weights)
+            digests = [report.digest for report in reports]
+            yield RoundDigest(counters.rounds, counters.steps, digests, learner="")
+            counters.rounds += 1
 
     def prepare_checkpoint(self) -> list[RoundResult]:
         """Nothing to wait for: a snapshot queues behind each worker's part in the same round."""

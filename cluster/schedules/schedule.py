@@ -1,6 +1,6 @@
 """What the driver asks of a schedule. Nothing outside the schedules knows which one a run has."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -58,6 +58,9 @@ class Schedule(Protocol):
 
     def settle(self) -> list[RoundResult]:
         """Wait until the learner has done all that it was given."""
+
+    def witness(self) -> Iterator[RoundDigest]:
+        """The actors' part of the next rounds whose weights are known. No checkpoint can follow."""
 
     def prepare_checkpoint(self) -> list[RoundResult]:
         """Wait until snapshots that are ordered now will agree with `counters` and `in_flight`."""

@@ -94,15 +94,21 @@ class ActorWorker:
         return inexact_because
 
     def split(
-        self, state: ActorState | None, format: int, calls: Sequence[EnvCall]
-    ) -> tuple[None, ActorState]:
-        """In place of `begin`: gives the state in a form that shares can begin from, and closes the envs."""
+        self, state: ActorState | None, format: int, calls: Sequence[EnvCall], *acting: Any
+    ) -> tuple[str, ActorState]:
+        """In place of `begin`: gives the state in a form that shares can begin from, and closes the envs.
+
+        First it plays a round, as `act` does, and also gives its digest.
+        """
         reasons = self.begin(state, format, calls, to_split=True)
         if reason := next(iter(reasons), None) or self._own.why_whole():
             raise CannotSplit(reason)
-        separate = self.snapshot()
+        separate = copy.deepcopy(self.snapshot()[1])
+        report = self.act(*acting)[0]
+        for reason in report.inexact_because:
+            raise CannotSplit(reason)
         self.close()
-        return separate
+        return report.digest, separate
 
     def platform(self) -> dict[str, str]:
         return self._own.platform()

@@ -1,6 +1,6 @@
 """The run's actors, as the driver calls them, however their envs are spread over processes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from covey.actors.envs.calls import EnvCall
@@ -8,8 +8,8 @@ from covey.actors.envs.restore.separately import is_separate
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.layout import Room, Share, layout
 from covey.cluster.workers.building import STEPPER, build_actor
-from covey.cluster.workers.fleet import START_TIMEOUT, Fleet, Order
-from covey.cluster.workers.runtime import CannotSplit
+from covey.cluster.workers.fleet import Fleet, Order
+from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, WorkerLost
 from covey.cluster.workers.states import ActorState
 
 
@@ -99,28 +99,66 @@ class Actors:
         format: int,
         calls: Sequence[EnvCall],
         room: Room | None,
+        trial: Sequence[Any],
     ) -> list[str]:
-        """After `build`. Returns why that is not exact. Raises `CannotSplit` if a split is not verified."""
-        fleet, patience = self._fleet, START_TIMEOUT + self._fleet.timeout
+        """After `build`. Returns why that is not exact.
+
+        An actor that is newly split plays a round whole and in shares, with `trial` as `act`'s `acting`.
+        That round is thrown away. Raises `CannotSplit` unless both ways gave the same.
+        """
+        fleet, patience = self._fleet, self._fleet.start_timeout + self._fleet.timeout
         splitting = {
-            actor: self._to_share(self._home(actor), "split", state, format, calls, payloads=1)
+            actor: self._to_share(self._home(actor), "split", state, format, calls, *trial, payloads=1)
             for actor, state in enumerate(states)
             if self._is_split(actor) and (state is None or not is_separate(state.envs))
         }
-        fleet.read_starting(splitting.values(), patience)
-        fleet.read_starting(
-            [order for actor in splitting for order in self._build_split(actor, start_rounds[actor])],
-            patience,
-        )
-        orders = []
-        for actor, saved in enumerate(states):
-            state = splitting[actor].payloads[0] if actor in splitting else saved
-            orders.append((actor, self._to_share(self._home(actor), "begin", state, format, calls, room)))
-            for share in self._layout[actor] if self._is_split(actor) else ():
-                orders.append((actor, self._to_share(share, "begin", state, calls)))
-        answers = fleet.read_starting((order for _, order in orders), patience)
-        reasons = [(actor, reason) for (actor, _), own in zip(orders, answers, strict=True) for reason in own]
-        for actor, reason in reasons:
-            if actor in splitting:
+        digests = fleet.read_starting(splitting.values(), patience + fleet.timeout)
+        separate = {actor: order.payloads[0] for actor, order in splitting.items()}
+
+        def begin_shares() -> None:
+            building = [
+                order for actor in separate for order in self._build_split(actor, start_rounds[actor])
+            ]
+            fleet.read_starting(building, patience)
+            for reason in self._begin(separate, format, calls, room):
                 raise CannotSplit(reason)
-        return [reason for _, reason in reasons]
+
+        begin_shares()
+        self._require_same_round(dict(zip(separate, digests, strict=True)), trial)
+        fleet.read_all(
+            [self._to_share(share, "close") for actor in separate for share in self._layout[actor]]
+        )
+        begin_shares()
+        rest = {actor: state for actor, state in enumerate(states) if actor not in separate}
+        return self._begin(rest, format, calls, room)
+
+    def _begin(
+        self, states: Mapping[int, Any], format: int, calls: Sequence[EnvCall], room: Room | None
+    ) -> list[str]:
+        fleet, orders = self._fleet, []
+        for actor, state in states.items():
+            orders.append(self._to_share(self._home(actor), "begin", state, format, calls, room))
+            shares = self._layout[actor] if self._is_split(actor) else ()
+            orders += [self._to_share(share, "begin", state, calls) for share in shares]
+        return [
+            reason
+            for own in fleet.read_starting(orders, fleet.start_timeout + fleet.timeout)
+            for reason in own
+        ]
+
+    def _require_same_round(self, digests: Mapping[int, str], trial: Sequence[Any]) -> None:
+        playing = {actor: self.act(actor, "act", trial) for actor in digests}
+        for actor, ordered in playing.items():
+            try:
+                report = ordered.read(self._fleet)
+            except WorkerLost:
+                raise
+            except Exception as error:
+                raise EnvsInterfere(f"a round that went well whole raised {error!r} in shares") from error
+            for reason in report.inexact_because:
+                raise CannotSplit(reason)
+            if report.digest != digests[actor]:
+                raise EnvsInterfere(
+                    "a round went another way in shares than whole. Its envs may affect each other, as "
+                    "through a file or a server"
+                )

@@ -14,7 +14,6 @@ from covey.common.errors import TrainingError
 
 log = logging.getLogger("covey")
 
-START_TIMEOUT = 300.0
 INTERRUPT_SECONDS = 1.0
 SURVIVOR_TIMEOUT = 10.0
 """A worker that is still busy after this long is replaced too, which is always safe."""
@@ -59,6 +58,7 @@ class Fleet:
     def __init__(self, runtime: Runtime, run: RunConfig, processes: int | None = None) -> None:
         """By default each actor has a process."""
         self.runtime, self.timeout = runtime, run.round_timeout
+        self.start_timeout = run.start_timeout
         self._max_recoveries = run.max_recoveries
         self.recovery = -1
         self.replacements = 0
@@ -112,7 +112,7 @@ class Fleet:
         )
         in_queue = 1 if member.role == "actor" else 2  # The others are given their next call early.
         is_starting = not member.identity or any(earlier.method == "build" for earlier in member.setup_orders)
-        patience = in_queue * self.timeout + (START_TIMEOUT if is_starting else 0)
+        patience = in_queue * self.timeout + (self.start_timeout if is_starting else 0)
         return Order(member, call, method, time.monotonic() + patience)
 
     def read(self, order: Order, timeout: float | None = None) -> Any:
@@ -150,7 +150,7 @@ class Fleet:
         return value
 
     def read_setup(self, member: Member) -> None:
-        self.read_all(member.setup_orders, self.timeout + START_TIMEOUT)
+        self.read_all(member.setup_orders, self.timeout + self.start_timeout)
         member.setup_orders.clear()
 
     def replace(self, member: Member, lost: WorkerLost) -> Member:
@@ -173,6 +173,10 @@ class Fleet:
     def read_all(self, orders: Iterable[Order], timeout: float | None = None) -> list[Any]:
         return [self.read(order, timeout) for order in list(orders)]
 
+    def seconds_of(self, order: Order) -> float:
+        """What a call that has been read took."""
+        return order.call.receipt(self.timeout).seconds
+
     def read_starting(self, orders: Iterable[Order], timeout: float) -> list[Any]:
         """As `read_all`, for calls that make envs. That can take minutes, so it may be interrupted."""
         values = []
@@ -180,7 +184,11 @@ class Fleet:
             deadline = time.monotonic() + timeout
             while time.monotonic() < deadline and not self.runtime.ready([order.call], INTERRUPT_SECONDS):
                 self.interrupt()
-            values.append(self.read(order, timeout if time.monotonic() < deadline else 0.1))
+            if not self.runtime.ready([order.call], 0):
+                raise WorkerLost(
+                    f"{order.member.name} did not get ready within {timeout:g} s (start_timeout)"
+                )
+            values.append(self.read(order))
         return values
 
     def fetch(self, payload: Any) -> Any:
@@ -210,10 +218,12 @@ class Fleet:
             self.read(order)
 
     def _await_start(self, order: Order) -> None:
-        deadline = time.monotonic() + START_TIMEOUT
+        deadline = time.monotonic() + self.start_timeout
         while not self.runtime.ready([order.call], INTERRUPT_SECONDS):
             if time.monotonic() > deadline:
-                raise WorkerLost(f"{order.member.name} did not start within {START_TIMEOUT:g} s")
+                raise WorkerLost(
+                    f"{order.member.name} did not start within {self.start_timeout:g} s (start_timeout)"
+                )
             self.interrupt()
 
     def dismiss(self, politely: bool) -> None:

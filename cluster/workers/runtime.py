@@ -32,6 +32,10 @@ class CannotSplit(Rearrange):
     """Says why an actor's envs have to stay in one process."""
 
 
+class EnvsInterfere(CannotSplit):
+    """They go another way when they are stepped side by side."""
+
+
 class WorthSplitting(Rearrange):
     def __init__(self, cost: StepCost) -> None:
         super().__init__(cost)

@@ -109,6 +109,7 @@ def run_status(arguments: Sequence[str]) -> int:
                 for key in ("lost_transitions", "stale_transitions")
             },
             "exact": "yes" if status["exact"] else "no: " + "; ".join(status["inexact_because"]),
+            "last resume": {True: "witnessed", False: "not witnessed", None: None}[status.get("witnessed")],
             "checkpoints": ", ".join(map(str, status["checkpoints"])) or "none yet",
             "set aside": ", ".join(status.get("set_aside", [])) or None,
             "weights_sha256": status["weights_sha256"],

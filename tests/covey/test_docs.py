@@ -12,7 +12,12 @@ from covey.cluster.hosting.local_ray import environment
 from tests.covey import manual
 from tests.helpers import QUIET, ROOT
 
-PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
+]
 SLOW = {"docs/agents.md", "docs/director.md", "docs/experiments.md", "docs/recipes.md", "docs/sac.md"}
 
 # By a pattern of the command. Covey's flags are still parsed, and a script or make target has to exist.
