@@ -12,6 +12,7 @@ from tests.learners.mdps import GAMMA, MDP, TableEnv, draw
 
 SEEDS = range(int(os.environ.get("COVEY_MDPS", "1")))
 ALLOWED_MISSES = len(SEEDS) // 10
+pytestmark = pytest.mark.timeout(600 * len(SEEDS))
 
 
 def scores(train, algorithm, seed):
