@@ -55,11 +55,12 @@ class Env(Counter):
     def __init__(self):
         super().__init__(1, rewards=[PAY])
 """
+# The copy has been edited before its first use, so it is not the code that was named.
 USE_THE_COPY = """
 import covey
 for name in ("a", "a/policy.safetensors"):
-    print(covey.evaluate(f"../copy/runs/{name}", episodes=1).mean_return)
-again = covey.train(config="../copy/runs/a/config.toml", dir="again")
+    print(covey.evaluate(f"../copy/runs/{name}", episodes=1, trust=True).mean_return)
+again = covey.train(config="../copy/runs/a/config.toml", dir="again", trust=True)
 print(again.summary["charts/episodic_return"].last.value)
 """
 
