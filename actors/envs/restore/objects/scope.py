@@ -230,7 +230,7 @@ def _class_variables(cls: type, caches: set[str]) -> Iterator[tuple[str, Any]]:
     for name, member in list(vars(cls).items()):
         if functions := _functions_in(member):
             # A default argument or a function's attribute can be state too.
-            if functions[0].__code__.co_filename != "<string>":
+            if not _is_generated(name, functions[0]):
                 yield name, functions[0]
         elif is_enum:
             if type(member) is cls:
@@ -239,6 +239,14 @@ def _class_variables(cls: type, caches: set[str]) -> Iterator[tuple[str, Any]]:
             continue  # `variables` adds the last one in another form.
         elif kind_of(member).family != "native" or not hasattr(type(member), "__get__"):
             yield name, member
+
+
+def _is_generated(name: str, method: types.FunctionType) -> bool:
+    """Whether Python wrote it, as for a dataclass or for annotations."""
+    is_borrowed = (
+        _is_pythons(name) and package_of(method.__globals__.get("__name__")) in sys.stdlib_module_names
+    )
+    return is_borrowed or method.__code__.co_filename == "<string>" or method.__name__ == "__annotate__"
 
 
 def _functions_in(member: Any) -> list[types.FunctionType]:
