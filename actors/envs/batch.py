@@ -15,8 +15,8 @@ from covey.actors.envs.agents.others import Masks, Others, RandomPlay
 from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
+from covey.actors.envs.migrations.format1 import upgrade_envs
 from covey.actors.envs.plain import PlainEnvs
-from covey.actors.envs.restore.format1 import upgrade_envs
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import Saved
 from covey.actors.envs.restore.separately import SEPARATE, SeparateRestorer, is_separate, shared_among

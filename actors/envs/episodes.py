@@ -8,7 +8,7 @@ from typing import Any
 
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.restore import format1
+from covey.actors.envs.migrations import format1
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import WAY_OUT, Saved
 from covey.common.seeding import derive_seed

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.restore import build, build_numeric, format2
+from covey.actors.envs.migrations import format2
+from covey.actors.envs.restore import build, build_numeric
 from covey.actors.envs.restore.audit import title
 from covey.actors.envs.restore.fingerprint import (
     SHARED,

@@ -1,0 +1,1 @@
+"""The envs in checkpoints of earlier formats."""
