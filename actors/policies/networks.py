@@ -221,9 +221,10 @@ def orthogonal(module: nn.Module, gain: float) -> None:
 
 
 def offset_first_layer(layers: nn.Sequential) -> None:
-    """Give a normalized first layer biases as large as its weights.
+    """Give a normalized first layer biases three times as large as its weights.
 
     With biases of 0, layer norm leaves only an input's direction, so that 1 and 2 in it look the same.
+    Smaller biases leave too little of the difference between values that are far out.
     """
     if len(layers) > 1 and isinstance(first := layers[0], nn.Linear) and isinstance(layers[1], nn.LayerNorm):
-        nn.init.normal_(first.bias, std=float(first.weight.detach().square().mean().sqrt()))
+        nn.init.normal_(first.bias, std=3 * float(first.weight.detach().square().mean().sqrt()))

@@ -120,9 +120,9 @@ def test_the_target_is_copied_as_often_as_the_horizon_needs(settings, steps, per
 
 
 @SLOW
-@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
-def test_each_alarm_code_gets_its_own_action(train, algorithm):
-    policy = train(algorithm, Alarm, seed=1).policy
+@pytest.mark.parametrize(("algorithm", "seed"), [("dqn", 1), ("ppo", 2), ("ppo", 3)])
+def test_each_alarm_code_gets_its_own_action(train, algorithm, seed):
+    policy = train(algorithm, Alarm, seed=seed).policy
     assert [policy.act([code]) for code in range(3)] == [0, 1, 2]
 
 
