@@ -21,13 +21,22 @@ _PATHS = (
     "huggingface/stored_tokens",
     ".dvc/config.local",
 )
-_DATA_FILE = re.compile(
-    r"(.*[._-])?(credentials?|secrets?|passwords?|api[_-]?keys?|service[_-]?account([_-]key)?)"
-    r"(\.(local|dev|prod))?(\.(json|ya?ml|toml|ini|cfg|conf|txt|csv))?"
-    r"|(\.|.*(auth|access|api|hf)[_-])?token(\.(json|txt))?|client_secret.*\.json|.*accesskeys\.csv"
+_WORDS = re.compile(
+    r"(^|[ ._-])(credentials?|creds|secrets|secret(?=$|\.|[_-]?keys?)|passw(or)?ds?"
+    r"|(api|access|private)[_-]?keys?|service[_-]?accounts?|client[_-]secret)($|[ ._-]|keys?)"
 )
-"""Such words count only in the name of a file of data, since secrets.py is code."""
-_PUBLIC = (".example", ".sample", ".template", ".dist", ".pub", ".py")
+"""These mark a folder or a data file, wherever they stand in its name. A secret_room.txt is a map."""
+_LAST_WORDS = re.compile(r"(^|[ ._-])(key|token)($|\.)|accesskeys")
+"""These mark only a data file, as in openai_key.txt."""
+_DATA_FILE = re.compile(
+    r"\.?[^.]*|.*\.(json|ya?ml|toml|ini|cfg|conf|properties|xml|txt|csv|pickle|pkl|dat|db|sh)"
+)
+_COPY = re.compile(
+    r"^#|^copy of |(#|~|\.(sw[a-p]|zip|tar|t?gz|bz2|xz|7z)|[ ._~-]+(\d+|\(\d+\)"
+    r"|bak|bkp?|backup|old|orig|prev|new|saved?|copy|te?mp|local|dev(elopment)?|test|staging|prod(uction)?)\d*)$"
+)
+"""What an editor, an archiver or a person adds to the name of a file's copy."""
+_PUBLIC = (".example", ".sample", ".template", ".dist", ".pub", ".py", ".pyi")
 _VARIABLES = (
     *("AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE", "GOOGLE_APPLICATION_CREDENTIALS"),
     *("AZURE_FEDERATED_TOKEN_FILE", "KUBECONFIG", "NETRC", "PGPASSFILE", "HF_TOKEN_PATH"),
@@ -39,17 +48,43 @@ _PRIVATE_KEY = re.compile(
 _HEAD_BYTES = 2**16
 
 
-def holds_credentials(path: Path) -> bool:
-    """By its name, by a variable that points to it, or by a key in it. It may be a folder."""
-    name = path.name.lower()
-    is_named_so = any(fnmatch.fnmatchcase(name, pattern) for pattern in _NAMES)
+def holds_credentials(path: Path, root: Path) -> bool:
+    """Judges a file or folder below `root` by its name, a variable that points to it, or a key in it.
+
+    Of a folder such as `secrets`, only the Python source is taken to be harmless.
+    """
+    names = _original_names(path.name.lower())
+    is_known = any(
+        f"{path.parent.name}/{name}" in _PATHS or any(fnmatch.fnmatchcase(name, known) for known in _NAMES)
+        for name in names
+    )
     if not path.is_file():
-        return is_named_so or f"{path.parent.name}/{name}" in _PATHS
-    is_named_so |= f"{path.parent.name}/{name}" in _PATHS or bool(_DATA_FILE.fullmatch(name))
-    if (is_named_so and not name.endswith(_PUBLIC)) or _is_pointed_to(path):
+        return is_known or (bool(_WORDS.search(names[0])) and not any(path.rglob("*.py")))
+    is_telling = any(
+        _DATA_FILE.fullmatch(name) and (_WORDS.search(name) or _LAST_WORDS.search(_stem(name)))
+        for name in names
+    )
+    is_among_secrets = any(_WORDS.search(folder.lower()) for folder in path.relative_to(root).parent.parts)
+    if ((is_known or is_telling or is_among_secrets) and not names[0].endswith(_PUBLIC)) or _is_pointed_to(
+        path
+    ):
         return True
     with path.open("rb") as file:
         return bool(_PRIVATE_KEY.search(file.read(_HEAD_BYTES)))
+
+
+def _original_names(name: str) -> list[str]:
+    """The name, and those of the files that it may be a copy of: `.netrc.bak~` gives `.netrc` too."""
+    names = [name]
+    while (shorter := _COPY.sub("", names[-1], count=1)) not in ("", names[-1]):
+        names.append(shorter)
+    # Vim hides its swap files behind a dot.
+    return [*names, names[-1][1:]] if re.fullmatch(r"\..+\.sw[a-p]", name) else names
+
+
+def _stem(name: str) -> str:
+    """Without the suffix and the marks of a copy: `token (1).json` gives `token`."""
+    return _original_names(Path(name).stem)[-1]
 
 
 def _is_pointed_to(file: Path) -> bool:

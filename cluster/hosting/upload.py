@@ -63,6 +63,7 @@ def choose(root: Path, named: Collection[Path] = (), included: Collection[Path] 
                 real = path.resolve()
                 upload.add(name, _Tree(real, is_included=True).below(real))
             upload.left_out.pop(name, None)
+        upload.left_out = {name: why for name, why in upload.left_out.items() if name not in upload.files}
     except OSError as error:
         raise _unreadable(root, error) from None
     token = Path(os.environ.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")).expanduser().resolve()
@@ -148,7 +149,7 @@ class _Tree:
                 entries.append(entry)
             elif entry.is_dir() and any(mark <= {*os.listdir(entry)} for mark in _SKIPPED_FOLDER_FILES):
                 continue
-            elif holds_credentials(entry):
+            elif holds_credentials(entry, self._root):
                 entries.append(entry)
                 self._credentials.add(entry)
             elif entry.is_dir():
@@ -171,7 +172,7 @@ class _Tree:
                 continue
             if not real.is_relative_to(self._root):
                 upload.left_out[name] = OUTSIDE
-            elif real in self._credentials or (real != entry and holds_credentials(entry)):
+            elif real in self._credentials or (real != entry and holds_credentials(entry, self._root)):
                 upload.left_out[name] = CREDENTIALS
             elif real in self._files:
                 upload.files[name] = real

@@ -134,6 +134,47 @@ def test_credentials_and_links_to_the_outside_are_left_out_and_listed(project, s
         assert f"  {name} (a link to the outside)\n" in sent.printed
 
 
+def test_copies_of_credentials_and_data_files_named_as_such_are_left_out(project, submit):
+    secret = [
+        ".env~",
+        "#.env#",
+        ".netrc.bak",
+        ".netrc.bak~",
+        ".netrc.2026-01-01",
+        ".pypirc_old",
+        "tls.key.orig",
+    ]
+    secret += [".secrets.yaml.swp", ".server.pem.swp", "kaggle.json.1", "secrets.tar.gz", "token (1).json"]
+    secret += ["secrets.production.yaml", "secrets-eu.yml", "db_password.txt", "client_secret_12.apps.json"]
+    secret += ["openai_key.txt", "wandb-key", "token.pickle", "gh_token_old.txt", "SECRET_KEY", "creds.json"]
+    kept = [
+        "tokenizer.py",
+        "token.py",
+        "api_key.py",
+        "secrets.py~",
+        "tokenizer.json",
+        "monkey.txt",
+        "key.png",
+    ]
+    kept += ["map.txt.bak", "key_positions.csv", "door_key/map.txt", "secrets.yaml.example", "maze.env.json"]
+    write(project, *secret, *kept, ".ssh.bak/config")
+    sent = submit()
+    assert sent.files.keys() == {"env.py", *kept}
+    assert all(f"  {name} (credentials)\n" in sent.printed for name in (*secret, ".ssh.bak"))
+
+
+def test_only_the_python_source_of_a_folder_of_secrets_goes(project, submit):
+    code = ["lab/secrets/__init__.py", "lab/secrets/vault/client.py"]
+    data = ["lab/secrets/db.txt", "lab/secrets/vault/prod.json"]
+    write(project, *code, *data, "secrets/db.txt", "deploy/Credentials/aws/prod", "prod-secrets.old/a.bin")
+    sent = submit()
+    assert sent.files.keys() == {"env.py", *code}
+    for name in (*data, "secrets", "deploy/Credentials", "prod-secrets.old"):
+        assert f"  {name} (credentials)\n" in sent.printed
+    sent = submit("--include secrets --include lab/secrets")
+    assert sent.files.keys() == {"env.py", *code, *data, "secrets/db.txt"} and "db.txt" not in sent.printed
+
+
 def test_code_that_only_speaks_of_keys_goes(project, submit):
     write(project, "scan.py", text=inspect.getsource(credentials))
     assert submit().files.keys() == {"env.py", "scan.py"}
