@@ -17,14 +17,13 @@ from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.training import plan
 from covey.cluster.rundir.digests import RoundDigest, read_digests
 from covey.cluster.rundir.manifest import Manifest, at_step, committed
-from covey.cluster.rundir.reading import read_run_config
+from covey.cluster.rundir.reading import is_fit, read_run_config
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.schedule import Schedule
 from covey.cluster.schedules.steering import Steering
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import ConfigError, TrainingError
-from covey.common.formats import is_fit
 from covey.common.locations import without_password
 from covey.common.state import Columns
 from covey.learners.policy_file import weights_sha256

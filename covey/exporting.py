@@ -17,7 +17,7 @@ from covey.common.errors import ConfigError, require_extra
 from covey.common.locations import Location, split_query
 from covey.common.seeding import Globals, derive_generator
 from covey.learners.algorithm import Algorithm
-from covey.learners.registry import algorithm_name
+from covey.learners.registry import algorithm_name, find_algorithm
 
 if TYPE_CHECKING:
     from covey.cluster.rllib import PolicyModule
@@ -93,9 +93,7 @@ def _as_safetensors(
     if is_greedy:
         changes |= {"stochastic": False, "eval_stochastic": False}
     if algorithm is not None:
-        changes["algorithm"] = (
-            references.refer(algorithm) if isinstance(algorithm, str) else algorithm_name(algorithm)
-        )
+        changes["algorithm"] = algorithm_name(find_algorithm(algorithm))
     return replace(trained._file, description=described.model_copy(update=changes)).to_bytes()
 
 

@@ -23,8 +23,7 @@ from covey.actors.spaces.observations import Encoding
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
 from covey.common.foreign_names import counterpart, translate
-from covey.common.formats import FORMAT_1_RUN_SETTINGS
-from covey.common.settings import Count, Real, Settings
+from covey.common.settings import RESERVED_NAMES, Count, Real, Settings
 from covey.common.state import Array, Columns, State
 from covey.learners.replay.spec import ReplaySpec
 
@@ -331,14 +330,14 @@ def fit_settings_of(kind: type[Algorithm]) -> type[FitSettings]:
 def _not_its_setting(name: str, kind: type[Algorithm]) -> ConfigError:
     own = kind.model_fields
     example = f"covey.train({kind.__name__}(...), env, {{}}=...)"
-    if name in FORMAT_1_RUN_SETTINGS:
+    if name in RESERVED_NAMES:
         return ConfigError(
             f"{name} is a setting of the run, not of {kind.__name__}. It goes to train, as in "
             f"{example.format(name)}."
         )
-    known = {*own, *FORMAT_1_RUN_SETTINGS}
+    known = {*own, *RESERVED_NAMES}
     hint, meant = translate(name, known) or suggest(name, own), counterpart(name, known)
-    if meant and meant.setting in FORMAT_1_RUN_SETTINGS:
+    if meant and meant.setting in RESERVED_NAMES:
         hint += f" It goes to train, as in {example.format(meant.setting)}."
     elif not meant:  # This layer does not know the newer settings of a run.
         hint += " A setting of the run goes to train."

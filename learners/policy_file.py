@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import Field
 
-from covey.common.formats import NEWEST, Stored, as_built, may_differ_from_policy, parse_stored
 from covey.common.state import Array, Columns, read_tensors, write_tensors
+from covey.migrations import NEWEST, Stored, checked, upgraded_fields
 
 FORMAT = NEWEST["policy"]
 
@@ -54,11 +54,10 @@ class PolicyFile:
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> "PolicyFile":
         weights, fields = read_tensors(data, where)
-        described = parse_stored(Description, "policy", fields, where)
-        if may_differ_from_policy(described.algorithm, described.settings):
-            settings = as_built(described.settings, weights, bool(described.agents))
-            described = described.model_copy(update={"settings": settings})
-        return cls(described, weights)
+        if isinstance(fields, dict):  # `checked` refuses anything else.
+            fields = upgraded_fields("policy", fields | {"weights": weights}, where)
+            weights = fields.pop("weights")
+        return cls(checked(Description, fields, where), weights)
 
 
 def weights_sha256(weights: Mapping[str, Array]) -> str:

@@ -20,7 +20,7 @@ from covey.cluster.rundir.manifest import (
 )
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import CheckpointError
-from covey.common.formats import NewerFormat
+from covey.migrations import NewerFormat
 
 log = logging.getLogger("covey")
 

@@ -15,8 +15,8 @@ from covey.cluster.schedules.evaluations import Candidate, Standings
 from covey.cluster.schedules.judging import Ledger, Training
 from covey.cluster.schedules.pool import Pool
 from covey.cluster.workers.states import ActorState, LearnerState, ShardState
-from covey.common.formats import CHECKPOINT_FORMAT, Part, upgraded
 from covey.common.state import Columns, State, encode
+from covey.migrations import CHECKPOINT_FORMAT, Part, upgraded
 
 Record = TypeVar("Record", LearnerState, ActorState, ShardState)
 

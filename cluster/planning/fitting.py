@@ -15,10 +15,10 @@ from covey.cluster.planning.experiment import source_of, stored_run_settings
 from covey.cluster.planning.merging import build, require_applicable, run_values
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.seating import require_several_agents, seating_of, with_mask_origin
+from covey.cluster.rundir.reading import is_fit
 from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.foreign_names import translate
-from covey.common.formats import fit_data, is_fit
 from covey.common.settings import Settings, plain
 from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settings_of
 from covey.learners.data import schema
@@ -26,6 +26,7 @@ from covey.learners.data.dataset import Dataset
 from covey.learners.data.reading import Data, column_names, describe, recordings_in
 from covey.learners.memory import require_no_memory
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
+from covey.migrations.settings import fit_data
 
 RUN_SETTINGS = (
     *(

@@ -26,9 +26,8 @@ from covey.common import references, trust
 from covey.common.config_file import ARGUMENT_TABLES, read_config
 from covey.common.errors import ConfigError
 from covey.common.foreign_names import translate
-from covey.common.formats import FORMAT_1_RUN_SETTINGS
 from covey.common.locations import Location
-from covey.common.settings import Settings, require_known
+from covey.common.settings import RESERVED_NAMES, Settings, require_known
 from covey.learners.algorithm import Algorithm
 from covey.learners.registry import BUILT_IN, find_algorithm
 
@@ -140,7 +139,7 @@ def built_in_names() -> set[str]:
 
 def require_applicable(settings: Mapping[str, Any], kind: type[Algorithm], known: Collection[str]) -> None:
     """Each setting is the algorithm's, or among the `known` others."""
-    if clashes := FORMAT_1_RUN_SETTINGS & kind.model_fields.keys():
+    if clashes := RESERVED_NAMES & kind.model_fields.keys():
         raise ConfigError(
             f"{kind.__name__} declares {', '.join(sorted(clashes))}, which runs have too. Rename it."
         )

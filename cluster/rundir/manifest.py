@@ -8,9 +8,10 @@ from typing import Any
 
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import CheckpointError
-from covey.common.formats import Stored, as_built, may_differ_from_policy, parse_stored
 from covey.common.state import State, decode
 from covey.learners.policy_file import PolicyFile
+from covey.migrations import Stored, parse_stored
+from covey.migrations.settings import upgraded_config
 
 FOLDER = "checkpoints"
 REPLAY_FOLDER = "replay"
@@ -152,11 +153,10 @@ class CheckpointId:
             raise CheckpointError(
                 f"{where} is corrupted or was edited: its field 'checksum' does not fit the rest."
             )
-        if may_differ_from_policy(manifest.config.get("algorithm"), manifest.config):
-            policy = manifest.policy.policy(storage)
-            config = as_built(manifest.config, policy.weights, bool(policy.description.agents))
-            return manifest.model_copy(update={"config": config})
-        return manifest
+        config = upgraded_config(
+            manifest.config, lambda: manifest.policy.policy(storage).description.settings
+        )
+        return manifest.model_copy(update={"config": config})
 
     def policy(self, storage: Storage) -> PolicyFile:
         return self.manifest(storage).policy.policy(storage)

@@ -15,10 +15,10 @@ from covey.cluster.rundir.user_files import relocated, remember_paths
 from covey.common import references, trust
 from covey.common.config_file import format_config, parse_config
 from covey.common.errors import CheckpointError, ConfigError
-from covey.common.formats import as_built, is_fit, may_differ_from_policy, upgraded_settings
 from covey.common.locations import Location, as_argument, split_query, without_password
 from covey.common.settings import parse_count
 from covey.learners.policy_file import PolicyFile, weights_sha256
+from covey.migrations.settings import upgraded_config
 
 log = logging.getLogger("covey")
 
@@ -40,6 +40,11 @@ def is_run(storage: Storage) -> bool:
         return storage.exists(CONFIG)
     except OSError as error:
         raise ConfigError(f"Cannot read {storage.location}: {error}") from None
+
+
+def is_fit(config: Mapping[str, Any]) -> bool:
+    """Whether `covey fit` stored this config. A training run's algorithm may have a setting named `data`."""
+    return "data" in config and "steps" in config and "rollout_steps" not in config
 
 
 def open_run(location: Location) -> Storage:
@@ -64,10 +69,9 @@ def read_whole_config(storage: Storage) -> dict[str, Any]:
             f"{where} is empty or cut short: it names no algorithm. Put it back from a copy. The field "
             "'config' in a checkpoint's manifest.json has the same settings."
         )
-    config = upgraded_settings(config)
-    if may_differ_from_policy(config["algorithm"], config) and storage.exists(POLICY):
-        policy = PolicyFile.from_bytes(storage.read(POLICY), path_of(storage, POLICY))
-        config = as_built(config, policy.weights, bool(policy.description.agents))
+    config = upgraded_config(
+        config, lambda: read_policy(storage).description.settings if storage.exists(POLICY) else {}
+    )
     return relocated(storage, config)
 
 

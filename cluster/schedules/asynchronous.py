@@ -26,8 +26,8 @@ from covey.cluster.workers.building import build_actor, build_evaluator
 from covey.cluster.workers.fleet import Fleet, Member, Order
 from covey.cluster.workers.reports import ActorReport, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
-from covey.common.formats import CHECKPOINT_FORMAT
 from covey.common.metrics import Tally, add_to
+from covey.migrations import CHECKPOINT_FORMAT
 
 log = logging.getLogger("covey")
 

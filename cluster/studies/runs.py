@@ -10,11 +10,10 @@ from typing import Any
 from covey.cluster.checkpoints.set_aside import SET_ASIDE
 from covey.cluster.observers.events import Report
 from covey.cluster.observers.metrics_file import read_reports
-from covey.cluster.rundir.reading import CONFIG, STATUS, is_run, read_run_config, read_status
+from covey.cluster.rundir.reading import CONFIG, STATUS, is_fit, is_run, read_run_config, read_status
 from covey.cluster.rundir.storage import Storage, open_storage
 from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.common.errors import ConfigError
-from covey.common.formats import is_fit
 from covey.common.locations import Location, split_query
 
 log = logging.getLogger("covey")

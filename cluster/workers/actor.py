@@ -20,11 +20,11 @@ from covey.cluster.workers.seats import with_outcomes
 from covey.cluster.workers.states import ActorState
 from covey.cluster.workers.stepper import Stepped, Stepper, globals_of
 from covey.common.digests import digest_of
-from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
 from covey.common.seeding import Globals
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.replay.spec import MAX_ENVS, Push
+from covey.migrations import CHECKPOINT_FORMAT, with_new_keys
 
 
 class ActorWorker:

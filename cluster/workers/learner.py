@@ -16,7 +16,6 @@ from covey.cluster.workers.reports import LearnerReport
 from covey.cluster.workers.states import LearnerState
 from covey.common.digests import digest_of
 from covey.common.errors import TrainingError
-from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
 from covey.common.garbage import collection_paused
 from covey.common.metrics import Gauges, tally_of
 from covey.common.seeding import Globals, derive_generator, derive_seed
@@ -27,6 +26,7 @@ from covey.learners.replay.spec import Sample
 from covey.learners.update.kernels import kernels
 from covey.learners.update.torch_internals import import_compiler
 from covey.learners.update.updater import Updater
+from covey.migrations import CHECKPOINT_FORMAT, with_new_keys
 
 
 class LearnerWorker:

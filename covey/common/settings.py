@@ -18,6 +18,18 @@ from covey.common.secrets import redacted
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
+RESERVED_NAMES = frozenset(
+    """
+    steps anneal_steps seed dir preset init_from prefill env_args native_envs action_mask frame_stack
+    clip_rewards actors envs_per_actor rollout_steps shards schedule lag sample_slack device compile
+    deterministic inline address actor_cpus learner_cpus shard_cpus actor_resources learner_resources
+    shard_resources wait_for_resources actor_threads learner_threads eval_every eval_episodes eval_max_steps
+    eval_lag eval_video stop_at_return checkpoint_every checkpoint_replay keep_last keep_best keep_metric
+    round_timeout storage_timeout max_recoveries log_every log_file tensorboard progress
+    """.split()  # noqa: SIM905
+)
+"""Run settings that an algorithm may not declare. It keeps any other name, so that a new one breaks none."""
+
 
 def read_number(value: Any) -> Any:
     if isinstance(value, bool):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
-from covey.common.formats import NEWEST, Stored, parse_stored
+from covey.migrations import NEWEST, Stored, parse_stored
 
 FORMAT = NEWEST["recording"]
 METADATA_KEY = b"covey"

@@ -1,6 +1,1 @@
-"""PPO: its settings, its learner and its offline fitter. Internal."""
-
-from covey.learners.ppo.settings import PPO
-
-# Policy files can name it as covey.learners.ppo:PPO.
-__all__ = ["PPO"]
+"""PPO. `covey.PPO` is its public name."""

@@ -11,8 +11,8 @@ import pytest
 import covey
 from covey.cluster.rundir.manifest import File, committed
 from covey.cluster.rundir.storage import LocalStorage, open_storage
-from covey.common.formats import CHECKPOINT_FORMAT, with_new_keys
 from covey.common.state import read_tensors, write_tensors
+from covey.migrations import CHECKPOINT_FORMAT, with_new_keys
 from tests.helpers import FULL_DQN, FULL_PPO, QUIET, series, stopped_at
 
 SETTINGS = {**FULL_DQN, "steps": 3_000, "checkpoint_every": 1_000, "inline": True, "eval_every": 0, **QUIET}

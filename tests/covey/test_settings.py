@@ -79,7 +79,7 @@ def test_an_algorithm_with_a_setting_named_data_resumes(fresh):
 def test_an_algorithm_keeps_a_name_that_a_newer_run_setting_takes(fresh, monkeypatch):
     with pytest.raises(covey.ConfigError, match="declares log_every, which runs have too"):
         planned(Clashing, Counter)
-    monkeypatch.setattr(merging, "FORMAT_1_RUN_SETTINGS", merging.FORMAT_1_RUN_SETTINGS - {"log_every"})
+    monkeypatch.setattr(merging, "RESERVED_NAMES", merging.RESERVED_NAMES - {"log_every"})
     experiment = planned(Clashing, Counter, log_every="yours")
     assert (experiment.algorithm.log_every, experiment.run.log_every) == ("yours", 1_000)
     folder = stopped_at(1, **fresh(algorithm=Clashing, **SMALL)).dir

@@ -17,9 +17,9 @@ from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.readers import ORDER, TEXT_ORDER
 from covey.actors.envs.restore.save import Node, Saver, TooLarge
 from covey.actors.envs.restore.saved import WAY_OUT, Attribute, Saved, SavedEnv, describe_error
-from covey.common.formats import CHECKPOINT_FORMAT
 from covey.common.secrets import holds_secret
 from covey.common.state import State
+from covey.migrations import CHECKPOINT_FORMAT
 
 
 class Snapshots:

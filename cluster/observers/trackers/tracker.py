@@ -18,9 +18,9 @@ from typing import IO, Any
 
 from covey.cluster.observers.events import Observer, Report, Result, RunInfo
 from covey.cluster.observers.trackers import relay
+from covey.cluster.rundir.reading import is_fit
 from covey.cluster.rundir.storage import Storage, lasting_name, path_of
 from covey.common.errors import ConfigError, require_extra
-from covey.common.formats import is_fit
 from covey.common.interrupts import sheltering
 from covey.common.locations import split_query
 
