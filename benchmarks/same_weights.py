@@ -16,12 +16,15 @@ import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 HERE = Path(__file__).resolve().parent.parent
 QUIET = {"progress": False, "tensorboard": False, "device": "cpu", "seed": 1}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 SMALL = {"actors": 2, "envs_per_actor": 4, "rollout_steps": 16, "preset": "off"}
+SMALL_REPLAY = {**SMALL, "warmup_steps": 200, "batch_size": 32}
+SMALL_DQN = {"algorithm": "dqn", "env": "CartPole-v1", "steps": 2_000, "target_every": 15, **SMALL_REPLAY}
+SMALL_PPO = {"algorithm": "ppo", "steps": 1_500, "epochs": 2, "minibatch_size": 64, **SMALL}
+SMALL_SAC = {"algorithm": "sac", "env": "Pendulum-v1", "steps": 500, "hidden": [32, 32], **SMALL_REPLAY}
 TRAININGS = {
     "dqn": {"algorithm": "dqn", "env": "CartPole-v1", "steps": 4_000},
     "dqn, every feature": {
@@ -49,11 +52,24 @@ TRAININGS = {
         "epochs": 2,
         "minibatch_size": 64,
     },
+    "dqn, quantiles": {**SMALL_DQN, "quantiles": 8, "munchausen": True},
+    "dqn, memory": {**SMALL_DQN, "memory": "lstm", "prioritized": True},
+    "ppo, memory": {**SMALL_PPO, "env": "CartPole-v1", "memory": "gru", "feed_previous": True},
+    "ppo, self-play": {
+        **SMALL_PPO,
+        "env": "examples/kalah.py:Kalah",
+        "self_play_pool": 3,
+        "self_play_every": 300,
+    },
+    "sac": SMALL_SAC,
+    "sac, quantiles": {**SMALL_SAC, "quantiles": 5, "prioritized": True},
     "reinforce": {"algorithm": "examples/reinforce.py:Reinforce", "env": "CartPole-v1", "steps": 8_000},
+    "td3": {"algorithm": "examples/td3.py:TD3", "env": "Pendulum-v1", "steps": 1_300, **SMALL},
 }
 FITS = {
     "fit dqn": {"algorithm": "dqn", "epochs": 3, "batch_size": 32, "target_every": 15},
     "fit ppo": {"algorithm": "ppo", "clone_epochs": 3, "epochs": 2, "minibatch_size": 64},
+    "fit sac": {"algorithm": "sac", "epochs": 2, "batch_size": 32, "hidden": [32, 32]},
 }
 
 
@@ -69,23 +85,18 @@ def compute(checkout: Path, wanted: list[str], answer: Path) -> None:
     if not Path(covey.__file__).is_relative_to(checkout):
         sys.exit(f"covey came from {covey.__file__}, not from {checkout}.")
 
-    def pinned(settings: dict[str, Any]) -> dict[str, Any]:
-        """With covey 0.1.0's values where the defaults have changed since."""
-        if settings["algorithm"] == "dqn":
-            return settings | {"loss": "huber"}
-        has_norm = settings["algorithm"] == "ppo" and "layer_norm" in covey.PPO.model_fields
-        return settings | ({"layer_norm": False} if has_norm else {})
-
     def train(name: str, folder: str, inline: bool) -> covey.Result:
-        settings = pinned(TRAININGS[name]) | QUIET
-        if ".py:" in settings["algorithm"]:
-            settings["algorithm"] = f"{checkout}/{settings['algorithm']}"
+        settings = TRAININGS[name] | QUIET
+        for key in ("algorithm", "env"):
+            if ".py:" in settings[key]:
+                settings[key] = f"{checkout}/{settings[key]}"
         return covey.train(dir=folder, inline=inline, eval_every=0, **settings)
 
     def fit(name: str, folder: str) -> covey.Result:
-        if not Path("data.parquet").exists():
-            covey.record(train("ppo", "teacher", True).policy, "data.parquet", episodes=10, max_steps=100)
-        return covey.fit(data="data.parquet", dir=folder, **pinned(FITS[name]), **QUIET)
+        teacher = "ppo, Pendulum" if name == "fit sac" else "ppo"
+        if not Path(data := f"{teacher}.parquet").exists():
+            covey.record(train(teacher, teacher, True).policy, data, episodes=10, max_steps=100)
+        return covey.fit(data=data, dir=folder, **FITS[name], **QUIET)
 
     hashes = {}
     for number, case in enumerate(wanted):
@@ -136,6 +147,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("other", type=lambda path: Path(path).resolve(), help="the other checkout")
     parser.add_argument("--inline-only", action="store_true", help="leave out the runs on Ray")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the cases with such a word")
     parser.add_argument("--cache", type=Path, help="a file that keeps the other checkout's hashes")
     parser.add_argument("--answer", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--cases", nargs="+", help=argparse.SUPPRESS)
@@ -144,7 +156,7 @@ def main() -> int:
         compute(args.other, args.cases, args.answer)
         return 0
 
-    wanted = cases(args.inline_only)
+    wanted = [case for case in cases(args.inline_only) if any(word in case for word in args.only)]
     theirs, ours = cached_hashes_of(args.other, wanted, args.cache), hashes_of(HERE, wanted)
     print(f"{'':30}{'other':18}this")
     for case in wanted:
