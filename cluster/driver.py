@@ -83,6 +83,7 @@ class Driver:
         self._clock = CheckpointClock(self._run.checkpoint_seconds, self._run.checkpoint_share or 1.0)
         self._saved_by_loop = -1
         """The round after which the user's loop last asked for a checkpoint."""
+        self._known_reasons = {self._run.rules.inexact_because, *(found.manifest.inexact if found else ())}
         if found:
             self._status.details["witnessed"] = False
         self._furthest_saved = found.place.steps if found else -1
@@ -216,8 +217,7 @@ class Driver:
         self._status.note_evaluation(self._context.reporter.last_evaluation())
         self._status.note_best(restored.schedule.evaluations.best)
         self._repeats.rewind(counters.rounds)
-        for reason in restored.newly_inexact:
-            log.warning("From here the run is not exact: %s.", reason)
+        self._warn_if_inexact()
         self._schedule, self._platform = restored.schedule, restored.platform
         self._checked_steps, self._is_checkpoint_due = counters.steps, False
         self._clock.restart()
@@ -335,6 +335,13 @@ class Driver:
                 self._seen_round = digest.round if digest else -1
                 self._settled.append((self._seen_round, metrics))
                 self._status.note(metrics)
+        self._warn_if_inexact()
+
+    def _warn_if_inexact(self) -> None:
+        for reason in self._status.counters.inexact:
+            if reason not in self._known_reasons:
+                self._known_reasons.add(reason)
+                log.warning("From here the run is not exact: %s.", reason)
 
     def _show_rounds(self, until: float) -> None:
         """The loop may steer by metrics, so a checkpoint by the clock must not bring it any sooner."""
@@ -378,6 +385,8 @@ class Driver:
                 + (f"The last score is that of step {last.steps:,}. " if last else "")
                 + "A resume evaluates it again, or with eval_every = 0 does without."
             )
+        if is_spent or evaluations.passed:
+            evaluations.require_few_env_errors()
         failures = evaluations.ledger.failures
         caveat = f", but {failures} of its evaluations failed" if failures else ""
         if evaluations.passed and (best := evaluations.best):

@@ -73,12 +73,14 @@ class Crash(NamedTuple):
     """The same for each time that one error recurs: its type, and the line that raised it."""
     where: str
     trace: str
+    message: str = ""
 
     @classmethod
     def of(cls, error: Exception, where: str) -> "Crash":
         frame = traceback.extract_tb(error.__traceback__)[-1]
         kind = f"{type(error).__name__} at {os.path.basename(frame.filename)}:{frame.lineno}"
-        return cls(kind, where, "".join(traceback.format_exception(error)).rstrip())
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        return cls(kind, where, trace, f"{type(error).__name__}: {error}")
 
 
 class Backend(Protocol):

@@ -20,8 +20,11 @@ import numpy as np
 
 from covey.actors.envs.agents import others
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.restore.audit import filled_caches, title
+from covey.actors.envs.episodes import close_quietly
+from covey.actors.envs.registry import creator_of
+from covey.actors.envs.restore.audit import filled_caches, shared_digests, title
 from covey.actors.envs.restore.objects.sets import Hashing
+from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.common import references
@@ -179,6 +182,39 @@ class OrderWatch:
         except TrialFailed as failure:
             reason = f"it has sets, whose order may differ between processes, and {failure}"
         return [f"{self._recipe.source.name} is not reproducible: {reason}"]
+
+
+class MakingWatch:
+    """Finds shared variables that each new env changes, such as a count of instances.
+
+    An env that reads one depends on how many were made before it in its process. Create the watch before
+    the envs are made, and call `reasons` before their first reset.
+    """
+
+    def __init__(self, spare: EnvSource) -> None:
+        self._spare = spare
+        self._before = self._shared()
+
+    def _shared(self) -> dict[str, int]:
+        source = self._spare
+        return shared_digests(
+            source.factory, [creator_of(source.factory), *(one.single for one in source.wrappers)]
+        )
+
+    def reasons(self) -> list[str]:
+        """Why a run on these envs is not exact."""
+        if (before := self._shared()) == self._before:
+            return []
+        with Globals(0).active():  # The first env may only have filled a cache, so one more is made.
+            env = self._spare.make()
+            after = self._shared()
+            close_quietly(env)
+        return [
+            f"{self._spare.name} is not reproducible: {name} changes with each env that is made, and so "
+            "depends on what else runs in the process. To tell copies apart, take an env_index argument"
+            for name, digest in before.items()
+            if after.get(name, digest) != digest
+        ]
 
 
 def _mentions_sets(file: Path) -> bool:

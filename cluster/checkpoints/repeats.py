@@ -1,14 +1,11 @@
 """Comparing each round that is played again, after a rollback or a resume, with the first time."""
 
-import logging
-
+from covey.actors.collect.traces import first_difference
 from covey.cluster.observers.events import Observer
 from covey.cluster.observers.hub import Hub
 from covey.cluster.rundir.digests import DigestFile, RoundDigest, read_digests
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.counters import Counters
-
-log = logging.getLogger("covey")
 
 
 class RepeatCheck:
@@ -39,13 +36,10 @@ class RepeatCheck:
             earlier = None
         self.is_witnessed |= bool(earlier and not counters.inexact and digest.round in self._awaited)
         self._awaited.discard(digest.round)
-        if earlier and not counters.inexact and (worker := earlier.first_difference(digest)):
-            reason = (
-                f"round {digest.round:,} (step {earlier.steps:,}) was played again, and {worker} gave "
-                "another result. `covey check` finds the usual causes in an env"
+        if earlier and not counters.inexact and (difference := _difference(earlier, digest)):
+            counters.mark_inexact(
+                f"round {digest.round:,} (step {earlier.steps:,}) was played again, and {difference}"
             )
-            log.warning("From here the run is not exact: %s.", reason)
-            counters.mark_inexact(reason)
         digest = digest._replace(exact=not counters.inexact)
         if digest.exact:
             self._earlier[digest.round] = digest
@@ -65,6 +59,21 @@ class RepeatCheck:
     def close(self) -> None:
         self._writer.send("on_checkpoint", 0)
         self._writer.close(hurry=False)
+
+
+def _difference(first: RoundDigest, again: RoundDigest) -> str | None:
+    if worker := first.first_difference(again):
+        return f"{worker} gave another result. `covey check` finds the usual causes in an env"
+    if (
+        first.traces is None
+        or again.traces is None
+        or not (name := first_difference(first.traces, again.traces))
+    ):
+        return None
+    return (
+        f"{name} was not as before, so the env keeps state that no checkpoint holds. Give it state_dict() "
+        "and load_state_dict() methods that cover that, or train with --no-witness"
+    )
 
 
 class _Writer(Observer):

@@ -40,8 +40,6 @@ class Restored:
     schedule: Schedule
     platform: dict[str, str]
     """The device, processor and versions that the workers found."""
-    newly_inexact: list[str]
-    """Why the run is not exact from here on, if that is news."""
     same_replay: bool
     """Whether the shards hold the checkpoint's rows under the checkpoint's keys."""
 
@@ -102,7 +100,6 @@ def restore(
     if run.rules.inexact_because:  # Then no other reason is news.
         counters.mark_inexact(run.rules.inexact_because)
         reasons = []
-    reasons = list(dict.fromkeys(reasons))
     for reason in reasons:
         counters.mark_inexact(reason)
 
@@ -115,7 +112,7 @@ def restore(
     if saved and evaluates_another_task(saved, experiment):
         standings = standings.for_another_task(counters.steps)
     schedule.evaluations.restore(standings, counters.rounds)
-    return Restored(schedule, platform, reasons, same_replay)
+    return Restored(schedule, platform, same_replay)
 
 
 def _common_platform(

@@ -27,6 +27,8 @@ class RoundDigest(NamedTuple):
     """Whether the run was still exact."""
     commands: str = ""
     """Of what the user's loop had done to the run before this round."""
+    traces: dict[str, int] | None = None
+    """Of the envs' state outside a checkpoint. Only a witness, and the rounds that meet one, have them."""
 
     def first_difference(self, other: "RoundDigest") -> str | None:
         """The worker whose digest differs. Actors come first, since the learner learns from them."""
@@ -47,7 +49,7 @@ def read_digests(storage: Storage, from_round: int) -> Iterator[RoundDigest]:
     for name in storage.names(DIGESTS):
         if name < _file_of(from_round):
             continue
-        for line in storage.read(name).split():
+        for line in filter(None, storage.read(name).splitlines()):
             try:
                 digest = RoundDigest(*json.loads(line))
                 if digest.round >= from_round:

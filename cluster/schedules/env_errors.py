@@ -25,7 +25,13 @@ class EnvErrors:
             if len(rounds := self._rounds.setdefault(crash.kind, set())) < CLEAR_ROUNDS:
                 rounds.add(round_)
 
-    def require_rare(self, episodes: int, rate: float, is_final: bool) -> None:
+    def require_rare(
+        self,
+        episodes: int,
+        rate: float,
+        is_final: bool,
+        harm: str = "the policy learns nothing of what leads there",
+    ) -> None:
         """`episodes` counts those cut short too. An error from before a resume may have been mended since."""
         allowed = rate * episodes
         for kind, crash in self._latest.items():
@@ -36,8 +42,8 @@ class EnvErrors:
             )
             if count > max(1, allowed) and (is_final or is_clear):
                 raise EnvError(
-                    f"The env raised the same error in {count:,} of {episodes:,} episodes, so the policy "
-                    "learns nothing of what leads there. Mend the env, or for a flaky simulator raise "
+                    f"The env raised the same error in {count:,} of {episodes:,} episodes, so {harm}. "
+                    "Mend the env, or for a flaky simulator raise "
                     f"max_env_error_rate from {rate:g}, and resume. The last time was in {crash.where}:\n"
                     f"{crash.trace}"
                 )

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from covey.actors.envs.step import Crash
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.schedules.env_errors import EnvErrors
 from covey.cluster.schedules.judging import (
     EvaluationFailed,
     Judge,
@@ -63,12 +65,16 @@ class Standings:
     training: Training | None = None
     totals: tuple[float, float, float] = (0.0, 0.0, 0.0)
     """The return, the length and the number of the training episodes since the last evaluation began."""
+    episodes: int = 0
+    """How many the evaluations have begun."""
+    env_errors: dict[str, int] = field(default_factory=dict)
+    """How many of those raised, by kind of error."""
 
     def for_another_task(self, steps: int) -> "Standings":
         """The best policy has to earn its place again."""
         best, ledger = self.best, Ledger(stochastic=self.ledger.stochastic)
         best = best and Candidate(best.round, best.steps, best.weights, best.training, best.stochastic)
-        return replace(self, best=best, task_since=steps, ledger=ledger)
+        return replace(self, best=best, task_since=steps, ledger=ledger, episodes=0, env_errors={})
 
 
 @dataclass
@@ -97,6 +103,7 @@ class Evaluations(ABC):
         self._jobs: collections.deque[_Job] = collections.deque()
         self._training: Training | None = None
         self._totals = (0.0, 0.0, 0.0)
+        self._episodes, self._errors = 0, EnvErrors()
         self._estimated: int | None = None
         """The steps of the last best policy that was sent to play fresh episodes."""
         self.best: Candidate | None = None
@@ -118,11 +125,21 @@ class Evaluations(ABC):
     @property
     def standings(self) -> Standings:
         pending = tuple(self.pending)
-        return Standings(pending, self.best, self.task_since, self.ledger, self._training, self._totals)
+        return Standings(
+            pending,
+            self.best,
+            self.task_since,
+            self.ledger,
+            self._training,
+            self._totals,
+            self._episodes,
+            dict(self._errors.counts),
+        )
 
     def restore(self, saved: Standings, round_: int) -> None:
         self.best, self.task_since, self._judge.ledger = saved.best, saved.task_since, saved.ledger
         self._training, self._totals = saved.training, saved.totals
+        self._episodes, self._errors = saved.episodes, EnvErrors(dict(saved.env_errors))
         unranked = [saved.best] if saved.best and saved.best.score is None else []
         # A later checkpoint may have found that one both best and pending.
         for candidate in {one.steps: one for one in [*unranked, *saved.pending]}.values():
@@ -187,13 +204,18 @@ class Evaluations(ABC):
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
         """Replace the evaluator, or raise `lost` for a rollback."""
 
-    def _result(self, orders: list[Order]) -> Episodes | str:
+    def require_few_env_errors(self) -> None:
+        """Call once training is done and saved, since an evaluation must not cost any training."""
+        harm = "the scores leave out what leads there, though training is done and saved"
+        self._errors.require_rare(self._episodes, self._run.max_env_error_rate, True, harm)
+
+    def _result(self, job: _Job) -> Episodes | str:
         """The episodes, or why there are none."""
-        fleet = self._fleet
+        fleet, orders = self._fleet, job.orders
         if not orders:
             return "the evaluator was lost again and again. If it is slow, raise round_timeout"
         try:
-            result: Episodes | str = [self._wait_for(order) for order in orders][-1]
+            result: Episodes | Crash = [self._wait_for(order) for order in orders][-1]
         except WorkerLost as lost:
             if orders[-1].member in fleet.members:
                 fleet.evaluations_lost += 1
@@ -205,6 +227,13 @@ class Evaluations(ABC):
                 self._recover(orders[-1].member, lost)
             return str(lost)
         fleet.evaluations_lost = 0
+        if isinstance(
+            result, Crash
+        ):  # It ended the evaluation, so only the first batch is sure to have begun.
+            self._episodes += min(job.request.episodes, self._run.eval_envs)
+            self._errors.add([result], job.round)
+            return result.message
+        self._episodes += job.request.episodes
         return result
 
     def read(self, round_: int | None) -> list[tuple[int, Episodes]]:
@@ -214,7 +243,7 @@ class Evaluations(ABC):
             job = self._jobs[0]
             if not (self.passed or round_ is None or self._is_ready(job.round, job.orders, round_)):
                 break
-            verdict = self._advance(job, self._result(job.orders))
+            verdict = self._advance(job, self._result(job))
             if verdict and job.is_estimate:
                 self._note_estimate(job.candidate, verdict.episodes)
             elif verdict:

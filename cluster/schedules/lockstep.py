@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from covey.actors.collect.traces import merged
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
@@ -28,11 +29,9 @@ from covey.learners.replay.spec import apportion
 
 @dataclass(frozen=True)
 class _Ordered:
-    round: int
-    steps: int
     episodes: int
     tally: Tally
-    digests: list[str]
+    digest: RoundDigest
     shards: list[Order]
     learner: Order
 
@@ -81,9 +80,8 @@ class Lockstep:
         learning = fleet.order(fleet.learner, "learn", progress, moments, *data, payloads=2)
         self._weights.append(learning.payloads[0])
         self._priorities.append(learning.payloads[1])
-        digests = [report.digest for report in reports]
         self._ordered.append(
-            _Ordered(counters.rounds, counters.steps, counters.episodes, tally, digests, sampling, learning)
+            _Ordered(counters.episodes, tally, _digest(counters, reports), sampling, learning)
         )
         counters.rounds += 1
         return settled
@@ -122,16 +120,15 @@ class Lockstep:
             updated: LearnerReport = self._fleet.read(ordered.learner)
             if updated.inexact_because:
                 self.counters.mark_inexact(updated.inexact_because)
-            digest = RoundDigest(ordered.round, ordered.steps, ordered.digests, updated.digest)
+            digest = ordered.digest._replace(learner=updated.digest)
             tally = ordered.tally | updated.tally
-            settled.append(
-                RoundResult(ordered.steps, ordered.episodes, updated.updates, tally, digest=digest)
-            )
+            settled.append(RoundResult(digest.steps, ordered.episodes, updated.updates, tally, digest=digest))
         return settled
 
     def witness(self) -> Iterator[RoundDigest]:
         run, counters = self._run, copy.deepcopy(self.counters)
         self_play = SelfPlay(run, self._fleet, counters.pool)
+        self._actors.ask_envs("trace_next_rounds")
         for weights in self._weights:
             drawn = [self_play.draw(counters.rounds, actor) for actor in range(run.actors)]
             acting = [
@@ -144,8 +141,7 @@ class Lockstep:
             for report in reports:
                 counters.count(report, {})
             self_play.offer(counters.steps, weights)
-            digests = [report.digest for report in reports]
-            yield RoundDigest(counters.rounds, counters.steps, digests, learner="")
+            yield _digest(counters, reports)
             counters.rounds += 1
 
     def prepare_checkpoint(self) -> list[RoundResult]:
@@ -157,6 +153,13 @@ class Lockstep:
 
     def replace_lost_shards(self) -> None:
         """A rollback does that."""
+
+
+def _digest(counters: Counters, reports: Sequence[ActorReport]) -> RoundDigest:
+    """The actors' part of it."""
+    traces = None if reports[0].traces is None else merged(report.traces or {} for report in reports)
+    digests = [report.digest for report in reports]
+    return RoundDigest(counters.rounds, counters.steps, digests, learner="", traces=traces)
 
 
 class _LaggedEvaluations(Evaluations):

@@ -110,6 +110,9 @@ class ActorWorker:
         self.close()
         return report.digest, separate
 
+    def trace_next_rounds(self) -> None:
+        self._own.trace_next_rounds()
+
     def platform(self) -> dict[str, str]:
         return self._own.platform()
 
@@ -164,7 +167,16 @@ class ActorWorker:
             tally["charts/episodic_length"] = (sum(lengths), len(finished))
         moments, digest, reasons = self._moments(rollout), _digest(rollout), stepped.inexact_because
         report = ActorReport(
-            rollout.steps, len(finished), stepped.crashes, {}, moments, tally, {}, digest, reasons
+            rollout.steps,
+            len(finished),
+            stepped.crashes,
+            {},
+            moments,
+            tally,
+            {},
+            digest,
+            reasons,
+            traces=stepped.traces,
         )
         return (with_outcomes(report, stepped.outcomes) if stepped.outcomes else report), items
 

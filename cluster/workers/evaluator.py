@@ -2,6 +2,7 @@
 
 import logging
 
+from covey.actors.envs.step import Crash
 from covey.actors.evaluation import Outcomes, Played, play, summarize
 from covey.actors.opponents import Contestant
 from covey.actors.rendering import render_gif
@@ -32,14 +33,14 @@ class EvaluatorWorker:
             return None, None
         return None, None if generators.has_drawn else played
 
-    def evaluate(self, weights: Columns, request: Request, *shares: Played | None) -> Episodes | str:
-        """The episodes, or why they failed. A failure here must not cost any training."""
+    def evaluate(self, weights: Columns, request: Request, *shares: Played | None) -> Episodes | Crash:
+        """The episodes, or what they raised. A failure here must not cost any training."""
         parts = [share for share in shares if share] if shares and all(shares) else []
         try:
             parts = parts or [self._play(weights, request, (0, 1))[0]]
         except Exception as error:
             log.warning("An evaluation failed, and has no result.", exc_info=True)
-            return f"{type(error).__name__}: {error}"
+            return Crash.of(error, "an evaluation")
         result, rates = summarize(parts), dict[str, float]()
         if result.outcomes:
             rates |= Outcomes(*map(sum, zip(*result.outcomes.values(), strict=True))).rates()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from covey.actors.collect.traces import Traces
 from covey.actors.envs.step import Crash
 from covey.actors.moments import Moments
 from covey.common.metrics import Tally
@@ -23,6 +24,7 @@ class ActorReport:
     inexact_because: tuple[str, ...] = ()
     against_earlier: tuple[float, int] = (0.0, 0)
     """In self-play, the total score and the number of the games that ended against a policy of the pool."""
+    traces: Traces | None = None
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,21 @@
 """Steps an actor's envs, or a share of them. A share gives the same rows as it would among the rest."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from covey.actors.collect.traces import Traces, merged, tracing
 from covey.actors.collector import collect
 from covey.actors.envs.agents.backend import Outcome
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.calls import EnvCall, Kind, kind_of
 from covey.actors.envs.restore.separately import cut_state, is_separate
 from covey.actors.envs.step import Crash
-from covey.actors.envs.trial import OrderWatch
+from covey.actors.envs.trial import MakingWatch, OrderWatch
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.actors.rollout import Rollout
@@ -44,6 +46,7 @@ class Stepped:
     crashes: list[Crash]
     tally: Tally
     inexact_because: tuple[str, ...]
+    traces: Traces | None
 
     @classmethod
     def join(cls, shares: Sequence["Stepped"]) -> "Stepped":
@@ -57,6 +60,7 @@ class Stepped:
             [crash for share in shares for crash in share.crashes],
             tally,
             tuple(dict.fromkeys(reason for share in shares for reason in share.inexact_because)),
+            None if shares[0].traces is None else merged(share.traces or {} for share in shares),
         )
 
 
@@ -94,6 +98,7 @@ class Stepper:
             if run.witness and not first + self._rows.start
             else None
         )
+        making = None if first + self._rows.start else MakingWatch(spare)
         self.globals = globals_of(experiment, actor, start_round)
         with self.globals.active():
             self._seats = OtherSeats(experiment, share.start if share else 0) if recipe.roster else None
@@ -107,6 +112,7 @@ class Stepper:
                 others=self._seats.lineup if self._seats else None,
             )
             self.policy = self._algorithm.policy(self._spaces).eval().to(self._device)
+        self._reasons = making.reasons() if making else []
         self._player = Player(self.policy, same_bits=not run.compile)
         self._acting = SomeRows(self._player, self._rows, run.envs_per_actor) if share else self._player
 
@@ -152,7 +158,12 @@ class Stepper:
             self.globals.set_state(state.globals)
         self.globals.mark()
         self._stopwatch = Stopwatch(room) if room else None
-        return reasons
+        self.trace_next_rounds()
+        return [*self._reasons, *reasons]
+
+    def trace_next_rounds(self) -> None:
+        """As many as a stop's witness plays."""
+        self._traced_rounds = self._run.lag + 1
 
     def why_whole(self) -> str | None:
         """After `begin` with `to_split`: why shares of these envs might give other bits, if they might."""
@@ -189,12 +200,14 @@ class Stepper:
         self._player.source = self._algorithm.noise(self._noise, self._env_indices)
         if self._seats:
             self._seats.fill(self.policy, earlier, epsilon)
-        rollout = collect(envs, self._acting, epsilon, self._stopwatch)
+        with tracing(envs.envs) if self._traced_rounds > 0 else nullcontext() as traces:
+            rollout = collect(envs, self._acting, epsilon, self._stopwatch)
+        self._traced_rounds -= 1
         self._stopwatch = None if self._stopwatch is None or self._stopwatch.is_done else self._stopwatch
         tally, own = self._gauges.take(), epsilon[:, self._rows]
         tally |= {} if chance is None else {"charts/epsilon": (float(own.sum()), own.size)}
         reasons = envs.audit() + (self._order.look_at(envs) if self._order and envs.was_audited else [])
-        stepped = Stepped(rollout, envs.finished, [], envs.crashes, tally, tuple(reasons))
+        stepped = Stepped(rollout, envs.finished, [], envs.crashes, tally, tuple(reasons), traces)
         envs.finished, envs.crashes = [], []
         if envs.games:
             outcomes, envs.games.outcomes = envs.games.outcomes, []

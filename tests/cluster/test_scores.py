@@ -372,6 +372,32 @@ def test_a_run_whose_evaluations_fail_is_no_success_and_loses_nothing(fresh, com
     assert covey.status(result.dir)["eval_steps"] == 4_096 and "evaluations failed" in resumed.reason
 
 
+class RaisesNowAndThen(Counter):
+    """In every 25th episode of the evaluations."""
+
+    def __init__(self, evaluation, tally):
+        super().__init__()
+        self.tally = Path(tally) if evaluation else None
+
+    def reset(self, *, seed=None, options=None):
+        if self.tally and seed:  # The probe's seed is 0.
+            self.tally.write_text(self.tally.read_text() + ".")
+            if self.tally.stat().st_size % 25 == 0:
+                raise KeyError("no shelf")
+        return super().reset(seed=seed, options=options)
+
+
+def test_an_error_that_recurs_only_in_evaluation_fails_the_run(fresh, tmp_path):
+    (tally := tmp_path / "tally").touch()
+    settings = {"algorithm": "ppo", "env": RaisesNowAndThen, "env_args": {"tally": str(tally)}, "epochs": 1}
+    settings |= {"steps": 512, "envs_per_actor": 2, "rollout_steps": 32, "eval_every": 64}
+    with pytest.raises(covey.EnvError, match=r"(?s)the same error in \d of \d+ episodes.*no shelf"):
+        covey.train(**(failing := fresh(**settings)))
+    status = covey.status(failing["dir"])
+    assert (status["state"], status["checkpoints"][-1], status["eval_steps"]) == ("failed", 512, 512)
+    assert covey.train(**fresh(**settings, max_env_error_rate=0.1)).state == "finished"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["lockstep", "async"])
 def test_a_run_whose_evaluator_is_lost_for_good_is_no_success(shared_ray, fresh, tmp_path, schedule):

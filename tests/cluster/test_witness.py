@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,10 +12,12 @@ import numpy as np
 import pytest
 
 import covey
+from covey.actors.envs.source import EnvSource
+from covey.actors.envs.trial import MakingWatch
 from covey.cluster import driver
 from covey.cluster.checkpoints import clock
 from tests.actors.resuming import Case, anew
-from tests.helpers import FULL, QUIET, finish, launch, series, stopped_at
+from tests.helpers import FULL, QUIET, finish, launch, log_of, series, stopped_at
 
 SMALL = {"algorithm": "ppo", "steps": 1024, "envs_per_actor": 2, "rollout_steps": 64, "epochs": 1}
 
@@ -50,6 +53,59 @@ def test_state_outside_python_is_caught_after_a_clean_stop(fresh, tmp_path):
     assert half.exact
     (reason,) = covey.status(covey.resume(half.dir).dir)["inexact_because"]
     assert "round 4 (step 640) was played again, and actor 0 gave another result" in reason
+
+
+LATE = {
+    "a file": Case("", "count = int(FILE.read_text()); FILE.write_text(str(count + 1))", "count > 900"),
+    "an attribute": Case(
+        "", "os.truncate(FILE, FILE.stat().st_size + 1); self.x = FILE.stat().st_size", "self.x > 900"
+    ),
+}
+"""Counters on disk, which the rewards show only after the witnessed rounds."""
+
+
+def with_file(case, file):
+    file.write_text("0")
+    return replace(case, module=f"FILE = pathlib.Path({str(file)!r})").write(file.parent)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("a file", "the file count"), ("an attribute", "Env.x")])
+def test_a_counter_that_the_witness_has_advanced_is_caught(fresh, tmp_path, name, cause):
+    half = stopped_at(512, **fresh(**SMALL, env=with_file(LATE[name], tmp_path / "count")))
+    (reason,) = covey.status(covey.resume(half.dir).dir)["inexact_because"]
+    assert half.exact and f"was played again, and {cause} was not as before" in reason
+
+
+def test_logs_scratch_files_and_clocks_leave_no_trace(fresh, tmp_path):
+    step = """
+    self.began = time.time()
+    with open(f"{FILE}.log", "a") as log: log.write(FILE.read_text())
+    pathlib.Path(f"{FILE}.job").write_text(str(n)); self.x = int(open(f"{FILE}.job").read())
+    """
+    half = stopped_at(512, **fresh(**SMALL, env=with_file(Case("", step), tmp_path / "data")))
+    assert covey.resume(half.dir).exact and covey.status(half.dir)["witnessed"]
+
+
+@pytest.mark.parametrize("envs", [1, 2])
+def test_a_count_of_instances_is_not_exact(train, tmp_path, envs):
+    env = Case("self.x = Env.count; Env.count += 1", "", methods="count = 0").write(tmp_path)
+    result = train(**SMALL | {"steps": 128, "envs_per_actor": envs}, env=env)
+    assert not result.exact and "Env.count changes with each env that is made" in log_of(result)
+
+
+def test_a_cache_that_the_first_env_fills_is_no_count(tmp_path):
+    case = Case("Env.table = Env.table or [1, 2]", "", methods="table = None")
+    watch = MakingWatch(source := EnvSource.find(case.write(tmp_path)))
+    source.make()
+    assert watch.reasons() == []
+
+
+def test_what_the_audit_finds_is_logged_at_once(fresh, tmp_path):
+    env = Case("", "self.seen.setdefault(n, 1)", "len(self.seen)", methods="seen = {}").write(tmp_path)
+    with covey.start(**fresh(**SMALL, env=env)) as run:
+        logs = [Path(run.dir, "experiment.log").read_text() for _ in run]
+    for log in (logs[0], logs[-1]):
+        assert len(re.findall("WARNING.* not exact: Env is not reproducible: Env.seen changes", log)) == 1
 
 
 @pytest.mark.parametrize(("witness", "steps"), [(True, 512 + 2 * 128), (False, 512)])

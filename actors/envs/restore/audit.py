@@ -86,6 +86,16 @@ class Audit:
             self.reasons.append(reason)
 
 
+def shared_digests(factory: Any, code: Iterable[Any]) -> dict[str, int]:
+    """Of each module or class variable that this code uses, by its title."""
+    scope = Scope(factory)
+    scope.extend(code)
+    digests = Fingerprint([], variables := scope.variables(), {}, scope).digests
+    return {
+        title(label, name): digests[SHARED + label][name] for label in variables for name in variables[label]
+    }
+
+
 def filled_caches(values: Iterable[Any], scope: Scope) -> Iterator[tuple[str, Any]]:
     """Those that are a `functools.cache` of the env's own code, by name. A resume begins with empty ones."""
     for value in values:

@@ -1,0 +1,1 @@
+"""Collectors: each turns the weights of policies into a rollout."""
