@@ -53,7 +53,9 @@ class TrainedPolicy:
         self._is_trusted = False
         """Whether the user has vouched for all the code that it names, such as its env."""
         origin = described.action_mask_from
-        self._mask_path = None if origin in (INFO, METHOD) else mask_path(spaces.observation_space, origin)
+        self._mask_path = (
+            None if origin.startswith((INFO, METHOD)) else mask_path(spaces.observation_space, origin)
+        )
         self._player = Player(self._module, NormalNoise(seed))
         self.observation_space, self.action_space = spaces.observation_space, spaces.action_space
         self.steps = described.steps

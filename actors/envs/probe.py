@@ -51,9 +51,9 @@ def probe(
         try:
             if is_game(env):
                 return _probe_game(env, source, action_mask, frame_stack or 1, seating or Seating())
-            spaces, origin = _spaces_of(env, source, action_mask, frame_stack), source.mask_from
+            (spaces, info), origin = _spaces_of(env, source, action_mask, frame_stack), source.mask_from
             if finds_mask and action_mask and not spaces.masked and spaces.actions.choices:
-                origin = find_mask_origin(env, spaces.choices)
+                origin = find_mask_origin(env, info, spaces.choices)
             warnings, size, is_undeclared = wrapper_warnings(env), None, False
             if isinstance(env, VectorEnv):
                 size, is_undeclared = env.num_envs, declared_mode(env) is None
@@ -76,14 +76,17 @@ def _probe_game(env: Any, source: EnvSource, action_mask: bool, frame_stack: int
     return Probe(source, spaces_of_game(env, source.name, roster, masks, frame_stack), None, (), roster)
 
 
-def _spaces_of(env: AnyEnv, source: EnvSource, action_mask: bool, frame_stack: int | None) -> Spaces:
+def _spaces_of(
+    env: AnyEnv, source: EnvSource, action_mask: bool, frame_stack: int | None
+) -> tuple[Spaces, Any]:
+    """With the info of a reset."""
     observation_space, action_space = (_space(env, source, name) for name in ("observation", "action"))
     _require_usable(env, observation_space, action_space)
     reset = _reset(env, source)
     if not (isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)):
         raise ConfigError(f"{source.name}.reset() must return (observation, info), with info a dict.")
     is_masked = action_mask and reset[1].get(MASK) is not None
-    return Spaces(observation_space, action_space, is_masked, frame_stack or _declared_stack(env))
+    return Spaces(observation_space, action_space, is_masked, frame_stack or _declared_stack(env)), reset[1]
 
 
 def _reset(env: Any, source: EnvSource) -> Any:

@@ -41,8 +41,14 @@ def _wrapper(value: Any) -> Any:
 
 def _mask_origin(value: Any) -> Any:
     origin, dot, key = str(value).strip().partition(".")
-    if (origin.lower(), bool(dot)) not in {("info", False), ("method", False), ("observation", bool(key))}:
-        raise ValueError("must be info, observation, observation.KEY, or method for env.action_masks()")
+    if (origin.lower(), bool(dot)) not in {
+        ("info", bool(key)),
+        ("method", False),
+        ("observation", bool(key)),
+    }:
+        raise ValueError(
+            "must be info, info.KEY, observation, observation.KEY, or method for env.action_masks()"
+        )
     return origin.lower() + dot + key
 
 
@@ -109,8 +115,8 @@ class RunConfig(Settings):
     """Apply the env's action mask, if it gives one."""
     action_mask_from: Annotated[str, BeforeValidator(_mask_origin)] = "info"
     """Where the mask is: info for info['action_mask'], observation for observation['action_mask'],
-    observation.KEY for another entry, or method for env.action_masks(). If info has none, a new run looks
-    in the other places."""
+    info.KEY or observation.KEY for another entry, or method for env.action_masks(). If info has none, a new
+    run looks in the other places."""
     frame_stack: Annotated[Count, Field(ge=1, le=256)] | None = None
     """Declares that observations are stacks of this many frames. Default: that of FrameStackObservation."""
     clip_rewards: bool | None = None

@@ -36,10 +36,30 @@ class ByMethod(Strict):
         super().__init__("hint")
 
 
+class ByProperty(ByMethod):
+    action_masks = property(ByMethod.action_masks)
+
+
+class InInfo(ByMethod):
+    action_masks = None
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"action_masks": self.legal}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_masks": self.legal}
+
+
 @pytest.mark.parametrize(
     ("env", "origin"),
     [
         (InObservation, "observation"),
+        (ByProperty, "method"),
+        (InInfo, "info.action_masks"),
+        (
+            lambda: gym.vector.VectorWrapper(SyncVectorEnv([InInfo] * 2, autoreset_mode="SameStep")),
+            "info.action_masks",
+        ),
         (ByMethod, "method"),
         (StrictBits, "method"),
         (lambda: InObservation("legal_moves"), "observation.legal_moves"),
@@ -82,7 +102,9 @@ def test_a_list_of_moves_is_no_mask_and_a_stored_run_stays_unmasked():
     assert not plan({"env": Strict}, stored).spaces.masked
 
 
-@pytest.mark.parametrize("settings", [{}, {"action_mask_from": "observation"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"action_mask_from": "observation"}, {"env_args": {"key": "legal_actions"}}]
+)
 @pytest.mark.parametrize("wrapper", ["FrameStackObservation(4)", "FlattenObservation"])
 def test_a_wrapper_that_spoils_the_mask_is_named(wrapper, settings):
     with pytest.raises(covey.ConfigError, match=f"but the wrapper {wrapper.removesuffix('(4)')} "):

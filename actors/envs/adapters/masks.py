@@ -11,8 +11,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from gymnasium.vector.utils import iterate
 
 from covey.actors.envs.adapters.wrappers import layers_of, wrap_each
-from covey.actors.envs.vector_info import last_info, last_observation, last_observations, own_info
-from covey.actors.spaces.actions import MASK, Choices
+from covey.actors.envs.vector_info import info_of, last_info, last_observation, last_observations, own_info
+from covey.actors.spaces.actions import MASK, Choices, flatten_mask
+from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 
 INFO, OBSERVATION, METHOD = "info", "observation", "method"
@@ -30,13 +31,13 @@ def with_mask_in_info(env: Any, origin: str) -> Any:
         return wrap_each(env, lambda single: with_mask_in_info(single, origin))
     # A vector env that has `call` is taken at its word.
     if origin == METHOD and not (
-        _has_method(env) or (isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"))
+        _has_masks(env) or (isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"))
     ):
         raise ConfigError(
             f"action_mask_from is '{METHOD}', but the env has no {_METHOD_NAME}(). Add it, or leave that out."
         )
-    path = None if origin == METHOD else _intact_path(env, origin)
-    return _VectorMaskInInfo(env, path) if isinstance(env, VectorEnv) else MaskInInfo(env, path)
+    place = _intact_path(env, origin) if origin.startswith(OBSERVATION) else origin.partition(".")[2] or None
+    return _VectorMaskInInfo(env, place) if isinstance(env, VectorEnv) else MaskInInfo(env, place)
 
 
 def _intact_path(env: Any, origin: str) -> Path:
@@ -51,21 +52,19 @@ def _spelled_out(origin: str) -> str:
     return f"{OBSERVATION}.{MASK}" if origin == OBSERVATION else origin
 
 
-def find_mask_origin(env: Any, choices: Choices) -> str:
-    """The value of `action_mask_from` for an env whose info has no mask."""
-    space = _observation_space(env)
-    fitting = [
-        path
-        for path in _paths(space)
-        if path[-1] in _KEYS and _is_mask(mask_in(space, path), path[-1], choices)
-    ]
-    if fitting:
-        path = min(fitting, key=lambda path: (_KEYS.index(path[-1]), len(path)))
-        return OBSERVATION if path == (MASK,) else _dotted(path)
-    if _has_method(env):
+def find_mask_origin(env: Any, info: dict[str, Any], choices: Choices) -> str:
+    """The value of `action_mask_from` for an env whose `info`, of a reset, has no `action_mask`."""
+    if paths := _masks_in(_observation_space(env), choices):
+        return OBSERVATION if paths[0] == (MASK,) else _dotted(paths[0])
+    if _has_masks(env, choices):
         return METHOD
+    info = own_info(info, 0) if isinstance(env, VectorEnv) else info
+    if key := next((key for key in _KEYS if _are_flags(info.get(key), key, choices)), None):
+        return f"{INFO}.{key}"
     for layer in layers_of(env):
-        for path in _paths(_observation_space(layer)):
+        for path in _masks_in(space := _observation_space(layer), choices):
+            _refuse_changed_mask(env, path)
+        for path in _paths(space):
             if path[-1] in (MASK, _METHOD_NAME):
                 _refuse_changed_mask(env, path)
                 raise ConfigError(
@@ -73,6 +72,22 @@ def find_mask_origin(env: Any, choices: Choices) -> str:
                     "actions need. Make it one, or pass --no-action-mask to keep it as a mere input."
                 )
     return INFO
+
+
+def _masks_in(space: Any, choices: Choices) -> list[Path]:
+    """The likeliest first."""
+    named = (path for path in _paths(space) if path[-1] in _KEYS)
+    fitting = (path for path in named if _is_mask(mask_in(space, path), path[-1], choices))
+    return sorted(fitting, key=lambda path: (_KEYS.index(path[-1]), len(path)))
+
+
+def _are_flags(value: Any, key: str, choices: Choices) -> bool:
+    """Whether it is a mask. Under a vaguer name, [0, 1] may as well be a list of moves."""
+    try:
+        choices.read_mask(value)
+    except (BadValue, TypeError, ValueError):
+        return False
+    return value is not None and (key == _METHOD_NAME or not np.array_equal(flatten_mask(value), [0, 1]))
 
 
 def _observation_space(env: Any) -> Any:
@@ -110,7 +125,9 @@ def _refuse_changed_mask(env: Any, path: Path) -> None:
 
 
 def described_origin(origin: str) -> str:
-    return {INFO: f"info['{MASK}']", METHOD: f"{_METHOD_NAME}()"}.get(origin) or _spelled_out(origin)
+    if origin.startswith(INFO):
+        return f"info['{origin.partition('.')[2] or MASK}']"
+    return f"{_METHOD_NAME}()" if origin == METHOD else _spelled_out(origin)
 
 
 def mask_path(space: spaces.Space[Any], origin: str) -> Path:
@@ -142,14 +159,20 @@ def _dotted(path: Path) -> str:
     return ".".join(map(str, (OBSERVATION, *path)))
 
 
-def _has_method(env: Any) -> bool:
-    if isinstance(env, VectorEnv):
-        inner = env.unwrapped
-        is_gymnasiums = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        return hasattr(inner, _METHOD_NAME) or (
-            is_gymnasiums and all(inner.call("has_wrapper_attr", _METHOD_NAME))
-        )
-    return bool(env.has_wrapper_attr(_METHOD_NAME)) and callable(env.get_wrapper_attr(_METHOD_NAME))
+def _has_masks(env: Any, choices: Choices | None = None) -> bool:
+    """Whether it has `action_masks`, as a method or as a value, which has to fit any `choices`."""
+    inner = env.unwrapped
+    if not isinstance(env, VectorEnv):
+        found = env.get_wrapper_attr(_METHOD_NAME) if env.has_wrapper_attr(_METHOD_NAME) else None
+        return callable(found) or (_are_flags(found, _METHOD_NAME, choices) if choices else found is not None)
+    is_gymnasiums = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+    return hasattr(inner, _METHOD_NAME) or (
+        is_gymnasiums and all(inner.call("has_wrapper_attr", _METHOD_NAME))
+    )
+
+
+def _value_of(attribute: Any) -> Any:
+    return attribute() if callable(attribute) else attribute
 
 
 def gymnasium_form(mask: Any, space: spaces.Space[Any]) -> Any:
@@ -161,30 +184,30 @@ def gymnasium_form(mask: Any, space: spaces.Space[Any]) -> Any:
 
 
 class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
-    """Takes the mask from `path` in the observation, or with None from `action_masks()`."""
+    """Takes the mask from a path in the observation, from a key in info, or with None from `action_masks`."""
 
-    def __init__(self, env: gym.Env[Any, Any], path: Path | None) -> None:
+    def __init__(self, env: gym.Env[Any, Any], path: Path | str | None) -> None:
         super().__init__(env)
         self._path = path
 
-    def _mask(self, observation: Any) -> Any:
+    def _mask(self, observation: Any, info: dict[str, Any]) -> Any:
         if self._path is None:
-            return gymnasium_form(self.env.get_wrapper_attr(_METHOD_NAME)(), self.action_space)
-        return mask_in(observation, self._path)
+            return gymnasium_form(_value_of(self.env.get_wrapper_attr(_METHOD_NAME)), self.action_space)
+        return info.get(self._path) if isinstance(self._path, str) else mask_in(observation, self._path)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return observation, {**info, MASK: self._mask(observation)}
+        return observation, {**info, MASK: self._mask(observation, info)}
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if not terminated:  # A game that is over may have no answer.
-            info = {**info, MASK: self._mask(observation)}
+            info = {**info, MASK: self._mask(observation, info)}
         return observation, reward, terminated, truncated, info
 
 
 class _VectorMaskInInfo(VectorWrapper):
-    def __init__(self, env: VectorEnv[Any, Any, Any], path: Path | None) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], path: Path | str | None) -> None:
         super().__init__(env)
         self._path = path
 
@@ -193,8 +216,14 @@ class _VectorMaskInInfo(VectorWrapper):
         if self._path is None:
             inner: Any = self.env.unwrapped
             own = getattr(inner, _METHOD_NAME, None)
-            masks = own() if own else inner.call(_METHOD_NAME)
+            masks = inner.call(_METHOD_NAME) if own is None else _value_of(own)
             return info | {MASK: [gymnasium_form(mask, self.single_action_space) for mask in masks]}
+        if isinstance(self._path, str):
+            rows, key = range(self.num_envs), self._path
+            if "final_info" in info:
+                lasts = [last_info(info, row) for row in rows]
+                info["final_info"] = [last and last | {MASK: last.get(key)} for last in lasts]
+            return info | {MASK: [info_of(info, row, key) for row in rows]}
         if last_observations(info):
             rows = range(self.num_envs)
             lasts, infos = (
