@@ -117,8 +117,8 @@ def _try_again(recipe: EnvRecipe, first: _Played, findings: Findings) -> None:
         sets = first.sets_of_objects if is_pinned else first.sets
         advice = f" {trial.advice_on(sets, is_pinned)}." if sets or not is_pinned else ""
         findings.warnings.append(
-            "The same seed and actions gave other results. "
-            f"Call super().reset(seed=seed), and draw from self.np_random.{advice}"
+            "The same seed and actions gave other results. Call super().reset(seed=seed), and draw from "
+            f"self.np_random. If it does that, it may read a file that changes, or the clock.{advice}"
         )
         return
     reasons = [reason for reason in again.unrestored if reason not in first.inexact_because]

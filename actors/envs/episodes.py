@@ -143,6 +143,10 @@ class SeededEnvs(ABC):
                     f"{world} is a Box2D world that outlives episodes, and earlier ones change how it "
                     "resolves contacts. Make a new world in reset()"
                 )
+            if (running := saved.envs[index].running) and episode["episode"] and not mismatch:
+                reasons.append(
+                    f"{running} is another thread or process, which may remember earlier episodes. {WAY_OUT}"
+                )
             if mismatch and (unverified or found):
                 lost.append(index)
         return lost, reasons

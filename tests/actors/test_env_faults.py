@@ -40,13 +40,20 @@ class ByProperty(ByMethod):
     action_masks = property(ByMethod.action_masks)
 
 
-class InInfo(ByMethod):
-    action_masks = None
+class InInfo(Counter):
+    def __init__(self):
+        super().__init__(length=4)
+        self.action_space = spaces.Discrete(5)
+
+    def observe(self):
+        self.legal = np.arange(5) == self.np_random.integers(5)
+        return super().observe()
 
     def reset(self, **arguments):
         return super().reset(**arguments)[0], {"action_masks": self.legal}
 
     def step(self, action):
+        assert self.legal[action]
         return *super().step(action)[:4], {"action_masks": self.legal}
 
 

@@ -1,5 +1,6 @@
 """Whatever an env holds, a resume gives the same run, or says that it is not exact and names the cause."""
 
+import dataclasses
 import json
 import sys
 import threading
@@ -30,6 +31,34 @@ ITEM = """
 class Item:
     weight: int
     tag: str = "a"
+"""
+MAP = """
+class Map:
+    def __init__(self):
+        self.cells = [[0], [1, 2], [3]]
+
+    @functools.cached_property
+    def longest(self):
+        return [max(map(len, self.cells))]
+
+MAP = Map()
+"""
+CHILD = Case(
+    "self.x, self.child = 0, subprocess.Popen(['cat'], stdin=subprocess.PIPE, stdout=subprocess.PIPE)",
+    "self.x += n",
+    module="import subprocess",
+    methods="def close(self): self.child.communicate()\n",
+)
+KEEPS_NOTHING = "def state_dict(self): return {}\ndef load_state_dict(self, state): pass"
+COUNTS = """
+class Counts(logging.Handler):
+    count = None
+
+    def emit(self, record):
+        self.count = (self.count or 0) + 1
+
+LOG = logging.Logger("env")
+LOG.addHandler(Counts())
 """
 
 ROWS = {
@@ -309,14 +338,13 @@ SAME |= {
         "self.x += n",
         module="from matplotlib.figure import Figure",
     ),
-    "a process that it only asks": Case(
-        "self.x, self.child = 0, subprocess.Popen(['cat'], stdin=subprocess.PIPE, stdout=subprocess.PIPE)",
-        "self.x += n",
-        module="import subprocess",
-        methods="def close(self): self.child.communicate()",
+    "a process that it vouches for": dataclasses.replace(CHILD, methods=CHILD.methods + KEEPS_NOTHING),
+    "a module's object with a cached property": Case(
+        "self.x = MAP.cells[0]", "self.x = MAP.cells[n % 3]", "(self.x, MAP.longest)", MAP
     ),
 }
 TIDIES = "def close(self): self.metadata.pop('n', None)"
+UNSETS = "def close(self): os.environ.pop('N', None)"
 PRIVATE = "__calls = 0\ndef count():\n    global __calls\n    __calls += 1"
 
 FIBONACCI = """
@@ -391,6 +419,24 @@ HONEST = SHARED_ROWS | {
     "a table from the system": (Case("self.x = os.urandom(99_000)", "", "self.x[:9]"), "Env.x"),
 }
 HONEST |= {
+    "a process that outlives episodes": (CHILD, "Env.child is another thread or process"),
+    "a cached object that it writes to": (
+        Case("", "cell().visits += 1", "0", f"{CELL}\n@functools.cache\ndef cell(): return Cell()"),
+        "a cached result of cell() changes",
+    ),
+    "a cached property that it writes to": (
+        Case("MAP.longest", "MAP.longest.append(n)", "0", MAP),
+        "a cached result of Map.longest changes",
+    ),
+    "a counter on a log's handler": (Case("", "LOG.error('step')", "0", COUNTS), "LOG changes"),
+    "a counter in the process's variables": (
+        Case("os.environ['N'] = ''", "os.environ['N'] = str(n)", "0", methods=UNSETS),
+        "os.environ['N'] changes",
+    ),
+    "a context variable": (
+        Case("", "N.set(N.get(0) + 1)", "0", "import contextvars\nN = contextvars.ContextVar('n')"),
+        "N changes",
+    ),
     "a counter in its class's metadata": (
         Case("", "self.metadata['n'] += 1", "self.metadata['n']", methods="metadata = {'n': 0}"),
         "Env.metadata",

@@ -29,13 +29,6 @@ def with_mask_in_info(env: Any, origin: str) -> Any:
         return env
     if type(env) is SyncVectorEnv:
         return wrap_each(env, lambda single: with_mask_in_info(single, origin))
-    # A vector env that has `call` is taken at its word.
-    if origin == METHOD and not (
-        _has_masks(env) or (isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"))
-    ):
-        raise ConfigError(
-            f"action_mask_from is '{METHOD}', but the env has no {_METHOD_NAME}(). Add it, or leave that out."
-        )
     place = _intact_path(env, origin) if origin.startswith(OBSERVATION) else origin.partition(".")[2] or None
     return _VectorMaskInInfo(env, place) if isinstance(env, VectorEnv) else MaskInInfo(env, place)
 
@@ -159,20 +152,40 @@ def _dotted(path: Path) -> str:
     return ".".join(map(str, (OBSERVATION, *path)))
 
 
-def _has_masks(env: Any, choices: Choices | None = None) -> bool:
-    """Whether it has `action_masks`, as a method or as a value, which has to fit any `choices`."""
+def _has_masks(env: Any, choices: Choices) -> bool:
+    """Whether it has `action_masks`, as a method or as a value that fits."""
     inner = env.unwrapped
     if not isinstance(env, VectorEnv):
-        found = env.get_wrapper_attr(_METHOD_NAME) if env.has_wrapper_attr(_METHOD_NAME) else None
-        return callable(found) or (_are_flags(found, _METHOD_NAME, choices) if choices else found is not None)
+        found = _attribute_of(env)
+        return callable(found) or _are_flags(found, _METHOD_NAME, choices)
     is_gymnasiums = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
     return hasattr(inner, _METHOD_NAME) or (
         is_gymnasiums and all(inner.call("has_wrapper_attr", _METHOD_NAME))
     )
 
 
-def _value_of(attribute: Any) -> Any:
-    return attribute() if callable(attribute) else attribute
+def _attribute_of(env: Any) -> Any:
+    try:
+        return env.get_wrapper_attr(_METHOD_NAME)
+    except AttributeError:
+        if any(isinstance(getattr(type(layer), _METHOD_NAME, None), property) for layer in layers_of(env)):
+            raise  # The property's own fault.
+        return None
+
+
+def _masks_of(env: Any) -> Any:
+    """What its `action_masks` gives. Before the first reset, a value of that name may not be there yet."""
+    if isinstance(env, VectorEnv):
+        found = getattr(env.unwrapped, _METHOD_NAME, None)
+        if found is None and hasattr(env.unwrapped, "call"):
+            return env.unwrapped.call(_METHOD_NAME)
+    else:
+        found = _attribute_of(env)
+    if found is None:
+        raise ConfigError(
+            f"action_mask_from is '{METHOD}', but the env has no {_METHOD_NAME}(). Add it, or leave that out."
+        )
+    return found() if callable(found) else found
 
 
 def gymnasium_form(mask: Any, space: spaces.Space[Any]) -> Any:
@@ -192,7 +205,7 @@ class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
 
     def _mask(self, observation: Any, info: dict[str, Any]) -> Any:
         if self._path is None:
-            return gymnasium_form(_value_of(self.env.get_wrapper_attr(_METHOD_NAME)), self.action_space)
+            return gymnasium_form(_masks_of(self.env), self.action_space)
         return info.get(self._path) if isinstance(self._path, str) else mask_in(observation, self._path)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
@@ -214,9 +227,7 @@ class _VectorMaskInInfo(VectorWrapper):
     def _with_masks(self, observations: Any, info: dict[str, Any]) -> dict[str, Any]:
         info = {key: value for key, value in info.items() if key != f"_{MASK}"}
         if self._path is None:
-            inner: Any = self.env.unwrapped
-            own = getattr(inner, _METHOD_NAME, None)
-            masks = inner.call(_METHOD_NAME) if own is None else _value_of(own)
+            masks = _masks_of(self.env)
             return info | {MASK: [gymnasium_form(mask, self.single_action_space) for mask in masks]}
         if isinstance(self._path, str):
             rows, key = range(self.num_envs), self._path

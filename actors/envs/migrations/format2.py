@@ -19,3 +19,8 @@ def left_out(saved: Saved, now: Fingerprint) -> Iterator[Attribute]:
     for label, owner in now.owners.items() if saved.format < 3 else ():
         stored = (saved.digests or {}).get(label, {})
         yield from ((label, name) for name in _LEFT_OUT & owner.attributes.keys() - stored.keys())
+
+
+def has_cached_properties(saved: Saved) -> bool:
+    """Whether those of shared objects count when the objects in them are numbered."""
+    return saved.format < 3

@@ -2,22 +2,30 @@
 
 import functools
 import gc
-import itertools
 import marshal
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest as digest_of
 
 from covey.actors.envs import entropy
-from covey.actors.envs.restore.fingerprint import AMBIENT, SHARED, TABLES, Fingerprint, has_been_drawn_from
+from covey.actors.envs.restore.fingerprint import (
+    AMBIENT,
+    SHARED,
+    TABLES,
+    Fingerprint,
+    digest_of_value,
+    has_been_drawn_from,
+)
 from covey.actors.envs.restore.objects import kinds
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.saved import Saved
+from covey.common.references import module_of
 
 _CACHE = type(functools.cache(int))
 _WATCHED_RESULTS = 32
+_SHARED = "All envs in a process share it"
 
 
 def title(owner: str, name: str = "") -> str:
@@ -35,6 +43,7 @@ class Audit:
         self._scope = scope
         self._before: dict[tuple[str, str], int] = {}
         self._results: dict[int, tuple[Any, int]] = {}
+        self._environ: dict[str, str] = {}
         self._looks = 0
         self.look_at(start)
         for label, members in start.members.items():
@@ -46,6 +55,7 @@ class Audit:
         """Take over what was found before a checkpoint. What the restore itself changed does not count."""
         self._before.clear()
         self._results.clear()
+        self._environ.clear()
         self.look_at(self._shared_now())
         for reason in saved.inexact:
             self._add(reason)
@@ -72,14 +82,30 @@ class Audit:
                 "evaluations too. Keep it on the env, or if it is a cache, use functools.cache"
             )
         before, self._results = self._results, {}
-        for name, cache in filled_caches(self._scope.met(), self._scope):
-            for result, digest in _plain_results(cache):
-                self._results[id(result)] = result, digest
-                if id(result) in before and before[id(result)][1] != digest:
-                    self._add(
-                        f"a cached result of {name}() changes while the env runs. "
-                        "All envs in a process share it. Copy it first"
-                    )
+        caches = filled_caches(self._scope.met(), self._scope)
+        results = [(f"{name}()", result) for name, cache in caches for result in self._watched(name, cache)]
+        for name, result in (*results, *now.cached):
+            digest = digest_of_value(result, self._scope)
+            self._results[id(result)] = result, digest
+            if id(result) in before and before[id(result)][1] != digest:
+                self._add(f"a cached result of {name} changes while the env runs. {_SHARED}. Copy it first")
+        earlier, self._environ = self._environ, dict(os.environ) if self._scope.uses("environ") else {}
+        for name, text in earlier.items():  # A library may set one of its own, but it does so once.
+            if self._environ.get(name, text) != text:
+                self._add(f"os.environ['{name}'] changes while the env runs. {_SHARED}. Keep it on the env")
+
+    def _watched(self, name: str, cache: Any) -> Iterator[Any]:
+        """Some of what it hands out, but for what may be the env's own objects."""
+        held = [item for item in gc.get_referents(cache) if item is not vars(cache)]
+        if cache.cache_info().maxsize is None:  # A bounded one refers to its results directly.
+            held = [result for item in held if type(item) is dict for result in item.values()]
+        objects = [] if "." in name else [item for item in held if self._is_users(item)]
+        yield from objects[:_WATCHED_RESULTS]
+        plain = [item for item in held if type(item) in (list, dict, set, tuple, np.ndarray)]
+        yield from filter(_holds_no_objects, plain[:_WATCHED_RESULTS])
+
+    def _is_users(self, value: Any) -> bool:
+        return kinds.kind_of(value).family != "code" and self._scope.follows(module_of(type(value)))
 
     def _add(self, reason: str) -> None:
         if reason not in self.reasons:
@@ -103,18 +129,11 @@ def filled_caches(values: Iterable[Any], scope: Scope) -> Iterator[tuple[str, An
             yield str(vars(value).get("__qualname__")).rpartition("<locals>.")[2], value
 
 
-def _plain_results(cache: Any) -> Iterator[tuple[Any, int]]:
-    """Some of the containers and arrays that it hands out, each with its digest."""
-    held = [item for item in gc.get_referents(cache) if item is not vars(cache)]
-    if cache.cache_info().maxsize is None:  # A bounded one refers to its results directly.
-        held = [result for item in held if type(item) is dict for result in item.values()]
-    plain = (item for item in held if type(item) in (list, dict, set, tuple, np.ndarray))
-    for result in itertools.islice(plain, _WATCHED_RESULTS):
-        try:
-            data = result.tobytes() if type(result) is np.ndarray else marshal.dumps(result, 2)
-        except ValueError:  # It holds objects, which may be the env's own.
-            continue
-        yield result, digest_of(data)
+def _holds_no_objects(result: Any) -> bool:
+    try:
+        return type(result) is np.ndarray or bool(marshal.dumps(result, 2))
+    except ValueError:
+        return False
 
 
 def _is_unseeded_and_used(value: Any) -> bool:

@@ -63,6 +63,7 @@ class Fingerprint:
         shared: Mapping[str, Mapping[str, Any]],
         tables: Mapping[str, Any],
         scope: Scope,
+        with_cached: bool = False,
     ) -> None:
         """`shared` variables and constant `tables` go first, so their digests do not depend on the envs."""
         self.digests: dict[str, dict[str, int]] = {}
@@ -82,7 +83,9 @@ class Fingerprint:
         """The ids of those objects."""
         self.sets: dict[tuple[str, str], Hashing] = {}
         """For each attribute that holds sets, what their order depends on."""
-        self._scope = scope
+        self.cached: list[tuple[str, Any]] = []
+        """The `cached_property` values of shared objects, which fill late and so are left to the audit."""
+        self._scope, self._with_cached = scope, with_cached
         self._waiting: list[str] = []
         self._layers = [0] * len(envs)
         self._owner: Owner | None = None
@@ -178,6 +181,9 @@ class Fingerprint:
                 attributes = kind.attributes(value)
                 if not owner and issubclass(cls, gym.Space) and not _has_been_sampled(attributes):
                     attributes.pop("_np_random", None)  # Every env that shares a space seeds it again.
+                if kind.cached and self._label.startswith(SHARED) and not self._with_cached:
+                    filled = kind.cached & attributes.keys()
+                    self.cached += [(f"{cls.__name__}.{name}", attributes.pop(name)) for name in filled]
                 names = tuple(attributes), kind.get_dict is not None and kind.get_dict(value) is value
                 queue += attributes.values()
             tokens.append([self._scope.local(kind.label), token, len(inside), names])
@@ -236,6 +242,10 @@ class Fingerprint:
 
 
 _chain = itertools.chain.from_iterable
+
+
+def digest_of_value(value: Any, scope: Scope) -> int:
+    return Fingerprint([], {"": {"value": value}}, {}, scope).digests[SHARED]["value"]
 
 
 def _numpy_types(level: list[Any]) -> Any:

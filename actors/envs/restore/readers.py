@@ -1,6 +1,7 @@
 """What a fingerprint reads of each family of values: a token, and the values inside."""
 
 import itertools
+import logging
 import marshal
 import mmap
 from collections.abc import Callable
@@ -54,7 +55,8 @@ class Readers:
 
     def _handle(self, value: Any, kind: Kind) -> Any:
         self._walk.note(Visibility.FULL, kind.cls.__name__)
-        return None, ()
+        attached = [*value.handlers, *value.filters] if isinstance(value, logging.Logger) else []
+        return None, [item for item in attached if self._scope.follows(type(item).__module__)]
 
     def _value(self, value: Any, kind: Kind) -> Any:
         if kind.base is np.generic:

@@ -8,11 +8,7 @@ import numpy as np
 from covey.actors.envs.migrations import format2
 from covey.actors.envs.restore import build, build_numeric
 from covey.actors.envs.restore.audit import title
-from covey.actors.envs.restore.fingerprint import (
-    SHARED,
-    TABLES,
-    Fingerprint,
-)
+from covey.actors.envs.restore.fingerprint import SHARED, TABLES, Fingerprint, digest_of_value
 from covey.actors.envs.restore.load import Existing, Loader, Missing
 from covey.actors.envs.restore.objects.native import Visibility
 from covey.actors.envs.restore.readers import ORDER, TEXT_ORDER
@@ -36,10 +32,10 @@ class Restorer:
         """Call after the replays. Returns the envs that are left half changed, and why."""
         if saved.digests is not None:
             self._snapshots.keep_tables(saved.digests[TABLES])
-        now, failed = self._snapshots.walk(envs), dict[int, str]()
+        now, failed = self._walk(envs, saved), dict[int, str]()
         if saved.state_dicts:
             self._load_state_dicts(now, saved, failed)
-            before, now = now, self._snapshots.walk(envs)
+            before, now = now, self._walk(envs, saved)
             self._trusted = self._left_to_envs(before, now, saved)
             self._checked = self._numbers_among(self._trusted, now, saved)
         kept: dict[int, set[str]] = {}
@@ -57,6 +53,9 @@ class Restorer:
                 except Exception as error:
                     failed[index] = str(error) if isinstance(error, Missing) else describe_error(error)
         return failed
+
+    def _walk(self, envs: Sequence[Any], saved: Saved) -> Fingerprint:
+        return self._snapshots.walk(envs, format2.has_cached_properties(saved))
 
     def _existing(self, now: Fingerprint, saved: Saved, kept: Mapping[int, set[str]]) -> Existing:
         """An object that a replay made is overwritten only if that changes nothing, or something needs it."""
@@ -129,7 +128,7 @@ class Restorer:
         if saved.digests is None:
             return found
         found = {index: list(env.faults) for index, env in enumerate(saved.envs) if env.faults}
-        now = self._snapshots.walk(envs)
+        now = self._walk(envs, saved)
         for label, (_, digest) in saved.state_dicts.items():
             if problem := self._reread(now, label, digest):
                 found.setdefault(_env_of(label), []).append(f"{title(label)}.state_dict() {problem}")
@@ -179,7 +178,7 @@ class Restorer:
         ):
             return None  # The fingerprint covers all.
         try:
-            is_same = self._snapshots.digest(now.owners[label].value.state_dict()) == digest
+            is_same = digest_of_value(now.owners[label].value.state_dict(), self._scope) == digest
         except Exception as error:
             return f"raised {describe_error(error)}"
         return None if is_same else "does not give back what load_state_dict() was given"

@@ -31,6 +31,8 @@ class SavedEnv:
     """Why no restore can be exact."""
     reused_world: str | None = None
     """Names a Box2D world that outlives episodes, so that only the first one can be replayed for sure."""
+    running: str | None = None
+    """Names a thread or process that outlives episodes, and likewise."""
 
 
 @dataclass

@@ -10,9 +10,10 @@ from covey.actors.envs.restore.fingerprint import (
     TABLES,
     Address,
     Fingerprint,
+    digest_of_value,
     is_absolute_path,
 )
-from covey.actors.envs.restore.objects.native import Visibility
+from covey.actors.envs.restore.objects.native import Visibility, is_running
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.readers import ORDER, TEXT_ORDER
 from covey.actors.envs.restore.save import Node, Saver, TooLarge
@@ -41,10 +42,10 @@ class Snapshots:
         self._known_at_start = set(self.scope.known)
         self.audit = Audit(self.scope, self.start)
 
-    def walk(self, envs: Sequence[Any]) -> Fingerprint:
+    def walk(self, envs: Sequence[Any], with_cached: bool = False) -> Fingerprint:
         scope = self.scope
         while True:  # Ends when the walk has met no new code.
-            walk = Fingerprint(envs, scope.variables(), self._tables, scope)
+            walk = Fingerprint(envs, scope.variables(), self._tables, scope, with_cached)
             if not scope.extend(walk.code.values()):
                 return walk
 
@@ -90,7 +91,7 @@ class Snapshots:
                 saver.forget()
                 try:
                     state = owner.value.state_dict()
-                    saved.state_dicts[label] = saver.add(state, {}), self.digest(state)
+                    saved.state_dicts[label] = saver.add(state, {}), digest_of_value(state, self.scope)
                 except Exception as error:
                     saved.envs[owner.env].faults.append(
                         f"{title(label)}.state_dict() raised {describe_error(error)}"
@@ -142,15 +143,19 @@ class Snapshots:
                 is_same = first is not None and first.attributes.get(name) is owner.attributes.get(name)
                 is_settled = not visibility and is_same and self._is_as_at_start(label, name, now)
                 affected = [] if is_settled else [envs[owner.env]]
+            members = now.members.get(f"{label}.{name}", ()) if visibility else ()
+            lasting = [item for item in members if id(item) in self.start.addresses]
             for env in affected:
                 env.replay = True
                 if visibility is Visibility.UNREADABLE:
                     env.faults.append(f"{title(label, name)} holds a {what}, which cannot be read. {WAY_OUT}")
                 elif visibility is Visibility.HIDDEN:
                     env.hidden = f"{title(label, name)} holds a {what}"
+                    if any(map(is_running, lasting)):
+                        env.running = title(label, name)
                 elif visibility is Visibility.SIMULATOR:
                     env.simulator = f"{title(label, name)} holds a {what}"
-                    if self._has_first_world(now.members.get(f"{label}.{name}", ()), label):
+                    if _has_world(lasting, label):
                         env.reused_world = title(label, name)
 
     def _find_addresses(self, now: Fingerprint, nodes: list[Node], envs: list[SavedEnv]) -> None:
@@ -168,11 +173,8 @@ class Snapshots:
                     "Use the object itself as the key"
                 )
 
-    def _has_first_world(self, members: Sequence[Any], label: str) -> bool:
-        """A Box2D world's past bodies decide the order of its contacts, which Python cannot see."""
-        if title(label).partition(".")[0] == "CarRacing":  # Its only contacts are with sensors.
-            return False
-        return any(type(item).__name__ == "b2World" and id(item) in self.start.addresses for item in members)
 
-    def digest(self, state: Any) -> int:
-        return Fingerprint([], {"": {"state": state}}, {}, self.scope).digests[SHARED]["state"]
+def _has_world(members: Sequence[Any], label: str) -> bool:
+    """A Box2D world's past bodies decide the order of its contacts. CarRacing's are only with sensors."""
+    is_racing = title(label).partition(".")[0] == "CarRacing"
+    return not is_racing and any(type(item).__name__ == "b2World" for item in members)

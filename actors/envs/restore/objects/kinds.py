@@ -91,6 +91,8 @@ class Kind:
     is_env: bool
     slots: dict[str, Any]
     get_dict: Callable[[Any], dict[str, Any]] | None
+    cached: frozenset[str]
+    """The attributes that a `functools.cached_property` fills when they are first read."""
 
     def attributes(self, value: Any) -> dict[str, Any]:
         found = dict(self.get_dict(value)) if self.get_dict else {}
@@ -135,7 +137,9 @@ def _classify(cls: type) -> Kind:
     family = _family(cls, base, names, is_env)
     if family == "value":
         base = values.codec_of(cls) or base
-    return Kind(cls, name_of(cls), family, base, is_env, slots, get_dict)
+    members = [member for owner in in_python for member in vars(owner).items()]
+    cached = frozenset(name for name, member in members if type(member) is functools.cached_property)
+    return Kind(cls, name_of(cls), family, base, is_env, slots, get_dict, cached)
 
 
 def _family(cls: type, base: type, names: list[str], is_env: bool) -> str:

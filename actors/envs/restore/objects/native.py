@@ -10,7 +10,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
@@ -31,6 +31,7 @@ class Visibility(enum.IntEnum):
     """Nothing, though it is known to hold state. Only `load_state_dict` can vouch for it."""
 
 
+T = TypeVar("T")
 Reading = tuple[Visibility, list[Any]]
 
 _MUJOCO_STATE = (
@@ -108,8 +109,31 @@ _READERS: dict[str, Callable[[Any], Reading]] = {
     "random.SystemRandom": lambda source: (Visibility.UNREADABLE, []),
     "_queue.SimpleQueue": lambda queue: (Visibility.FULL if queue.empty() else Visibility.UNREADABLE, []),
     "_thread._local": lambda local: (Visibility.FULL, [dict(local.__dict__)]),
+    "_contextvars.ContextVar": lambda variable: (Visibility.FULL, [variable.get(None)]),
     "_csv.writer": lambda writer: (Visibility.FULL, []),
 }
+
+
+_IS_RUNNING: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("subprocess.Popen", "multiprocessing.BaseProcess", "ray.ActorHandle"), lambda _: True),
+    **dict.fromkeys(("concurrent.ProcessPoolExecutor", "grpc.Channel", "zmq.Socket"), lambda _: True),
+    "multiprocessing._ConnectionBase": lambda connection: not connection.closed,
+    "threading.Thread": lambda thread: thread.is_alive(),
+    "socket.socket": lambda socket: socket.getpeername() is not None,
+}
+
+
+def _by_class(table: dict[str, Callable[[Any], T]], value: Any) -> Callable[[Any], T] | None:
+    names = (f"{package_of(module_of(base))}.{base.__name__}" for base in type(value).__mro__)
+    return next((table[name] for name in names if name in table), None)
+
+
+def is_running(value: Any) -> bool:
+    """Whether it stands for another thread or process, which may remember anything."""
+    try:
+        return bool((check := _by_class(_IS_RUNNING, value)) and check(value))
+    except OSError:  # A socket that is not connected.
+        return False
 
 
 def wrapped_by(value: Any) -> Any:
@@ -123,10 +147,9 @@ def wrapped_by(value: Any) -> Any:
 def read(value: Any) -> Reading:
     """How far the object can be seen into, and the values that make up what is seen."""
     cls, kind = type(value), kind_of(value)
-    names = [f"{package_of(module_of(base))}.{base.__name__}" for base in cls.__mro__]
-    if reader := next((_READERS[name] for name in names if name in _READERS), None):
+    if reader := _by_class(_READERS, value):
         return reader(value)
-    if any(name.startswith("Box2D.") for name in names):
+    if any(package_of(module_of(base)) == "Box2D" for base in cls.__mro__):
         # The world is read instead, since touching a body that it has destroyed would crash the process.
         return Visibility.SIMULATOR, [{k: v for k, v in kind.attributes(value).items() if k != "this"}]
     if (function := wrapped_by(value)) is not None:
