@@ -126,7 +126,7 @@ def costs() -> None:
         for size, calls in ((0, 2_000), (2**20, 500), (2**25, 30)):
             payload, started = np.ones(size, np.uint8), time.perf_counter()
             for _ in range(calls):
-                fleet.read(fleet.order(fleet.shards[0], "ping", payload))
+                fleet.result(fleet.submit(fleet.shards[0], "ping", payload))
             print(f"A call with {size:,} bytes: {(time.perf_counter() - started) / calls * 1e3:.2f} ms")
     finally:
         fleet.dismiss(politely=False)

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from covey.actors.envs.calls import EnvCall
 from covey.cluster.checkpoints.clock import CheckpointClock
 from covey.cluster.checkpoints.find import FoundCheckpoint, find_checkpoint
-from covey.cluster.checkpoints.pruner import Pruner
 from covey.cluster.checkpoints.records import Facts
 from covey.cluster.checkpoints.repeats import RepeatCheck
 from covey.cluster.checkpoints.restore import restore
-from covey.cluster.checkpoints.retention import Retention
+from covey.cluster.checkpoints.retention import Pruner, Retention
 from covey.cluster.checkpoints.save import Checkpointer, ReplayFilesLost
 from covey.cluster.lifecycle import RunContext
 from covey.cluster.observers.events import Report
@@ -289,7 +288,7 @@ class Driver:
         # A checkpoint waits until now, so that it holds what the user's loop made of the last report.
         # A shard that is still starting would hold it up.
         is_due = self._is_checkpoint_due
-        if (is_due or self._clock.is_due) and not any(shard.setup_orders for shard in self._fleet.shards):
+        if (is_due or self._clock.is_due) and not any(shard.setup_tasks for shard in self._fleet.shards):
             if self._clock.is_due or self._clock.affords(self._checkpointer.env_seconds):
                 self._save(schedule, by_clock=not is_due)
             self._is_checkpoint_due = False
@@ -303,7 +302,7 @@ class Driver:
         counters.require_few_env_errors(run, is_final=False)
         before, self._checked_steps = self._checked_steps, counters.steps
         if crosses(run.eval_every, before, counters.steps) and not evaluations.is_behind:
-            evaluations.order(counters.rounds, counters.steps, schedule.in_flight.weights[-1])
+            evaluations.submit(counters.rounds, counters.steps, schedule.in_flight.weights[-1])
         in_turns = self._sizing.envs_interfere
         self._read_evaluations(schedule, None if in_turns else counters.rounds - self._extra_eval_lag())
         self._is_checkpoint_due |= crosses(run.checkpoint_every, before, counters.steps)
@@ -401,7 +400,7 @@ class Driver:
         counters, evaluations = schedule.counters, schedule.evaluations
         if self._awaits_score(schedule):
             if not any(candidate.steps == counters.steps for candidate in evaluations.pending):
-                evaluations.order(counters.rounds, counters.steps, schedule.in_flight.weights[-1])
+                evaluations.submit(counters.rounds, counters.steps, schedule.in_flight.weights[-1])
             if self._clock.is_due_within(0.1):  # The last evaluations may be long, and heed no signal.
                 self._save(schedule, by_clock=True)
         self._read_evaluations(schedule, None)

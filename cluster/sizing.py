@@ -23,7 +23,7 @@ class Sizing:
         self._experiment, self._run, self._fleet = experiment, experiment.run, fleet
         self._stop_reason = stop_reason
         self._wanted, self._core_share = self._run.first_processes, 1.0
-        self._tenancy = None if "processes" in self._run.rules.unused else fleet.runtime.tenancy
+        self._placement = None if "processes" in self._run.rules.unused else fleet.runtime.placement
         self._may_split = self._run.processes == "auto" and experiment.envs_in_actor > 1
         self.envs_interfere = False
         """Whether envs that run side by side were seen to affect each other. Evaluation's would too."""
@@ -35,21 +35,21 @@ class Sizing:
 
     def arrange(self, steps: int) -> Room | None:
         """Before a restore to `steps`. Returns the room within which actors may ask for more processes."""
-        run, fleet, tenancy = self._run, self._fleet, self._tenancy
-        if tenancy is None:
+        run, fleet, placement = self._run, self._fleet, self._placement
+        if placement is None:
             fleet.resize(run.actors)
             return None
         evaluators = len(fleet.having("evaluator"))
-        if not tenancy.is_placed(self._wanted, self._core_share):
-            fleet.vacate(politely=not tenancy.has_lost_node())
-        fleet.resize(tenancy.place(self._wanted, self._core_share, self._stop_reason))
+        if not placement.is_placed(self._wanted, self._core_share):
+            fleet.vacate(politely=not placement.has_lost_node())
+        fleet.resize(placement.place(self._wanted, self._core_share, self._stop_reason))
         if self._said != (count := len(fleet.actors)):
             lack = f", until there is room for {self._wanted}" if count < self._wanted else ""
             log.info("%s the envs%s.", f"{count} processes step" if count > 1 else "One process steps", lack)
         if evaluators != (now := len(fleet.having("evaluator"))) > 1:
             log.info("%d evaluators share the evaluations.", now)
         self._said = count
-        if self._may_split and count == run.actors and (spare := tenancy.spare()):
+        if self._may_split and count == run.actors and (spare := placement.free_resources()):
             rounds = math.ceil((run.steps - steps) / (run.total_envs * run.rollout_steps))
             cores, free = spare.cores / run.actors, spare.free_bytes / run.actors
             self._room = Room(cores, free, self._experiment.envs_in_actor, run.rollout_steps, rounds)
@@ -79,12 +79,12 @@ class Sizing:
 
     def reason_to_move(self) -> str | None:
         """Why the workers should be placed again now, from a checkpoint of this very round."""
-        if self._tenancy is None or not self._run.checkpoint_replay:
+        if self._placement is None or not self._run.checkpoint_replay:
             return None
-        return self._tenancy.reason_to_move(self._fleet.nodes)
+        return self._placement.reason_to_move(self._fleet.nodes)
 
     def has_lost_node(self) -> bool:
-        return self._tenancy is not None and self._tenancy.has_lost_node()
+        return self._placement is not None and self._placement.has_lost_node()
 
     def _interrupt(self) -> None:
         if self.has_lost_node():

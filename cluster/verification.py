@@ -109,7 +109,7 @@ def _compare(
         fleet = Fleet(
             runtime,
             run,
-            runtime.tenancy.place(run.first_processes, 1, lambda: None) if runtime.tenancy else None,
+            runtime.placement.place(run.first_processes, 1, lambda: None) if runtime.placement else None,
         )
         stack.callback(fleet.dismiss, politely=True)
         schedule = restore(experiment, fleet, storage, first, initial).schedule

@@ -12,7 +12,7 @@ import ray
 import yaml
 
 from covey.cli import submitting
-from covey.cluster.hosting.placement import demands, shortage
+from covey.cluster.hosting.resources import demands, shortage
 from covey.cluster.planning.run_config import RunConfig
 from tests.helpers import ROOT
 

@@ -9,12 +9,11 @@ from covey.cluster.planning.commands import Command
 from covey.cluster.planning.experiment import Experiment, policy_file
 from covey.cluster.rundir.manifest import BEST, POLICY, File, Manifest, Piece, SavedShard
 from covey.cluster.rundir.storage import Storage
-from covey.cluster.schedules.counters import SAVED_COUNTERS, Counters
-from covey.cluster.schedules.env_errors import EnvErrors
+from covey.cluster.schedules.counters import SAVED_COUNTERS, Counters, EnvErrors
 from covey.cluster.schedules.evaluations import Candidate, Standings
 from covey.cluster.schedules.judging import Ledger, Training
-from covey.cluster.schedules.pool import Pool
-from covey.cluster.workers.states import ActorState, LearnerState, ShardState
+from covey.cluster.schedules.self_play import Pool
+from covey.cluster.workers.messages import ActorState, LearnerState, ShardState
 from covey.common.state import Columns, State, encode
 from covey.migrations import CHECKPOINT_FORMAT, Part, upgraded
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from covey.cluster.rundir.manifest import SavedShard
 from covey.cluster.rundir.storage import Storage
-from covey.cluster.workers.states import ShardState
+from covey.cluster.workers.messages import ShardState
 from covey.common.state import Array, State, take
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import apportion, shard_of

@@ -14,17 +14,21 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.layout import Room
 from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.rundir.storage import Storage
+from covey.cluster.schedules.asynchronous import Asynchronous
+from covey.cluster.schedules.lockstep import Lockstep
 from covey.cluster.schedules.prefill import prefill
-from covey.cluster.schedules.registry import SCHEDULES
 from covey.cluster.schedules.schedule import InFlight, Schedule
 from covey.cluster.workers.actors import Actors
 from covey.cluster.workers.building import build_evaluator, build_learner, build_shard
 from covey.cluster.workers.fleet import Fleet
-from covey.cluster.workers.states import ActorState
+from covey.cluster.workers.messages import ActorState
 from covey.common.state import Columns
 from covey.learners.replay.credit import Credit
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import envs_by_shard
+
+SCHEDULES: dict[str, type[Schedule]] = {"lockstep": Lockstep, "async": Asynchronous}
+
 
 _NEW_ENVS = {
     *("env", "env_args", "wrappers", "action_mask_from", "envs_per_actor", "native_envs", "schedule"),
@@ -78,17 +82,17 @@ def restore(
     recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
     fleet.read_starting(building, run.start_timeout)
 
-    learning = fleet.order(
+    learning = fleet.submit(
         fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
     )
     trial = (counters.progress(run), learning.payloads[0], None)
     of_actors = actors.begin(counters.start_rounds, states, snapshot.format, calls, room, trial)
-    of_learner = fleet.read(learning, run.start_timeout + run.round_timeout)
+    of_learner = fleet.result(learning, run.start_timeout + run.round_timeout)
     if settings:
-        fleet.read(fleet.order(fleet.learner, "follow_rate_of", with_settings(experiment, settings)))
+        fleet.result(fleet.submit(fleet.learner, "follow_rate_of", with_settings(experiment, settings)))
     platform, unlike = _common_platform(of_learner, actors.ask_envs("platform"))
     for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
-        evaluator.setup_orders.append(build_evaluator(experiment, fleet, evaluator))
+        evaluator.setup_tasks.append(build_evaluator(experiment, fleet, evaluator))
 
     reasons = [str(change) for change in changed.values() if not change.keeps_exact]
     reasons += [*unlike, *(platform_changes(saved.platform, platform) if saved else [])]
@@ -161,14 +165,14 @@ def _restore_shards(
     elif not is_same:
         replay = replay.with_priorities(snapshot.priorities, spec.priority_exponent or 0.0)
 
-    orders = []
+    tasks = []
     for shard, capacity in zip(fleet.shards, counters.shard_capacities, strict=True):
-        orders.append(build_shard(experiment, fleet, shard, capacity, counters.rounds))
+        tasks.append(build_shard(experiment, fleet, shard, capacity, counters.rounds))
         if is_same:
             state = replay.states[shard.index]
-            orders.append(fleet.order(shard, "resume", state.live[ITEMS][0], state.generator))
-    fleet.read_all(orders, run.start_timeout)
+            tasks.append(fleet.submit(shard, "resume", state.live[ITEMS][0], state.generator))
+    fleet.results(tasks, run.start_timeout)
     for spans in replay.pieces():
         routed = route(spans, run.total_envs, count)
-        fleet.read_all(fleet.order(fleet.shards[shard], "load", share) for shard, share in routed.items())
+        fleet.results(fleet.submit(fleet.shards[shard], "load", share) for shard, share in routed.items())
     return is_same

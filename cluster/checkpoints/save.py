@@ -29,7 +29,7 @@ from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Standings
 from covey.cluster.schedules.schedule import InFlight, Schedule
 from covey.cluster.workers.actors import Ordered
-from covey.cluster.workers.fleet import Fleet, Member, Order
+from covey.cluster.workers.fleet import Fleet, Member, Task
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import TrainingError
 from covey.common.state import encode
@@ -49,9 +49,9 @@ class _Ordered:
     facts: Facts
     in_flight: InFlight
     standings: Standings
-    learner: Order
+    learner: Task
     actors: Sequence[Ordered]
-    shards: list[Order]
+    shards: list[Task]
 
 
 class Checkpointer:
@@ -98,10 +98,10 @@ class Checkpointer:
             facts,
             schedule.in_flight,
             schedule.evaluations.standings,
-            fleet.order(fleet.learner, "snapshot", payloads=1),
+            fleet.submit(fleet.learner, "snapshot", payloads=1),
             schedule.snapshot_actors(),
             [
-                fleet.order(shard, "snapshot", _saved_until(self._pieces.get(shard, [])), payloads=1)
+                fleet.submit(shard, "snapshot", _saved_until(self._pieces.get(shard, [])), payloads=1)
                 for shard in shards
             ],
         )
@@ -153,7 +153,7 @@ class Checkpointer:
             raise
         self.newest = FoundCheckpoint(place, manifest)
         self._pieces = {
-            order.member: own.pieces for order, own in zip(ordered.shards, manifest.shards, strict=True)
+            task.member: own.pieces for task, own in zip(ordered.shards, manifest.shards, strict=True)
         }
         publish(self._storage, manifest, self._experiment.run.storage_timeout)
         log.debug("Saved the checkpoint at step %d.", place.steps)
@@ -174,14 +174,14 @@ class Checkpointer:
 
     def _write_files(self, ordered: _Ordered, place: CheckpointId) -> Manifest:
         fetch = self._fleet.fetch
-        updates = self._fleet.read(ordered.learner)
+        updates = self._fleet.result(ordered.learner)
         for actor in ordered.actors:
             actor.read(self._fleet)
         seconds = [
-            self._fleet.seconds_of(order) for one in ordered.actors for order in (*one.shares, one.actor)
+            self._fleet.seconds_of(task) for one in ordered.actors for task in (*one.shares, one.actor)
         ]
         self.env_seconds = sum(seconds) if self._experiment.run.inline else max(seconds, default=0.0)
-        unsaved = self._fleet.read_all(ordered.shards)
+        unsaved = self._fleet.results(ordered.shards)
         *lagged_weights, weights = map(fetch, ordered.in_flight.weights)
         pending = tuple(replace(one, weights=fetch(one.weights)) for one in ordered.standings.pending)
         snapshot = Snapshot(
@@ -193,11 +193,11 @@ class Checkpointer:
             standings=replace(ordered.standings, pending=pending),
             learner=fetch(ordered.learner.payloads[0]),
             actors=[fetch(one.actor.payloads[0]) for one in ordered.actors],
-            shards=[fetch(order.payloads[0]) for order in ordered.shards],
+            shards=[fetch(task.payloads[0]) for task in ordered.shards],
         )
         pieces = [
-            self._write_pieces(order.member, place, state.live, new)
-            for order, state, new in zip(ordered.shards, snapshot.shards, unsaved, strict=True)
+            self._write_pieces(task.member, place, state.live, new)
+            for task, state, new in zip(ordered.shards, snapshot.shards, unsaved, strict=True)
         ]
         manifest = write_snapshot(
             snapshot,
@@ -226,10 +226,10 @@ class Checkpointer:
             if any(ring in live and stop > live[ring][0] for ring, stop in piece.until.items())
         ]
         for index, spans in enumerate(new):
-            order = fleet.order(shard, "piece", index, payloads=1)
-            fleet.read(order)
+            task = fleet.submit(shard, "piece", index, payloads=1)
+            fleet.result(task)
             path = f"{place.folder.replace(FOLDER, REPLAY_FOLDER)}-{shard.index}-{index}.safetensors"
-            file = self._write(path, encode(fleet.fetch(order.payloads[0])))
+            file = self._write(path, encode(fleet.fetch(task.payloads[0])))
             pieces.append(Piece(file=file, until={ring: stop for ring, _, stop in spans}))
         return pieces
 

@@ -16,7 +16,7 @@ from covey.cluster.hosting.local_ray import (
     local_ray,
     without_unhandled_errors,
 )
-from covey.cluster.hosting.placement import demands, total
+from covey.cluster.hosting.resources import demands, total
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import RunConfig
@@ -81,18 +81,20 @@ def connect(
             # They inherit the variables. A runtime env would start each process anew.
             worker_variables, is_private = {}, True
         from covey.cluster.hosting.node_health import NodeHealth
+        from covey.cluster.hosting.placement import ElasticPlacement, FixedPlacement
         from covey.cluster.hosting.ray_runtime import RayRuntime
         from covey.cluster.hosting.reservation import callers_group, reserved
-        from covey.cluster.hosting.tenancy import ElasticRoom, FixedRoom
 
         health = NodeHealth(advice, stop_reason)
         reservation = stack.enter_context(reserved(run, health, stop_reason))
         is_fixed = is_private or callers_group()
-        tenancy = (
-            FixedRoom(run, reservation, is_private) if is_fixed else ElasticRoom(run, reservation, health)
+        placement = (
+            FixedPlacement(run, reservation, is_private)
+            if is_fixed
+            else ElasticPlacement(run, reservation, health)
         )
-        stack.callback(tenancy.close)
-        return RayRuntime(tenancy, code, worker_variables, health, stack.pop_all())
+        stack.callback(placement.close)
+        return RayRuntime(placement, code, worker_variables, health, stack.pop_all())
 
 
 def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:

@@ -1,173 +1,160 @@
-"""What each worker needs, and why a cluster has no room for them. Arithmetic only: it needs no Ray."""
+"""A run's room over time: given up and taken again when nodes go, come or drain, or the run changes size."""
 
-import collections
-import functools
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import logging
+import os
+import time
+from collections.abc import Callable, Collection, Sequence
 
-from covey.cluster.planning.memory import gibibytes
+import psutil
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from covey.cluster.hosting.node_health import NodeHealth
+from covey.cluster.hosting.ray_internals import draining_nodes, free_resources_by_id
+from covey.cluster.hosting.reservation import RELEASE_SECONDS, Reservation, usable_nodes
+from covey.cluster.hosting.resources import Demand, most_processes, shortage, with_processes
+from covey.cluster.planning.memory import machine_memory
 from covey.cluster.planning.run_config import RunConfig
-from covey.common.errors import ConfigError, suggest
+from covey.cluster.workers.runtime import FreeResources, WorkerLost
 
-Resources = Mapping[str, float]
+log = logging.getLogger("covey")
 
-_BUILT_IN = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
-_SMALLEST = 1e-4
-"""Ray counts in these steps."""
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+POLL_SECONDS = 1.0
+MAX_WISHES = 64
 
 
-@dataclass(frozen=True)
-class Demand:
-    role: str
-    count: int
-    each: Resources
+class FixedPlacement:
+    """On a private Ray, or in the caller's placement group. Only on the first may a run take more."""
+
+    def __init__(self, run: RunConfig, reservation: Reservation, is_private: bool) -> None:
+        self._run, self.reservation, self._is_private = run, reservation, is_private
+
+    def is_placed(self, processes: int, core_share: float) -> bool:
+        return True
+
+    def place(self, processes: int, core_share: float, stop_reason: Callable[[], str | None]) -> int:
+        return processes
+
+    def free_resources(self) -> FreeResources | None:
+        if not self._is_private or self.reservation.of_actor.keys() - {"CPU"}:
+            return None
+        cores = len(os.sched_getaffinity(0)) - (self._run.learner_threads or 1)
+        memory = psutil.virtual_memory()
+        free = min(memory.available, machine_memory() - sum(_own_sizes()))
+        return FreeResources(max(1, cores) / self._run.actor_threads, free / 2)  # The replay has yet to fill.
+
+    def has_lost_node(self) -> bool:
+        return False
+
+    def reason_to_move(self, nodes: Collection[str]) -> str | None:
+        return None
+
+    def close(self) -> None:
+        """The reservation ends with the connection."""
+
+
+def _own_sizes() -> list[int]:
+    family = {process.pid for process in psutil.Process().children(recursive=True)}
+    listed = psutil.process_iter(["memory_info"])
+    return [one.info["memory_info"].rss for one in listed if one.pid in family and one.info["memory_info"]]
+
+
+class ElasticPlacement:
+    """On a cluster. For each process that it lacks, a pending placement group tells an autoscaler so."""
+
+    def __init__(self, run: RunConfig, reservation: Reservation, health: NodeHealth) -> None:
+        self._run, self.reservation, self._health = run, reservation, health
+        self._first = reservation.wanted
+        self._asked = (run.first_processes, 1.0)
+        self._nodes = set(usable_nodes())
+        self._wishes: list[PlacementGroup] = []
+        self._is_move_due, self._polled = False, time.monotonic()
+        self._wish_for_rest()
+
+    def has_lost_node(self) -> bool:
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+        return bool(self.reservation.nodes() & self._nodes - alive)
+
+    def is_placed(self, processes: int, core_share: float) -> bool:
+        return (processes, core_share) == self._asked and not (self._is_move_due or self.has_lost_node())
+
+    def place(self, processes: int, core_share: float, stop_reason: Callable[[], str | None]) -> int:
+        """Gives up the old room first, since the new one may need it."""
+        if self.is_placed(processes, core_share):
+            return self.reservation.processes
+        has_grown_in_vain = any(wish.wait(0.01) for wish in self._wishes) and not self.has_lost_node()
+        before, self._is_move_due, self._asked = self.reservation.processes, True, (processes, core_share)
+        deadline = time.monotonic() + self._run.start_timeout
+        while not self._reserve(with_processes(self._first, processes, core_share), stop_reason, deadline):
+            pass  # The nodes have changed meanwhile. It raises at the deadline.
+        self._is_move_due = False
+        if not has_grown_in_vain or self.reservation.processes > before:
+            self._wish_for_rest()
+        return self.reservation.processes
+
+    def _reserve(
+        self, wanted: Sequence[Demand], stop_reason: Callable[[], str | None], deadline: float
+    ) -> bool:
+        self.close()
+        nodes = usable_nodes()
+        self._nodes, hoped = set(nodes), most_processes(wanted, list(nodes.values()))
+        released_by = time.monotonic() + RELEASE_SECONDS
+        while (count := most_processes(wanted, _free(nodes))) < hoped and time.monotonic() < released_by:
+            time.sleep(0.1)
+        wanted = with_processes(wanted, max(count, self._least))
+        self.reservation = Reservation.of(wanted)
+        if count < self._least:
+            lack = shortage(wanted, list(nodes.values())) or shortage(wanted, _free(nodes), " free") or ""
+            log.warning("The run waits for room for its workers. %s", lack)
+        while self.reservation.group and not self.reservation.group.wait(POLL_SECONDS):
+            self._health.check()
+            if stop_reason() or time.monotonic() > deadline:
+                raise WorkerLost("there is no room for the workers")
+            if usable_nodes().keys() != self._nodes:
+                return False
+        self._nodes = set(usable_nodes())
+        self.reservation.note_nodes()
+        return True
 
     @property
-    def who(self) -> str:
-        return "the learner" if self.role == "learner" else _counted(self.count, self.role)
+    def _least(self) -> int:
+        return min(self._run.least_processes, self._asked[0])
+
+    def _wish_for_rest(self) -> None:
+        each, missing = self.reservation.of_actor, self._asked[0] - self.reservation.processes
+        if self._run.checkpoint_replay:  # Or a move would lose the replay.
+            self._wishes = [ray.util.placement_group([dict(each)]) for _ in range(min(missing, MAX_WISHES))]
+
+    def free_resources(self) -> FreeResources | None:
+        free, each = _free(usable_nodes()), self.reservation.of_actor
+        more = most_processes([Demand("actor", self._run.total_envs, each or {"CPU": 1})], free)
+        memory = sum(node.get("memory", 0) for node in free if node.get("CPU") or not each)
+        return (
+            FreeResources(self.reservation.processes + more, memory / 2) if each.keys() <= {"CPU"} else None
+        )
+
+    def reason_to_move(self, nodes: Collection[str]) -> str | None:
+        """`nodes` has how the ids of the workers' nodes begin."""
+        if time.monotonic() - self._polled < POLL_SECONDS:
+            return None
+        self._polled, reason = time.monotonic(), None
+        if any(node.startswith(tuple(nodes)) for node in draining_nodes()):
+            wanted = with_processes(self._first, self._least, self._asked[1])
+            if most_processes(wanted, list(usable_nodes().values())) >= self._least:
+                reason = "a node is being drained"
+        elif self._wishes and self._wishes[0].wait(0.01):
+            reason = "there is room for more processes"
+        self._is_move_due |= reason is not None
+        return reason
+
+    def close(self) -> None:
+        wishes, self._wishes = self._wishes, []
+        if not self._health.is_gone():
+            self.reservation.release()
+            for wish in wishes:
+                ray.util.remove_placement_group(wish)
 
 
-def demands(run: RunConfig, cluster_has_gpu: bool) -> list[Demand]:
-    learner = _needs("learner", run.learner_cpus, run.learner_resources)
-    if run.device == "cpu" and "GPU" in learner:
-        raise ConfigError("A GPU in learner_resources has no effect with device = 'cpu'. Leave it out.")
-    actor = _needs("actor", run.actor_cpus, run.actor_resources)
-    shares_gpu = run.actor_device == "cuda" and "GPU" not in actor
-    if shares_gpu:  # Half of one for all, and the other half for the learner.
-        actor["GPU"] = max(1, int(0.5 / _SMALLEST) // run.first_processes) * _SMALLEST
-    if run.device == "cuda" or (run.device == "auto" and cluster_has_gpu):
-        learner.setdefault("GPU", 0.5 if shares_gpu else 1)
-    if not run.shards and (run.shard_cpus or run.shard_resources):
-        raise ConfigError("shard_cpus and shard_resources have no effect without a replay. Leave them out.")
-    return [
-        Demand("actor", run.first_processes, actor),
-        Demand("shard", run.shards or 0, _needs("shard", run.shard_cpus, run.shard_resources)),
-        Demand("learner", 1, learner),
-    ]
-
-
-def with_processes(wanted: Sequence[Demand], count: int, core_share: float = 1.0) -> list[Demand]:
-    """With that many actor processes. If their envs mostly wait, they reserve that share of a CPU."""
-    actor, *rest = wanted
-    each = dict(actor.each)
-    if core_share < 0.5 and each.get("CPU", 0) > 0:
-        each["CPU"] = math.ceil(100 * min(1, each["CPU"]) * max(core_share, 0.01)) / 100
-    return [Demand("actor", count, each), *rest]
-
-
-def bundles_of(wanted: Sequence[Demand]) -> list[dict[str, float]]:
-    return [dict(demand.each) for demand in wanted if demand.each for _ in range(demand.count)]
-
-
-def most_processes(wanted: Sequence[Demand], nodes: Sequence[Resources]) -> int:
-    """Of the wanted actor processes, how many fit beside the other workers. 0 if those do not."""
-    actor, *rest = wanted
-    left = [collections.defaultdict(float, node) for node in nodes]
-
-    def cost(node: Resources, each: Resources) -> int:
-        after = {name: amount - each.get(name, 0) for name, amount in node.items()}
-        return _room(actor.each, node) - _room(actor.each, after) if actor.each else 0
-
-    for each in reversed(bundles_of(rest)):
-        if not (fitting := [node for node in left if _room(each, node)]):
-            return 0
-        chosen = min(fitting, key=functools.partial(cost, each=each))
-        for name, amount in each.items():
-            chosen[name] -= amount
-    return min(actor.count, sum(_room(actor.each, node) for node in left)) if actor.each else actor.count
-
-
-def _needs(role: str, cpus: float, pairs: Iterable[str]) -> dict[str, float]:
-    if 0 < cpus < _SMALLEST or (cpus > 1 and cpus % 1):
-        raise ConfigError(f"{role}_cpus = {cpus:g} will not do: it must be a whole number, or a share of 1.")
-    needs = {"CPU": cpus} if cpus else {}
-    for pair in pairs:
-        name, amount = _parse(pair, role)
-        if name in needs:
-            raise ConfigError(f"{role}_resources names {name} twice. Remove one.")
-        needs[name] = amount
-    return needs
-
-
-def _parse(pair: str, role: str) -> tuple[str, float]:
-    def refusal(why: str) -> ConfigError:
-        return ConfigError(f"'{pair}' in {role}_resources will not do: {why}.")
-
-    name, _, text = (part.strip() for part in pair.rpartition("="))
-    name = _BUILT_IN.get(name.lower(), name)
-    digits = text.lower().removesuffix("b").rstrip("kmgi") if name == "memory" else text.lower()
-    try:
-        amount = float(digits) * _UNITS[text.lower().removeprefix(digits).removesuffix("b")]
-    except (ValueError, KeyError):
-        amount = math.nan
-    if not name or not _SMALLEST <= amount < 10**14:
-        raise refusal("write NAME=AMOUNT, with an amount above 0, as in GPU=0.5, memory=4Gi or simulator=1")
-    if name == "CPU":
-        raise refusal(f"CPUs are set with {role}_cpus")
-    if name in ("object_store_memory", "bundle"):
-        raise refusal("Ray keeps that name for itself")
-    if name == "memory":
-        return name, math.ceil(amount)
-    if amount > 1 and amount % 1:
-        raise refusal("an amount above 1 must be a whole number")
-    return name, amount
-
-
-def total(wanted: Iterable[Demand]) -> dict[str, float]:
-    return _summed({name: amount * d.count for name, amount in d.each.items()} for d in wanted if d.count)
-
-
-def _summed(several: Iterable[Resources]) -> dict[str, float]:
-    sums: dict[str, float] = collections.defaultdict(float)
-    for resources in several:
-        for name, amount in resources.items():
-            sums[name] = round(sums[name] + amount, 4)
-    return dict(sums)
-
-
-def shortage(wanted: Sequence[Demand], nodes: Sequence[Resources], state: str = "") -> str | None:
-    """What is needed and what there is, if the workers surely cannot fit. `state` is as in ' free'."""
-    there = _summed(nodes)
-    for name, needed in total(wanted).items():
-        if needed > there.get(name, 0):
-            askers = [demand for demand in wanted if demand.count and name in demand.each]
-            shares = ", ".join(f"{_number(name, d.each[name] * d.count)} for {d.who}" for d in askers)
-            misspelt = "" if name in (*there, "CPU", "GPU") or state else suggest(name, there)
-            return (
-                f"The run needs {_amount(name, needed)}, and the cluster has "
-                f"{_number(name, there.get(name, 0))}{state} ({shares}).{misspelt}"
-            )
-    for demand in wanted:
-        if demand.each and (room := sum(_room(demand.each, node) for node in nodes)) < demand.count:
-            return (
-                f"Each {demand.role} needs {describe(demand.each)} on one node. The run has {demand.count}, "
-                f"and there is room for {room}: {inventory(nodes, demand.each, state)}."
-            )
-    return None
-
-
-def _room(each: Resources, node: Resources) -> int:
-    return min(round(node.get(name, 0) / _SMALLEST) // round(n / _SMALLEST) for name, n in each.items())
-
-
-def inventory(nodes: Sequence[Resources], names: Iterable[str], state: str = "") -> str:
-    kinds = collections.Counter(describe({name: node.get(name, 0) for name in names}) for node in nodes)
-    return "; ".join(f"{_counted(count, 'node')} with {kind}{state}" for kind, count in kinds.most_common())
-
-
-def describe(resources: Resources) -> str:
-    return " and ".join(_amount(name, amount) for name, amount in resources.items())
-
-
-def _amount(name: str, amount: float) -> str:
-    return _counted(amount, name) if name in ("CPU", "GPU") else f"{_number(name, amount)} of '{name}'"
-
-
-def _number(name: str, amount: float) -> str:
-    return gibibytes(amount) if name == "memory" else f"{amount:g}"
-
-
-def _counted(count: float, noun: str) -> str:
-    return f"{count:g} {noun}{'' if count == 1 else 's'}"
+def _free(nodes: Collection[str]) -> list[dict[str, float]]:
+    by_id = free_resources_by_id()
+    return [ray.available_resources()] if by_id is None else [dict(by_id.get(node, {})) for node in nodes]

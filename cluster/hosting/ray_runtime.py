@@ -16,9 +16,9 @@ import ray
 from ray import exceptions
 
 from covey.cluster.hosting.node_health import NodeHealth
-from covey.cluster.hosting.tenancy import ElasticRoom, FixedRoom
+from covey.cluster.hosting.placement import ElasticPlacement, FixedPlacement
 from covey.cluster.hosting.user_code import UserCode
-from covey.cluster.workers.runtime import EVERY_ROUND, Call, Handle, Host, Receipt, WorkerLost
+from covey.cluster.workers.runtime import EVERY_ROUND, Call, Handle, Host, Reply, WorkerLost
 from covey.common.errors import TrainingError
 from covey.common.interrupts import keep_shelter_from_children
 
@@ -41,7 +41,7 @@ class _WorkerError(Exception):
 
 
 class _LogBuffer(logging.Handler):
-    """A worker's log lines, until the next receipt takes them to the driver."""
+    """A worker's log lines, until the next reply takes them to the driver."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class Worker:
         sys.stdout, sys.stderr = _Tee(sys.stdout, self._log), _Tee(sys.stderr, self._log)
 
     def call_packed(self, request: bytes, *resolved: Any) -> Any:
-        """As `call`, with the receipt and all arguments but the references as bytes. See `_RayHandle`."""
+        """As `call`, with the reply and all arguments but the references as bytes. See `_RayHandle`."""
         recovery, method, payloads, args = pickle.loads(request)
         values = iter(resolved)
         result = self.call(recovery, method, payloads, *(next(values) if arg is ... else arg for arg in args))
@@ -96,7 +96,7 @@ class Worker:
 
     def call(self, recovery: int, method: str, payloads: int, *args: Any) -> Any:
         try:
-            receipt, *rest = self._host.call(recovery, method, payloads, *args)
+            reply, *rest = self._host.call(recovery, method, payloads, *args)
         except (Exception, SystemExit) as error:
             pickled = b""
             with contextlib.suppress(Exception):  # The traceback's text then stands in for it.
@@ -104,10 +104,10 @@ class Worker:
             raise _WorkerError(self._name, pickled, traceback.format_exc()) from None
         if method == "reset":  # A host can hold several nodes.
             node = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
-            receipt = replace(receipt, value=receipt.value | {"node": node})
+            reply = replace(reply, value=reply.value | {"node": node})
         if self._log.lines:
-            receipt, self._log.lines = replace(receipt, log=self._log.lines), []
-        return (receipt, *rest) if payloads else receipt
+            reply, self._log.lines = replace(reply, log=self._log.lines), []
+        return (reply, *rest) if payloads else reply
 
 
 @contextlib.contextmanager
@@ -150,11 +150,11 @@ class _RayCall:
     payloads: Sequence[Any]
     health: NodeHealth
 
-    def receipt(self, timeout: float) -> Receipt:
+    def result(self, timeout: float) -> Reply:
         with _translated(self.name, timeout, self.health):
             answer = ray.get(self.reference, timeout=timeout)
-        receipt: Receipt = pickle.loads(answer) if isinstance(answer, bytes) else answer
-        return receipt
+        reply: Reply = pickle.loads(answer) if isinstance(answer, bytes) else answer
+        return reply
 
 
 @dataclass(frozen=True)
@@ -177,21 +177,21 @@ class _RayHandle:
             remote, args = self.actor.call, (recovery, method, payloads, *args)
         if not payloads:
             return _RayCall(self.name, remote.remote(*args), (), self.health)
-        receipt, *rest = remote.options(num_returns=1 + payloads).remote(*args)
-        return _RayCall(self.name, receipt, rest, self.health)
+        reply, *rest = remote.options(num_returns=1 + payloads).remote(*args)
+        return _RayCall(self.name, reply, rest, self.health)
 
 
 class RayRuntime:
     def __init__(
         self,
-        tenancy: FixedRoom | ElasticRoom,
+        placement: FixedPlacement | ElasticPlacement,
         code: UserCode,
         worker_variables: Mapping[str, str],
         health: NodeHealth,
         connection: contextlib.ExitStack,
     ) -> None:
         """`connection` ends whatever covey started for this run."""
-        self.tenancy, self._code = tenancy, ray.put(code)
+        self.placement, self._code = placement, ray.put(code)
         self._health, self._connection = health, connection
         options: Any = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
         if worker_variables:
@@ -200,7 +200,7 @@ class RayRuntime:
 
     def spawn(self, name: str, role: str) -> Handle:
         self._health.check()
-        placed = self._class.options(**self.tenancy.reservation.options(name, role))
+        placed = self._class.options(**self.placement.reservation.options(name, role))
         return _RayHandle(name, placed.remote(name, self._code), self._health)
 
     def kill(self, handle: _RayHandle) -> None:

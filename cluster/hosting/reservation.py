@@ -12,7 +12,8 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from covey.cluster.hosting.node_health import NodeHealth
-from covey.cluster.hosting.placement import (
+from covey.cluster.hosting.ray_internals import draining_nodes, free_resources_by_node
+from covey.cluster.hosting.resources import (
     Demand,
     Resources,
     bundles_of,
@@ -24,7 +25,6 @@ from covey.cluster.hosting.placement import (
     total,
     with_processes,
 )
-from covey.cluster.hosting.ray_internals import draining_nodes, free_resources_by_node
 from covey.cluster.planning.run_config import RunConfig
 from covey.common.errors import ConfigError, TrainingError
 from covey.common.interrupts import impatiently

@@ -16,15 +16,14 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Evaluations
-from covey.cluster.schedules.feeds import Feed, LearnerInput, RolloutFeed
-from covey.cluster.schedules.pending import Pending
-from covey.cluster.schedules.pool import SelfPlay
+from covey.cluster.schedules.feeds import Feed, LearnerInput, Pending, RolloutFeed
 from covey.cluster.schedules.replay_feed import ReplayFeed
 from covey.cluster.schedules.schedule import InFlight, RoundResult
+from covey.cluster.schedules.self_play import SelfPlay
 from covey.cluster.workers.actors import Ordered
 from covey.cluster.workers.building import build_actor, build_evaluator
-from covey.cluster.workers.fleet import Fleet, Member, Order
-from covey.cluster.workers.reports import ActorReport, LearnerReport
+from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.messages import ActorReport, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally, add_to
 from covey.migrations import CHECKPOINT_FORMAT
@@ -112,7 +111,7 @@ class Asynchronous:
         method = "act_and_add" if self._fleet.shards else "act"
         drawn = self._self_play.draw(self.counters.rounds, actor.index)
         earlier = self._self_play.weights_of(drawn)
-        order = self._fleet.order(actor, method, progress, self._weights, earlier, payloads=1)
+        task = self._fleet.submit(actor, method, progress, self._weights, earlier, payloads=1)
 
         def acted(report: ActorReport) -> None:
             self.counters.count(report, self._tally)
@@ -120,11 +119,11 @@ class Asynchronous:
             self._self_play.rate(drawn, report, self._tally)
             if report.moments:
                 self._moments.append(report.moments)
-            deliver(report, order.payloads[0], version)
+            deliver(report, task.payloads[0], version)
             self._rollouts += 1
             self._idle.append(actor.index)
 
-        self._pending.add(order, acted, partial(self._replace, actor))
+        self._pending.add(task, acted, partial(self._replace, actor))
 
     def _replace(self, actor: Member, lost: WorkerLost) -> None:
         run, counters = self._experiment.run, self.counters
@@ -133,9 +132,9 @@ class Asynchronous:
         successor = self._fleet.replace(actor, lost)
         counters.start_rounds[actor.index] = start_round = counters.new_start_round()
         steered = to_build_from(self._experiment, steered_settings(counters.commands))
-        successor.setup_orders += [
+        successor.setup_tasks += [
             build_actor(steered, self._fleet, successor, actor.index, start_round),
-            self._fleet.order(successor, "begin", None, CHECKPOINT_FORMAT, env_calls(counters.commands)),
+            self._fleet.submit(successor, "begin", None, CHECKPOINT_FORMAT, env_calls(counters.commands)),
         ]
         self._idle.append(actor.index)
 
@@ -145,20 +144,20 @@ class Asynchronous:
             return
         fleet, moments, self._moments = self._fleet, self._moments, []
         progress = self.counters.progress(self._experiment.run)
-        order = fleet.order(fleet.learner, "learn", progress, moments, *batch.data, payloads=2)
-        self._pending.add(order, partial(self._learned, order, batch), partial(self._not_learned, batch))
+        task = fleet.submit(fleet.learner, "learn", progress, moments, *batch.data, payloads=2)
+        self._pending.add(task, partial(self._learned, task, batch), partial(self._not_learned, batch))
 
-    def _learned(self, order: Order, batch: LearnerInput, updated: LearnerReport) -> None:
+    def _learned(self, task: Task, batch: LearnerInput, updated: LearnerReport) -> None:
         self._batches -= 1
-        self._weights, self._version, self._updates = order.payloads[0], self._version + 1, updated.updates
+        self._weights, self._version, self._updates = task.payloads[0], self._version + 1, updated.updates
         add_to(self._tally, updated.tally)
-        batch.learned(order.payloads[1])
+        batch.learned(task.payloads[1])
 
     def _not_learned(self, batch: LearnerInput, lost: WorkerLost) -> None:
         """If the learner still answers, only the batch was lost, with its node. If not, all roll back."""
         if lost.is_overdue:
             raise lost
-        self._fleet.read(self._fleet.order(self._fleet.learner, "ping"))
+        self._fleet.result(self._fleet.submit(self._fleet.learner, "ping"))
         log.warning("A batch was lost on its way to the learner: %s.", lost)
         self._batches -= 1
         self.counters.lost_transitions += batch.lost_if_dropped
@@ -171,12 +170,12 @@ class _PromptEvaluations(Evaluations):
     def is_behind(self) -> bool:
         return len(self.pending) >= 2
 
-    def _is_ready(self, ordered_in: int, orders: list[Order], round_: int) -> bool:
-        return not orders or bool(self._fleet.ended(orders[-1:], wait=False))
+    def _is_ready(self, ordered_in: int, tasks: list[Task], round_: int) -> bool:
+        return not tasks or bool(self._fleet.ended(tasks[-1:], wait=False))
 
-    def _wait_for(self, order: Order) -> Any:
-        return self._fleet.read_ended(*self._fleet.ended([order], wait=True))
+    def _wait_for(self, task: Task) -> Any:
+        return self._fleet.read_ended(*self._fleet.ended([task], wait=True))
 
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
         successor = self._fleet.replace(evaluator, lost)
-        successor.setup_orders.append(build_evaluator(self._experiment, self._fleet, successor))
+        successor.setup_tasks.append(build_evaluator(self._experiment, self._fleet, successor))

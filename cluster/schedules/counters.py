@@ -1,16 +1,63 @@
-"""The driver's own share of a run's state."""
+"""The driver's own part of a run's state."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from covey.actors.envs.step import Crash
 from covey.cluster.planning.commands import Command
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.manifest import Manifest
-from covey.cluster.schedules.env_errors import EnvErrors
-from covey.cluster.schedules.pool import Pool
-from covey.cluster.workers.reports import ActorReport
+from covey.cluster.schedules.self_play import Pool
+from covey.cluster.workers.messages import ActorReport
+from covey.common.errors import EnvError
 from covey.common.metrics import Tally, add_to
 from covey.learners.algorithm import Progress
 from covey.learners.replay.credit import Credit
+
+CLEAR_COUNT, CLEAR_ROUNDS = 20, 3
+"""Before the end of a run, fewer may be one outage, or bad luck."""
+
+
+@dataclass
+class EnvErrors:
+    """Tells an env with a bug from a simulator that fails now and then, by how often one error recurs."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    """By kind of error. Checkpoints hold these."""
+    _latest: dict[str, Crash] = field(default_factory=dict)
+    _rounds: dict[str, set[int]] = field(default_factory=dict)
+
+    def add(self, crashes: Iterable[Crash], round_: int) -> None:
+        for crash in crashes:
+            self.counts[crash.kind] = self.counts.get(crash.kind, 0) + 1
+            self._latest[crash.kind] = crash
+            if len(rounds := self._rounds.setdefault(crash.kind, set())) < CLEAR_ROUNDS:
+                rounds.add(round_)
+
+    def require_rare(
+        self,
+        episodes: int,
+        rate: float,
+        is_final: bool,
+        harm: str = "the policy learns nothing of what leads there",
+    ) -> None:
+        """`episodes` counts those cut short too. An error from before a resume may have been mended since."""
+        allowed = rate * episodes
+        for kind, crash in self._latest.items():
+            count = self.counts[kind]
+            is_clear = (
+                count >= max(CLEAR_COUNT, allowed + 4 * math.sqrt(allowed))
+                and len(self._rounds[kind]) >= CLEAR_ROUNDS
+            )
+            if count > max(1, allowed) and (is_final or is_clear):
+                raise EnvError(
+                    f"The env raised the same error in {count:,} of {episodes:,} episodes, so {harm}. "
+                    "Mend the env, or for a flaky simulator raise "
+                    f"max_env_error_rate from {rate:g}, and resume. The last time was in {crash.where}:\n"
+                    f"{crash.trace}"
+                )
+
 
 SAVED_COUNTERS = ("rounds", "steps", "episodes", "env_errors", "lost_transitions", "stale_transitions")
 

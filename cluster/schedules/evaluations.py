@@ -11,7 +11,7 @@ from typing import Any
 
 from covey.actors.envs.step import Crash
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.schedules.env_errors import EnvErrors
+from covey.cluster.schedules.counters import EnvErrors
 from covey.cluster.schedules.judging import (
     EvaluationFailed,
     Judge,
@@ -22,7 +22,7 @@ from covey.cluster.schedules.judging import (
 )
 from covey.cluster.workers.episodes import RETURN_TAG as RETURN_TAG
 from covey.cluster.workers.episodes import Episodes, Request
-from covey.cluster.workers.fleet import Fleet, Member, Order
+from covey.cluster.workers.fleet import Fleet, Member, Task
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
 
@@ -84,7 +84,7 @@ class _Job:
     request: Request
     round: int
     """The round from which its result is awaited."""
-    orders: list[Order] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
     """The shares, and last the whole. Empty once the evaluator is lost for good."""
 
     @property
@@ -154,7 +154,7 @@ class Evaluations(ABC):
             before = self._totals
             self._totals = (before[0] + earned[0], before[1] + lasted[0], before[2] + earned[1])
 
-    def order(self, round_: int, steps: int, weights: Any) -> None:
+    def submit(self, round_: int, steps: int, weights: Any) -> None:
         earned, length, count = self._totals
         if count:
             self._training, self._totals = Training(earned / count, length / count), (0.0, 0.0, 0.0)
@@ -178,15 +178,15 @@ class Evaluations(ABC):
             self._send(job)
 
     def _send(self, job: _Job) -> None:
-        fleet, given, job.orders = self._fleet, (job.candidate.weights, job.request), []
+        fleet, given, job.tasks = self._fleet, (job.candidate.weights, job.request), []
         if fleet.evaluations_lost < MAX_LOST_IN_A_ROW:
             evaluators = fleet.having("evaluator")
             shares = [
-                fleet.order(one, "play_share", *given, one.index, len(evaluators), payloads=1)
+                fleet.submit(one, "play_share", *given, one.index, len(evaluators), payloads=1)
                 for one in (evaluators if len(evaluators) > 1 else [])
             ]
-            whole = fleet.order(evaluators[0], "evaluate", *given, *(share.payloads[0] for share in shares))
-            job.orders = [*shares, whole]
+            whole = fleet.submit(evaluators[0], "evaluate", *given, *(share.payloads[0] for share in shares))
+            job.tasks = [*shares, whole]
 
     @property
     @abstractmethod
@@ -194,11 +194,11 @@ class Evaluations(ABC):
         """Whether an evaluation that is due should be left out."""
 
     @abstractmethod
-    def _is_ready(self, ordered_in: int, orders: list[Order], round_: int) -> bool:
-        """Whether to read the result of these orders in this round."""
+    def _is_ready(self, ordered_in: int, tasks: list[Task], round_: int) -> bool:
+        """Whether to read the result of these tasks in this round."""
 
     @abstractmethod
-    def _wait_for(self, order: Order) -> Any: ...
+    def _wait_for(self, task: Task) -> Any: ...
 
     @abstractmethod
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
@@ -211,20 +211,20 @@ class Evaluations(ABC):
 
     def _result(self, job: _Job) -> Episodes | str:
         """The episodes, or why there are none."""
-        fleet, orders = self._fleet, job.orders
-        if not orders:
+        fleet, tasks = self._fleet, job.tasks
+        if not tasks:
             return "the evaluator was lost again and again. If it is slow, raise round_timeout"
         try:
-            result: Episodes | Crash = [self._wait_for(order) for order in orders][-1]
+            result: Episodes | Crash = [self._wait_for(task) for task in tasks][-1]
         except WorkerLost as lost:
-            if orders[-1].member in fleet.members:
+            if tasks[-1].member in fleet.members:
                 fleet.evaluations_lost += 1
                 if fleet.evaluations_lost == MAX_LOST_IN_A_ROW:
                     log.warning(
                         "Training goes on without evaluation: again %s. If it is slow, raise round_timeout.",
                         lost,
                     )
-                self._recover(orders[-1].member, lost)
+                self._recover(tasks[-1].member, lost)
             return str(lost)
         fleet.evaluations_lost = 0
         if isinstance(
@@ -241,7 +241,7 @@ class Evaluations(ABC):
         results = []
         while self._jobs:
             job = self._jobs[0]
-            if not (self.passed or round_ is None or self._is_ready(job.round, job.orders, round_)):
+            if not (self.passed or round_ is None or self._is_ready(job.round, job.tasks, round_)):
                 break
             verdict = self._advance(job, self._result(job))
             if verdict and job.is_estimate:

@@ -7,9 +7,33 @@ from typing import Any, NamedTuple, Protocol
 
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.schedules.counters import Counters
-from covey.cluster.workers.fleet import Member
-from covey.cluster.workers.reports import ActorReport
+from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.messages import ActorReport
+from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally, add_to
+
+
+class Pending:
+    """Tasks under way, each with what is to follow it."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._sequels: dict[Task, tuple[Callable[[Any], None], Callable[[WorkerLost], None]]] = {}
+
+    def add(self, task: Task, done: Callable[[Any], None], lost: Callable[[WorkerLost], None]) -> None:
+        self._sequels[task] = done, lost
+
+    def advance(self) -> None:
+        """Wait until a call has ended or missed its deadline, and follow up all that have, oldest first."""
+        for task in self._fleet.ended(list(self._sequels), wait=True):
+            done, lost = self._sequels.pop(task)
+            try:
+                value = self._fleet.read_ended(task)
+            except WorkerLost as error:
+                lost(error)
+            else:
+                done(value)
+
 
 Deliver = Callable[[ActorReport, Any, int], None]
 """Takes an actor's report, its payload, and the version of the weights that it acted with."""

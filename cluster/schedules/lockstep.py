@@ -16,11 +16,11 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Evaluations
-from covey.cluster.schedules.pool import Earlier, SelfPlay
 from covey.cluster.schedules.schedule import InFlight, RoundResult
+from covey.cluster.schedules.self_play import PolicySnapshot, SelfPlay
 from covey.cluster.workers.actors import Actors, Ordered
-from covey.cluster.workers.fleet import Fleet, Member, Order
-from covey.cluster.workers.reports import ActorReport, LearnerReport
+from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.messages import ActorReport, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
 from covey.learners.algorithm import Progress
@@ -32,8 +32,8 @@ class _Ordered:
     episodes: int
     tally: Tally
     digest: RoundDigest
-    shards: list[Order]
-    learner: Order
+    shards: list[Task]
+    learner: Task
 
 
 class Lockstep:
@@ -77,7 +77,7 @@ class Lockstep:
             self._sample(reports, tally) if self._replay else ([], [one.actor.payloads[0] for one in acting])
         )
         moments = [report.moments for report in reports]
-        learning = fleet.order(fleet.learner, "learn", progress, moments, *data, payloads=2)
+        learning = fleet.submit(fleet.learner, "learn", progress, moments, *data, payloads=2)
         self._weights.append(learning.payloads[0])
         self._priorities.append(learning.payloads[1])
         self._ordered.append(
@@ -86,13 +86,13 @@ class Lockstep:
         counters.rounds += 1
         return settled
 
-    def _act(self, actor: int, progress: Progress, drawn: Earlier | None) -> Ordered:
+    def _act(self, actor: int, progress: Progress, drawn: PolicySnapshot | None) -> Ordered:
         acting = (progress, self._weights[0], self._self_play.weights_of(drawn))
         if self._replay:
             return self._actors.act(actor, "act_and_stage", acting, self.counters.rounds)
         return self._actors.act(actor, "act", acting)
 
-    def _sample(self, reports: Sequence[ActorReport], tally: Tally) -> tuple[list[Order], list[Any]]:
+    def _sample(self, reports: Sequence[ActorReport], tally: Tally) -> tuple[list[Task], list[Any]]:
         assert self._replay is not None
         fleet, counters, replay = self._fleet, self.counters, self._replay
         inserts = 0
@@ -105,19 +105,19 @@ class Lockstep:
         tally["replay/fill"] = (sum(counters.shard_sizes) / replay.capacity, 1)
         tally["replay/samples_per_insert"] = replay.in_steps(updates * replay.batch_size, inserts)
         shares = apportion(replay.batch_size, [1] * len(fleet.shards))
-        orders = [
-            fleet.order(shard, "advance", counters.rounds, updates, share, self._priorities[0], payloads=1)
+        tasks = [
+            fleet.submit(shard, "advance", counters.rounds, updates, share, self._priorities[0], payloads=1)
             for shard, share in zip(fleet.shards, shares, strict=True)
         ]
-        return orders, [order.payloads[0] for order in orders if updates]
+        return tasks, [task.payloads[0] for task in tasks if updates]
 
     def settle(self, leave: int = 0) -> list[RoundResult]:
         """Wait for all but the newest `leave` rounds."""
         settled = []
         while len(self._ordered) > leave:
             ordered = self._ordered.popleft()
-            self._fleet.read_all(ordered.shards)
-            updated: LearnerReport = self._fleet.read(ordered.learner)
+            self._fleet.results(ordered.shards)
+            updated: LearnerReport = self._fleet.result(ordered.learner)
             if updated.inexact_because:
                 self.counters.mark_inexact(updated.inexact_because)
             digest = ordered.digest._replace(learner=updated.digest)
@@ -169,12 +169,12 @@ class _LaggedEvaluations(Evaluations):
     def is_behind(self) -> bool:
         return False
 
-    def _is_ready(self, ordered_in: int, orders: list[Order], round_: int) -> bool:
+    def _is_ready(self, ordered_in: int, tasks: list[Task], round_: int) -> bool:
         return ordered_in + self._run.eval_lag <= round_
 
-    def _wait_for(self, order: Order) -> Any:
-        self._fleet.read_setup(order.member)
-        return self._fleet.read(order)
+    def _wait_for(self, task: Task) -> Any:
+        self._fleet.read_setup(task.member)
+        return self._fleet.result(task)
 
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
         raise lost

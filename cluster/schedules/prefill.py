@@ -46,7 +46,7 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[st
         if run.clip_rewards:
             rollout = rollout.with_clipped_rewards()
         statistics.add(rollout)
-        fleet.read(fleet.order(fleet.shards[shard], "add", None, adder.add_whole(rollout)))
+        fleet.result(fleet.submit(fleet.shards[shard], "add", None, adder.add_whole(rollout)))
         counters.insert(shard, rollout.steps)
         loaded[shard] += rollout.steps
     counters.credit.inserted = held = sum(counters.shard_sizes)

@@ -13,11 +13,10 @@ import numpy as np
 
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import Counters
-from covey.cluster.schedules.feeds import Deliver, LearnerInput
-from covey.cluster.schedules.pending import Pending
+from covey.cluster.schedules.feeds import Deliver, LearnerInput, Pending
 from covey.cluster.workers.building import build_shard
-from covey.cluster.workers.fleet import Fleet, Member, Order
-from covey.cluster.workers.reports import ActorReport
+from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.messages import ActorReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally, add_to
 from covey.learners.replay.credit import Credit
@@ -53,8 +52,8 @@ class ReplayFeed:
         if actor.index in self._outdated:
             self._outdated.remove(actor.index)
             handles = [shard.handle for shard in shards]
-            actor.setup_orders.append(
-                self._fleet.order(actor, "rewire", handles, self._counters.new_start_round())
+            actor.setup_tasks.append(
+                self._fleet.submit(actor, "rewire", handles, self._counters.new_start_round())
             )
         return partial(self._count, shards)
 
@@ -91,7 +90,7 @@ class ReplayFeed:
         self._outdated |= {actor for actor, homes in enumerate(self._homes) if index in homes}
         successor = fleet.replace(shard, lost)
         capacity = counters.shard_capacities[index]
-        successor.setup_orders.append(
+        successor.setup_tasks.append(
             build_shard(self._experiment, fleet, successor, capacity, counters.rounds)
         )
         self._ping(successor)
@@ -99,8 +98,8 @@ class ReplayFeed:
     def _ping(self, shard: Member) -> None:
         """It gets no pushes until it has answered."""
         self._unconfirmed.add(shard)
-        order = self._fleet.order(shard, "ping")
-        self._pending.add(order, lambda _: self._unconfirmed.discard(shard), partial(self._replace, shard))
+        task = self._fleet.submit(shard, "ping")
+        self._pending.add(task, lambda _: self._unconfirmed.discard(shard), partial(self._replace, shard))
 
     def replace_lost_shards(self) -> None:
         for shard in list(self._fleet.shards):
@@ -116,29 +115,29 @@ class ReplayFeed:
         fleet, credit, size = self._fleet, self._counters.credit, self._spec.batch_size
         updates = min(self._most_updates, int(credit.samples // size))
         credit.samples -= updates * size
-        orders = []
+        tasks = []
         for shard, share in zip(fleet.shards, apportion(size, self._counters.shard_sizes), strict=True):
             if share:
                 due = self._priorities.pop(shard, [])
                 places, payloads = [place for place, _ in due], [payload for _, payload in due]
-                orders.append(fleet.order(shard, "draw", updates, share, places, *payloads, payloads=1))
-        awaited, failed = set(orders), list[Order]()
+                tasks.append(fleet.submit(shard, "draw", updates, share, places, *payloads, payloads=1))
+        awaited, failed = set(tasks), list[Task]()
 
         def learned(priorities: Any) -> None:
             self._version += 1
             add_to(self._tally, {"replay/samples_per_insert": self._spec.in_steps(updates * size, 0)})
-            for place, order in enumerate(orders):
-                if self._spec.priority_exponent is not None and order.member in fleet.shards:
-                    self._priorities[order.member].append((place, priorities))
+            for place, task in enumerate(tasks):
+                if self._spec.priority_exponent is not None and task.member in fleet.shards:
+                    self._priorities[task.member].append((place, priorities))
 
-        def ended(order: Order, outcome: WorkerLost | None) -> None:
-            awaited.remove(order)
+        def ended(task: Task, outcome: WorkerLost | None) -> None:
+            awaited.remove(task)
             if outcome is not None:
                 credit.samples += 0 if failed else updates * size
-                failed.append(order)
-                self._replace(order.member, outcome)
+                failed.append(task)
+                self._replace(task.member, outcome)
             if not awaited:
-                then(None if failed else LearnerInput([order.payloads[0] for order in orders], learned))
+                then(None if failed else LearnerInput([task.payloads[0] for task in tasks], learned))
 
-        for order in orders:
-            self._pending.add(order, partial(ended, order), partial(ended, order))
+        for task in tasks:
+            self._pending.add(task, partial(ended, task), partial(ended, task))

@@ -51,7 +51,7 @@ class Schedule(Protocol):
     def in_flight(self) -> InFlight: ...
 
     def snapshot_actors(self) -> Sequence[Ordered]:
-        """Order their snapshots. An actor without one begins new episodes after a resume."""
+        """Task their snapshots. An actor without one begins new episodes after a resume."""
 
     def round(self) -> list[RoundResult]:
         """Play one round. Returns the rounds whose updates have ended meanwhile."""

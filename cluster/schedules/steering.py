@@ -79,6 +79,6 @@ class Steering:
         if command.settings.keys() - RATE_SETTINGS:
             algorithm = to_build_from(self._experiment, settings).algorithm
             Actors(self._experiment, fleet).rebuild(algorithm)
-            fleet.read(fleet.order(fleet.learner, "rebuild", algorithm))
-        fleet.read(fleet.order(fleet.learner, "follow_rate_of", with_settings(self._experiment, settings)))
+            fleet.result(fleet.submit(fleet.learner, "rebuild", algorithm))
+        fleet.result(fleet.submit(fleet.learner, "follow_rate_of", with_settings(self._experiment, settings)))
         return []

@@ -17,7 +17,7 @@ from covey.cluster.hosting.connect import cluster_address
 from covey.cluster.hosting.job import is_job, warn_if_vanishing
 from covey.cluster.hosting.joining import joined
 from covey.cluster.hosting.local_ray import caller_has_ray, environment, local_ray
-from covey.cluster.hosting.placement import total
+from covey.cluster.hosting.resources import total
 from covey.cluster.planning.merging import with_inherited
 from covey.cluster.rundir.claim import Claim, claim_folder, require_empty, writing_to
 from covey.cluster.rundir.lock import LOCK

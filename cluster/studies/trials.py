@@ -13,7 +13,7 @@ import cloudpickle
 from covey.cluster.hosting.connect import cluster_address, preflight
 from covey.cluster.hosting.joining import require_address
 from covey.cluster.hosting.local_ray import caller_has_ray
-from covey.cluster.hosting.placement import Demand, demands
+from covey.cluster.hosting.resources import Demand, demands
 from covey.cluster.observers.trackers.tracker import require_trackers
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import RunConfig

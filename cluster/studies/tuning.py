@@ -19,8 +19,8 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from covey.cluster.hosting.credentials import variables_in
 from covey.cluster.hosting.job import STOP_SECONDS, is_job
 from covey.cluster.hosting.local_ray import environment, fixed_hash_seed
-from covey.cluster.hosting.placement import Demand, shortage
 from covey.cluster.hosting.ray_internals import in_tune_trials, without_tunes_handlers
+from covey.cluster.hosting.resources import Demand, shortage
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.observers.display import number
 from covey.cluster.rundir.claim import Claim

@@ -14,10 +14,9 @@ from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.rollout import Rollout
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.layout import Room
-from covey.cluster.workers.reports import ActorReport
+from covey.cluster.workers.messages import ActorReport, ActorState
 from covey.cluster.workers.runtime import CannotSplit, Handle, WorkerLost
 from covey.cluster.workers.seats import with_outcomes
-from covey.cluster.workers.states import ActorState
 from covey.cluster.workers.stepper import Stepped, Stepper, globals_of
 from covey.common.digests import digest_of
 from covey.common.seeding import Globals
@@ -193,7 +192,7 @@ class ActorWorker:
         lost = {}
         for shard, call in calls.items():
             try:
-                call.receipt(run.round_timeout / 2)  # Sooner than the driver would blame this actor.
+                call.result(run.round_timeout / 2)  # Sooner than the driver would blame this actor.
             except WorkerLost as error:
                 lost[shard] = error
         return {shard: len(piece.items["stream"]) for shard, piece in pieces.items()}, lost

@@ -8,20 +8,20 @@ from covey.actors.envs.restore.separately import is_separate
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.layout import Room, Share, layout
 from covey.cluster.workers.building import STEPPER, build_actor
-from covey.cluster.workers.fleet import Fleet, Order
+from covey.cluster.workers.fleet import Fleet, Task
+from covey.cluster.workers.messages import ActorState
 from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, WorkerLost
-from covey.cluster.workers.states import ActorState
 
 
 class Ordered(NamedTuple):
     """A call to an actor, and those to its shares, whose payloads it waits for."""
 
-    shares: list[Order]
-    actor: Order
+    shares: list[Task]
+    actor: Task
 
     def read(self, fleet: Fleet) -> Any:
-        fleet.read_all(self.shares)
-        return fleet.read(self.actor)
+        fleet.results(self.shares)
+        return fleet.result(self.actor)
 
 
 class Actors:
@@ -37,9 +37,9 @@ class Actors:
     def _is_split(self, actor: int) -> bool:
         return len(self._layout[actor]) > 1
 
-    def _to_share(self, share: Share, method: str, *arguments: Any, payloads: int = 0) -> Order:
+    def _to_share(self, share: Share, method: str, *arguments: Any, payloads: int = 0) -> Task:
         process = self._fleet.actors[share.process]
-        return self._fleet.order(process, method, *arguments, payloads=payloads, slot=share.slot)
+        return self._fleet.submit(process, method, *arguments, payloads=payloads, slot=share.slot)
 
     def _home(self, actor: int) -> Share:
         first = self._layout[actor][0]
@@ -47,9 +47,9 @@ class Actors:
 
     def _gather(self, actor: int, of_shares: Sequence[Any], of_actor: Sequence[Any]) -> Ordered:
         shares = self._layout[actor] if self._is_split(actor) else []
-        orders = [self._to_share(share, *of_shares, payloads=1) for share in shares]
-        payloads = [order.payloads[0] for order in orders]
-        return Ordered(orders, self._to_share(self._home(actor), *of_actor, *payloads, payloads=1))
+        tasks = [self._to_share(share, *of_shares, payloads=1) for share in shares]
+        payloads = [task.payloads[0] for task in tasks]
+        return Ordered(tasks, self._to_share(self._home(actor), *of_actor, *payloads, payloads=1))
 
     def act(self, actor: int, method: str, acting: Sequence[Any], *more: Any) -> Ordered:
         """`acting` has the progress, the weights, and self-play's earlier weights or None."""
@@ -61,33 +61,33 @@ class Actors:
     def ask_envs(self, method: str, *arguments: Any) -> list[Any]:
         """The answers of all that step envs, in the envs' order."""
         fleet = self._fleet
-        orders = [self._to_share(share, method, *arguments) for shares in self._layout for share in shares]
+        tasks = [self._to_share(share, method, *arguments) for shares in self._layout for share in shares]
         for process in fleet.actors:  # One that replaces a lost one may still be starting.
             fleet.read_setup(process)
-        return fleet.read_all(orders)
+        return fleet.results(tasks)
 
     def rebuild(self, algorithm: Any) -> None:
         self.ask_envs("rebuild", algorithm)
         split = filter(self._is_split, range(len(self)))
-        self._fleet.read_all([self._to_share(self._home(actor), "rebuild", algorithm) for actor in split])
+        self._fleet.results([self._to_share(self._home(actor), "rebuild", algorithm) for actor in split])
 
-    def build(self, start_rounds: Sequence[int], states: Sequence[ActorState | None]) -> list[Order]:
+    def build(self, start_rounds: Sequence[int], states: Sequence[ActorState | None]) -> list[Task]:
         """An actor that is to be split is first built whole, unless its envs were saved one by one."""
-        orders: list[Order] = []
+        tasks: list[Task] = []
         for actor, (start_round, state) in enumerate(zip(start_rounds, states, strict=True)):
             if self._is_split(actor) and state is not None and is_separate(state.envs):
-                orders += self._build_split(actor, start_round)
+                tasks += self._build_split(actor, start_round)
             else:
-                orders.append(self._build_home(actor, start_round, has_envs=True))
-                orders += [self._to_share(share, "import", STEPPER) for share in self._layout[actor][1:]]
-        return orders
+                tasks.append(self._build_home(actor, start_round, has_envs=True))
+                tasks += [self._to_share(share, "import", STEPPER) for share in self._layout[actor][1:]]
+        return tasks
 
-    def _build_home(self, actor: int, start_round: int, has_envs: bool) -> Order:
+    def _build_home(self, actor: int, start_round: int, has_envs: bool) -> Task:
         home = self._home(actor)
         process = self._fleet.actors[home.process]
         return build_actor(self._experiment, self._fleet, process, actor, start_round, home.slot, has_envs)
 
-    def _build_split(self, actor: int, start_round: int) -> Iterator[Order]:
+    def _build_split(self, actor: int, start_round: int) -> Iterator[Task]:
         yield self._build_home(actor, start_round, has_envs=False)
         for share in self._layout[actor]:
             yield self._to_share(share, "build", STEPPER, self._experiment, actor, start_round, share.envs)
@@ -113,21 +113,17 @@ class Actors:
             if self._is_split(actor) and (state is None or not is_separate(state.envs))
         }
         digests = fleet.read_starting(splitting.values(), patience + fleet.timeout)
-        separate = {actor: order.payloads[0] for actor, order in splitting.items()}
+        separate = {actor: task.payloads[0] for actor, task in splitting.items()}
 
         def begin_shares() -> None:
-            building = [
-                order for actor in separate for order in self._build_split(actor, start_rounds[actor])
-            ]
+            building = [task for actor in separate for task in self._build_split(actor, start_rounds[actor])]
             fleet.read_starting(building, patience)
             for reason in self._begin(separate, format, calls, room):
                 raise CannotSplit(reason)
 
         begin_shares()
         self._require_same_round(dict(zip(separate, digests, strict=True)), trial)
-        fleet.read_all(
-            [self._to_share(share, "close") for actor in separate for share in self._layout[actor]]
-        )
+        fleet.results([self._to_share(share, "close") for actor in separate for share in self._layout[actor]])
         begin_shares()
         rest = {actor: state for actor, state in enumerate(states) if actor not in separate}
         return self._begin(rest, format, calls, room)
@@ -135,14 +131,14 @@ class Actors:
     def _begin(
         self, states: Mapping[int, Any], format: int, calls: Sequence[EnvCall], room: Room | None
     ) -> list[str]:
-        fleet, orders = self._fleet, []
+        fleet, tasks = self._fleet, []
         for actor, state in states.items():
-            orders.append(self._to_share(self._home(actor), "begin", state, format, calls, room))
+            tasks.append(self._to_share(self._home(actor), "begin", state, format, calls, room))
             shares = self._layout[actor] if self._is_split(actor) else ()
-            orders += [self._to_share(share, "begin", state, calls) for share in shares]
+            tasks += [self._to_share(share, "begin", state, calls) for share in shares]
         return [
             reason
-            for own in fleet.read_starting(orders, fleet.start_timeout + fleet.timeout)
+            for own in fleet.read_starting(tasks, fleet.start_timeout + fleet.timeout)
             for reason in own
         ]
 

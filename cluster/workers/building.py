@@ -1,8 +1,8 @@
-"""The orders that build a worker of each role in an empty process."""
+"""The tasks that build a worker of each role in an empty process."""
 
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.sizes import transition_bytes
-from covey.cluster.workers.fleet import Fleet, Member, Order
+from covey.cluster.workers.fleet import Fleet, Member, Task
 from covey.common.seeding import derive_seed
 from covey.learners.replay.shard import ShardSpec
 from covey.learners.replay.spec import envs_by_shard
@@ -12,12 +12,12 @@ _WORKERS = __name__.rpartition(".")[0]
 STEPPER = f"{_WORKERS}.stepper:Stepper"
 
 
-def build_learner(experiment: Experiment, fleet: Fleet) -> Order:
-    return fleet.order(fleet.learner, "build", f"{_WORKERS}.learner:LearnerWorker", experiment)
+def build_learner(experiment: Experiment, fleet: Fleet) -> Task:
+    return fleet.submit(fleet.learner, "build", f"{_WORKERS}.learner:LearnerWorker", experiment)
 
 
-def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> Order:
-    return fleet.order(evaluator, "build", f"{_WORKERS}.evaluator:EvaluatorWorker", experiment)
+def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> Task:
+    return fleet.submit(evaluator, "build", f"{_WORKERS}.evaluator:EvaluatorWorker", experiment)
 
 
 def build_actor(
@@ -28,15 +28,13 @@ def build_actor(
     start_round: int,
     slot: int = 0,
     has_envs: bool = True,
-) -> Order:
+) -> Task:
     shards = [shard.handle for shard in fleet.shards]
     arguments = (experiment, actor, start_round, shards, fleet.recovery, has_envs)
-    return fleet.order(process, "build", f"{_WORKERS}.actor:ActorWorker", *arguments, slot=slot)
+    return fleet.submit(process, "build", f"{_WORKERS}.actor:ActorWorker", *arguments, slot=slot)
 
 
-def build_shard(
-    experiment: Experiment, fleet: Fleet, shard: Member, capacity: int, start_round: int
-) -> Order:
+def build_shard(experiment: Experiment, fleet: Fleet, shard: Member, capacity: int, start_round: int) -> Task:
     run, spaces, replay = experiment.run, experiment.spaces, experiment.algorithm.replay()
     assert replay is not None
     spec = ShardSpec(
@@ -49,4 +47,4 @@ def build_shard(
         replay.sequences,
     )
     arguments = (spec, shard.index, transition_bytes(experiment))
-    return fleet.order(shard, "build", f"{_WORKERS}.shard:ShardWorker", *arguments)
+    return fleet.submit(shard, "build", f"{_WORKERS}.shard:ShardWorker", *arguments)

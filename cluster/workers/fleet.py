@@ -25,7 +25,7 @@ class Member:
     index: int
     handle: Handle
     identity: dict[str, Any] = field(default_factory=dict)
-    setup_orders: list["Order"] = field(default_factory=list)
+    setup_tasks: list["Task"] = field(default_factory=list)
     """Calls that prepare the worker, which nobody waits for. They are read before its next call."""
     losses_in_a_row: int = 0
     """How many workers in this place were lost without finishing a call."""
@@ -40,14 +40,14 @@ def name_of(role: str, index: int) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
-    """A call that has been made. Its receipt has to be read, with `Fleet.read`."""
+class Task:
+    """A call that has been made. Its reply has to be read, with `Fleet.result`."""
 
     member: Member
     call: Call
     method: str
     deadline: float
-    """By `time.monotonic`. It applies when several orders are waited for at once."""
+    """By `time.monotonic`. It applies when several tasks are waited for at once."""
 
     @property
     def payloads(self) -> Sequence[Any]:
@@ -106,52 +106,52 @@ class Fleet:
     def having(self, role: str) -> list[Member]:
         return [member for member in self.members if member.role == role]
 
-    def order(self, member: Member, method: str, *args: Any, payloads: int = 0, slot: int = 0) -> Order:
+    def submit(self, member: Member, method: str, *args: Any, payloads: int = 0, slot: int = 0) -> Task:
         call = member.handle.call(
             self.recovery, f"{slot}:{method}" if slot else method, *args, payloads=payloads
         )
         in_queue = 1 if member.role == "actor" else 2  # The others are given their next call early.
-        is_starting = not member.identity or any(earlier.method == "build" for earlier in member.setup_orders)
+        is_starting = not member.identity or any(earlier.method == "build" for earlier in member.setup_tasks)
         patience = in_queue * self.timeout + (self.start_timeout if is_starting else 0)
-        return Order(member, call, method, time.monotonic() + patience)
+        return Task(member, call, method, time.monotonic() + patience)
 
-    def read(self, order: Order, timeout: float | None = None) -> Any:
-        receipt = order.call.receipt(timeout or self.timeout)
-        self.busy[order.member.role] += receipt.seconds  # type: ignore[assignment]
-        for level, line in receipt.log:
-            log.log(level, "[%s] %s", order.member.name, line)
-        if order.method == "reset":
-            order.member.identity = receipt.value
-        return receipt.value
+    def result(self, task: Task, timeout: float | None = None) -> Any:
+        reply = task.call.result(timeout or self.timeout)
+        self.busy[task.member.role] += reply.seconds  # type: ignore[assignment]
+        for level, line in reply.log:
+            log.log(level, "[%s] %s", task.member.name, line)
+        if task.method == "reset":
+            task.member.identity = reply.value
+        return reply.value
 
-    def ended(self, orders: Sequence[Order], wait: bool) -> list[Order]:
-        """The orders that have finished or are overdue, for `read_ended`. With `wait`, at least one."""
+    def ended(self, tasks: Sequence[Task], wait: bool) -> list[Task]:
+        """The tasks that have finished or are overdue, for `read_ended`. With `wait`, at least one."""
         started = time.monotonic()
         while True:  # Ends by the first deadline.
-            left = min(order.deadline for order in orders) - time.monotonic() if wait else 0.0
+            left = min(task.deadline for task in tasks) - time.monotonic() if wait else 0.0
             timeout = max(0.0, min(left, INTERRUPT_SECONDS))
-            ready, now = set(self.runtime.ready([order.call for order in orders], timeout)), time.monotonic()
-            ended = [order for place, order in enumerate(orders) if place in ready or order.deadline <= now]
+            ready, now = set(self.runtime.ready([task.call for task in tasks], timeout)), time.monotonic()
+            ended = [task for place, task in enumerate(tasks) if place in ready or task.deadline <= now]
             if ended or not wait:
                 return ended
-            if now - started > SURVIVOR_TIMEOUT and not any(order.member.identity for order in orders):
+            if now - started > SURVIVOR_TIMEOUT and not any(task.member.identity for task in tasks):
                 self.interrupt()
 
-    def read_ended(self, order: Order) -> Any:
-        member = order.member
-        if order.deadline <= time.monotonic() and not self.runtime.ready([order.call], 0):
+    def read_ended(self, task: Task) -> Any:
+        member = task.member
+        if task.deadline <= time.monotonic() and not self.runtime.ready([task.call], 0):
             lost = WorkerLost(f"{member.name} did not answer within {self.timeout:g} s")
             lost.is_overdue = True
             raise lost
         self.read_setup(member)
-        value = self.read(order)
-        if order.method != "ping":
+        value = self.result(task)
+        if task.method != "ping":
             member.losses_in_a_row = 0
         return value
 
     def read_setup(self, member: Member) -> None:
-        self.read_all(member.setup_orders, self.timeout + self.start_timeout)
-        member.setup_orders.clear()
+        self.results(member.setup_tasks, self.timeout + self.start_timeout)
+        member.setup_tasks.clear()
 
     def replace(self, member: Member, lost: WorkerLost) -> Member:
         """An empty process in a lost worker's place. The others go on."""
@@ -164,31 +164,29 @@ class Fleet:
         self.runtime.kill(member.handle)
         handle = self.runtime.spawn(member.name, member.role)
         successor = Member(member.role, member.index, handle, losses_in_a_row=member.losses_in_a_row + 1)
-        successor.setup_orders.append(self.order(successor, "reset"))
+        successor.setup_tasks.append(self.submit(successor, "reset"))
         for group in (self.members, self.actors, self.shards):
             group[:] = [successor if other is member else other for other in group]
         self.replacements += 1
         return successor
 
-    def read_all(self, orders: Iterable[Order], timeout: float | None = None) -> list[Any]:
-        return [self.read(order, timeout) for order in list(orders)]
+    def results(self, tasks: Iterable[Task], timeout: float | None = None) -> list[Any]:
+        return [self.result(task, timeout) for task in list(tasks)]
 
-    def seconds_of(self, order: Order) -> float:
+    def seconds_of(self, task: Task) -> float:
         """What a call that has been read took."""
-        return order.call.receipt(self.timeout).seconds
+        return task.call.result(self.timeout).seconds
 
-    def read_starting(self, orders: Iterable[Order], timeout: float) -> list[Any]:
+    def read_starting(self, tasks: Iterable[Task], timeout: float) -> list[Any]:
         """As `read_all`, for calls that make envs. That can take minutes, so it may be interrupted."""
         values = []
-        for order in list(orders):
+        for task in list(tasks):
             deadline = time.monotonic() + timeout
-            while time.monotonic() < deadline and not self.runtime.ready([order.call], INTERRUPT_SECONDS):
+            while time.monotonic() < deadline and not self.runtime.ready([task.call], INTERRUPT_SECONDS):
                 self.interrupt()
-            if not self.runtime.ready([order.call], 0):
-                raise WorkerLost(
-                    f"{order.member.name} did not get ready within {timeout:g} s (start_timeout)"
-                )
-            values.append(self.read(order))
+            if not self.runtime.ready([task.call], 0):
+                raise WorkerLost(f"{task.member.name} did not get ready within {timeout:g} s (start_timeout)")
+            values.append(self.result(task))
         return values
 
     def fetch(self, payload: Any) -> Any:
@@ -197,32 +195,32 @@ class Fleet:
     def reset(self) -> None:
         """Leave every member alive and empty, and refuse all earlier calls from now on."""
         self.recovery += 1
-        orders = [self.order(member, "reset") for member in self.members]
+        tasks = [self.submit(member, "reset") for member in self.members]
         deadline = time.monotonic() + SURVIVOR_TIMEOUT
         starting = []
-        for order in orders:
-            member = order.member
-            member.setup_orders.clear()
+        for task in tasks:
+            member = task.member
+            member.setup_tasks.clear()
             if not member.identity:
-                self._await_start(order)
+                self._await_start(task)
             try:
-                self.read(order, max(0.1, deadline - time.monotonic()))
+                self.result(task, max(0.1, deadline - time.monotonic()))
             except WorkerLost:
                 self.interrupt()
                 log.info("Replacing %s.", member.name)
                 self.runtime.kill(member.handle)
                 member.handle, member.identity = self.runtime.spawn(member.name, member.role), {}
-                starting.append(self.order(member, "reset"))
-        for order in starting:
-            self._await_start(order)
-            self.read(order)
+                starting.append(self.submit(member, "reset"))
+        for task in starting:
+            self._await_start(task)
+            self.result(task)
 
-    def _await_start(self, order: Order) -> None:
+    def _await_start(self, task: Task) -> None:
         deadline = time.monotonic() + self.start_timeout
-        while not self.runtime.ready([order.call], INTERRUPT_SECONDS):
+        while not self.runtime.ready([task.call], INTERRUPT_SECONDS):
             if time.monotonic() > deadline:
                 raise WorkerLost(
-                    f"{order.member.name} did not start within {self.start_timeout:g} s (start_timeout)"
+                    f"{task.member.name} did not start within {self.start_timeout:g} s (start_timeout)"
                 )
             self.interrupt()
 
@@ -241,7 +239,7 @@ class Fleet:
             closing = [
                 member for member in members if politely and member.role == "actor" and member.identity
             ]
-            self.read_all([self.order(member, "reset") for member in closing], SURVIVOR_TIMEOUT)
+            self.results([self.submit(member, "reset") for member in closing], SURVIVOR_TIMEOUT)
         except WorkerLost as lost:
             log.warning("Not every env was closed: %s.", lost)
         finally:

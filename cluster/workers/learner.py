@@ -9,11 +9,13 @@ import torch
 
 from covey.actors.moments import Moments
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.workers.gpus import device_for
-from covey.cluster.workers.platform import describe_platform
-from covey.cluster.workers.process import exempt_imports_from_collection, keep_freed_memory
-from covey.cluster.workers.reports import LearnerReport
-from covey.cluster.workers.states import LearnerState
+from covey.cluster.workers.machine import (
+    describe_platform,
+    device_for,
+    exempt_imports_from_collection,
+    keep_freed_memory,
+)
+from covey.cluster.workers.messages import LearnerReport, LearnerState
 from covey.common.digests import digest_of
 from covey.common.errors import TrainingError
 from covey.common.garbage import collection_paused

@@ -50,7 +50,7 @@ class StaleCall(Exception):
 
 
 @dataclass(frozen=True)
-class Receipt:
+class Reply:
     value: Any
     seconds: float
     log: list[tuple[int, str]] = field(default_factory=list)
@@ -58,28 +58,28 @@ class Receipt:
 
 
 class Call(Protocol):
-    """Every call has a receipt, which the caller must read. Payloads go to other workers as arguments."""
+    """Every call has a reply, which the caller must read. Payloads go to other workers as arguments."""
 
     @property
     def payloads(self) -> Sequence[Any]: ...
 
-    def receipt(self, timeout: float) -> Receipt:
+    def result(self, timeout: float) -> Reply:
         """Raises `WorkerLost`, or the worker's own exception."""
 
 
 class Handle(Protocol):
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
-        """With `payloads`, the method returns a tuple: the receipt's value, then that many payloads."""
+        """With `payloads`, the method returns a tuple: the reply's value, then that many payloads."""
 
 
-class Spare(NamedTuple):
+class FreeResources(NamedTuple):
     """What all the processes that step envs could have."""
 
     cores: float
     free_bytes: float
 
 
-class Tenancy(Protocol):
+class Placement(Protocol):
     """The room that a run has. A `core_share` is how much of its CPUs a process needs, if its envs wait."""
 
     def is_placed(self, processes: int, core_share: float) -> bool:
@@ -88,7 +88,7 @@ class Tenancy(Protocol):
     def place(self, processes: int, core_share: float, stop_reason: Callable[[], str | None]) -> int:
         """Returns for how many processes there is room. Raises `WorkerLost` if it waits in vain."""
 
-    def spare(self) -> Spare | None:
+    def free_resources(self) -> FreeResources | None:
         """None if the run has to keep to what it has."""
 
     def has_lost_node(self) -> bool: ...
@@ -98,7 +98,7 @@ class Tenancy(Protocol):
 
 class Runtime(Protocol):
     @property
-    def tenancy(self) -> Tenancy | None:
+    def placement(self) -> Placement | None:
         """None inline."""
 
     def spawn(self, name: str, role: str) -> Handle: ...
@@ -147,7 +147,7 @@ class Host:
         else:
             result = getattr(self._workers.get(slot), method)(*args)
         value, *rest = result if payloads else (result,)
-        return Receipt(value, time.perf_counter() - started), *rest
+        return Reply(value, time.perf_counter() - started), *rest
 
     def _reset(self, recovery: int) -> None:
         workers, self._workers, self._recovery = self._workers, {}, recovery
@@ -158,11 +158,11 @@ class Host:
 
 @dataclass(frozen=True)
 class _Done:
-    result: Receipt
+    reply: Reply
     payloads: Sequence[Any]
 
-    def receipt(self, timeout: float) -> Receipt:
-        return self.result
+    def result(self, timeout: float) -> Reply:
+        return self.reply
 
 
 class _InlineHandle:
@@ -172,14 +172,14 @@ class _InlineHandle:
 
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
         with self._lock:
-            receipt, *rest = self._host.call(recovery, method, payloads, *args)
-        return _Done(receipt, rest)
+            reply, *rest = self._host.call(recovery, method, payloads, *args)
+        return _Done(reply, rest)
 
 
 class InlineRuntime:
     """A call runs at once, in this process, and a payload is the value itself."""
 
-    tenancy = None
+    placement = None
 
     def spawn(self, name: str, role: str) -> Handle:
         return _InlineHandle()

@@ -10,7 +10,7 @@ from covey.actors.evaluation import Outcomes
 from covey.actors.opponents import Contestant, Lineup
 from covey.actors.policies.policy import Policy
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.workers.reports import ActorReport
+from covey.cluster.workers.messages import ActorReport
 from covey.common.state import Array, Columns
 from covey.learners.trained import contestant_of
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from covey.cluster.planning.memory import require_replay_fits
-from covey.cluster.workers.states import ShardState
+from covey.cluster.workers.messages import ShardState
 from covey.common.state import State
 from covey.learners.replay.shard import Priorities, Shard, ShardSpec
 from covey.learners.replay.spec import MAX_ENVS, Sample

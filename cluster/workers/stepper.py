@@ -22,12 +22,10 @@ from covey.actors.rollout import Rollout
 from covey.actors.some_rows import SomeRows, mixes_rows
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.layout import Room
-from covey.cluster.workers.gpus import device_for
-from covey.cluster.workers.platform import describe_platform
-from covey.cluster.workers.process import exempt_imports_from_collection
+from covey.cluster.workers.machine import describe_platform, device_for, exempt_imports_from_collection
+from covey.cluster.workers.messages import ActorState
 from covey.cluster.workers.runtime import CannotSplit
 from covey.cluster.workers.seats import OtherSeats
-from covey.cluster.workers.states import ActorState
 from covey.cluster.workers.stopwatch import Stopwatch
 from covey.common.metrics import Gauges, Tally, add_to
 from covey.common.seeding import Globals, derive_seed

@@ -14,7 +14,7 @@ from covey.cli import COMMANDS, sealed, training
 from covey.cli.experiments import read_sweep_flags
 from covey.cli.flags import Parser
 from covey.cluster.hosting.credentials import variables_in
-from covey.cluster.hosting.placement import demands
+from covey.cluster.hosting.resources import demands
 from covey.cluster.hosting.upload import choose
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits

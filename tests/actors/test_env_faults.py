@@ -14,7 +14,7 @@ import covey
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.step import Crash
 from covey.cluster.planning.training import plan
-from covey.cluster.schedules.env_errors import EnvErrors
+from covey.cluster.schedules.counters import EnvErrors
 from tests.actors.test_adapters import FLAGS, SMALL, Strict, StrictBits, vector_of
 from tests.actors.test_autoreset import Undeclared
 from tests.envs import Counter, Faulty

@@ -16,8 +16,8 @@ from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 import covey
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.schedules.pool import Earlier, Pool, SelfPlay
-from covey.cluster.workers.reports import ActorReport
+from covey.cluster.schedules.self_play import PolicySnapshot, Pool, SelfPlay
+from covey.cluster.workers.messages import ActorReport
 from covey.common.state import decode
 from covey.serve import Inferer
 from examples.connect_four import Columns
@@ -216,7 +216,7 @@ def test_an_env_that_holds_box2d_bodies_trains(train):
 
 
 def test_a_rating_settles_where_its_score_says():
-    pool, rival = Pool(), Earlier(0, 100.0, {})
+    pool, rival = Pool(), PolicySnapshot(0, 100.0, {})
     self_play = SelfPlay(RunConfig(), None, pool)
     for _ in range(100):
         self_play.rate(rival, ActorReport(0, 0, 0, {}, {}, {}, {}, against_earlier=(1_000.0, 1_100)), {})

@@ -14,7 +14,7 @@ from covey.cluster.planning.training import plan
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.feeds import RolloutFeed
 from covey.cluster.workers import fleet
-from covey.cluster.workers.reports import ActorReport
+from covey.cluster.workers.messages import ActorReport
 from covey.extend import NStepAdder
 from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.replay.spec import MAX_ENVS

@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey.cluster.hosting.placement import Demand, most_processes
+from covey.cluster.hosting.resources import Demand, most_processes
 from covey.cluster.planning.layout import Room, StepCost, layout
 from covey.cluster.schedules.lockstep import Lockstep
-from covey.cluster.workers.runtime import InlineRuntime, Spare
+from covey.cluster.workers.runtime import FreeResources, InlineRuntime
 from tests.agents.games import SPREAD, TICTACTOE, Crowd
 from tests.helpers import FULL_DQN, FULL_PPO, log_of, series, status_once, stopped_at
 
@@ -36,8 +36,8 @@ RUNS = {
 RUNS["teams"] |= {"opponent": "self", "central_value": True, "memory": "gru", "memory_size": 8}
 
 
-class AnyRoom:
-    """The tenancy of workers that are plain objects."""
+class AnyPlacement:
+    """The placement of workers that are plain objects."""
 
     def is_placed(self, processes, core_share):
         return True
@@ -45,8 +45,8 @@ class AnyRoom:
     def place(self, processes, core_share, stop_reason):
         return processes
 
-    def spare(self):
-        return Spare(1, 2**40)
+    def free_resources(self):
+        return FreeResources(1, 2**40)
 
     def has_lost_node(self):
         return False
@@ -58,7 +58,7 @@ class AnyRoom:
 @pytest.fixture
 def without_ray(monkeypatch):
     """Runs that are not inline get the same workers and calls as on Ray, all in this process."""
-    monkeypatch.setattr(InlineRuntime, "tenancy", AnyRoom())
+    monkeypatch.setattr(InlineRuntime, "placement", AnyPlacement())
     for module in ("run", "verification"):
         monkeypatch.setattr(f"covey.cluster.{module}.connect", lambda *arguments: InlineRuntime())
     for role in ("learner", "stepper"):

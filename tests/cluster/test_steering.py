@@ -122,7 +122,7 @@ def test_every_env_is_called_with_arguments_of_its_own(steered):
 @pytest.mark.parametrize("losses", [4, pytest.param(60, marks=pytest.mark.slow)])
 def test_a_lost_worker_changes_neither_the_reports_nor_the_bits(steered, monkeypatch, losses):
     settings = {"checkpoint_every": 3 * ROUND, "eval_every": 2 * ROUND, "eval_episodes": 1, "eval_lag": 2}
-    read, reads, fatal = Fleet.read, [], set()
+    read, reads, fatal = Fleet.result, [], set()
 
     def read_or_lose(fleet, order, timeout=None):
         if threading.current_thread() is threading.main_thread() and order.method != "reset":
@@ -131,7 +131,7 @@ def test_a_lost_worker_changes_neither_the_reports_nor_the_bits(steered, monkeyp
                 raise WorkerLost("a worker died")
         return read(fleet, order, timeout)
 
-    monkeypatch.setattr(Fleet, "read", read_or_lose)
+    monkeypatch.setattr(Fleet, "result", read_or_lose)
     whole, seen = steered(script, **settings)
     # A learner that has given its snapshot has also finished the rounds before it.
     places = [place for place, method in enumerate(reads, 1) if method != "learn"]

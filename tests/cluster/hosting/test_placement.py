@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 import covey
 from covey.cluster.hosting import joining
 from covey.cluster.hosting.connect import cluster_address
-from covey.cluster.hosting.placement import demands, shortage, total
+from covey.cluster.hosting.resources import demands, shortage, total
 from covey.cluster.planning.run_config import RunConfig
 from tests.cluster.hosting.loopback_cluster import free_ports
 from tests.helpers import QUIET, finish, launch, own_environment

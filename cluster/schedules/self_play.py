@@ -1,11 +1,11 @@
-"""Self-play's pool of earlier policies, and the Elo ratings that its games give."""
+"""Self-play's pool of policy snapshots, and the Elo ratings that its games give."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.workers.fleet import Fleet
-from covey.cluster.workers.reports import ActorReport
+from covey.cluster.workers.messages import ActorReport
 from covey.common.metrics import Tally
 from covey.common.seeding import derive_seed
 from covey.common.state import Columns, State
@@ -16,12 +16,12 @@ MOST_GAMES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Earlier:
+class PolicySnapshot:
     steps: int
     elo: float
     weights: Columns
 
-    def __deepcopy__(self, memo: Any) -> "Earlier":
+    def __deepcopy__(self, memo: Any) -> "PolicySnapshot":
         return self  # It never changes, and may be large.
 
 
@@ -29,13 +29,15 @@ class Earlier:
 class Pool:
     """Part of the driver's state. It is empty unless the run is self-play."""
 
-    members: list[Earlier] = field(default_factory=list)
+    members: list[PolicySnapshot] = field(default_factory=list)
     elo: float = 0.0
     """Of the newest policy. The first has 0, and each member keeps the rating that it joined with."""
 
     @classmethod
     def of(cls, state: State | None) -> "Pool":
-        return cls([Earlier(**member) for member in state["members"]], state["elo"]) if state else cls()
+        return (
+            cls([PolicySnapshot(**member) for member in state["members"]], state["elo"]) if state else cls()
+        )
 
     def to_state(self) -> State:
         return {"members": [vars(member) for member in self.members], "elo": self.elo}
@@ -49,14 +51,14 @@ class SelfPlay:
         self._size = run.self_play_pool or 0
         self._payloads: dict[int, Any] = {}
 
-    def draw(self, round_: int, actor: int) -> Earlier | None:
+    def draw(self, round_: int, actor: int) -> PolicySnapshot | None:
         """Whom an actor's games against an earlier policy have in this round."""
         members = self._pool.members
         if not (self._size and members):
             return None
         return members[derive_seed(self._run.seed, "opponent", round_, actor) % len(members)]
 
-    def weights_of(self, drawn: Earlier | None) -> Any:
+    def weights_of(self, drawn: PolicySnapshot | None) -> Any:
         """As a payload. A member is put into the object store once."""
         if drawn is None:
             return None
@@ -64,7 +66,7 @@ class SelfPlay:
             self._payloads[drawn.steps] = self._fleet.runtime.put(drawn.weights)
         return self._payloads[drawn.steps]
 
-    def rate(self, drawn: Earlier | None, report: ActorReport, tally: Tally) -> None:
+    def rate(self, drawn: PolicySnapshot | None, report: ActorReport, tally: Tally) -> None:
         if drawn is None:
             return
         pool, (score, games) = self._pool, report.against_earlier
@@ -82,4 +84,4 @@ class SelfPlay:
             gone = members.pop(derive_seed(self._run.seed, "pool", steps) % len(members))
             self._payloads.pop(gone.steps, None)
         own = {name: tensor.copy() for name, tensor in self._fleet.fetch(weights).items()}
-        members.append(Earlier(steps, self._pool.elo, own))
+        members.append(PolicySnapshot(steps, self._pool.elo, own))
