@@ -15,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import VectorEnv
+from PIL import Image
 
 from covey.actors.envs.adapters.wrappers import NamedWrapper
 from covey.actors.envs.batch import EnvRecipe
@@ -22,7 +23,6 @@ from covey.actors.evaluation import Look, run_episodes
 from covey.actors.opponents import Contestant
 from covey.actors.policies.policy import Policy
 from covey.common.errors import ConfigError, require_extra
-from covey.common.state import Array
 
 log = logging.getLogger("covey")
 
@@ -31,7 +31,8 @@ MAX_GIF_SIDE = 400
 DEFAULT_FPS = 30
 
 
-def render_gif(
+def render_video(
+    suffix: str,
     policy: Policy,
     recipe: EnvRecipe,
     seed: int,
@@ -39,73 +40,56 @@ def render_gif(
     stochastic: bool = False,
     opponent: Contestant | None = None,
 ) -> bytes:
-    """The start of the first episode that `run_episodes` plays on plain envs with this seed."""
-    from PIL import Image
-
-    frames = []
-
-    def keep(pixels: Array, fps: float) -> None:
-        frame = Image.fromarray(pixels)
-        frame.thumbnail((MAX_GIF_SIDE, MAX_GIF_SIDE))
-        frames.append(frame.quantize(64, Image.Quantize.FASTOCTREE) if frame.mode != "L" else frame)
-
-    fps = _film(policy, recipe, seed, min(max_steps, MAX_GIF_FRAMES), stochastic, opponent, keep)
-    gif, milliseconds = io.BytesIO(), max(20, 1000 // fps)
-    frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
-    return gif.getvalue()
-
-
-def render_mp4(
-    policy: Policy,
-    recipe: EnvRecipe,
-    seed: int,
-    max_steps: int,
-    stochastic: bool = False,
-    opponent: Contestant | None = None,
-) -> bytes:
-    """That whole episode at full size, in H.264. Frames are encoded as they come."""
-    import av
-    from PIL import Image
-
+    """A ".gif" or ".mp4" of the first episode that `run_episodes` plays on plain envs with this seed."""
+    recipe, metadata = _in_mode(recipe, "rgb_array", "a video")
+    encoder, steps = (_gif, min(max_steps, MAX_GIF_FRAMES)) if suffix == ".gif" else (_mp4, max_steps)
     video = io.BytesIO()
-    with av.open(video, "w", format="mp4") as container:
+    with encoder(video, _fps(metadata)) as add_frame, drawing(f"A video of {recipe.source.name}"):
 
-        def encode(pixels: Array, fps: float) -> None:
-            rgb = np.asarray(Image.fromarray(pixels).convert("RGB"))
-            # The colour format that every player takes needs even sides.
-            rgb = np.pad(rgb, [(0, rgb.shape[0] % 2), (0, rgb.shape[1] % 2), (0, 0)], "edge")
-            if not container.streams.video:
-                stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1_000))
-                stream.height, stream.width, stream.pix_fmt = rgb.shape[0], rgb.shape[1], "yuv420p"
-            container.mux(container.streams.video[0].encode(av.VideoFrame.from_ndarray(rgb, "rgb24")))
+        def look(env: Any) -> None:
+            pixels = env.render()
+            if not isinstance(pixels, np.ndarray):
+                raise ConfigError(f"{recipe.source.name} renders no RGB array, so there is nothing to film.")
+            add_frame(
+                Image.fromarray((pixels * 255 if pixels.dtype.kind == "f" else pixels).astype(np.uint8))
+            )
 
-        _film(policy, recipe, seed, max_steps, stochastic, opponent, encode)
-        container.mux(container.streams.video[0].encode(None))
+        run_episodes(policy, recipe, 1, seed, steps, stochastic=stochastic, look=look, opponent=opponent)
     return video.getvalue()
 
 
-def _film(
-    policy: Policy,
-    recipe: EnvRecipe,
-    seed: int,
-    max_steps: int,
-    stochastic: bool,
-    opponent: Contestant | None,
-    keep: Callable[[Array, float], None],
-) -> float:
-    """Gives `keep` each frame and the frame rate, which it also returns."""
-    recipe, metadata = _in_mode(recipe, "rgb_array", "a video")
-    fps = _fps(metadata)
+@contextmanager
+def _gif(file: io.BytesIO, fps: float) -> Iterator[Callable[[Image.Image], None]]:
+    frames = []
 
-    def look(env: Any) -> None:
-        pixels = env.render()
-        if not isinstance(pixels, np.ndarray):
-            raise ConfigError(f"{recipe.source.name} renders no RGB array, so there is nothing to film.")
-        keep((pixels * 255 if pixels.dtype.kind == "f" else pixels).astype(np.uint8), fps)
+    def add(frame: Image.Image) -> None:
+        frame.thumbnail((MAX_GIF_SIDE, MAX_GIF_SIDE))
+        frames.append(frame.quantize(64, Image.Quantize.FASTOCTREE) if frame.mode != "L" else frame)
 
-    with drawing(f"A video of {recipe.source.name}"):
-        run_episodes(policy, recipe, 1, seed, max_steps, stochastic=stochastic, look=look, opponent=opponent)
-    return fps
+    yield add
+    frames[0].save(
+        file, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 // fps), loop=0
+    )
+
+
+@contextmanager
+def _mp4(file: io.BytesIO, fps: float) -> Iterator[Callable[[Image.Image], None]]:
+    """H.264 at full size. Frames are encoded as they come."""
+    import av
+
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1_000))
+
+        def add(frame: Image.Image) -> None:
+            # The colour format that every player takes needs even sides.
+            padding = [(0, frame.height % 2), (0, frame.width % 2), (0, 0)]
+            rgb = np.pad(np.asarray(frame.convert("RGB")), padding, "edge")
+            if not stream.codec_context.is_open:
+                stream.height, stream.width, stream.pix_fmt = rgb.shape[0], rgb.shape[1], "yuv420p"
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(rgb, "rgb24")))
+
+        yield add
+        container.mux(stream.encode(None))
 
 
 def on_screen(recipe: EnvRecipe) -> tuple[EnvRecipe, Look | None]:

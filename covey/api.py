@@ -266,9 +266,9 @@ def evaluate(
         )
     if video is not None:
         limit = limit if result.capped else max_steps or LAST_LIMIT
-        encode = rendering.render_gif if suffix == ".gif" else rendering.render_mp4
         with Globals(seed % 2**32).active():
-            Path(video).write_bytes(encode(module, recipe, seed, limit, stochastic, rival))
+            film = rendering.render_video(str(suffix), module, recipe, seed, limit, stochastic, rival)
+        Path(video).write_bytes(film)
     return result
 
 

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
+from covey.actors.spaces.nesting import Path, dotted
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.state import Array
@@ -15,7 +16,7 @@ from covey.common.state import Array
 ACTION, MASK = "action", "action_mask"
 MAX_ACTIONS = 1_000_000
 
-Path = tuple[Any, ...]
+DiscreteSpace: TypeAlias = "spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class ActionPart:
 
     @property
     def name(self) -> str:
-        return ".".join(map(str, (ACTION, *self.path)))
+        return dotted(ACTION, self.path)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,8 +102,8 @@ class Actions(ABC):
 class Choices(Actions):
     """Discrete, MultiDiscrete or MultiBinary actions: one choice per dimension."""
 
-    def __init__(self, space: "spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary") -> None:
-        self.space = space
+    def __init__(self, space: DiscreteSpace, path: Path = ()) -> None:
+        self.space, self._mask_name = space, dotted(MASK, path)
         self.has_bits = isinstance(space, spaces.MultiBinary)
         if isinstance(space, spaces.MultiBinary):
             sizes, start = np.full(space.shape, 2), np.zeros(space.shape)
@@ -128,34 +129,33 @@ class Choices(Actions):
 
     def read_mask(self, mask: Any) -> Array:
         """A mask in Gymnasium's form, or flat, as one flag per choice."""
-        flat = flatten_mask(mask)
+        name = self._mask_name
+        flat = flatten_mask(mask, name)
         if self.has_bits:
-            if (
-                flat.size != len(self.sizes)
-                or flat.dtype.kind not in "iu"
-                or not np.isin(flat, (0, 1, 2)).all()
-            ):
+            if flat.size != self.width or flat.dtype.kind not in "iu" or not np.isin(flat, (0, 1, 2)).all():
                 raise BadValue(
-                    MASK, "of a MultiBinary needs an integer per bit: 0 for off, 1 for on, 2 for free"
+                    name, "of a MultiBinary needs an integer per bit: 0 for off, 1 for on, 2 for free"
                 )
             return np.stack([flat != 1, flat != 0], axis=1).ravel()
         if flat.size != self.size:
-            raise BadValue(MASK, f"has {flat.size} entries, but the action space has {self.size} choices")
+            raise BadValue(name, f"has {flat.size} entries, but the action space has {self.size} choices")
         if flat.dtype == np.bool_:
             return flat
         legal: Array = flat == 1
         if np.count_nonzero(legal) != np.count_nonzero(flat):
-            raise BadValue(MASK, "holds values other than 0 (illegal) and 1 (legal)")
+            raise BadValue(name, "holds values other than 0 (illegal) and 1 (legal)")
         return legal
 
     def write_mask(self, legal: Array) -> Array:
         """The inverse of `read_mask`: flat, in Gymnasium's form."""
         return np.where(legal[::2], 2 * legal[1::2], 1) if self.has_bits else legal
 
-    def check_masks(self, masks: Array) -> None:
+    def check_masks(self, masks: Array, field: str = "") -> None:
         has_choice = np.logical_or.reduceat(masks, self.offsets, axis=1)
         if not has_choice.all():
-            raise BadValue(MASK, "has no legal action", row=int(np.argwhere(~has_choice)[0, 0]))
+            raise BadValue(
+                field or self._mask_name, "has no legal action", int(np.argwhere(~has_choice)[0, 0])
+            )
 
 
 def row_of(batch: Any, row: int) -> Any:
@@ -168,20 +168,16 @@ def row_of(batch: Any, row: int) -> Any:
     return tuple(row_of(part, row) for part in batch) if isinstance(batch, tuple) else batch[row]
 
 
-def flatten_mask(mask: Any) -> Array:
-    try:
-        return _flatten(mask)
-    except (TypeError, ValueError):
-        raise BadValue(MASK, f"is not an array of flags: {mask!r:.60}") from None
-
-
-def _flatten(mask: Any) -> Array:
+def flatten_mask(mask: Any, name: str = MASK) -> Array:
     if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
-        return np.concatenate([_flatten(part) for part in mask])
-    flat = np.asarray(mask).ravel()
-    if flat.dtype.kind not in "biuf":
-        raise TypeError
-    return flat
+        return np.concatenate([flatten_mask(part, name) for part in mask])
+    try:
+        flat = np.asarray(mask).ravel()
+        if flat.dtype.kind in "biuf":
+            return flat
+    except (TypeError, ValueError):
+        pass
+    raise BadValue(name, f"is not an array of flags: {mask!r:.60}")
 
 
 class Continuous(Actions):

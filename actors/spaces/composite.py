@@ -1,31 +1,20 @@
 """Dict and Tuple actions, which may mix choices and amounts."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from covey.actors.spaces.actions import (
-    ACTION,
-    MASK,
-    ActionPart,
-    Actions,
-    Choices,
-    Continuous,
-    Path,
-    flatten_mask,
-)
+from covey.actors.spaces.actions import ACTION, MASK, ActionPart, Actions, Choices, Continuous, flatten_mask
+from covey.actors.spaces.nesting import Nested, Path, children, dotted, leaves, nest
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.state import Array
 
 
 def actions_of(space: spaces.Space[Any], version: int) -> Actions:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return Composite(space, version)
-    return _simple(space, version, "The action space")
+    return Composite(space, version) if isinstance(space, Nested) else _leaf_actions(space, (), version)
 
 
 class Composite(Actions):
@@ -34,15 +23,20 @@ class Composite(Actions):
     Float32 holds every index, since there are at most `MAX_ACTIONS`.
     """
 
-    def __init__(self, space: spaces.Dict | spaces.Tuple, version: int) -> None:
+    def __init__(self, space: Nested, version: int) -> None:
         self.space = space
-        leaves = {path: _simple(leaf, version, _dotted(ACTION, path)) for path, leaf in _leaves(space)}
-        _require_usable(space, leaves)
+        own = {path: _leaf_actions(leaf, path, version) for path, leaf in leaves(space, ACTION).items()}
+        if not own:
+            raise ConfigError(f"The action space {space} is empty. Give it at least one part.")
         placed, (column, output, entry) = {}, (0, 0, 0)
-        for path in sorted(leaves, key=lambda path: isinstance(leaves[path], Continuous)):
-            part = placed[path] = ActionPart.at(path, leaves[path], column, output, entry)
+        for path in sorted(own, key=lambda path: isinstance(own[path], Continuous)):
+            if not own[path].size:
+                raise ConfigError(
+                    f"{dotted(ACTION, path)} holds no values. Leave it out of the action space."
+                )
+            part = placed[path] = ActionPart.at(path, own[path], column, output, entry)
             column, output, entry = part.columns.stop, part.outputs.stop, part.entries.stop
-        self.parts = tuple(placed[path] for path in leaves)
+        self.parts = tuple(placed[path] for path in own)
         self.size, self.width, self.nbytes = output, column, 4 * column
         self.choices = _AllChoices(space, self.parts) if entry else None
 
@@ -59,7 +53,7 @@ class Composite(Actions):
         return actions
 
     def nest(self, values: Sequence[Any]) -> Any:
-        return _nest(self.space, iter(values))
+        return nest(self.space, iter(values))
 
     def decode(self, actions: Array) -> Any:
         return self.nest(self.decode_parts(actions))
@@ -68,16 +62,13 @@ class Composite(Actions):
         return actions
 
     def unpack(self, packed: Array) -> list[Any]:
-        parts = [
-            # A Box's values are arrays even if it has no axes.
-            [values[row, ...] for row in range(len(values))]
-            if isinstance(part.actions, Continuous)
-            else values
-            for part, values in zip(
-                self.parts, self.decode_parts(packed.reshape(-1, self.width)), strict=True
-            )
+        decoded = self.decode_parts(packed.reshape(-1, self.width))
+        # The Ellipsis keeps a Box's value an array, even if it has no axes.
+        rests = [(...,) if isinstance(part.actions, Continuous) else () for part in self.parts]
+        return [
+            self.nest([values[row, *rest] for values, rest in zip(decoded, rests, strict=True)])
+            for row in range(len(decoded[0]))
         ]
-        return [self.nest(values) for values in zip(*parts, strict=True)]
 
 
 class _AllChoices(Choices):
@@ -94,10 +85,7 @@ class _AllChoices(Choices):
         legal = np.ones(self.size, np.bool_)
         for part, own in self._parts:
             if part.path in given:
-                try:
-                    legal[part.outputs] = own.read_mask(given[part.path])
-                except BadValue as bad:
-                    raise BadValue(_dotted(MASK, part.path), bad.problem) from None
+                legal[part.outputs] = own.read_mask(given[part.path])
         return legal
 
     def _cut(self, mask: Any) -> dict[Path, Array]:
@@ -110,64 +98,22 @@ class _AllChoices(Choices):
     def write_mask(self, legal: Array) -> Array:
         return np.concatenate([own.write_mask(legal[part.outputs]) for part, own in self._parts])
 
-    def check_masks(self, masks: Array) -> None:
-        try:
-            super().check_masks(masks)
-        except BadValue:
-            for part, own in self._parts:
-                try:
-                    own.check_masks(masks[:, part.outputs])
-                except BadValue as bad:
-                    raise BadValue(_dotted(MASK, part.path), bad.problem, bad.row) from None
-            raise
+    def check_masks(self, masks: Array, field: str = "") -> None:
+        if not np.logical_or.reduceat(masks, self.offsets, axis=1).all():
+            for part, own in self._parts:  # So that the error names the part.
+                own.check_masks(masks[:, part.outputs], field)
 
 
-def _simple(space: spaces.Space[Any], version: int, name: str) -> Choices | Continuous:
+def _leaf_actions(space: spaces.Space[Any], path: Path, version: int) -> Choices | Continuous:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return Choices(space)
+        return Choices(space, path)
     if isinstance(space, spaces.Box):
         return Continuous(space, version)
+    name = dotted(ACTION, path) if path else "The action space"
     raise ConfigError(
         f"{name} is a {type(space).__name__} space, which covey cannot act in. "
         "Use Discrete, MultiDiscrete, MultiBinary or Box, nested in Dict or Tuple as you like."
     )
-
-
-def _require_usable(space: spaces.Space[Any], leaves: Mapping[Path, Choices | Continuous]) -> None:
-    if not leaves:
-        raise ConfigError(f"The action space {space} is empty. Give it at least one part.")
-    for key in itertools.chain(*leaves):
-        if not isinstance(key, str | int | np.integer):
-            raise ConfigError(f"The action space has the key {key!r}. Use strings or whole numbers as keys.")
-    if len({_dotted("", path) for path in leaves}) < len(leaves):
-        raise ConfigError("Two parts of the action have the same dotted name. Rename one of the keys.")
-    for path, leaf in leaves.items():
-        if not leaf.size:
-            raise ConfigError(f"{_dotted(ACTION, path)} holds no values. Leave it out of the action space.")
-
-
-def _dotted(root: str, path: Path) -> str:
-    return ".".join(map(str, (root, *path)))
-
-
-def _children(space: spaces.Dict | spaces.Tuple) -> dict[Any, spaces.Space[Any]]:
-    return dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
-
-
-def _leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Path, spaces.Space[Any]]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, child in _children(space).items():
-            yield from _leaves(child, (*path, key))
-    else:
-        yield path, space
-
-
-def _nest(space: spaces.Space[Any], values: Iterator[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _nest(child, values) for key, child in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple([_nest(child, values) for child in space.spaces])
-    return next(values)
 
 
 def _is_nested(mask: Any) -> bool:
@@ -179,18 +125,18 @@ def _masks_by_path(space: spaces.Space[Any], mask: Any, path: Path = ()) -> Iter
     if mask is None:
         return
     if isinstance(space, spaces.Box):
-        raise BadValue(_dotted(MASK, path), "cannot apply to a Box, whose mask must be None")
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        raise BadValue(dotted(MASK, path), "cannot apply to a Box, whose mask must be None")
+    if not isinstance(space, Nested):
         yield path, mask
         return
-    children = _children(space)
-    if isinstance(space, spaces.Tuple) and isinstance(mask, tuple | list) and len(mask) == len(children):
+    inner = children(space)
+    if isinstance(space, spaces.Tuple) and isinstance(mask, tuple | list) and len(mask) == len(inner):
         mask = dict(enumerate(mask))
     if not isinstance(mask, Mapping):
-        form = "a dict by the actions' keys" if isinstance(space, spaces.Dict) else f"{len(children)} masks"
-        raise BadValue(_dotted(MASK, path), f"must be {form}, with None for a part that has no mask")
+        form = "a dict by the actions' keys" if isinstance(space, spaces.Dict) else f"{len(inner)} masks"
+        raise BadValue(dotted(MASK, path), f"must be {form}, with None for a part that has no mask")
     for key, own in mask.items():
-        if key not in children:
-            keys = ", ".join(map(repr, children))
-            raise BadValue(_dotted(MASK, path), f"has the key {key!r}, and the actions have {keys}")
-        yield from _masks_by_path(children[key], own, (*path, key))
+        if key not in inner:
+            keys = ", ".join(map(repr, inner))
+            raise BadValue(dotted(MASK, path), f"has the key {key!r}, and the actions have {keys}")
+        yield from _masks_by_path(inner[key], own, (*path, key))

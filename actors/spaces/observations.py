@@ -1,13 +1,13 @@
 """An observation space as a flat list of named parts, each one array."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from covey.actors.spaces.nesting import Path, dotted, leaves
 from covey.common.errors import ConfigError
 from covey.common.state import Array
 
@@ -20,6 +20,13 @@ class BadValue(Exception):
     def __init__(self, field: str, problem: str, row: int | None = None) -> None:
         super().__init__(f"{field} {problem}")
         self.field, self.problem, self.row = field, problem, row
+
+
+def require(good: Array, field: str, problem: str, values: Array) -> None:
+    """Raise for the first row with a value that is not `good`."""
+    if not good.all():
+        where = tuple(np.argwhere(~good)[0])
+        raise BadValue(field, f"{problem} ({values[where]!s:.60})", int(where[0]))
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Encoding:
 class Part:
     """One leaf of an observation space."""
 
-    path: tuple[Any, ...]
+    path: Path
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     """How it is stored: floats as float32 unless the encoding keeps float64, all else as the space has it."""
@@ -58,7 +65,7 @@ class Part:
 
     @property
     def name(self) -> str:
-        return ".".join(map(str, ("observation", *self.path)))
+        return dotted("observation", self.path)
 
     @property
     def encoded_shape(self) -> tuple[int, ...]:
@@ -104,7 +111,7 @@ class Part:
             )
         return cast
 
-    def check(self, batch: Array) -> None:
+    def check(self, batch: Array, field: str = "") -> None:
         """Raise for the first row that is not finite, or is outside a discrete space."""
         if self.sizes is not None and self.start is not None:
             good, problem = (batch >= self.start) & (batch < self.start + self.sizes), "is outside its space"
@@ -114,19 +121,20 @@ class Part:
             good, problem = np.isfinite(batch), "is NaN or infinite"
         else:
             return
-        if not good.all():
-            where = tuple(np.argwhere(~good)[0])
-            raise BadValue(self.name, f"{problem} ({batch[where]})", row=int(where[0]))
+        if not good.all():  # The name is only made for the error, since this runs at every step.
+            require(good, field or self.name, problem, batch)
 
 
 def parts_of(space: spaces.Space[Any], stacked: bool, encoding: Encoding) -> list[Part]:
-    parts = list(_leaves(space, (), stacked, encoding))
+    parts = [
+        _part(leaf, path, stacked, encoding)
+        for path, leaf in leaves(space, "observation").items()
+        if not isinstance(leaf, spaces.Box) or leaf.low.size
+    ]
     if encoding.raw:
         parts = [_as_raw(part, part.within(space)) for part in parts]
     if not parts:
         raise ConfigError(f"The observation space {space} is empty. Give it at least one value.")
-    if len({part.name for part in parts}) < len(parts):
-        raise ConfigError("Two parts of the observation have the same dotted name. Rename one of the keys.")
     features = sum(math.prod(part.encoded_shape) for part in parts)
     if features > MAX_FEATURES:
         raise ConfigError(
@@ -144,34 +152,17 @@ def _as_raw(part: Part, space: spaces.Space[Any]) -> Part:
     return replace(part, scale=1.0, continuous=False, raw_bounds=bounds)
 
 
-def _leaves(
-    space: spaces.Space[Any], path: tuple[Any, ...], stacked: bool, encoding: Encoding
-) -> Iterator[Part]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, child in children:
-            if not isinstance(key, str | int | np.integer):
-                raise ConfigError(
-                    f"The observation has the key {key!r}. Use strings or whole numbers as keys."
-                )
-            yield from _leaves(child, (*path, key), stacked, encoding)
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+def _part(space: spaces.Space[Any], path: Path, stacked: bool, encoding: Encoding) -> Part:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
-        yield Part(path, sizes.shape, sizes.dtype, sizes, np.asarray(space.start, np.int64))
-    elif isinstance(space, spaces.MultiBinary):
-        yield Part(path, space.shape, np.dtype(np.int8), is_binary=encoding.version > 1)
-    elif isinstance(space, spaces.Box):
-        if space.low.size:
-            yield _box_part(space, path, stacked, encoding)
-    else:
-        name = ".".join(map(str, ("observation", *path)))
+        return Part(path, sizes.shape, sizes.dtype, sizes, np.asarray(space.start, np.int64))
+    if isinstance(space, spaces.MultiBinary):
+        return Part(path, space.shape, np.dtype(np.int8), is_binary=encoding.version > 1)
+    if not isinstance(space, spaces.Box):
         raise ConfigError(
-            f"{name} is a {type(space).__name__} space, which covey cannot feed to a network. Use Box, "
-            "Discrete, MultiDiscrete or MultiBinary, nested in Dict or Tuple as you like."
+            f"{dotted('observation', path)} is a {type(space).__name__} space, which covey cannot feed to a "
+            "network. Use Box, Discrete, MultiDiscrete or MultiBinary, nested in Dict or Tuple as you like."
         )
-
-
-def _box_part(space: spaces.Box, path: tuple[Any, ...], stacked: bool, encoding: Encoding) -> Part:
     dtype = np.dtype(np.float32 if space.low.dtype.kind == "f" else space.low.dtype)
     channel_axes = _channel_axes(space.shape, dtype, stacked)
     largest = max(abs(float(space.low.min())), abs(float(space.high.max())))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,26 +15,25 @@ from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns, State
 
 
+@dataclass(eq=False)
 class Spaces:
     """An env's spaces. A policy's *inputs* are its observation parts by name, and the mask if any."""
 
-    def __init__(
-        self,
-        observation_space: spaces.Space[Any],
-        action_space: spaces.Space[Any],
-        masked: bool = False,
-        frame_stack: int = 1,
-        encoding: Encoding | None = None,
-        state_size: int = 0,
-    ) -> None:
-        """`state_size` is that of the env's whole state, if a learner is to get it beside the inputs."""
-        self.state_size = state_size
-        self.observation_space, self.action_space = observation_space, action_space
-        self.masked, self.frame_stack = masked, frame_stack
-        self.encoding = encoding or Encoding()
-        self.parts = {part.name: part for part in parts_of(observation_space, frame_stack > 1, self.encoding)}
-        self.actions = actions_of(action_space, self.encoding.version)
-        if masked and self.actions.choices is None:
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    masked: bool = False
+    frame_stack: int = 1
+    encoding: Encoding = field(default_factory=Encoding)
+    state_size: int = 0
+    """That of the env's whole state, if a learner is to get it beside the inputs."""
+
+    def __post_init__(self) -> None:
+        frame_stack = self.frame_stack
+        self.parts = {
+            part.name: part for part in parts_of(self.observation_space, frame_stack > 1, self.encoding)
+        }
+        self.actions = actions_of(self.action_space, self.encoding.version)
+        if self.masked and self.actions.choices is None:
             raise ConfigError(
                 "The env gives info['action_mask'], which cannot apply to Box actions. "
                 "Pass --no-action-mask to leave it out."
@@ -47,14 +47,7 @@ class Spaces:
 
     def encoded(self, encoding: Encoding) -> "Spaces":
         """The same spaces under another encoding."""
-        return Spaces(
-            self.observation_space,
-            self.action_space,
-            self.masked,
-            self.frame_stack,
-            encoding,
-            self.state_size,
-        )
+        return replace(self, encoding=encoding)
 
     @property
     def choices(self) -> Choices:
@@ -114,21 +107,17 @@ class Spaces:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Spaces":
-        return cls(
-            _build(saved["observation_space"]),
-            _build(saved["action_space"]),
-            saved["masked"],
-            saved["frame_stack"],
-        )
+        observations, actions = _build(saved["observation_space"]), _build(saved["action_space"])
+        return cls(observations, actions, saved["masked"], saved["frame_stack"])
 
     def require_same(self, other: "Spaces", fields: tuple[str, ...]) -> None:
         """Raise unless `other`, an env's spaces, agrees in `fields` with these, a run's."""
         ours, theirs = self.to_json(), other.to_json()
-        for field in fields:
-            if ours[field] != theirs[field]:
+        for name in fields:
+            if ours[name] != theirs[name]:
                 raise ConfigError(
-                    f"The env does not fit the run: {field} was {getattr(self, field)}, and is now "
-                    f"{getattr(other, field)}. Use the env, env_args and wrappers that it was trained with."
+                    f"The env does not fit the run: {name} was {getattr(self, name)}, and is now "
+                    f"{getattr(other, name)}. Use the env, env_args and wrappers that it was trained with."
                 )
 
 
@@ -136,10 +125,8 @@ def _describe(space: spaces.Space[Any]) -> State:
     kind: State
     match space:
         case spaces.Dict():
-            return {
-                "type": "Dict",
-                "spaces": [[_key(key), _describe(child)] for key, child in space.spaces.items()],
-            }
+            keys = (str(key) if isinstance(key, str) else int(key) for key in space.spaces)
+            return {"type": "Dict", "spaces": [[key, _describe(space[key])] for key in keys]}
         case spaces.Tuple():
             return {"type": "Tuple", "spaces": [_describe(child) for child in space.spaces]}
         case spaces.Discrete():
@@ -151,10 +138,6 @@ def _describe(space: spaces.Space[Any]) -> State:
         case _:
             kind = {"type": "MultiBinary"}
     return {**kind, "shape": list(space.shape or ()), "dtype": str(space.dtype)}
-
-
-def _key(key: Any) -> str | int:
-    return str(key) if isinstance(key, str) else int(key)
 
 
 def _bound(bound: Array) -> list[Any]:

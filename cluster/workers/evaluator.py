@@ -5,7 +5,7 @@ import logging
 from covey.actors.envs.step import Crash
 from covey.actors.evaluation import Outcomes, Played, play, summarize
 from covey.actors.opponents import Contestant
-from covey.actors.rendering import render_gif
+from covey.actors.rendering import render_video
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.episodes import Episodes, Request
 from covey.common.seeding import Globals, derive_seed
@@ -89,9 +89,8 @@ class EvaluatorWorker:
         seed = self._seed_of(request)
         try:
             with Globals(seed, self._experiment.run.actor_threads).active():
-                return render_gif(
-                    self._policy, self._recipe, seed, request.max_steps, request.stochastic, self._opponent()
-                )
+                played = self._policy, self._recipe, seed, request.max_steps, request.stochastic
+                return render_video(".gif", *played, self._opponent())
         except Exception as error:
             log.warning("There will be no videos: %s", error)
             self._films = False

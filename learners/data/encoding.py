@@ -4,18 +4,11 @@ import numpy as np
 from gymnasium import spaces
 
 from covey.actors.spaces.actions import Choices, Continuous
-from covey.actors.spaces.observations import BadValue
+from covey.actors.spaces.observations import require
 from covey.common.state import Array
 
 _ROUNDING = 1e-6
 """Relative. A bound that went through float32 is still the bound."""
-
-
-def require(good: Array, field: str, problem: str, values: Array) -> None:
-    """Raise for the first row with a value that is not `good`."""
-    if not good.all():
-        where = tuple(np.argwhere(~good)[0])
-        raise BadValue(field, f"{problem} ({values[where]!s:.60})", int(where[0]))
 
 
 def encode_choices(choices: Choices, actions: Array, masks: Array | None, field: str) -> Array:
@@ -42,7 +35,7 @@ class BoxScale:
         self._reach = np.where(reach > 0, reach, 1.0)
         self._is_whole = actions.space.low.dtype.kind != "f"
         self.log_volume = float(np.log(self._reach).sum())
-        """A log-density in the policy's units, less the same in the env's."""
+        """Added to a log-density in the env's units, it gives the one in the policy's units."""
 
     def to_env(self, actions: Array) -> Array:
         scaled: Array = self._middle + self._reach * actions
@@ -66,7 +59,7 @@ class BoxScale:
         require(is_origin, field, "does not give its row's action when clipped to the bounds", samples)
 
     def may_be_clipped(self, actions: Array) -> Array:
-        """[rows]: where the sample that was drawn cannot be told from the action."""
+        """[rows]: whether the action may be a clipped or rounded form of the sample that was drawn."""
         slack = _ROUNDING * np.abs(actions)
         at_bound = (actions <= self._low + slack) | (actions >= self._high - slack)
         hidden: Array = np.any(at_bound | self._is_whole, axis=1)

@@ -13,13 +13,13 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute, fs, parquet
 
-from covey.actors.spaces.observations import BadValue
+from covey.actors.spaces.nesting import dotted
+from covey.actors.spaces.observations import BadValue, require
 from covey.common.errors import ConfigError
 from covey.common.locations import Location, open_uri, split_query, without_password
 from covey.common.state import Array
 from covey.learners.data import schema
-from covey.learners.data.encoding import require
-from covey.learners.data.validation import NOT_NUMBERS, field_name, require_columns
+from covey.learners.data.validation import NOT_NUMBERS, require_columns
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -49,12 +49,6 @@ class File:
         except (pa.ArrowException, OSError) as error:
             raise ConfigError(f"Cannot read {self.where} as Parquet: {error}") from None
 
-    @property
-    def _partition(self) -> str | None:
-        """The episode that a folder's name gives, as in `eps_id=7/part-0.parquet`."""
-        found = re.findall(rf"/{schema.EPISODE}=([^/]+)(?=/)", self.path)
-        return found[-1] if found else None
-
     def columns(self) -> list[str]:
         """Empty if there are no rows."""
         with self._opened() as file:
@@ -69,7 +63,9 @@ class File:
         names = self.columns()
         if not names:
             return
-        episode = None if schema.EPISODE in names else self._partition
+        # A folder's name may stand for the column, as in `eps_id=7/part-0.parquet`.
+        partitions = re.findall(rf"/{schema.EPISODE}=([^/]+)(?=/)", self.path)
+        episode = partitions[-1] if partitions and schema.EPISODE not in names else None
         require_columns([*names, schema.EPISODE] if episode else names, schema.REQUIRED, self.where)
         wanted = [name for name in schema.COLUMNS if name in names]
         first_row = 0
@@ -119,23 +115,23 @@ class ArrowRows:
     def numbers(self, column: str, shape: tuple[int, ...] = (), path: tuple[Any, ...] = ()) -> Array:
         values = self._plain(self._rows[column], column)
         for depth, key in enumerate(path, 1):
-            field = field_name(column, path[:depth])
+            field = dotted(column, path[:depth])
             values = self._plain(_child(values, key, field), field)
-        field = field_name(column, path)
+        field = dotted(column, path)
         lengths: list[int] = []
         while isinstance(values.type, _LISTS):
             found = compute.list_value_length(values).to_numpy().reshape(len(self._rows), -1)
-            is_innermost = not isinstance(_storage_type(values.type.value_type), _LISTS)
+            inner = values.type.value_type
+            is_innermost = not isinstance(getattr(inner, "storage_type", inner), _LISTS)
             rest = shape[len(lengths) :]
             lengths.append(math.prod(rest if is_innermost else rest[:1]))  # Any inner axes may be flat.
             require(found == lengths[-1], field, f"must have shape {shape}, and has a list of length", found)
             values = self._plain(values.flatten(), field)
         if pa.types.is_decimal(values.type):
             values = values.cast(pa.float64())
-        if not (
-            pa.types.is_integer(values.type) or pa.types.is_floating(values.type) or values.type == "bool"
-        ):
-            raise BadValue(field, f"holds {values.type}, not numbers")
+        kind = values.type
+        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+            raise BadValue(field, f"holds {kind}, not numbers")
         if math.prod(lengths) != math.prod(shape):
             raise BadValue(field, f"holds one number, and must have shape {shape}")
         numbers: Array = values.to_numpy(zero_copy_only=False).reshape(len(self._rows), *shape)
@@ -160,10 +156,6 @@ class ArrowRows:
         if re.match("(large_|fixed_size_)?(string|binary)", str(values.type)):
             raise BadValue(field, NOT_NUMBERS)
         return values
-
-
-def _storage_type(kind: Any) -> Any:
-    return getattr(kind, "storage_type", kind)
 
 
 def _child(values: Any, key: Any, field: str) -> Any:

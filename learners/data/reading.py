@@ -16,8 +16,8 @@ from covey.learners.data import schema
 from covey.learners.data.files import File, files_at
 from covey.learners.data.minari_datasets import MinariData, minari_at
 from covey.learners.data.schema import NEXT
-from covey.learners.data.trajectories import columns_of, trajectory_batches
-from covey.learners.data.validation import Rows, transitions
+from covey.learners.data.trajectories import Trajectory
+from covey.learners.data.validation import transitions
 
 Data = str | os.PathLike[str] | Sequence[Any]
 """A Parquet file, a folder of them, a Minari dataset, a list of such, or a list of trajectories."""
@@ -33,7 +33,8 @@ def read_rollouts(
     `needs_next_masks`, a row is left out if the data does not say which actions were legal after it.
     """
     size = size or schema.rows_per_batch(spaces)
-    checked: Iterable[Columns] = (transitions(batch, spaces) for batch in _batches(data, size))
+    batches = (batch for part in _parts(data) for batch in part.batches(size))
+    checked: Iterable[Columns] = (transitions(batch, spaces) for batch in batches)
     if spaces.masked:
         checked = _with_next_masks(_windows(checked, size), size, spaces, needs_next_masks)
     continues, is_empty = False, True
@@ -53,18 +54,12 @@ def describe(data: Data) -> str:
 
 def column_names(data: Data) -> set[str]:
     """The columns that any part of the data has."""
-    if (paths := _paths(data)) is None:
-        parts = (
-            columns_of(trajectory, f"trajectory {index}")
-            for index, trajectory in enumerate(cast(Sequence[Any], data))
-        )
-        return {name for columns in parts for name in columns}
-    return {name for part in _parts(paths) for name in part.columns()}
+    return {name for part in _parts(data) for name in part.columns()}
 
 
 def recordings_in(data: Data) -> list[schema.Recording]:
     """The spaces and env of each part that has a record of them."""
-    return [found for part in _parts(_paths(data) or ()) if (found := part.recording())]
+    return [found for part in _parts(data) if (found := part.recording())]
 
 
 def _paths(data: Data) -> list[Any] | None:
@@ -79,20 +74,12 @@ def _paths(data: Data) -> list[Any] | None:
     return list(data) if data and all(isinstance(item, str | os.PathLike) for item in data) else None
 
 
-def _parts(paths: Iterable[Any]) -> list[File | MinariData]:
-    parts: list[File | MinariData] = []
-    for path in paths:
-        parts += [dataset] if (dataset := minari_at(path)) else files_at(path)
-    return parts
-
-
-def _batches(data: Data, size: int) -> Iterator[Rows]:
+def _parts(data: Data) -> Iterator[File | MinariData | Trajectory]:
     if (paths := _paths(data)) is None:
         for index, trajectory in enumerate(cast(Sequence[Any], data)):
-            yield from trajectory_batches(trajectory, index, size)
-    else:
-        for part in _parts(paths):
-            yield from part.batches(size)
+            yield Trajectory(trajectory, f"trajectory {index}")
+    for path in paths or ():
+        yield from [dataset] if (dataset := minari_at(path)) else files_at(path)
 
 
 def _windows(pieces: Iterable[Columns], size: int) -> Iterator[Columns]:
@@ -113,7 +100,7 @@ def _windows(pieces: Iterable[Columns], size: int) -> Iterator[Columns]:
 def _with_next_masks(
     windows: Iterable[Columns], size: int, spaces: Spaces, are_needed: bool
 ) -> Iterator[Columns]:
-    """The next row's mask serves where a row has none. A best action among all could be an illegal one."""
+    """Takes each row's next mask from the next row. Without one, a Q target could use an illegal action."""
     total = lacking = 0
     for window in windows:
         masks, linked = window[NEXT + MASK].copy(), np.flatnonzero(_links(window, spaces))

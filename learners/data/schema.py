@@ -13,7 +13,7 @@ from covey.migrations import NEWEST, Stored, parse_stored
 FORMAT = NEWEST["recording"]
 METADATA_KEY = b"covey"
 MINARI = "minari:"
-"""Before the id of a Minari dataset."""
+"""The prefix of a Minari dataset's id."""
 
 OBS, NEW_OBS, ACTIONS, REWARDS = "obs", "new_obs", "actions", "rewards"
 TERMINATEDS, TRUNCATEDS, EPISODE = "terminateds", "truncateds", "eps_id"
@@ -24,7 +24,7 @@ MASKS, NEW_MASKS = "action_mask", "new_action_mask"
 COLUMNS = (*REQUIRED, STEP, LOG_PROB, UNCLIPPED, MASKS, NEW_MASKS)
 
 NEXT = "next:"
-"""Before the name of an input, it names that input after the step."""
+"""The prefix of an input's name for its value after the step."""
 
 
 class Recording(Stored):

@@ -7,16 +7,32 @@ from typing import Any
 
 import numpy as np
 
+from covey.actors.spaces.nesting import dotted
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.state import Array
 from covey.learners.data import schema
-from covey.learners.data.validation import NOT_NUMBERS, field_name, require_columns
+from covey.learners.data.validation import NOT_NUMBERS, require_columns
 
 _NEEDED = (schema.OBS, schema.ACTIONS, schema.REWARDS, schema.TERMINATEDS)
 
 
-def columns_of(trajectory: Any, where: str) -> dict[str, Sequence[Any]]:
+class Trajectory:
+    def __init__(self, trajectory: Any, where: str) -> None:
+        self._columns, self._where = _columns_of(trajectory, where), where
+
+    def columns(self) -> list[str]:
+        return list(self._columns)
+
+    def recording(self) -> None:
+        return None
+
+    def batches(self, size: int) -> Iterator["ListRows"]:
+        for first in range(0, len(self._columns.get(schema.ACTIONS, ())), size):
+            yield ListRows(self._columns, self._where, first, size)
+
+
+def _columns_of(trajectory: Any, where: str) -> dict[str, Sequence[Any]]:
     """All that a file would have but the episode's id, with equal lengths. Nothing, if it has no steps."""
     columns = _given(trajectory, where)
     has_steps = any(len(column) > (name == schema.OBS) for name, column in columns.items())
@@ -67,29 +83,28 @@ def _rows(column: Any, name: str, where: str) -> Sequence[Any]:
     )
 
 
-def trajectory_batches(trajectory: Any, index: int, size: int) -> Iterator["ListRows"]:
-    where = f"trajectory {index}"
-    columns = columns_of(trajectory, where)
-    for first in range(0, len(columns.get(schema.ACTIONS, ())), size):
-        yield ListRows({name: column[first : first + size] for name, column in columns.items()}, where, first)
-
-
 class ListRows:
-    def __init__(self, columns: Mapping[str, Sequence[Any]], where: str, first_row: int) -> None:
-        self._columns, self.where, self.first_row = columns, where, first_row
+    """A column has a value for each row. A nested one may also be given by leaf, as in `obs.image`."""
+
+    def __init__(self, columns: Mapping[str, Sequence[Any]], where: str, first_row: int, size: int) -> None:
+        self._columns = {name: column[first_row : first_row + size] for name, column in columns.items()}
+        self.where, self.first_row = where, first_row
         self.names: Collection[str] = columns.keys()
 
     def numbers(self, column: str, shape: tuple[int, ...] = (), path: tuple[Any, ...] = ()) -> Array:
-        values, field = self._columns[column], field_name(column, path)
-        is_ready = (
-            isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.shape[1:] == shape
+        field = dotted(column, path)
+        values, path = (
+            (self._columns[field], ()) if field in self.names else (self._columns.get(column, ()), path)
         )
-        if is_ready and not path:
+        if len(values) < len(self._columns[schema.REWARDS]):
+            raise BadValue(field, "is missing", len(values))
+        is_numeric = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
+        if is_numeric and not path and np.shape(values)[1:] == shape:
             return np.asarray(values)
         return np.array([_leaf(value, path, shape, field, row) for row, value in enumerate(values)])
 
     def episodes(self) -> Array:
-        own = self._columns.get(schema.EPISODE, [""] * len(self._columns[schema.ACTIONS]))
+        own = self._columns.get(schema.EPISODE, [""] * len(self._columns[schema.REWARDS]))
         return np.array([f"{self.where} {episode}" for episode in own], object)
 
 

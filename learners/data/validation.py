@@ -1,4 +1,4 @@
-"""From a batch of columns, whoever wrote them, to checked transitions in a policy's own terms."""
+"""Checks a batch of recorded rows, and converts its observations and actions to a policy's form."""
 
 from collections.abc import Collection
 from typing import Any, Protocol
@@ -7,11 +7,12 @@ import numpy as np
 
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, ActionPart, Choices
-from covey.actors.spaces.observations import BadValue, Part
+from covey.actors.spaces.nesting import dotted
+from covey.actors.spaces.observations import BadValue, Part, require
 from covey.common.errors import ConfigError, suggest
 from covey.common.state import Array, Columns
 from covey.learners.data import schema
-from covey.learners.data.encoding import BoxScale, encode_choices, require
+from covey.learners.data.encoding import BoxScale, encode_choices
 from covey.learners.data.schema import NEXT
 
 NOT_NUMBERS = (
@@ -32,10 +33,6 @@ class Rows(Protocol):
 
     def episodes(self) -> Array:
         """Each row's episode, as a string."""
-
-
-def field_name(column: str, path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, (column, *path)))
 
 
 def require_columns(names: Collection[str], needed: Collection[str], where: str) -> None:
@@ -96,16 +93,13 @@ def _flags(batch: Rows, column: str, shape: tuple[int, ...] = ()) -> Array:
 
 
 def _observations(batch: Rows, column: str, part: Part) -> Array:
-    field, values = field_name(column, part.path), batch.numbers(column, part.shape, part.path)
+    field, values = dotted(column, part.path), batch.numbers(column, part.shape, part.path)
     if part.dtype.kind == "f":
         return _finite(values, field, part.dtype.type)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(part.dtype, copy=False)
     require(cast == values, field, f"does not fit its space's {part.dtype}", values)
-    try:
-        part.check(cast)
-    except BadValue as bad:
-        raise BadValue(field, bad.problem, bad.row) from None
+    part.check(cast, field)
     return cast
 
 
@@ -114,11 +108,8 @@ def _masks(batch: Rows, choices: Choices, terminated: Array) -> Columns:
     has_next = schema.NEW_MASKS in batch.names
     next_masks = _flags(batch, schema.NEW_MASKS, (choices.size,)) if has_next else np.ones_like(masks)
     next_masks[terminated] = True
-    for field, flags in ((schema.MASKS, masks), (schema.NEW_MASKS, next_masks)):
-        try:
-            choices.check_masks(flags)
-        except BadValue as bad:
-            raise BadValue(field, bad.problem, bad.row) from None
+    choices.check_masks(masks, schema.MASKS)
+    choices.check_masks(next_masks, schema.NEW_MASKS)
     if not has_next:
         next_masks[~terminated] = False  # No legal action stands for a mask that is not known.
     return {MASK: masks, NEXT + MASK: next_masks}
@@ -136,22 +127,19 @@ def _actions(batch: Rows, spaces: Spaces, masks: Array | None, rows: int) -> Col
 
 
 def _action_part(batch: Rows, part: ActionPart, masks: Array | None) -> tuple[Array, Array | float]:
-    """In a policy's terms, and what that adds to the logged log-probability."""
-    field, actions = (
-        field_name(schema.ACTIONS, part.path),
-        batch.numbers(schema.ACTIONS, part.shape, part.path),
-    )
+    """The actions in a policy's units, and the term that converts the logged log-probability to those."""
+    field = dotted(schema.ACTIONS, part.path)
+    actions = batch.numbers(schema.ACTIONS, part.shape, part.path)
     flat = _finite(actions, field).reshape(len(actions), -1)
     if isinstance(part.actions, Choices):
-        return encode_choices(
-            part.actions, actions, None if masks is None else masks[:, part.outputs], field
-        ), 0
+        own_masks = None if masks is None else masks[:, part.outputs]
+        return encode_choices(part.actions, actions, own_masks, field), 0
     scale = BoxScale(part.actions)
     scale.require_inside(flat, field)
     if schema.UNCLIPPED not in batch.names:
         # The logged density may be of a sample that is lost, and a ratio against it would be wrong.
         return scale.to_policy(flat), np.where(scale.may_be_clipped(flat), np.nan, scale.log_volume)
-    field = field_name(schema.UNCLIPPED, part.path)
+    field = dotted(schema.UNCLIPPED, part.path)
     samples = _finite(batch.numbers(schema.UNCLIPPED, part.shape, part.path), field).reshape(flat.shape)
     scale.require_origin(samples, flat, field)
     return scale.to_policy(samples), scale.log_volume

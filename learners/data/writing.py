@@ -1,6 +1,7 @@
 """Transitions to Parquet. The file appears whole or not at all, and never in place of another."""
 
 import functools
+import itertools
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,20 +26,19 @@ from covey.learners.data.schema import NEXT
 def write_transitions(
     location: Location, batches: Iterable[Columns], spaces: Spaces, recording: schema.Recording
 ) -> None:
-    """`batches` are in a policy's own terms, as `validation.transitions` gives them back."""
+    """`batches` hold a policy's inputs and actions, as `validation.transitions` gives them when reading."""
     with _new_file(location) as stream:
         tables = (_table(rows, spaces).replace_schema_metadata(recording.to_metadata()) for rows in batches)
-        table = next(tables)
+        first = next(tables)
         with parquet.ParquetWriter(
             stream,
-            table.schema,
+            first.schema,
             compression="zstd",
             use_dictionary=[schema.EPISODE],
             write_page_checksum=True,
         ) as writer:
-            while table is not None:
+            for table in itertools.chain([first], tables):
                 writer.write_table(table)
-                table = next(tables, None)
 
 
 @contextmanager
