@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.adapters.wrappers import WrapperLike
 from covey.actors.envs.agents.roster import Seating
-from covey.actors.envs.arguments import read_wrappers
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.registry import register_again
@@ -305,7 +304,7 @@ def recipe_for(
     source = EnvSource.find(
         chosen["env"],
         chosen["env_args"],
-        read_wrappers(_checked("wrappers", chosen["wrappers"])),
+        _checked("wrappers", chosen["wrappers"]),
         described.action_mask_from,
         _checked("autoreset", autoreset or (described.autoreset if is_same else None)),
     )

@@ -17,7 +17,6 @@ from covey.cluster.planning.merging import given_settings
 from covey.cluster.rundir.storage import open_storage
 from covey.common.errors import ConfigError
 from covey.common.locations import Location, split_query
-from covey.common.secrets import redacted
 from covey.common.seeding import Globals
 from covey.common.settings import Settings
 from covey.common.trust import trusting
@@ -89,7 +88,7 @@ def record(
         env=source.reference,
         env_args=store_arguments(source.args),
         is_atari=source.is_atari,
-        wrappers=[redacted(wrapper.reference) for wrapper in source.wrappers],
+        wrappers=[wrapper.reference for wrapper in source.wrappers],
         env_entry_point=entry_point_of(source.reference),
         action_mask_from=source.mask_from,
         **trained._file.description.model_dump(include={"agents", "train_agents", "agent_id"}),

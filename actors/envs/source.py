@@ -22,6 +22,7 @@ from covey.actors.envs.atari import is_atari, make_atari
 from covey.actors.envs.registry import creator_of, find_maker
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
+from covey.common.secrets import keep_secret
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[..., AnyEnv]
@@ -142,7 +143,8 @@ class EnvSource:
             )
         env = without_checks(env) if is_game(env) else with_seeded_pool(env)
         try:
-            for wrapper in self.wrappers:
+            for place, wrapper in enumerate(self.wrappers):
+                keep_secret(f"wrapper {place}", wrapper.secrets)
                 env = wrapper.apply(env)
             wrapped: AnyEnv = env if is_game(env) else with_mask_in_info(env, self.mask_from)
         except Exception:

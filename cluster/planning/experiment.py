@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from covey.actors.envs.adapters.masks import INFO
-from covey.actors.envs.adapters.wrappers import refer_to_wrapper
 from covey.actors.envs.agents.roster import RANDOM, SELF
-from covey.actors.envs.arguments import read_wrappers, store_arguments
+from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.registry import register_again
 from covey.actors.envs.source import EnvSource
@@ -20,7 +19,6 @@ from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.storage import lasting_name
 from covey.common.locations import without_password
 from covey.common.metrics import Metric
-from covey.common.secrets import redacted
 from covey.common.settings import plain
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm
@@ -60,6 +58,7 @@ class Experiment:
 
     algorithm: Algorithm
     run: RunConfig
+    """Its env arguments and wrappers are in their stored form. The recipe has those that the envs get."""
     recipe: EnvRecipe
     metrics: tuple[Metric, ...] = ()
     sources: Sources = field(default_factory=dict)
@@ -70,6 +69,8 @@ class Experiment:
     """Those that the settings of these names name by a path."""
     why_whole: str | None = None
     """Why an actor's envs cannot be split over processes, if that is plain before they run."""
+    eval_args: dict[str, Any] = field(default_factory=dict)
+    """`eval_env_args`, as the envs get them."""
 
     @property
     def envs_in_actor(self) -> int:
@@ -86,7 +87,7 @@ class Experiment:
 
     @property
     def evaluation_recipe(self) -> EnvRecipe:
-        source = self.recipe.source.with_args(self.run.eval_env_args)
+        source = self.recipe.source.with_args(self.eval_args)
         source = replace(source, evaluation=True, first_env_index=self.run.total_envs)
         roster = self.recipe.roster
         if roster and self.run.eval_opponent:
@@ -101,11 +102,11 @@ class Experiment:
 def source_of(env: Any, run: RunConfig) -> EnvSource:
     mask_from = run.action_mask_from if run.action_mask else INFO
     register_again(env, run.env_entry_point, f"the env {env}")
-    return EnvSource.find(env, run.env_args, read_wrappers(run.wrappers), mask_from, run.autoreset)
+    return EnvSource.find(env, run.env_args, run.wrappers, mask_from, run.autoreset)
 
 
 def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
-    values = run_values(run.values() | _stored_env_settings(run), type(algorithm))
+    values = run_values(run.values(), type(algorithm))
     values.pop("dir", None)  # A run can be moved, and a URI can hold a password.
     if "init_from" in values:
         values["init_from"] = lasting_name(values["init_from"])
@@ -122,19 +123,20 @@ def _stored_opponents(run: RunConfig) -> dict[str, str]:
     return {name: lasting_name(path) for name, path in named.items() if path and path not in (RANDOM, SELF)}
 
 
-def _stored_env_settings(run: RunConfig) -> dict[str, Any]:
-    return {
-        "env_args": store_arguments(run.env_args),
-        "eval_env_args": store_arguments(run.eval_env_args),
-        "wrappers": redacted(list(map(refer_to_wrapper, run.wrappers))),
-    }
+def with_stored_env(run: RunConfig, source: EnvSource) -> RunConfig:
+    """Done once, since an argument's digest can take long."""
+    return run.replace(
+        env_args=store_arguments(run.env_args),
+        eval_env_args=store_arguments(run.eval_env_args),
+        wrappers=[wrapper.reference for wrapper in source.wrappers],
+    )
 
 
 def policy_file(plan: Plan, weights: Columns, steps: int, stochastic: bool = False) -> PolicyFile:
     """`stochastic` is whether evaluation has found it to be better when it samples."""
     stored, run = plan.stored(), plan.run
     stochastic = stochastic if run.eval_stochastic is None else run.eval_stochastic
-    playing = plain(dict(run) | _stored_env_settings(run) | _stored_opponents(run))
+    playing = plain(dict(run) | _stored_opponents(run))
     description = Description(
         format=FORMAT,
         settings=stored_settings(plan.algorithm),

@@ -11,7 +11,7 @@ from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.probe import Probe, probe
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import stored_path
-from covey.cluster.planning.experiment import source_of, stored_run_settings
+from covey.cluster.planning.experiment import source_of, stored_run_settings, with_stored_env
 from covey.cluster.planning.merging import build, require_applicable, run_values
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.seating import require_several_agents, seating_of, with_mask_origin
@@ -19,6 +19,7 @@ from covey.cluster.rundir.reading import is_fit
 from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.foreign_names import translate
+from covey.common.secrets import redacted
 from covey.common.settings import Settings, plain
 from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settings_of
 from covey.learners.data import schema
@@ -127,13 +128,16 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
 
     spaces, reference, env_args, is_atari, found = _task(data, env, pair, run)
     roster = found.roster if found else None
-    run = run.replace(action_mask_from=found.source.mask_from) if found else run
+    if found:
+        run = with_stored_env(run, found.source).replace(action_mask_from=found.source.mask_from)
     agents: Sequence[str] = roster.names if roster else ()
     run = with_mask_origin(run, roster) if roster else run
     if env is None and not pair:  # The policy is for the recording's env, as that was wrapped.
         recording = recordings_in(data)[0]
         origin = recording.action_mask_from if spaces.masked else None
-        run = run.replace(wrappers=recording.wrappers, **({"action_mask_from": origin} if origin else {}))
+        run = run.replace(
+            wrappers=redacted(recording.wrappers), **({"action_mask_from": origin} if origin else {})
+        )
         run = run.replace(env_entry_point=recording.env_entry_point)
         agents, run = (
             recording.agents,

@@ -19,9 +19,10 @@ from covey.actors.envs.arguments import from_variables
 from covey.actors.envs.registry import entry_point_of
 from covey.cluster.planning.presets import Preset
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.rundir.manifest import BEST, POLICY, committed
 from covey.cluster.rundir.reading import CONFIG, STATUS, open_policy
 from covey.cluster.rundir.storage import LocalStorage
-from covey.cluster.rundir.user_files import relocated
+from covey.cluster.rundir.user_files import PATHS, relocated
 from covey.common import references, trust
 from covey.common.config_file import ARGUMENT_TABLES, read_config
 from covey.common.errors import ConfigError
@@ -33,7 +34,8 @@ from covey.learners.registry import BUILT_IN, find_algorithm
 
 Kind = TypeVar("Kind", bound=Settings)
 
-_SWEEP, _STOPS = "sweep.toml", "stops.json"
+_ALWAYS_STORED = {"clip_rewards", "frame_stack", "learner_threads", "log_file", "progress", "tensorboard"}
+"""Every run and fit stores these, and nobody writes them all by hand."""
 
 
 def given_settings(
@@ -65,11 +67,18 @@ def _named_by_user(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _over_file(given: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """A config file speaks for the user, unless it is the one that a run or a sweep has stored."""
-    folder = LocalStorage(path.parent)
-    settings = relocated(folder, read_config(path))
-    if (path.name, True) in ((CONFIG, folder.exists(STATUS)), (_SWEEP, folder.exists(_STOPS))):
-        return over_stored(given, settings, str(path))
+    folder, settings = LocalStorage(path.parent), read_config(path)
+    if _is_stored(path.name, folder, settings):
+        return over_stored(given, relocated(folder, settings), str(path))
     return _overlaid(_named_by_user(settings), given)
+
+
+def _is_stored(name: str, folder: LocalStorage, settings: Mapping[str, Any]) -> bool:
+    """Any one sign will do, since a sender may have left out some of the files."""
+    if name == CONFIG:
+        has_run_files = any(map(folder.exists, (STATUS, PATHS, POLICY, BEST))) or committed(folder)
+        return bool(has_run_files) or settings.keys() >= _ALWAYS_STORED
+    return name == "sweep.toml" and any(map(folder.exists, ("stops.json", "sweep.log")))
 
 
 def over_stored(given: Mapping[str, Any], stored: Mapping[str, Any], where: str) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from typing import Any
 
 from covey.actors.diagnosis import require_stacked
 from covey.actors.envs.adapters.masks import described_origin
+from covey.actors.envs.arguments import read_argument, what_is_hidden
 from covey.actors.envs.autoreset import NEXT_STEP
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import Probe, probe
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
-from covey.cluster.planning.experiment import Experiment, source_of
+from covey.cluster.planning.experiment import Experiment, source_of, with_stored_env
 from covey.cluster.planning.merging import (
     build,
     built_in_names,
@@ -56,6 +57,8 @@ def plan(
         preset = find_preset(chosen.preset, algorithm_name(kind), source)
     values = with_defaults(settings, kind, preset)
     algorithm, run = build(kind, values, given), build(RunConfig, run_values(values, kind), given)
+    eval_args = {key: read_argument(key, value, "eval_env_args") for key, value in run.eval_env_args.items()}
+    run = with_stored_env(run, source)
     algorithm.network_factory()
     cell_factory(algorithm)
 
@@ -84,9 +87,9 @@ def plan(
     if spaces.frame_stack > 1 and "frame_stack" in given and not resumed and algorithm.replay() is None:
         require_stacked(recipe)
     measured = (*metrics, *metrics_of_info(run.info_metrics, metrics))
-    warnings = (*found.warnings, *notes, *preset.warnings)
+    warnings = (*found.warnings, *notes, *preset.warnings, *([] if resumed else what_is_hidden(dict(run))))
     experiment = Experiment(algorithm, run, recipe, measured, sources_of(source, algorithm), warnings)
-    experiment = replace(experiment, why_whole=_why_whole(recipe, found.vector_size))
+    experiment = replace(experiment, why_whole=_why_whole(recipe, found.vector_size), eval_args=eval_args)
     _require_fit_for_evaluation(experiment, resumed)
     _require_envs_for_processes(experiment)
     return _with_opponents(experiment) if roster else experiment

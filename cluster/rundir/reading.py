@@ -84,7 +84,7 @@ def how_to_go_on(config: Mapping[str, Any], location: str) -> str:
     """The command that continues the run, or trains on from the fit."""
     location = as_argument(location)
     if not is_fit(config):
-        return shlex.join(["covey", "resume", location, *secret_flags(config.get("env_args", {}))])
+        return shlex.join(["covey", "resume", location, *secret_flags(config)])
     env = [config["algorithm"], "ENV"] if references.is_unsaved(config["env"]) else []
     return shlex.join(["covey", "train", *env, "--init-from", location])
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
 from covey.common.config_file import VARIABLE
-from covey.common.secrets import HIDDEN
 from covey.common.settings import plain
 from covey.common.text import showable
 from covey.learners.registry import BUILT_IN
@@ -51,12 +50,7 @@ def material(config: Mapping[str, Any]) -> dict[str, Any]:
     if settings["anneal_steps"] == settings["steps"]:
         del settings["anneal_steps"]
     kept = {name: value for name, value in settings.items() if name not in {*IMMATERIAL, "seed"}}
-    # A secret counts as the same, whichever variable held it.
-    return {
-        name: HIDDEN if isinstance(value, dict) and value.keys() == {VARIABLE} else value
-        for name, value in flattened(kept).items()
-        if value is not None
-    }
+    return {name: value for name, value in flattened(kept).items() if value is not None}
 
 
 def identity(value: Any) -> str:
@@ -86,8 +80,8 @@ def show(value: Any) -> str:
     """A setting's value in short. The folders of a sweep's trials are named by it."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(show, value))}]"
-    if isinstance(value, dict) and value.keys() in ({"$python"}, {"$path"}):
-        return str(*value.values())
+    if isinstance(value, dict) and value.keys() in ({"$python"}, {"$path"}, {"$plain"}, {VARIABLE}):
+        return ("$" if VARIABLE in value else "") + show(*value.values())
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):

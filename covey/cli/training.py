@@ -144,6 +144,7 @@ def run_verify(arguments: Sequence[str]) -> int:
             f"--{name}", metavar="file.py:Name", help=f"the {name}, if the run cannot find it"
         )
     parser.add_env_args()
+    parser.add_repeated("eval_env_args")
     parser.add_repeated("wrappers")
     placing = {"inline", "address", "device"}
     parser.add_settings(

@@ -21,13 +21,10 @@ def locate(reference: str) -> Path | None:
     top, *below = place.split(".")
     if not all(part.isidentifier() for part in (top, *below)):
         return None
-    find = importlib.machinery.PathFinder.find_spec
     if top in sys.modules:
         spec = getattr(sys.modules[top], "__spec__", None)
     else:
-        spec = importlib.util.find_spec(top) or find(top, [os.getcwd()])
-    if spec and not spec.has_location and (package := find(top, [os.getcwd()])) and package.has_location:
-        spec = package  # Once the working directory is on the path, it wins over a namespace package.
+        spec = references.find_in_cwd(top) or importlib.util.find_spec(top)
     file = spec.origin if spec and spec.has_location else None
     for depth in range(len(below)):
         folders = spec and spec.submodule_search_locations

@@ -8,6 +8,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -19,6 +20,7 @@ CODE_SETTINGS = frozenset({"algorithm", "env", "env_entry_point", "network", "me
 WITH_ARGUMENTS = frozenset({"env_entry_point", "wrappers"})
 """Those whose references may have arguments in brackets."""
 
+_UNSAVED = "<not saved"
 _FILE_MODULE = "_covey_file_"
 _JOB_FOLDER = re.compile(r".*/working_dir_files/[^/]+")
 _CALL = re.compile(r"((?:.*?:)??[\w.]+)\s*(\(.*)", re.DOTALL)
@@ -35,13 +37,15 @@ def module_of(kind: Any) -> str:
     return str(getattr(kind, "__module__", "builtins"))
 
 
-def unsaved(value: object) -> str:
-    """What a run stores in place of something that has no reference, such as a lambda."""
-    return f"<not saved: {getattr(value, '__name__', type(value).__name__)}>"
+def unsaved(value: object, digest: str = "") -> str:
+    """What a run stores in place of something that has no reference, such as a lambda or an array."""
+    name = str(getattr(value, "__name__", type(value).__name__)).replace(":", "")
+    return f"{_UNSAVED}: {name}{digest and ' '}{digest}>"
 
 
 def is_unsaved(value: object) -> bool:
-    return isinstance(value, str) and value.startswith("<not saved: ")
+    """Such a text needs no trust. Read as a reference, its module is one that `load_module` refuses."""
+    return isinstance(value, str) and value.rpartition(":")[0] == _UNSAVED
 
 
 def name_in(reference: str) -> str:
@@ -111,7 +115,10 @@ def load_module(place: str) -> ModuleType:
         module = _load_file(Path(place).expanduser().resolve())
         _loaded[place] = module.__name__
         return module
-    _add_to_path(os.getcwd())  # A console script, unlike `python -m`, does not look there.
+    if place == _UNSAVED or not (top := place.partition(".")[0]):
+        raise ConfigError(f"{place!r} is no module or file. Write module:Name or file.py:Name.")
+    if find_in_cwd(top):  # A console script, unlike `python -m`, does not look there.
+        _add_to_path(os.getcwd())
     try:
         return importlib.import_module(place)
     except ModuleNotFoundError as error:
@@ -120,6 +127,17 @@ def load_module(place: str) -> ModuleType:
         raise ConfigError(
             f"There is no module '{place}'. Install it, or name its file, as in my.py:Name."
         ) from None
+
+
+def find_in_cwd(top: str) -> ModuleSpec | None:
+    """The working directory's module of that name, unless one that is installed wins over it.
+
+    Only then does that folder go on the import path. It may be a stranger's, with a `jax.py` in it.
+    """
+    if top in sys.modules or not (here := PathFinder.find_spec(top, [os.getcwd()])):
+        return None
+    installed = importlib.util.find_spec(top)
+    return here if installed is None or (here.has_location and not installed.has_location) else None
 
 
 def load(reference: str) -> Any:
@@ -201,7 +219,8 @@ def _load_file(path: Path) -> ModuleType:
             "file.py:Name. A job's run names its files from the folder that was submitted."
         )
         raise ConfigError(f"There is no file {path}.{suggest(path.name, neighbours) or advice}")
-    _add_to_path(os.getcwd())
+    if path.is_relative_to(Path.cwd()):
+        _add_to_path(os.getcwd())
     root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
     if root != path.parent:  # Part of a package, whose other modules it may import.
         _add_before_cwd(str(root))
@@ -237,6 +256,5 @@ def _add_to_path(folder: str) -> None:
 def _add_before_cwd(folder: str) -> None:
     """The working directory may be another copy of the project, whose modules have the same names."""
     if folder not in sys.path:
-        sys.path.insert(
-            min(place for place, entry in enumerate(sys.path) if entry in ("", os.getcwd())), folder
-        )
+        places = (place for place, entry in enumerate(sys.path) if entry in ("", os.getcwd()))
+        sys.path.insert(min(places, default=len(sys.path)), folder)

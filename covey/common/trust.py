@@ -112,7 +112,7 @@ def _is_harmless(reference: str) -> bool:
         return name in (*gym.wrappers.__all__, *gym.wrappers.vector.__all__)
     return bool(
         re.fullmatch(r"covey(\.learners\.(dqn|ppo|sac)\.settings)?:(DQN|PPO|SAC)", reference)
-        or re.fullmatch(r"envpool:[\w/-]+-v\d+", reference)
+        or (re.fullmatch(r"envpool:[\w/-]+-v\d+", reference) and not references.find_in_cwd("envpool"))
         or any(spec.entry_point == reference for spec in gym.registry.values())
     )
 

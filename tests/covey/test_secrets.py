@@ -4,15 +4,21 @@ import json
 import logging
 import shutil
 import string
+import threading
+from argparse import Namespace
+from collections import OrderedDict
+from dataclasses import dataclass
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
+from covey.actors.envs.arguments import store_arguments
 from covey.common import secrets
 from covey.common.locations import without_password
 from covey.common.secrets import HIDDEN, redacted, secrets_in
@@ -49,6 +55,43 @@ class Signed(gym.Wrapper):
     def __init__(self, env, token):
         super().__init__(env)
         self.token = token
+
+
+@dataclass
+class Options:
+    api_key: str
+    size: int = 1
+
+
+class Hoarder(CartPoleEnv):
+    """Makes new copies of what it is given at every step, so that a checkpoint would have them."""
+
+    def __init__(self, options=None, form=str.encode):
+        super().__init__()
+        self.key = options["api_key"] if isinstance(options, dict) else getattr(options, "api_key", "")
+        self.form, self.kept, self.calls = form, form(self.key), 0
+
+    def step(self, action):
+        self.calls += 1
+        self.last = self.form(f"{self.key} {self.calls}")
+        return super().step(action)
+
+
+class Keyed(gym.Wrapper):
+    def __init__(self, env, size, api_key=None, headers=()):
+        super().__init__(env)
+        self.given, self.calls = [api_key, headers], 0
+
+    def step(self, action):
+        self.calls += 1
+        self.last = f"{self.given} {self.calls}"
+        return super().step(action)
+
+
+class Takes(CartPoleEnv):
+    def __init__(self, secret=None, table=None):
+        super().__init__()
+        assert secret is None or type(secret) is str
 
 
 class Everything(Observer):
@@ -88,10 +131,45 @@ def assert_clean(folder, *texts, hidden=(KEY, PASSWORD)):
         ("dsn", "host=db password=abcd user=ann", f"host=db password={HIDDEN} user=ann"),
         ("odbc", "Server=db;Pwd=ab;Uid=ann", f"Server=db;Pwd={HIDDEN};Uid=ann"),
         ("body", '{"size": 3, "api_key": "a b"}', f'{{"size": 3, "api_key": "{HIDDEN}"}}'),
+        ("raw", f"redis://:{KEY}@host".encode(), f"redis://:{HIDDEN}@host".encode()),
+        ("weights", {f"redis://:{KEY}@host": 1}, {f"redis://:{HIDDEN}@host": 1}),
+        ("headers", [("X-Api-Key", "abcd"), ("Accept", "*")], [("X-Api-Key", HIDDEN), ("Accept", "*")]),
+        ("api_keys", {"openai": "abcd"}, {"openai": HIDDEN}),
+        ("credentials", {"user": "anna", "pw": "abcd"}, {"user": "anna", "pw": HIDDEN}),
+        ("cookies", {"session": "abcd"}, {"session": HIDDEN}),
+        ("secrets", {"shop": ["abcd"]}, {"shop": [HIDDEN]}),
+        ("api_tokens", ["abcd", "efgh"], [HIDDEN, HIDDEN]),
+        ("api_key_prod", "abcd", HIDDEN),
+        ("api_key_of_shop", KEY, HIDDEN),
+        ("shop_token", KEY, HIDDEN),
+        ("shop_pass", "hunter2", HIDDEN),
+        ("db_pass", "swordfish", HIDDEN),
+        ("argv", ["--password", "abcd", "--size", "3"], ["--password", HIDDEN, "--size", "3"]),
     ],
 )
 def test_a_secret_is_hidden_and_the_rest_stays(name, value, stored):
     assert redacted(value, name) == stored == redacted(stored, name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "X-Api-Key: {}",
+        "Accept: *\nAuthorization: Token {}",
+        "Token {}",
+        "bearer {}",
+        "ann:{}@tcp(db:3306)/sales",
+        "Server=db;Pwd={{{}}};Uid=ann",
+        "ann/{}@db",
+        "jdbc:oracle:thin:ann/{}@db:1521/sales",
+        "postgresql://ann:123/{}@db/sales",
+        "sim --password {} --size 3",
+        "Signed(api_keys=['{}'])",
+    ],
+)
+def test_a_secret_within_a_text_is_hidden(text):
+    stored = redacted(text.format(KEY), "setup")
+    assert KEY not in stored and stored.startswith(text[:4]) and redacted(stored, "setup") == stored
 
 
 @pytest.mark.parametrize(
@@ -112,6 +190,20 @@ def test_a_secret_is_hidden_and_the_rest_stays(name, value, stored):
         ("use_auth", True),
         ("url", "https://host:8080/users/ann@corp?page=2"),
         ("model", "hf_models/a-long-name-of-a-model-in-a-folder"),
+        ("model", "meta/Llama-2-7b@main"),
+        ("goal_token", "blue"),
+        ("player_token", "player1"),
+        ("tokens", {"goal": "red_piece"}),
+        ("obs_key", "camera0_rgb_84x84_normalized"),
+        ("data_key", "9f8e7d6c5b4a39281706f5e4"),
+        ("layout_key", "warehouse/aisles_2024_version_12"),
+        ("n_pass", 1_000),
+        ("render_pass", "shadow"),
+        ("auth", "none"),
+        ("title", "Basic 20x20-maze"),
+        ("title", "Basic GridMaze"),
+        ("columns", ["token", "position"]),
+        ("prompt", "Guess the password: it has four letters"),
     ],
 )
 def test_what_only_sounds_like_a_secret_stays(name, value):
@@ -147,6 +239,78 @@ def test_no_file_log_or_observer_gets_a_secret(fresh, tmp_path, capfd, inline):
     }
     with pytest.raises(covey.ConfigError, match=r"Signed.*takes a secret"):
         covey.evaluate(result.dir, env_args=ARGS)
+
+
+@pytest.mark.parametrize(
+    ("options", "form"),
+    [
+        (Options(KEY), str),
+        (Namespace(api_key=KEY), lambda text: bytearray(text.encode())),
+        (OrderedDict(api_key=KEY), np.bytes_),
+        ({"api_key": KEY}, lambda text: np.array([text.encode()])),
+        ({"api_key": KEY}, lambda text: np.frombuffer(text.encode(), np.uint8).copy()),
+    ],
+)
+def test_a_secret_in_any_object_stays_out_of_the_envs_state(train, options, form):
+    assert_clean(train("ppo", Hoarder, env_args={"options": options, "form": form}, steps=64, **SMALL).dir)
+
+
+@pytest.mark.parametrize(
+    "call", [f"(3, '{KEY}')", f"(3, api_key=['{KEY}'])", f"(3, None, [('Token', '{KEY}')])"]
+)
+def test_any_argument_of_a_wrapper_can_be_one(train, call):
+    wrappers = [f"{__file__}:Keyed{call}"]
+    half = train("ppo", "CartPole-v1", wrappers=wrappers, steps=64, **SMALL)
+    assert covey.resume(half.dir, steps=128, wrappers=wrappers).exact
+    assert_clean(half.dir)
+
+
+def test_what_was_hidden_is_said_once_and_can_be_marked_as_plain(train):
+    hidden = train("ppo", Takes, env_args={"secret": "north"}, steps=64, **SMALL)
+    covey.resume(hidden.dir, steps=128, env_args={"secret": "north"})
+    assert Path(hidden.dir, "experiment.log").read_text().count("evaluate: secret. If one is no secret") == 1
+    runs = [train("ppo", Takes, env_args={"secret": {"$plain": way}}, steps=64, **SMALL).dir for way in "ab"]
+    assert len(covey.compare(*runs).groups) == 2
+    run = train("ppo", Takes, env_args={"secret": {"$plain": "south"}}, steps=64, **SMALL).dir
+    assert covey.resume(run, steps=128).exact and covey.evaluate(run, episodes=1).episodes == 1
+    assert "south" in Path(run, "config.toml").read_text() and "south" not in secrets._known
+
+
+def test_a_secret_of_the_evaluation_is_asked_for_by_its_own_flag(train, command, monkeypatch):
+    run = train("ppo", f"{__file__}:Takes", eval_env_args={"secret": KEY}, steps=64, **SMALL).dir
+    status, output = command(f"resume {run} --steps 128")
+    flag = """--eval-env-arg 'secret={"$env": "SECRET"}'"""
+    assert status == 2 and flag in output and "--env-secret" not in output
+    monkeypatch.setenv("SECRET", KEY)
+    assert command(f"resume {run} --steps 128 {flag}")[0] == 0
+    assert_clean(run)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: np.arange(10_000) == 5_000 + n,
+        lambda n: Options(KEY, n),
+        lambda n: Namespace(lock=threading.Lock(), maps=[np.eye(2) * n]),
+        lambda n: OrderedDict(sizes={n, 7}),
+        lambda n: gym.spaces.Discrete(n),
+        lambda n: Path("maps") / str(n),
+    ],
+)
+def test_an_argument_that_cannot_be_stored_counts_by_its_content(make):
+    first, again, other = (store_arguments({"table": [make(n)]}) for n in (1, 1, 2))
+    assert first == again == store_arguments(first) != other
+
+
+def test_the_digest_tells_nothing_of_a_secret():
+    assert store_arguments({"options": Options(KEY)}) == store_arguments({"options": Options(PASSWORD)})
+
+
+def test_another_array_is_another_run(train):
+    runs = [train("ppo", Takes, env_args={"table": np.full(3, n)}, steps=64, **SMALL).dir for n in (1, 2)]
+    assert len(covey.compare(*runs).groups) == 2
+    exact = [covey.resume(run, steps=128, env_args={"table": np.full(3, 1)}).exact for run in runs]
+    assert exact == [True, False]
 
 
 def test_an_error_of_the_env_does_not_give_one_away(command, tmp_path):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import covey
+from covey.common import references
 from covey.common.state import decode, encode
 from covey.learners.policy_file import PolicyFile
 from covey.serve import Inferer
@@ -116,6 +117,51 @@ def test_a_lone_policy_file_runs_nothing(command, project, changes, shown):
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        {"env": "Unknown-v0", "env_entry_point": "<not saved: /../../x.py:make()"},
+        {"env": "Unknown-v0", "env_entry_point": "<not saved: x>"},
+        {"wrappers": [" <not saved: /../../x.py:make"]},
+        {"env": "<not saved: /../../x.py:make"},
+        {"env": "envpool:Pong-v5"},
+    ],
+)
+def test_what_needs_no_trust_cannot_be_made_to_load_a_file(command, project, monkeypatch, changes):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    file = edited(trained(command, "ppo CartPole-v1"), project / "lone.safetensors", **changes)
+    monkeypatch.chdir(project)
+    for name in ("x.py", "../x.py", "<not saved.py", "envpool.py"):
+        Path(name).write_text("import os; os.mkdir('made')")
+    assert command(f"eval {file}")[0] == 2
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize("words", ["CartPole-v1 --wrapper gymnasium.wrappers:FlattenObservation", "{}:Pole"])
+def test_a_folder_that_holds_none_of_the_code_stays_off_the_import_path(command, project, monkeypatch, words):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    run = trained(command, f"ppo {words.format(project / 'mine.py')}")
+    monkeypatch.chdir(shutil.copytree(run, project.parent / "received"))
+    Path("gymnasium").mkdir()
+    (project / "mine.py").write_text(CODE + "\n")
+    references.forget_edited_files()
+    assert command("eval . --episodes 1")[0] == 0
+    assert str(Path.cwd()) not in sys.path
+
+
+@pytest.mark.parametrize("left", ["config.toml", "config.toml policy.safetensors", "config.toml paths.json"])
+def test_a_runs_config_is_known_without_its_status(command, project, become_another_user, left):
+    run = trained(command, "ppo project/mine.py:Pole")
+    become_another_user()
+    Path("received").mkdir()
+    for name in left.split():
+        shutil.copy(run / name, "received")
+    if " " in left:
+        Path("received/config.toml").write_text(f'algorithm = "ppo"\nenv = "{project}/mine.py:Pole"\n')
+    assert_refused(command("train --config received/config.toml"), "mine.py:Pole")
+    assert not (project / "ran").exists()
+
+
+@pytest.mark.parametrize(
     ("words", "name"),
     [
         ("ppo project/mine.py:Pole", "Pole"),
@@ -182,8 +228,8 @@ def test_naming_code_covers_that_code_and_no_more(command, project, become_anoth
 
 
 def test_a_config_that_the_user_gives_names_its_code(command, project):
-    (project / "plan.toml").write_text('algorithm = "ppo"\nenv = "mine.py:Pole"\n')
-    assert command(f"eval {trained(command, '--config project/plan.toml')} --episodes 1")[0] == 0
+    (project / "config.toml").write_text('algorithm = "ppo"\nenv = "mine.py:Pole"\n')
+    assert command(f"eval {trained(command, '--config project/config.toml')} --episodes 1")[0] == 0
 
 
 def test_an_edited_moved_or_copied_project_needs_no_flag(command, project):

@@ -3,8 +3,10 @@
 import ast
 import copy
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,7 @@ from covey.actors.envs.adapters.foreign import refuse_foreign
 from covey.actors.envs.agents.zoo import is_game
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
+from covey.common.secrets import is_redacted, redacted, secrets_in
 
 WrapperLike = str | Callable[[Any], Any]
 
@@ -34,29 +37,41 @@ def naming_missing_packages(who: str) -> Iterator[None]:
 @dataclass(frozen=True)
 class NamedWrapper:
     reference: str
-    """What a run stores to find it again, with its arguments."""
+    """What a run stores to find it again, with its arguments but without their secrets."""
     single: Callable[..., Any] | None
     vector: Callable[..., Any] | None
     """What wraps a vector env. Gymnasium has most of its wrappers in both forms, under one name."""
     args: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
 
     @classmethod
     def find(cls, wrapper: WrapperLike) -> "NamedWrapper":
         if not isinstance(wrapper, str):
-            return cls(refer_to_wrapper(wrapper), *_forms(wrapper))
+            return cls(references.refer(wrapper), *_forms(wrapper), secrets=tuple(secrets_in(wrapper)))
         if references.is_unsaved(wrapper):
             raise ConfigError(
                 f"A wrapper of this run has no import reference: {wrapper}. Pass all its wrappers again, "
                 "as wrappers= in Python or with --wrapper."
             )
+        if is_redacted(wrapper):
+            raise ConfigError(
+                f"The wrapper {wrapper} takes a secret, which is never stored. Give all the wrappers again, "
+                "with --wrapper or as wrappers=."
+            )
         name, call = references.split_call(wrapper)
-        args, keywords = parse_arguments(call, wrapper)
-        with naming_missing_packages(f"The wrapper {wrapper}"):
+        args, keywords = parse_arguments(call, redacted(wrapper))
+        with naming_missing_packages(f"The wrapper {name}"):
             forms = _forms(references.load(name)) if ":" in name else _gymnasiums(name)
         if not any(map(callable, forms)):
             raise ConfigError(f"{name} is not a wrapper. Give a class or a function that takes the env.")
-        return cls(refer_to_wrapper(wrapper), *forms, args, keywords)
+        positional = list(zip(_parameter_names(forms[0] or forms[1]), args, strict=False))
+        secrets = [one for key, value in (*positional, *keywords.items()) for one in secrets_in(value, key)]
+        if secrets:
+            shown = [repr(redacted(value, key)) for key, value in positional]
+            shown += [f"{key}={redacted(value, key)!r}" for key, value in keywords.items()]
+            call = f"({', '.join(shown)})"
+        return cls(references.refer(name) + redacted(call), *forms, args, keywords, tuple(secrets))
 
     def apply(self, env: Any) -> Any:
         if type(env) is SyncVectorEnv and self.single:
@@ -90,11 +105,14 @@ class NamedWrapper:
         return wrapped
 
 
-def refer_to_wrapper(wrapper: WrapperLike) -> str:
-    if isinstance(wrapper, str):
-        name, call = references.split_call(wrapper)
-        return references.refer(name) + call
-    return references.refer(wrapper)
+def _parameter_names(wrap: Any) -> Iterator[str]:
+    """Of its positional arguments after the env, without end."""
+    with suppress(ValueError, TypeError):  # Classes of extension modules have no signature.
+        for parameter in list(inspect.signature(wrap).parameters.values())[1:]:
+            while parameter.kind is parameter.VAR_POSITIONAL:
+                yield parameter.name
+            yield parameter.name
+    yield from itertools.repeat("")
 
 
 def wrap_each(vector: SyncVectorEnv, wrap: Callable[[Any], Any]) -> SyncVectorEnv:

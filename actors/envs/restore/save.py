@@ -111,6 +111,8 @@ class Saver:
             text = value.decode(errors="surrogateescape") if is_bytes else value
             return {"kind": "secret", "pieces": secrets.concealed(text), "is_bytes": is_bytes}
         kind = kind_of(value)
+        if type(value) not in (dict, list, tuple, set) and secrets.holds_secret(value):  # As in a bytearray.
+            return {"kind": "opaque", "type": self._scope.local(kind.label)}
         try:
             node: Node = {"kind": kind.family, "type": self._scope.local(kind.label)} | _WRITERS[kind.family](
                 self, value, kind

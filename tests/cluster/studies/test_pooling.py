@@ -179,19 +179,22 @@ def test_the_releases_runs_tell_their_version_and_their_steering():
     assert found["0.2.0"].startswith("entropy_weight, epochs, wind after round ")
 
 
-def test_a_secret_neither_splits_a_group_nor_is_shown(tmp_path, monkeypatch):
+def test_a_secret_counts_by_its_variable_and_is_not_shown(tmp_path, monkeypatch):
     (tmp_path / "walk.py").write_text(f"{ENV}\n    def __init__(self, api_key, size=1): pass")
     monkeypatch.setenv("LAB_KEY", "hunter3")
     train(1, env_args={"api_key": "hunter2"})
-    train(2, env_secrets={"api_key": "LAB_KEY"})
-    assert groups() == {(1, 2): {}}
+    monkeypatch.setenv("OTHER_KEY", "hunter4")
+    train(2, env_args={"api_key": "hunter3"})
+    for seed, variable in ((3, "LAB_KEY"), (4, "LAB_KEY"), (5, "OTHER_KEY")):
+        train(seed, env_secrets={"api_key": variable})
+    assert groups().keys() == {(1, 2), (3, 4), (5,)} and "hunter" not in str(groups())
     # As covey 0.2.0 noted it.
     reason = "env_args was {'api_key': 'hunter2'}, and is now {'api_key': 'hunter2', 'size': 2}"
     place = committed(storage := open_storage("runs/1"))[-1]
     manifest = place.manifest(storage).model_copy(update={"inexact": [reason]})
     storage.write(f"{place.folder}/manifest.json", manifest.to_bytes())
     forget_histories(tmp_path)
-    assert groups()[1,] == {"resumed": reason.replace("hunter2", "<secret>")}
+    assert groups()[1,]["resumed"] == reason.replace("hunter2", "<secret>")
 
 
 def by_content(setting, make, use):
