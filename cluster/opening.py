@@ -145,5 +145,7 @@ def _learning_throughout(
 
 
 def _warn(experiment: Experiment) -> None:
+    for note in experiment.notes:
+        log.info(note)
     for warning in experiment.warnings:
         log.warning(warning)

@@ -25,12 +25,6 @@ from covey.learners.algorithm import Algorithm
 from covey.learners.policy_file import FORMAT, Description, PolicyFile
 from covey.learners.registry import algorithm_name, stored_settings
 
-_PLAYING = (
-    *("wrappers", "action_mask_from", "eval_env_args", "eval_envs", "info_metrics"),
-    *("train_agents", "agent_id", "eval_opponent", "autoreset", "env_entry_point"),
-)
-"""The settings that a policy file keeps, so that `covey eval` and `covey record` play as the run did."""
-
 
 class Plan(Protocol):
     """What training and fitting have in common."""
@@ -63,7 +57,8 @@ class Experiment:
     metrics: tuple[Metric, ...] = ()
     sources: Sources = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    """About the env, for when the log is open."""
+    notes: tuple[str, ...] = ()
+    """These and the warnings wait until the log is open."""
     opponent: PolicyFile | None = None
     eval_opponent: PolicyFile | None = None
     """Those that the settings of these names name by a path."""
@@ -134,19 +129,19 @@ def with_stored_env(run: RunConfig, source: EnvSource) -> RunConfig:
 
 def policy_file(plan: Plan, weights: Columns, steps: int, stochastic: bool = False) -> PolicyFile:
     """`stochastic` is whether evaluation has found it to be better when it samples."""
-    stored, run = plan.stored(), plan.run
+    run = plan.run
     stochastic = stochastic if run.eval_stochastic is None else run.eval_stochastic
-    playing = plain(dict(run) | _stored_opponents(run))
-    description = Description(
-        format=FORMAT,
-        settings=stored_settings(plan.algorithm),
-        spaces=plan.spaces.to_json(),
-        steps=steps,
-        stochastic=stochastic,
-        eval_stochastic=stochastic,
-        **{key: stored[key] for key in ("algorithm", "env", "env_args", "action_mask")},
-        **{key: playing[key] for key in _PLAYING},
-        agents=list(plan.agents),
-        spare_env_index=run.total_envs + run.eval_envs,
-    )
-    return PolicyFile(description, weights)
+    # It keeps the run's settings that it has fields for, so that `covey eval` plays as the run did.
+    fields = plain(dict(run)) | _stored_opponents(run)
+    fields |= {name: value for name, value in plan.stored().items() if name in ("algorithm", "env")}
+    fields |= {
+        "format": FORMAT,
+        "settings": stored_settings(plan.algorithm),
+        "spaces": plan.spaces.to_json(),
+        "steps": steps,
+        "stochastic": stochastic,
+        "eval_stochastic": stochastic,
+        "agents": list(plan.agents),
+        "spare_env_index": run.total_envs + run.eval_envs,
+    }
+    return PolicyFile(Description.model_validate(fields), weights)

@@ -3,24 +3,23 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from covey.actors.envs.arguments import store_arguments
-from covey.actors.envs.probe import Probe, probe
+from covey.actors.envs.arguments import without_secrets
+from covey.actors.envs.probe import probe
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import stored_path
 from covey.cluster.planning.experiment import source_of, stored_run_settings, with_stored_env
 from covey.cluster.planning.merging import build, require_applicable, run_values
-from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.run_config import FITS, FITS_WITH_ENV, RunConfig
 from covey.cluster.planning.seating import require_several_agents, seating_of, with_mask_origin
 from covey.cluster.rundir.reading import is_fit
 from covey.common import references
 from covey.common.errors import ConfigError
 from covey.common.foreign_names import translate
-from covey.common.secrets import redacted
-from covey.common.settings import Settings, plain
+from covey.common.settings import Settings, having, plain, require_defaults
 from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settings_of
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset
@@ -29,24 +28,7 @@ from covey.learners.memory import require_no_memory
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 from covey.migrations.settings import fit_data
 
-RUN_SETTINGS = (
-    *(
-        "seed",
-        "dir",
-        "env_args",
-        "env_entry_point",
-        "wrappers",
-        "action_mask",
-        "action_mask_from",
-        "frame_stack",
-        "clip_rewards",
-        "train_agents",
-        "agent_id",
-    ),
-    *("device", "deterministic", "learner_threads", "log_file", "tensorboard", "track", "progress"),
-)
-"""Those that a fit has a use for."""
-_NEED_AN_ENV = ("env_args", "env_entry_point", "wrappers", "action_mask_from", "train_agents", "agent_id")
+RUN_SETTINGS = having(RunConfig, FITS)
 USAGE = "Name an algorithm and the data, as in `covey fit ppo episodes.parquet`."
 NO_ENV = "<not saved: it was fitted without one>"
 
@@ -59,7 +41,6 @@ class FitPlan:
     dataset: Dataset
     data: Data
     env: str
-    env_args: dict[str, Any]
     agents: Sequence[str] = ()
 
     @property
@@ -75,7 +56,6 @@ class FitPlan:
             "data": _stored_data(self.data),
             "steps": self.dataset.steps,
             **{name: value for name, value in run.items() if name in RUN_SETTINGS},
-            "env_args": self.env_args,
             **plain(self.settings.values()),
             **{name: value for name, value in own.items() if name not in self.settings.online_only},
         }
@@ -126,34 +106,21 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     algorithm.network_factory()
     require_no_memory(algorithm, "fit")
 
-    spaces, reference, env_args, is_atari, found = _task(data, env, pair, run)
-    roster = found.roster if found else None
-    if found:
-        run = with_stored_env(run, found.source).replace(action_mask_from=found.source.mask_from)
-    agents: Sequence[str] = roster.names if roster else ()
-    run = with_mask_origin(run, roster) if roster else run
-    if env is None and not pair:  # The policy is for the recording's env, as that was wrapped.
-        recording = recordings_in(data)[0]
-        origin = recording.action_mask_from if spaces.masked else None
-        run = run.replace(
-            wrappers=redacted(recording.wrappers), **({"action_mask_from": origin} if origin else {})
-        )
-        run = run.replace(env_entry_point=recording.env_entry_point)
-        agents, run = (
-            recording.agents,
-            run.replace(train_agents=recording.train_agents, agent_id=recording.agent_id),
-        )
-    clip_rewards = is_atari if run.clip_rewards is None else run.clip_rewards
-    run = run.replace(
-        frame_stack=spaces.frame_stack, clip_rewards=clip_rewards, learner_threads=run.learner_threads or 1
+    if pair and (env is not None or len(pair) != 2 or not all(isinstance(space, Space) for space in pair)):
+        raise ConfigError("Give either env, or both observation_space and action_space as Gymnasium spaces.")
+    has_masks = schema.MASKS in column_names(data)
+    task = _task_of_data(data, pair, run, has_masks) if env is None else _task_of_env(env, run, has_masks)
+    clip_rewards = task.is_atari if run.clip_rewards is None else run.clip_rewards
+    run = task.run.replace(
+        frame_stack=task.spaces.frame_stack,
+        clip_rewards=clip_rewards,
+        learner_threads=run.learner_threads or 1,
     )
-    algorithm, spaces = adapted(algorithm, spaces)
+    algorithm, spaces = adapted(algorithm, task.spaces)
     # Once to refuse the spaces before the data is read, and again when its length is known.
     dataset = Dataset(data, spaces, algorithm.fit(spaces, 1), clip_rewards)
     algorithm = algorithm.fit(spaces, dataset.steps)
-    return FitPlan(
-        algorithm, own.sized(algorithm, dataset.steps), run, dataset, data, reference, env_args, agents
-    )
+    return FitPlan(algorithm, own.sized(algorithm, dataset.steps), run, dataset, data, task.env, task.agents)
 
 
 def _without_findings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,36 +133,43 @@ def _without_findings(given: Mapping[str, Any]) -> dict[str, Any]:
         else:
             settings["data"] = fit_data(given["data"])
         if references.is_unsaved(given.get("env")):
-            for name in _NEED_AN_ENV:
+            for name in ("env", *having(RunConfig, FITS_WITH_ENV)):
                 settings.pop(name, None)
-            del settings["env"]
     return settings
 
 
-def _task(
-    data: Data, env: Any, pair: list[Any], run: RunConfig
-) -> tuple[Spaces, str, dict[str, Any], bool, Probe | None]:
-    """The spaces, the policy's env with its arguments, whether that is Atari, and what it showed."""
-    if pair and (env is not None or len(pair) != 2 or not all(isinstance(space, Space) for space in pair)):
-        raise ConfigError("Give either env, or both observation_space and action_space as Gymnasium spaces.")
-    columns = column_names(data)
-    if env is not None:
-        source = source_of(env, run)
-        seating = seating_of(run)
-        found = probe(source, 1, run.action_mask, run.frame_stack, seating, True, finds_autoreset=False)
-        if found.roster is None:
-            require_several_agents(run, source.name)
-        spaces = found.spaces
-        if found.source.mask_from != source.mask_from and schema.MASKS not in columns:
-            # The data has no masks to learn with, but the policy still plays with the env's.
-            spaces = Spaces(spaces.observation_space, spaces.action_space, False, spaces.frame_stack)
-        return spaces, source.reference, store_arguments(run.env_args), source.is_atari, found
-    for name in _NEED_AN_ENV:
-        if getattr(run, name) != RunConfig.model_fields[name].default:
-            raise ConfigError(f"{name} has no effect without env. Name the env too, or leave it out.")
-    masked = run.action_mask and schema.MASKS in columns
+class _Task(NamedTuple):
+    """What the policy will be for."""
+
+    spaces: Spaces
+    run: RunConfig
+    """With the env's arguments and wrappers."""
+    env: str = NO_ENV
+    is_atari: bool = False
+    agents: Sequence[str] = ()
+
+
+def _task_of_env(env: Any, run: RunConfig, has_masks: bool) -> _Task:
+    source = source_of(env, run)
+    found = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run), True, finds_autoreset=False)
+    spaces, roster = found.spaces, found.roster
+    if roster is None:
+        require_several_agents(run, source.name)
+    if found.source.mask_from != source.mask_from and not has_masks:
+        # The data has no masks to learn with, but the policy still plays with the env's.
+        spaces = Spaces(spaces.observation_space, spaces.action_space, False, spaces.frame_stack)
+    run = with_stored_env(run, source).replace(action_mask_from=found.source.mask_from)
+    run = with_mask_origin(run, roster) if roster else run
+    return _Task(spaces, run, source.reference, source.is_atari, roster.names if roster else ())
+
+
+def _task_of_data(data: Data, pair: list[Any], run: RunConfig, has_masks: bool) -> _Task:
+    """Without the `pair` of spaces, it is the recording's env, as that was wrapped."""
+    complaint = "has no effect without env. Name the env too, or leave it out."
+    require_defaults(run, having(RunConfig, FITS_WITH_ENV), complaint)
+    masked = run.action_mask and has_masks
     if pair:
-        return Spaces(pair[0], pair[1], masked, run.frame_stack or 1), NO_ENV, {}, False, None
+        return _Task(Spaces(pair[0], pair[1], masked, run.frame_stack or 1), run)
     if not (recordings := recordings_in(data)):
         raise ConfigError(
             f"There is no record of the spaces in {describe(data)}. Name an env that has them with --env, "
@@ -207,10 +181,11 @@ def _task(
             f"The parts of {describe(data)} were recorded in different spaces. Choose with --env."
         )
     try:
-        spaces = Spaces.from_json(first.spaces)
+        own = Spaces.from_json(first.spaces)
     except (KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"In {describe(data)}, the field 'spaces' cannot be read: {error!r}.") from None
-    spaces = Spaces(
-        spaces.observation_space, spaces.action_space, masked, run.frame_stack or spaces.frame_stack
-    )
-    return spaces, first.env, store_arguments(first.env_args), first.is_atari, None
+    spaces = Spaces(own.observation_space, own.action_space, masked, run.frame_stack or own.frame_stack)
+    recorded = without_secrets(first.model_dump(include=set(having(RunConfig, FITS_WITH_ENV))))
+    if not masked:
+        del recorded["action_mask_from"]
+    return _Task(spaces, run.replace(**recorded), first.env, first.is_atari, first.agents)

@@ -12,6 +12,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,12 +35,31 @@ from covey.learners.registry import BUILT_IN, find_algorithm
 
 Kind = TypeVar("Kind", bound=Settings)
 
+_STORED_BESIDE = {CONFIG: (STATUS, PATHS, POLICY, BEST), "sweep.toml": ("stops.json", "sweep.log")}
 _ALWAYS_STORED = {"clip_rewards", "frame_stack", "learner_threads", "log_file", "progress", "tensorboard"}
 """Every run and fit stores these, and nobody writes them all by hand."""
 
 
+@dataclass(frozen=True)
+class ConfigFile:
+    where: str
+    settings: dict[str, Any]
+    is_stored: bool
+    """Whether a run or a sweep wrote it. Any other speaks for the user."""
+
+    @classmethod
+    def read(cls, location: Location) -> "ConfigFile":
+        path = Path(location).expanduser()
+        folder, settings = LocalStorage(path.parent), read_config(path)
+        # Any one sign will do, since a sender may have left out some of the files.
+        is_stored = any(map(folder.exists, _STORED_BESIDE.get(path.name, ()))) or (
+            path.name == CONFIG and bool(committed(folder) or settings.keys() >= _ALWAYS_STORED)
+        )
+        return cls(str(path), relocated(folder, settings) if is_stored else settings, is_stored)
+
+
 def given_settings(
-    algorithm: Any = None, env: Any = None, config: Location | None = None, /, **keywords: Any
+    algorithm: Any = None, env: Any = None, config: Location | ConfigFile | None = None, /, **keywords: Any
 ) -> dict[str, Any]:
     """All that the user has said, with `algorithm` and `env` among it."""
     given = {}
@@ -48,10 +68,13 @@ def given_settings(
         algorithm = type(algorithm)
     given |= {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
     given = _named_by_user(given | keywords)
-    return {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in (given if config is None else _over_file(given, Path(config))).items()
-    }
+    if config is not None:
+        file = config if isinstance(config, ConfigFile) else ConfigFile.read(config)
+        if file.is_stored:
+            given = over_stored(given, file.settings, file.where)
+        else:
+            given = _overlaid(_named_by_user(file.settings), given)
+    return {name: os.fspath(one) if isinstance(one, os.PathLike) else one for name, one in given.items()}
 
 
 def _named_by_user(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,22 +86,6 @@ def _named_by_user(settings: Mapping[str, Any]) -> dict[str, Any]:
         settings["env_entry_point"] = entry_point
     trust.remember(settings)
     return settings
-
-
-def _over_file(given: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """A config file speaks for the user, unless it is the one that a run or a sweep has stored."""
-    folder, settings = LocalStorage(path.parent), read_config(path)
-    if _is_stored(path.name, folder, settings):
-        return over_stored(given, relocated(folder, settings), str(path))
-    return _overlaid(_named_by_user(settings), given)
-
-
-def _is_stored(name: str, folder: LocalStorage, settings: Mapping[str, Any]) -> bool:
-    """Any one sign will do, since a sender may have left out some of the files."""
-    if name == CONFIG:
-        has_run_files = any(map(folder.exists, (STATUS, PATHS, POLICY, BEST))) or committed(folder)
-        return bool(has_run_files) or settings.keys() >= _ALWAYS_STORED
-    return name == "sweep.toml" and any(map(folder.exists, ("stops.json", "sweep.log")))
 
 
 def over_stored(given: Mapping[str, Any], stored: Mapping[str, Any], where: str) -> dict[str, Any]:

@@ -7,20 +7,26 @@ from pydantic import BeforeValidator, Field
 
 from covey.cluster.planning.data_setting import as_prefill
 from covey.cluster.planning.schedule_rules import RULES, ScheduleRules
-from covey.common.settings import Count, Real, Settings
+from covey.common.settings import FIXED, Count, Items, Real, Settings, Trait, having
 
 Positive = Annotated[Count, Field(ge=1, le=10**15)]
 Interval = Annotated[Count, Field(ge=0, le=10**15)]
 Threads = Annotated[Count, Field(ge=1, le=1_024)]
 Cpus = Annotated[Real, Field(ge=0, le=1_024)]
 Seconds = Annotated[Real, Field(gt=0, le=10**7)]
-_PLACEMENT = (
-    "address",
-    "wait_for_resources",
-    "processes",
-    "min_processes",
-    *(f"{role}_{what}" for role in ("actor", "learner", "shard") for what in ("cpus", "resources")),
-)
+
+KEEPS_WEIGHTS = Trait("A resume can change it and stay exact.")
+IMMATERIAL = Trait("It changes neither what a run learns nor how that is judged.", (KEEPS_WEIGHTS,))
+ON_RAY = Trait("It is about this cluster and its processes, so it cannot apply inline.", (IMMATERIAL,))
+NEW_ENVS = Trait("After a change, every env begins a new episode.")
+NEW_LAYOUT = Trait("After a change, the replay's rows are divided among the shards anew.")
+NEW_SCORE = Trait("After a change, scores cannot be compared with the earlier ones.")
+FITS = Trait("A fit has a use for it.")
+FITS_WITH_ENV = Trait("A fit has a use for it if it is given an env.", (FITS,))
+NEEDS_REPLAY = Trait("It cannot apply to an algorithm without a replay.")
+NEEDS_EVALUATION = Trait("It cannot apply without evaluations during the run.")
+NEEDS_AGENTS = Trait("It cannot apply to an env with one agent.")
+NEEDS_SELF_PLAY = Trait("It cannot apply unless the opponent is the policy itself.", (NEEDS_AGENTS,))
 
 
 def _preset_name(value: Any) -> Any:
@@ -41,14 +47,8 @@ def _wrapper(value: Any) -> Any:
 
 def _mask_origin(value: Any) -> Any:
     origin, dot, key = str(value).strip().partition(".")
-    if (origin.lower(), bool(dot)) not in {
-        ("info", bool(key)),
-        ("method", False),
-        ("observation", bool(key)),
-    }:
-        raise ValueError(
-            "must be info, info.KEY, observation, observation.KEY, or method for env.action_masks()"
-        )
+    if origin.lower() + dot not in (("info.", "observation.") if key else ("info", "observation", "method")):
+        raise ValueError("must be info, info.KEY, observation, observation.KEY or method")
     return origin.lower() + dot + key
 
 
@@ -78,204 +78,206 @@ def _opponent(value: Any) -> Any:
 
 Opponent = Annotated[str, BeforeValidator(_opponent), Field(min_length=1)]
 Wrappers = Annotated[tuple[Annotated[Any, BeforeValidator(_wrapper)], ...], BeforeValidator(_listed)]
+MaskOrigin = Annotated[str, BeforeValidator(_mask_origin)]
+Name = Annotated[str, Field(min_length=1)]
+Agents = Annotated[tuple[Name, ...], BeforeValidator(_names), Items("NAME", is_repeated=False)]
+Keys = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Trackers = Annotated[tuple[Annotated[str, BeforeValidator(_tracker)], ...], BeforeValidator(_listed)]
+Resources = Annotated[tuple[str, ...], Items("NAME=AMOUNT", is_repeated=False)]
 
 
 class RunConfig(Settings):
     """Intervals and budgets count env steps, and fire at the first round that reaches them."""
 
-    steps: Positive = 100_000
+    steps: Annotated[Positive, KEEPS_WEIGHTS] = 100_000
     """The budget, over all actors."""
     anneal_steps: Positive | None = None
     """The steps that schedules run over. Default: the first budget."""
-    seed: Annotated[Count, Field(ge=0, lt=2**63)] = 0
+    seed: Annotated[Count, Field(ge=0, lt=2**63), FIXED, FITS] = 0
     """Every random draw of the run comes from this."""
-    dir: str | None = None
+    dir: Annotated[str | None, IMMATERIAL, FITS] = None
     """The run directory: a new path, or a pyarrow filesystem URI. Default: runs/ALGORITHM-ENV-TIME."""
-    preset: Annotated[str, BeforeValidator(_preset_name)] = "auto"
+    preset: Annotated[str, BeforeValidator(_preset_name), IMMATERIAL] = "auto"
     """Shipped settings that take the defaults' place: auto for the env's own, off, or a preset's name."""
-    init_from: str | None = None
+    init_from: Annotated[str | None, KEEPS_WEIGHTS] = None
     """A run or policy file whose weights to start from. It also gives the algorithm, env and network."""
-    prefill: Annotated[Any, BeforeValidator(as_prefill)] = None
+    prefill: Annotated[Any, BeforeValidator(as_prefill), Items("DATA"), KEEPS_WEIGHTS, NEEDS_REPLAY] = None
     """Episodes to load into the replay before the first step: any data that a fit takes. As a flag:
     --prefill DATA, once for each."""
 
-    env_args: dict[str, Any] = Field(default={})
+    env_args: Annotated[dict[str, Any], Items("KEY=VALUE"), NEW_ENVS, FITS_WITH_ENV] = Field(default={})
     """Keyword arguments for the env. As a flag: --env-arg KEY=VALUE, once for each. Give a secret with
     --env-secret KEY=VARIABLE, or in the table env_secrets, and only the variable's name is stored."""
-    env_entry_point: str | None = None
+    env_entry_point: Annotated[str | None, IMMATERIAL, FITS_WITH_ENV] = None
     """Where an id that your own code registers comes from, for later commands. Covey fills it in."""
-    wrappers: Wrappers = ()
+    wrappers: Annotated[Wrappers, Items("REF"), NEW_ENVS, NEW_SCORE, FITS_WITH_ENV] = ()
     """Wrappers around each env, innermost first: module:Name, file.py:Name or the name of one of
     Gymnasium's, with any literal arguments in brackets. As a flag: --wrapper REF, once for each."""
-    native_envs: bool = True
+    native_envs: Annotated[bool, NEW_ENVS] = True
     """Use the env's native vector form if it has one."""
     autoreset: Literal["next-step", "same-step"] | None = None
     """When a vector env that declares no autoreset mode begins the next episode. Default: found by trying."""
-    action_mask: bool = True
+    action_mask: Annotated[bool, FITS] = True
     """Apply the env's action mask, if it gives one."""
-    action_mask_from: Annotated[str, BeforeValidator(_mask_origin)] = "info"
+    action_mask_from: Annotated[MaskOrigin, NEW_ENVS, NEW_SCORE, FITS_WITH_ENV] = "info"
     """Where the mask is: info for info['action_mask'], observation for observation['action_mask'],
     info.KEY or observation.KEY for another entry, or method for env.action_masks(). If info has none, a new
     run looks in the other places."""
-    frame_stack: Annotated[Count, Field(ge=1, le=256)] | None = None
+    frame_stack: Annotated[Count | None, Field(ge=1, le=256), FITS] = None
     """Declares that observations are stacks of this many frames. Default: that of FrameStackObservation."""
-    clip_rewards: bool | None = None
+    clip_rewards: Annotated[bool | None, FITS] = None
     """Learn from rewards clipped to [-1, 1]. Reported returns stay the env's own. Default: for Atari."""
 
-    train_agents: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_names)] = ()
+    train_agents: Annotated[Agents, NEW_ENVS, NEW_SCORE, FITS_WITH_ENV, NEEDS_AGENTS] = ()
     """In a PettingZoo env, the agents that learn, by name or prefix. Default: all."""
-    opponent: Opponent | None = None
+    opponent: Annotated[Opponent | None, NEW_ENVS, NEEDS_AGENTS] = None
     """Who plays the other agents: random, self, or a run or policy file. Default: self in a turn-based env
     without train_agents, and else random."""
-    agent_id: bool = False
+    agent_id: Annotated[bool, FITS_WITH_ENV, NEEDS_AGENTS] = False
     """Tell the policy which agent it plays."""
-    self_play_pool: Annotated[Count, Field(ge=0, le=1_000)] | None = None
+    self_play_pool: Annotated[Count | None, Field(ge=0, le=1_000), NEEDS_SELF_PLAY] = None
     """The most earlier policies that self-play keeps. Default: 10."""
-    self_play_every: Positive | None = None
+    self_play_every: Annotated[Positive | None, NEEDS_SELF_PLAY] = None
     """Steps between two policies that join the pool. Default: a fiftieth of the budget."""
-    self_play_newest: Annotated[Real, Field(ge=0, le=1)] | None = None
+    self_play_newest: Annotated[Real | None, Field(ge=0, le=1), NEEDS_SELF_PLAY] = None
     """The share of games against the newest policy, and not one from the pool. Default: 0.5."""
 
-    actors: Annotated[Count, Field(ge=1, le=1_024)] = 1
+    actors: Annotated[Count, Field(ge=1, le=1_024), NEW_LAYOUT] = 1
     """Batches of envs. Each has a process of its own, unless processes says otherwise."""
-    envs_per_actor: Annotated[Count, Field(ge=1, le=16_384)] = 8
+    envs_per_actor: Annotated[Count, Field(ge=1, le=16_384), NEW_ENVS, NEW_LAYOUT] = 8
     """Envs that an actor steps as one batch. Each learning agent of a parallel env counts as one."""
     rollout_steps: Annotated[Count, Field(ge=1, le=100_000)] = 64
     """Steps of each env in one round."""
-    processes: Annotated[int | str, BeforeValidator(_processes)] = "auto"
+    processes: Annotated[int | str, BeforeValidator(_processes), ON_RAY] = "auto"
     """How many processes step the envs, from 1 to one for each env. It never changes the weights. auto is one
     for each actor, and more if the envs are slow and there is room."""
-    min_processes: Annotated[Count, Field(ge=1)] | None = None
+    min_processes: Annotated[Count | None, Field(ge=1), ON_RAY] = None
     """On a cluster, the fewest that a run goes on with, or else waits for. Default: all at the start, and 1
     after the loss of a node."""
-    shards: Annotated[Count, Field(ge=1, le=256)] | None = None
+    shards: Annotated[Count | None, Field(ge=1, le=256), NEW_LAYOUT, NEEDS_REPLAY] = None
     """Processes that hold the replay, for an algorithm that has one. Default: 1."""
-    schedule: Literal["lockstep", "async"] = "lockstep"
+    schedule: Annotated[Literal["lockstep", "async"], NEW_ENVS, NEW_LAYOUT] = "lockstep"
     """lockstep is reproducible. async is not, but waits for no straggler and replaces workers on the fly."""
-    lag: Annotated[Count, Field(ge=0, le=16)] = 1
+    lag: Annotated[Count, Field(ge=0, le=16), NEW_LAYOUT] = 1
     """Rounds by which the actors' weights trail the learner's. With 0 they take turns. Under async,
     older rollouts are dropped, and PPO's default is 4."""
-    sample_slack: Positive | None = None
+    sample_slack: Annotated[Positive | None, NEEDS_REPLAY] = None
     """Under async, the samples that the learner may owe before actors wait. Default: two rounds' worth."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], IMMATERIAL, FITS] = "auto"
     """Where the learner runs. auto takes a GPU if there is one."""
     actor_device: Literal["cpu", "cuda"] = "cpu"
     """Where the actors' forward passes run. A GPU pays only for a large network. The bits depend on it."""
     compile: bool | None = None
     """Compile the update into one graph. It costs some seconds at the start, and needs a C++ compiler.
     Default: on if the budget's updates will repay that."""
-    deterministic: bool = True
+    deterministic: Annotated[bool, IMMATERIAL, FITS] = True
     """On a GPU, use deterministic kernels. Without them it is faster, and not reproducible."""
-    inline: bool = False
+    inline: Annotated[bool, IMMATERIAL] = False
     """Run everything in this process, without Ray. The weights come out the same."""
-    address: str | None = None
+    address: Annotated[str | None, ON_RAY] = None
     """A Ray cluster to join: HOST:PORT, auto, or local for none. Default: the job's cluster, the caller's
     Ray, or else a private local one."""
-    actor_cpus: Cpus = 1.0
+    actor_cpus: Annotated[Cpus, ON_RAY] = 1.0
     """Ray CPUs for each process that steps envs."""
-    learner_cpus: Cpus = 1.0
+    learner_cpus: Annotated[Cpus, ON_RAY] = 1.0
     """Ray CPUs that the learner reserves."""
-    shard_cpus: Cpus = 0.0
+    shard_cpus: Annotated[Cpus, ON_RAY] = 0.0
     """Ray CPUs that each shard reserves."""
-    actor_resources: tuple[str, ...] = ()
+    actor_resources: Annotated[Resources, ON_RAY] = ()
     """More for each such process, as NAME=AMOUNT: GPU, memory in bytes, or your cluster's own."""
-    learner_resources: tuple[str, ...] = ()
+    learner_resources: Annotated[Resources, ON_RAY] = ()
     """Likewise for the learner. GPU=0.5 shares a GPU."""
-    shard_resources: tuple[str, ...] = ()
+    shard_resources: Annotated[Resources, ON_RAY] = ()
     """Likewise for each shard."""
-    wait_for_resources: Annotated[Real, Field(ge=0, le=10**7)] = 0.0
+    wait_for_resources: Annotated[Real, Field(ge=0, le=10**7), ON_RAY] = 0.0
     """Seconds to wait for a cluster that is too small to grow."""
     actor_threads: Threads = 1
     """Torch and BLAS threads of each actor. The bits depend on it."""
-    learner_threads: Threads | None = None
+    learner_threads: Annotated[Threads | None, FITS] = None
     """Torch threads of the learner. The bits depend on it. Default: 1, or up to 8 for a heavy network."""
 
-    eval_every: Interval | None = None
+    eval_every: Annotated[Interval | None, IMMATERIAL] = None
     """Steps between evaluations; 0 for none. Default: a tenth of the budget, within 5k and 250k;
     with stop_at_return, a fifth of that."""
-    eval_episodes: Annotated[Count, Field(ge=1, le=10_000)] = 10
+    eval_episodes: Annotated[Count, Field(ge=1, le=10_000), KEEPS_WEIGHTS, NEEDS_EVALUATION] = 10
     """Episodes in one evaluation. Against an opponent, the default is 100."""
-    eval_opponent: Opponent | None = None
+    eval_opponent: Annotated[Opponent | None, KEEPS_WEIGHTS, NEW_SCORE, NEEDS_AGENTS] = None
     """Who plays the other agents in an evaluation: as for opponent. Default: random."""
-    eval_stochastic: bool | None = None
+    eval_stochastic: Annotated[bool | None, KEEPS_WEIGHTS, NEW_SCORE] = None
     """Whether the policy samples its actions, in evaluation and afterwards. DQN then acts at random 5% of the
     time. Default: if that is clearly better than greedy ones."""
-    eval_env_args: dict[str, Any] = Field(default={})
+    eval_env_args: Annotated[dict[str, Any], Items("KEY=VALUE"), KEEPS_WEIGHTS] = Field(default={})
     """Arguments on top of env_args, for evaluation only. As a flag: --eval-env-arg KEY=VALUE."""
-    eval_envs: Annotated[Count, Field(ge=1, le=10_000)] = 32
+    eval_envs: Annotated[Count, Field(ge=1, le=10_000), KEEPS_WEIGHTS] = 32
     """The most envs that an evaluation has open at once."""
-    eval_max_steps: Positive | None = None
+    eval_max_steps: Annotated[Positive | None, KEEPS_WEIGHTS, NEW_SCORE, NEEDS_EVALUATION] = None
     """The step at which an evaluation episode is cut short, which leaves the evaluation without a score.
     Default: 30k if episodes seem endless, and else 1M."""
-    eval_lag: Annotated[Count, Field(ge=0, le=1_000)] = 8
+    eval_lag: Annotated[Count, Field(ge=0, le=1_000), IMMATERIAL, NEEDS_EVALUATION] = 8
     """Rounds after which an evaluation's result is read. Several evaluators may get longer."""
-    eval_video: bool = False
+    eval_video: Annotated[bool, IMMATERIAL, NEEDS_EVALUATION] = False
     """Show an episode of each evaluation in TensorBoard."""
-    stop_at_return: Real | None = None
+    stop_at_return: Annotated[Real | None, KEEPS_WEIGHTS, NEEDS_EVALUATION] = None
     """End the run with the first policy that reaches this mean return, and clearly so on fresh episodes."""
 
-    checkpoint_every: Interval | None = None
+    checkpoint_every: Annotated[Interval | None, IMMATERIAL] = None
     """Steps between checkpoints; 0 for none by steps. Default: a tenth of the budget, within 5k and 250k,
     and on an evaluation."""
-    checkpoint_seconds: Annotated[Real, Field(ge=0, le=10**7)] = 600.0
+    checkpoint_seconds: Annotated[Real, Field(ge=0, le=10**7), IMMATERIAL] = 600.0
     """The longest time between two checkpoints; 0 for no limit. It never changes the weights."""
-    checkpoint_share: Annotated[Real, Field(gt=0, le=1)] | None = None
+    checkpoint_share: Annotated[Real | None, Field(gt=0, le=1), IMMATERIAL] = None
     """Checkpoints by steps are left out as needed to keep the saving of envs under this share of the time.
     Default: 0.1, or with checkpoint_every 1, for no limit."""
-    checkpoint_replay: bool = True
+    checkpoint_replay: Annotated[bool, IMMATERIAL, NEEDS_REPLAY] = True
     """Save the replay, and load it on resume. Without it, a resume warms up again and is not exact."""
-    witness: bool = True
+    witness: Annotated[bool, IMMATERIAL] = True
     """After the last checkpoint, play the next rounds for a resume to compare with. Turn it off for an env
     that must not be stepped needlessly."""
-    keep_last: Annotated[Count, Field(ge=1)] = 2
+    keep_last: Annotated[Count, Field(ge=1), IMMATERIAL] = 2
     """How many of the newest checkpoints are kept."""
-    keep_best: Literal["max", "min", "off"] = "max"
+    keep_best: Annotated[Literal["max", "min", "off"], IMMATERIAL] = "max"
     """Also keep the checkpoint at which keep_metric was highest, or lowest."""
-    keep_metric: str = "eval/episodic_return"
+    keep_metric: Annotated[str, IMMATERIAL] = "eval/episodic_return"
     """The TensorBoard tag that keep_best goes by."""
-    round_timeout: Seconds = 600.0
+    round_timeout: Annotated[Seconds, ON_RAY] = 600.0
     """Seconds that a worker may take over one call before it is replaced."""
-    start_timeout: Seconds = 300.0
+    start_timeout: Annotated[Seconds, ON_RAY] = 300.0
     """Seconds that a worker may take to start and to make its envs. To restore them it also gets
     round_timeout."""
-    storage_timeout: Seconds = 60.0
+    storage_timeout: Annotated[Seconds, IMMATERIAL] = 60.0
     """Seconds for which a failing checkpoint write is tried again."""
-    max_recoveries: Annotated[Count, Field(ge=0)] = 5
+    max_recoveries: Annotated[Count, Field(ge=0), ON_RAY] = 5
     """Recoveries in a row, with no new checkpoint between them, before the run fails."""
-    max_env_error_rate: Annotated[Real, Field(ge=0, le=1)] = 0.01
+    max_env_error_rate: Annotated[Real, Field(ge=0, le=1), IMMATERIAL] = 0.01
     """The share of episodes in which one and the same error of the env may recur before the run fails."""
 
-    log_every: Positive | None = None
+    log_every: Annotated[Positive | None, IMMATERIAL] = None
     """Steps between reports. Default: a thousandth of the budget, and at least 1k."""
-    info_metrics: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)] = ()
+    info_metrics: Annotated[Keys, Items("KEY"), IMMATERIAL] = ()
     """Entries of an episode's last info to log, as train/KEY and eval/KEY. As a flag: --info-metric KEY,
     once for each."""
-    log_file: str = "experiment.log"
+    log_file: Annotated[str, IMMATERIAL, FITS] = "experiment.log"
     """The log of the driver and the workers: a name in the run directory, a path, or 'off'."""
-    tensorboard: bool = True
+    tensorboard: Annotated[bool, IMMATERIAL, FITS] = True
     """Write TensorBoard events."""
-    track: Annotated[tuple[Annotated[str, BeforeValidator(_tracker)], ...], BeforeValidator(_listed)] = ()
+    track: Annotated[Trackers, Items("wandb|mlflow"), IMMATERIAL, FITS] = ()
     """Also send the config and the metrics to wandb or mlflow. As a flag: --track NAME, once for each."""
-    progress: bool = True
+    progress: Annotated[bool, IMMATERIAL, FITS] = True
     """Show progress and a summary."""
 
     def unused(self) -> dict[str, str]:
         unused: dict[str, str] = {}
         if self.inline:
-            ray_only = (*_PLACEMENT, "round_timeout", "start_timeout", "max_recoveries")
-            unused |= dict.fromkeys(ray_only, "with inline, which does without Ray")
+            unused |= dict.fromkeys(having(RunConfig, ON_RAY), "with inline, which does without Ray")
         unused |= dict.fromkeys(self.rules.unused, f"with schedule = '{self.schedule}'")
         if self.device == "cpu":
             unused["deterministic"] = "with device = 'cpu'"
-        if self.eval_every == 0:
-            # The other settings of evaluation still serve `covey eval`.
-            evaluating = ("eval_episodes", "eval_max_steps", "eval_lag", "eval_video", "stop_at_return")
-            unused |= dict.fromkeys(evaluating, "with eval_every = 0")
+        if self.eval_every == 0:  # The other settings of evaluation still serve `covey eval`.
+            unused |= dict.fromkeys(having(RunConfig, NEEDS_EVALUATION), "with eval_every = 0")
         if not self.action_mask:
             unused["action_mask_from"] = "with action_mask off"
         if self.opponent not in (None, "self"):
-            of_self_play = ("self_play_pool", "self_play_every", "self_play_newest")
-            unused |= dict.fromkeys(of_self_play, "unless the opponent is 'self'")
+            unused |= dict.fromkeys(having(RunConfig, NEEDS_SELF_PLAY), "unless the opponent is 'self'")
         if self.keep_best == "off":
             unused["keep_metric"] = "with keep_best = 'off'"
         return unused
@@ -299,25 +301,4 @@ class RunConfig(Settings):
         return self.actors * self.envs_per_actor
 
 
-LEAVE_WEIGHTS_ALONE = frozenset(
-    {
-        "steps",
-        "dir",
-        "preset",
-        "env_entry_point",
-        "init_from",
-        "prefill",
-        "deterministic",
-        "inline",
-        "device",
-        "stop_at_return",
-        "track",
-        "witness",
-        "start_timeout",
-        "max_env_error_rate",
-        *_PLACEMENT,
-    }
-    | {"round_timeout", "storage_timeout", "max_recoveries", "tensorboard", "progress", "info_metrics"}
-    | {name for name in RunConfig.model_fields if name.startswith(("eval_", "checkpoint_", "keep_", "log_"))}
-)
-"""Settings that a resume can change and stay exact. The device counts by what it turns out to be."""
+LEAVE_WEIGHTS_ALONE = frozenset(having(RunConfig, KEEPS_WEIGHTS))

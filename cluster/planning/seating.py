@@ -7,14 +7,13 @@ from covey.actors.envs.adapters.masks import INFO
 from covey.actors.envs.agents.others import default_origin
 from covey.actors.envs.agents.roster import RANDOM, SELF, Roster, Seating, space_with_id
 from covey.actors.spaces import Spaces
-from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.run_config import NEEDS_AGENTS, NEEDS_SELF_PLAY, RunConfig
 from covey.cluster.rundir.reading import open_policy
 from covey.common.errors import ConfigError, CoveyError
 from covey.common.references import is_unsaved
+from covey.common.settings import having, require_defaults
 from covey.learners.policy_file import PolicyFile
 
-SELF_PLAY = ("self_play_pool", "self_play_every", "self_play_newest")
-AGENT_SETTINGS = ("train_agents", "opponent", "eval_opponent", "agent_id", *SELF_PLAY)
 GAMES_TO_EVALUATE = 100
 """Wins and losses say little in fewer."""
 
@@ -29,9 +28,8 @@ def against_opponent(roster: Roster) -> Roster:
 
 def require_several_agents(run: RunConfig, name: str) -> None:
     """For an env that has one."""
-    for setting in AGENT_SETTINGS:
-        if getattr(run, setting) != RunConfig.model_fields[setting].default:
-            raise ConfigError(f"{setting} is for PettingZoo envs, and {name} has one agent. Leave it out.")
+    complaint = f"is for PettingZoo envs, and {name} has one agent. Leave it out."
+    require_defaults(run, having(RunConfig, NEEDS_AGENTS), complaint)
 
 
 def seated(run: RunConfig, roster: Roster, is_size_given: bool) -> RunConfig:
@@ -45,15 +43,13 @@ def seated(run: RunConfig, roster: Roster, is_size_given: bool) -> RunConfig:
         )
     derived: dict[str, Any] = {"opponent": opponent, "eval_opponent": RANDOM if opponent else None}
     if opponent == SELF:
-        derived |= dict(zip(SELF_PLAY, (10, max(1, run.steps // 50), 0.5), strict=True))
-    elif idle := [name for name in SELF_PLAY if getattr(run, name) is not None]:
-        raise ConfigError(f"{idle[0]} has no effect unless the opponent is '{SELF}'. Leave it out.")
+        derived |= {"self_play_pool": 10, "self_play_every": max(1, run.steps // 50), "self_play_newest": 0.5}
+    else:
+        complaint = f"has no effect unless the opponent is '{SELF}'. Leave it out."
+        require_defaults(run, having(RunConfig, NEEDS_SELF_PLAY), complaint)
     derived = {name: value for name, value in derived.items() if getattr(run, name) is None}
-    if (
-        (opponent or run.eval_opponent)
-        and run.eval_every != 0
-        and "eval_episodes" not in run.model_fields_set
-    ):
+    plays_games = (opponent or run.eval_opponent) and run.eval_every != 0
+    if plays_games and "eval_episodes" not in run.model_fields_set:
         derived["eval_episodes"] = GAMES_TO_EVALUATE
     return with_mask_origin(run, roster).replace(envs_per_actor=whole, **derived)
 

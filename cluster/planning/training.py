@@ -24,14 +24,14 @@ from covey.cluster.planning.merging import (
     with_inherited,
 )
 from covey.cluster.planning.presets import Preset, find_preset
-from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.run_config import NEEDS_REPLAY, RunConfig
 from covey.cluster.planning.seating import find_opponent, require_several_agents, seated, seating_of
 from covey.cluster.planning.sources import sources_of, sources_of_opponent
 from covey.cluster.rundir.reading import find_policy
 from covey.common import references
 from covey.common.errors import ConfigError, explaining_exits
 from covey.common.metrics import Metric, metrics_of_info
-from covey.common.settings import require_known
+from covey.common.settings import having, require_defaults, require_known
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm, adapted, compiles_unasked
 from covey.learners.memory import MemorySettings, cell_factory, cell_of, require_no_memory
@@ -86,10 +86,17 @@ def plan(
     # A replay checks each frame as it stores it.
     if spaces.frame_stack > 1 and "frame_stack" in given and not resumed and algorithm.replay() is None:
         require_stacked(recipe)
-    measured = (*metrics, *metrics_of_info(run.info_metrics, metrics))
-    warnings = (*found.warnings, *notes, *preset.warnings, *([] if resumed else what_is_hidden(dict(run))))
-    experiment = Experiment(algorithm, run, recipe, measured, sources_of(source, algorithm), warnings)
-    experiment = replace(experiment, why_whole=_why_whole(recipe, found.vector_size), eval_args=eval_args)
+    experiment = Experiment(
+        algorithm,
+        run,
+        recipe,
+        metrics=(*metrics, *metrics_of_info(run.info_metrics, metrics)),
+        sources=sources_of(source, algorithm),
+        warnings=(*found.warnings, *preset.warnings, *([] if resumed else what_is_hidden(dict(run)))),
+        notes=tuple(notes),
+        why_whole=_why_whole(recipe, found.vector_size),
+        eval_args=eval_args,
+    )
     _require_fit_for_evaluation(experiment, resumed)
     _require_envs_for_processes(experiment)
     return _with_opponents(experiment) if roster else experiment
@@ -244,18 +251,13 @@ def _derived_defaults(
 def _require_consistent(run: RunConfig, algorithm: Algorithm) -> None:
     replay = algorithm.replay()
     if replay is None:
-        for name in ("shards", "checkpoint_replay", "sample_slack", "prefill"):
-            if getattr(run, name) != RunConfig.model_fields[name].default:
-                raise ConfigError(
-                    f"{name} has no effect with {type(algorithm).__name__}, which has no replay. "
-                    "Leave it out."
-                )
+        complaint = f"has no effect with {type(algorithm).__name__}, which has no replay. Leave it out."
+        require_defaults(run, having(RunConfig, NEEDS_REPLAY), complaint)
         return
     for name, instead in run.rules.unused_with_replay.items():
-        if getattr(run, name) != RunConfig.model_fields[name].default:
-            raise ConfigError(
-                f"{name} has no effect on a replay with schedule = '{run.schedule}'. {instead}."
-            )
+        require_defaults(
+            run, [name], f"has no effect on a replay with schedule = '{run.schedule}'. {instead}."
+        )
     if run.prefill:
         require_no_memory(algorithm, "prefill")
     items = math.ceil(replay.samples_for(run.envs_per_actor * run.rollout_steps)) + replay.batch_size

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey import experiments
-from covey.cli.flags import Parser
-from covey.cli.training import asks_for_help, peek, read_flags, with_config
+from covey.cli.flags import Parser, env_argument
+from covey.cli.training import asks_for_help, read_flags, train_parser, with_config
 from covey.cluster.planning.merging import with_inherited
 from covey.cluster.rundir.storage import open_storage
 from covey.cluster.studies.folder import is_sweep, read_sweep
@@ -15,27 +15,13 @@ from covey.cluster.studies.plot import require_plottable
 from covey.cluster.studies.space import SweepConfig, is_range, setting_name
 from covey.cluster.studies.trials import declarations
 from covey.common.errors import ConfigError
-from covey.learners.registry import BUILT_IN
 
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "'": "'", '"': '"'}
 
 
-def sweep_parser() -> Parser:
-    parser = Parser(
-        "sweep",
-        "Train many runs on Ray Tune. `covey sweep ALGORITHM --help` adds that algorithm's flags.",
-        usage="covey sweep ALGORITHM ENV --dir DIR [--seeds N ...] [--vary NAME=A,B] [flags]",
-        conflict_handler="resolve",
-    )
-    parser.add_argument(
-        "algorithm", nargs="?", metavar="ALGORITHM", help=f"{', '.join(BUILT_IN)}, or file.py:Name"
-    )
-    parser.add_argument("env", nargs="?", metavar="ENV", help="as for `covey train`")
-    parser.add_argument(
-        "--env", dest="env_flag", metavar="ENV", help="the env, where no ALGORITHM comes before it"
-    )
-    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags win over it")
-    parser.add_argument("--resume", action="store_true", help="continue the sweep in --dir if there is one")
+def read_sweep_flags(arguments: Sequence[str]) -> dict[str, Any]:
+    usage = "ENV --dir DIR [--seeds N ...] [--vary NAME=A,B]"
+    parser = train_parser("sweep", "Train many runs on Ray Tune.", usage)
     parser.add_argument(
         "--vary",
         action="append",
@@ -44,11 +30,7 @@ def sweep_parser() -> Parser:
         "also a range, gamma=0.9..0.99 or learning-rate=1e-5..1e-2:log",
     )
     parser.add_settings("sweep settings", SweepConfig, {}, skip=["vary"])
-    return parser
-
-
-def read_sweep_flags(arguments: Sequence[str]) -> dict[str, Any]:
-    first = peek(sweep_parser(), arguments)
+    first = parser.peek(arguments)
     settings = with_config({name: value for name, value in first.items() if name != "vary"})
     if settings.get("resume") and "dir" in settings and is_sweep(storage := open_storage(settings["dir"])):
         settings = with_inherited(settings, read_sweep(storage))
@@ -61,7 +43,7 @@ def read_sweep_flags(arguments: Sequence[str]) -> dict[str, Any]:
     algorithms = listed if listed and isinstance(listed, list) else [algorithm]
     if algorithms == [None] and not asks_for_help(arguments):
         raise ConfigError("Name an algorithm and an env, or a sweep to resume. See `covey sweep --help`.")
-    given = read_flags(sweep_parser(), arguments, algorithms[0], is_new=True)
+    given = read_flags(parser, arguments, algorithms[0], is_new=True)
     if "algorithm" in vary and "algorithm" in given and "env" not in given:
         given["env"] = given.pop("algorithm")  # As in `covey sweep CartPole-v1 --vary algorithm=dqn,ppo`.
     return given | ({"vary": vary} if vary else {})
@@ -88,14 +70,11 @@ def _read_vary(pairs: Sequence[str], types: Mapping[str, Any]) -> dict[str, Any]
                 f"--vary {pair} has an empty value. Write the values with no spaces between them."
             )
         else:
-            vary[name] = [_env_value(word) if key else _value(word, types.get(name)) for word in words]
+            vary[name] = [
+                env_argument(f"{key}={word}", "--vary")[1] if key else _value(word, types.get(name))
+                for word in words
+            ]
     return vary
-
-
-def _env_value(word: str) -> Any:
-    parser = Parser("sweep", "")
-    parser.add_env_args()
-    return parser.read([f"--env-arg=value={word}"])["env_args"]["value"]
 
 
 def _value(word: str, kind: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import functools
 import json
 import re
 import sys
@@ -10,34 +11,21 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
+from pydantic.fields import FieldInfo
+
 from covey.actors.envs.arguments import from_variables
 from covey.cli import OPEN_STORED_CODE
+from covey.cluster.planning.merging import ConfigFile
+from covey.cluster.planning.run_config import RunConfig
 from covey.common import trust
 from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
 from covey.common.foreign_names import translate
 from covey.common.secrets import redacted
-from covey.common.settings import Settings, spell
+from covey.common.settings import Items, Settings, spell
+from covey.learners.registry import BUILT_IN
 
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
-
-REPEATED = {
-    "env_args": ("--env-arg", "KEY=VALUE", "a keyword argument for the env"),
-    "eval_env_args": (
-        "--eval-env-arg",
-        "KEY=VALUE",
-        "an argument for evaluation's envs, on top of --env-arg",
-    ),
-    "wrappers": (
-        "--wrapper",
-        "REF",
-        'a wrapper, innermost first: module:Name, file.py:Name, or as in "FrameStackObservation(4)"',
-    ),
-    "track": ("--track", "wandb|mlflow", "a tracker that gets the config and the metrics"),
-    "info_metrics": ("--info-metric", "KEY", "an entry of an episode's last info to report"),
-    "prefill": ("--prefill", "DATA", "episodes for the replay: a Parquet file or folder, or minari:ID"),
-}
-"""By setting: its flag, what that takes, and its help."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,15 +37,25 @@ class Parser(argparse.ArgumentParser):
             description=description,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
+            conflict_handler="resolve",
             **options,
         )
         self._negative_number_matcher = _NEGATIVE_NUMBER  # Or `--stop-at-return -1e2` would be two flags.
-        self._tables: set[str] = set()
+        self._tables: dict[str, str] = {}
+        """By setting, the flag that takes its KEY=VALUE pairs."""
+        self._read_config = functools.cache(ConfigFile.read)
         if command in OPEN_STORED_CODE:
             self.add_argument(
                 "--trust",
                 action="store_true",
                 help="run the code that a stored file names, even if you have never named it yourself",
+            )
+
+    def add_code(self, *names: str) -> None:
+        """Flags that say where a stored run's own code is now."""
+        for name in names:
+            self.add_argument(
+                f"--{name}", metavar="file.py:Name", help=f"the {name}, if the run cannot find it"
             )
 
     def error(self, message: str) -> NoReturn:
@@ -68,14 +66,19 @@ class Parser(argparse.ArgumentParser):
         words = [_dashed(word) for word in arguments]
         for flag in self._unknown(words):
             raise ConfigError(self._explain(flag, elsewhere or {}))
-        given = vars(self.parse_intermixed_args(words))
-        for name in given.keys() & self._tables:
-            given[name] = dict(_env_argument(pair, REPEATED[name][0]) for pair in given[name])
+        given = self._settled(vars(self.parse_intermixed_args(words)))
+        for name in given.keys() & self._tables.keys():
+            given[name] = dict(env_argument(pair, self._tables[name]) for pair in given[name])
         given.pop("trust", None)  # `main` has seen to it.
         if secrets := from_variables(dict(pair.partition("=")[::2] for pair in given.pop("env_secrets", ()))):
             trust.remember({"env_args": secrets})
             given["env_args"] = given.get("env_args", {}) | secrets
         return given
+
+    def _settled(self, given: dict[str, Any]) -> dict[str, Any]:
+        if "env_flag" in given:  # argparse cannot have a flag share its name with a positional.
+            given["env"] = given.pop("env_flag")
+        return given | ({"config": self._read_config(given["config"])} if "config" in given else {})
 
     def _explain(self, flag: str, elsewhere: Mapping[str, str]) -> str:
         switched_on, flags = flag.replace("--no-", "--"), self._option_string_actions
@@ -85,6 +88,14 @@ class Parser(argparse.ArgumentParser):
         if explained and not hint:
             return explained
         return f"There is no flag {flag}{' here' if explained else ''}.{hint or suggest(flag, flags)}"
+
+    def peek(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """A look at the flags, to find the algorithm, which says what the others are. Nothing is checked."""
+        parser = Parser("", "", parents=[self], add_help=False)
+        parser.prog = self.prog
+        for kind in (RunConfig, *BUILT_IN.values()):
+            parser.add_settings("", kind, None)
+        return self._settled(parser.skim(arguments))
 
     def skim(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The flags that are known so far. An unknown one is taken to have a value, and is passed over."""
@@ -98,31 +109,8 @@ class Parser(argparse.ArgumentParser):
         flags = dict.fromkeys(word.partition("=")[0] for word in words if re.match("--[^=]", word))
         return [flag for flag in flags if flag not in self._option_string_actions]
 
-    def add_repeated(self, name: str, group: Any = None) -> None:
-        """The flag of a setting that is given once for each of its items."""
-        flag, metavar, text = REPEATED[name]
-        group = group or self
-        # A user's algorithm may have a setting such as `wrapper`, which keeps its flag.
-        names = dict.fromkeys((flag, flag_of(name)))
-        flags = [one for one in names if one not in self._option_string_actions]
-        group.add_argument(*flags, dest=name, action="append", metavar=metavar, help=f"{text}; once for each")
-        if name == "env_args":
-            group.add_argument(
-                "--env-secret",
-                dest="env_secrets",
-                action="append",
-                metavar="KEY=VARIABLE",
-                help="an argument for the env from an environment variable, whose name alone is stored",
-            )
-        if name in ARGUMENT_TABLES:
-            self._tables.add(name)
-        else:
-            group.add_argument(
-                f"--no-{flag_of(name)[2:]}", dest=name, action="store_const", const=[], help="have none"
-            )
-
-    def add_env_args(self) -> None:
-        self.add_repeated("env_args")
+    def add_run_settings(self, names: Collection[str], title: str = "settings") -> None:
+        self.add_settings(title, RunConfig, None, skip=RunConfig.model_fields.keys() - names)
 
     def add_settings(
         self, title: str, kind: type[Settings], defaults: Mapping[str, Any] | None, skip: Collection[str] = ()
@@ -132,33 +120,45 @@ class Parser(argparse.ArgumentParser):
         for name, field in kind.model_fields.items():
             if name in skip:
                 continue
-            if name in REPEATED and "env_args" in kind.model_fields:  # Not an algorithm's of that name.
-                self.add_repeated(name, group)
-                continue
             default = None if defaults is None else defaults.get(name, field.default)
             text = (field.description or "").replace("%", "%%")
-            options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
-            if field.annotation in (bool, bool | None):
-                options = {"action": argparse.BooleanOptionalAction}
-            elif typing.get_origin(field.annotation) is Literal:
-                options = {"metavar": "|".join(map(str, typing.get_args(field.annotation)))}
-            elif typing.get_origin(field.annotation) in (tuple, list):
-                items = {"resources": "NAME=AMOUNT", "agents": "NAME"}
-                options = {"nargs": "*", "metavar": items.get(name.rpartition("_")[2], "N")}
+            text += "" if default in (None, (), {}) else f" Default: {show(default)}."
+            flags, options = [flag_of(name)], _shape_of(name, field)
+            # A user's algorithm may have a setting such as `wrapper`, which keeps its flag.
+            if options.get("action") == "append" and flags[0][:-1] not in self._option_string_actions:
+                flags = list(dict.fromkeys([flags[0].removesuffix("s"), *flags]))
+            group.add_argument(*flags, dest=name, help=text, **options)
+            if kind is RunConfig:
+                self._add_companion(group, name, flags[0], options.get("action") == "append")
+
+    def _add_companion(self, group: Any, name: str, flag: str, is_repeated: bool) -> None:
+        """The second flag that some settings of a run have."""
+        if name in ARGUMENT_TABLES:
+            self._tables[name] = flag
+        elif is_repeated or name == "preset":
+            off = [] if is_repeated else "off"
             group.add_argument(
-                flag_of(name),
-                dest=name,
-                help=text if default in (None, ()) else f"{text} Default: {show(default)}.",
-                **options,
+                flag_of(f"no_{name}"), dest=name, action="store_const", const=off, help="None."
             )
-            if name == "preset":
-                group.add_argument(
-                    "--no-preset",
-                    dest=name,
-                    action="store_const",
-                    const="off",
-                    help="Short for --preset off.",
-                )
+        if name == "env_args":
+            text = "An argument for the env from an environment variable, whose name alone is stored."
+            group.add_argument(
+                "--env-secret", dest="env_secrets", action="append", metavar="KEY=VARIABLE", help=text
+            )
+
+
+def _shape_of(name: str, field: FieldInfo) -> dict[str, Any]:
+    """How the setting's flag takes its value, as options of `add_argument`."""
+    items = next((mark for mark in field.metadata if isinstance(mark, Items)), None)
+    if items and items.is_repeated:
+        return {"action": "append", "metavar": items.metavar}
+    if field.annotation in (bool, bool | None):
+        return {"action": argparse.BooleanOptionalAction}
+    if typing.get_origin(field.annotation) is Literal:
+        return {"metavar": "|".join(map(str, typing.get_args(field.annotation)))}
+    if typing.get_origin(field.annotation) in (tuple, list):
+        return {"nargs": "*", "metavar": items.metavar if items else "N"}
+    return {"metavar": name.rpartition("_")[2].upper()}
 
 
 def flag_of(name: str) -> str:
@@ -178,7 +178,7 @@ def _dashed(word: str) -> str:
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _env_argument(pair: str, flag: str) -> tuple[str, Any]:
+def env_argument(pair: str, flag: str) -> tuple[str, Any]:
     """The value is a Python literal, true or false, or a JSON list or object, and otherwise a string."""
     key, equals, text = pair.partition("=")
     if not equals or not key.strip():

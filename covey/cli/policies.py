@@ -20,11 +20,7 @@ def _parser(command: str, description: str) -> Parser:
     parser = Parser(command, description)
     parser.add_argument("run", metavar="RUN", help="a run's directory, or a policy file")
     parser.add_argument("--checkpoint", metavar="last|best|STEP", help="default: last")
-    parser.add_argument(
-        "--network", metavar="file.py:Name", help="your own network, if the run cannot find it"
-    )
-    parser.add_argument("--algorithm", metavar="file.py:Name", help="likewise for your own algorithm")
-    parser.add_argument("--memory", metavar="file.py:Name", help="likewise for your own recurrent cell")
+    parser.add_code("network", "algorithm", "memory")
     return parser
 
 
@@ -41,11 +37,7 @@ def _playing_parser(command: str, description: str, episodes: int, max_steps: st
         metavar="random|self|RUN",
         help="in a PettingZoo env, who plays the other agents; default: as in the run's evaluations",
     )
-    parser.add_argument(
-        "--autoreset", metavar="next-step|same-step", help="for another vector env, which declares no mode"
-    )
-    parser.add_env_args()
-    parser.add_repeated("wrappers")
+    parser.add_run_settings({"env_args", "wrappers", "autoreset"}, "the env; default: as in the run")
     return parser
 
 
@@ -64,14 +56,13 @@ def _tell_of_capped(count: int) -> None:
 def run_eval(arguments: Sequence[str]) -> int:
     description = "Play episodes with a run's policy, by default as the run's own evaluations did."
     parser = _playing_parser("eval", description, 20, "only if it seems endless")
-    parser.add_repeated("eval_env_args")
+    parser.add_run_settings({"eval_env_args", "info_metrics"}, "the evaluation; default: as in the run")
     parser.add_argument(
         "--stochastic",
         action=argparse.BooleanOptionalAction,
         help="sample the actions, in place of taking the best; DQN acts at random 5%% of the time; default: "
         "if the policy is better so",
     )
-    parser.add_repeated("info_metrics")
     parser.add_argument("--envs", metavar="N", help="the most envs that are open at once")
     parser.add_argument("--render", action="store_true", help="show the episodes, one after another")
     parser.add_argument("--video", metavar="FILE", help="also film the first episode, as .gif or .mp4")

@@ -15,25 +15,28 @@ from covey.common.errors import ConfigError
 from covey.learners.algorithm import Algorithm
 from covey.learners.registry import BUILT_IN, find_algorithm
 
+ENV_HELP = "a Gymnasium id, module:Id, module:Class or file.py:Class"
 
-def train_parser() -> Parser:
+
+def algorithm_parser(command: str, description: str, usage: str) -> Parser:
+    """For a command that takes an algorithm and its settings."""
     parser = Parser(
-        "train",
-        "Train an agent. `covey train ALGORITHM --help` adds that algorithm's flags.",
-        usage="covey train ALGORITHM ENV [flags]\n       covey train --config FILE [flags]",
-        conflict_handler="resolve",
+        command,
+        f"{description} `covey {command} ALGORITHM --help` adds that algorithm's flags.",
+        usage=f"covey {command} ALGORITHM {usage} [flags]\n       covey {command} --config FILE [flags]",
     )
     parser.add_argument(
         "algorithm", nargs="?", metavar="ALGORITHM", help=f"{', '.join(BUILT_IN)}, or file.py:Name"
     )
-    parser.add_argument(
-        "env", nargs="?", metavar="ENV", help="a Gymnasium id, module:Id, module:Class or file.py:Class"
-    )
-    parser.add_argument(
-        "--env", dest="env_flag", metavar="ENV", help="the env, where --config names the algorithm"
-    )
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags win over it")
-    parser.add_argument("--resume", action="store_true", help="continue the run in --dir if there is one")
+    return parser
+
+
+def train_parser(command: str = "train", description: str = "Train an agent.", usage: str = "ENV") -> Parser:
+    parser = algorithm_parser(command, description, usage)
+    parser.add_argument("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    parser.add_argument("--env", dest="env_flag", metavar="ENV", help="the env, if no ALGORITHM is before it")
+    parser.add_argument("--resume", action="store_true", help="continue what is in --dir, if anything is")
     return parser
 
 
@@ -42,14 +45,12 @@ def resume_parser() -> Parser:
         "resume",
         "Continue a run. Flags win over its settings. `covey resume RUN --help` adds its algorithm's flags.",
         usage="covey resume RUN [flags]",
-        conflict_handler="resolve",
     )
     parser.add_argument("run", nargs="?", metavar="RUN", help="the run's directory, or a sweep's")
     parser.add_argument(
         "--from", dest="from_step", metavar="STEP", help="a checkpoint's step; later ones are moved aside"
     )
-    parser.add_argument("--env", help="the env, if it has moved or the run has no reference to it")
-    parser.add_argument("--algorithm", help="likewise for your own algorithm")
+    parser.add_code("env", "algorithm")
     return parser
 
 
@@ -57,18 +58,10 @@ def asks_for_help(arguments: Sequence[str]) -> bool:
     return "-h" in arguments or "--help" in arguments
 
 
-def peek(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
-    """A first reading, with the flags of every built-in algorithm, to find out which algorithm it is."""
-    parser.add_settings("", RunConfig, None)
-    for kind in BUILT_IN.values():
-        parser.add_settings("", kind, None)
-    return parser.skim(arguments)
-
-
 def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags, over the settings of their --config file."""
     rest = {name: value for name, value in flags.items() if name != "config"}
-    return given_settings(None, rest.pop("env_flag", None), flags.get("config"), **rest)
+    return given_settings(None, None, flags.get("config"), **rest)
 
 
 def _flags_of_others(kind: type[Algorithm]) -> dict[str, str]:
@@ -94,35 +87,36 @@ def read_flags(parser: Parser, arguments: Sequence[str], algorithm: Any, is_new:
     defaults = dict(kind.run_defaults) if kind else dict.fromkeys(BUILT_IN["ppo"].run_defaults)
     skipped = {*(kind.model_fields if kind else ()), *(() if is_new else ("dir",))}
     parser.add_settings("run settings", RunConfig, defaults if is_new else None, skip=skipped)
-    given = parser.read(arguments, _flags_of_others(kind) if kind else {})
-    if "env_flag" in given:
-        given["env"] = given.pop("env_flag")
-    return given
+    return parser.read(arguments, _flags_of_others(kind) if kind else {})
 
 
 def run_train(arguments: Sequence[str]) -> int:
-    first = peek(train_parser(), arguments)
+    parser = train_parser()
+    first = parser.peek(arguments)
     settings = with_config(first)
+    progress = settings.get("progress", True)  # Quiet is asked of a command, not of a run.
     if "algorithm" not in settings:
         storage = open_storage(settings["dir"]) if settings.get("resume") and "dir" in settings else None
         settings = with_inherited(settings, read_run_config(storage) if storage and is_run(storage) else None)
     if "algorithm" not in settings and "config" in first:
         api.train(config=first["config"])  # It raises, and names a misspelt key.
-    given = read_flags(train_parser(), arguments, settings.get("algorithm"), is_new=True)
-    api.train(**{"progress": with_config(given).get("progress", True)} | given)  # Not the resumed run's.
+    api.train(
+        **{"progress": progress} | read_flags(parser, arguments, settings.get("algorithm"), is_new=True)
+    )
     return 0
 
 
 def run_resume(arguments: Sequence[str]) -> int:
-    first = peek(resume_parser(), arguments)
+    parser = resume_parser()
+    first = parser.peek(arguments)
     if "run" in first and is_sweep(open_storage(first["run"])):
         rest = list(arguments)
         rest.remove(first["run"])
         return main(["sweep", *rest, "--resume", f"--dir={first['run']}"])
     saved = read_run_config(open_run(first["run"])) if "run" in first else {}
     algorithm = with_inherited(with_config(first), saved).get("algorithm")
-    given = read_flags(resume_parser(), arguments, algorithm, is_new=False)
-    api.resume(given.pop("run"), **{"progress": True} | given)  # Quiet is asked of a command, not of a run.
+    given = read_flags(parser, arguments, algorithm, is_new=False)
+    api.resume(given.pop("run"), **{"progress": True} | given)
     return 0
 
 
@@ -139,20 +133,9 @@ def run_verify(arguments: Sequence[str]) -> int:
         metavar="STEP",
         help="a checkpoint's step, or 0 for the start; default: the checkpoint before the last",
     )
-    for name in ("env", "network", "algorithm", "memory"):
-        parser.add_argument(
-            f"--{name}", metavar="file.py:Name", help=f"the {name}, if the run cannot find it"
-        )
-    parser.add_env_args()
-    parser.add_repeated("eval_env_args")
-    parser.add_repeated("wrappers")
-    placing = {"inline", "address", "device"}
-    parser.add_settings(
-        "where it runs; default: as the run did",
-        RunConfig,
-        None,
-        skip=RunConfig.model_fields.keys() - placing,
-    )
+    parser.add_code("env", "network", "algorithm", "memory")
+    parser.add_run_settings({"env_args", "eval_env_args", "wrappers"}, "what the run could not store")
+    parser.add_run_settings({"inline", "address", "device"}, "where it runs; default: as the run did")
     given = parser.read(arguments)
     verification = api.verify(given.pop("run"), **given)
     print(verification)

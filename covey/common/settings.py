@@ -3,7 +3,8 @@
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, KeysView, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
@@ -78,6 +79,29 @@ def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
             raise ConfigError(f"There is no setting '{key}'.{translate(key, known) or suggest(key, known)}")
 
 
+@dataclass(frozen=True)
+class Trait:
+    """What a setting is like. It stands in the field's type, as in `seed: Annotated[int, FIXED]`."""
+
+    meaning: str
+    implies: tuple["Trait", ...] = ()
+
+    def covers(self, other: "Trait") -> bool:
+        return self == other or any(trait.covers(other) for trait in self.implies)
+
+
+FIXED = Trait("Saved state depends on it, so a resume cannot change it.")
+
+
+@dataclass(frozen=True)
+class Items:
+    """In the type of a list or a table: how a flag takes its items."""
+
+    metavar: str
+    is_repeated: bool = True
+    """Whether the flag is given once for each, and has the setting's name in the singular."""
+
+
 class Settings(BaseModel):
     """Frozen and checked on creation. A mistake raises `ConfigError`."""
 
@@ -103,8 +127,7 @@ class Settings(BaseModel):
     def __init__(self, **settings: Any) -> None:
         self._check_each(settings)
         for name, reason in self.unused().items():
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise ConfigError(f"{name} has no effect {reason}. Leave it out.")
+            require_defaults(self, [name], f"has no effect {reason}. Leave it out.")
 
     def _check_each(self, settings: Mapping[str, Any]) -> None:
         require_known(settings, type(self).model_fields)
@@ -154,6 +177,24 @@ class Settings(BaseModel):
         """A copy with these changes. Settings that were never given stay so, for a preset to fill in."""
         given = {name: value for name, value in self.values().items() if name in self.model_fields_set}
         return type(self)(**{**given, **changes})
+
+
+def having(kind: type[Settings], trait: Trait) -> KeysView[str]:
+    """The names of the settings that have it. One that a subclass declares again keeps its traits."""
+    return {
+        name: None
+        for base in kind.__mro__
+        if issubclass(base, Settings)
+        for name, field in base.model_fields.items()
+        if any(isinstance(mark, Trait) and mark.covers(trait) for mark in field.metadata)
+    }.keys()
+
+
+def require_defaults(settings: Settings, names: Iterable[str], complaint: str) -> None:
+    """`complaint` follows the name of the first that has another value."""
+    for name in names:
+        if getattr(settings, name) != type(settings).model_fields[name].default:
+            raise ConfigError(f"{name} {complaint}")
 
 
 def _only_sets_default(field: FieldInfo, inherited: FieldInfo) -> bool:

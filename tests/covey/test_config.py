@@ -28,21 +28,17 @@ def planned(tmp_path, data):
     "saved",
     [
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.rstrip(),
         *(
             CLEAN.replace("1000000", number)
-            for number in ("1e6", "1_000_000", '"1M"', "1m  # a million", "1000000.0")
+            for number in ("1e6", "1_000_000", '"1M"', '"1m"  # a million', "1000000.0")
         ),
-        *(CLEAN.replace("50000", number) for number in ("50k", '"50K"', "0.05M")),
+        *(CLEAN.replace("50000", number) for number in ('"50K"', '"0.05M"')),
         CLEAN.replace("rollout_steps", "rollout-steps")
         .replace("env_args", "env-args")
         .replace("gamma", "Gamma"),
         CLEAN.replace('"ppo"', '"PPO"').replace('"relu"', '"ReLU"'),
-        CLEAN.replace('"', ""),
-        CLEAN.replace("true", "True").replace("false", "False"),
-        CLEAN.replace("0.5", ".5"),
         CLEAN.replace("[32, 16]", '"32 16"'),
     ],
 )
@@ -64,6 +60,10 @@ def test_a_config_as_people_save_it_means_the_same(tmp_path, saved):
         (CLEAN.replace("gamma = 0.5", "double = true"), "not a setting of PPO"),
         (CLEAN.replace("[env_args]", "[ppo]"), r"has a table \[ppo\]"),
         (f"# caf\xe9\n{CLEAN}".encode("latin-1"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("50000", "50k"), "line 4.*rollout_steps = 50k. Any text needs quotes"),
+        (f"{CLEAN}api_key = k3y", "line 13.*api_key = <secret>"),
+        (f"{CLEAN}sizes = [1,\n", r"end of document.*sizes = \[1,"),
     ],
 )
 def test_a_mistake_in_a_config_is_named(tmp_path, saved, message):
