@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import subprocess
 
 import pytest
 
@@ -18,6 +19,7 @@ PAGES = [
     "CONTRIBUTING.md",
     *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
 ]
+RELEASE = "af51004"
 SLOW = {"docs/agents.md", "docs/director.md", "docs/experiments.md", "docs/recipes.md", "docs/sac.md"}
 
 # By a pattern of the command. Covey's flags are still parsed, and a script or make target has to exist.
@@ -69,7 +71,7 @@ def follow(page):
 def checkout(tmp_path, monkeypatch):
     """An empty folder, but for the files that the manual names."""
     for folder in ("examples", "benchmarks"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
+        (tmp_path / folder).symlink_to(manual.ROOT / folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     manual.keep_small(monkeypatch)
@@ -84,6 +86,35 @@ def test_a_page_can_be_followed(checkout, page):
     if re.search(r"runs/a\b|://", code) and not re.search(r"dir[ =]\"?runs/a\b", code):
         covey.train("ppo", "CartPole-v1", dir="runs/a", **QUIET)  # The run that pages take for granted.
     follow(page)
+
+
+@pytest.fixture
+def released(tmp_path_factory, monkeypatch):
+    """The release's manual and examples take the place of this tree's."""
+    paths = ["README.md", "docs", "examples", "benchmarks", "Makefile"]
+    archive = subprocess.run(["git", "archive", RELEASE, *paths], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {RELEASE}")
+    root = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "-x"], cwd=root, input=archive.stdout, check=True)
+    monkeypatch.setattr(manual, "ROOT", root)
+    return root
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("CHANGELOG.md", "CONTRIBUTING.md")])
+def test_a_released_page_can_still_be_followed(released, checkout, page):
+    if not (released / page).exists():
+        pytest.skip("the page is newer than the release")
+    test_a_page_can_be_followed(checkout, page)
+
+
+@pytest.mark.slow
+def test_the_released_examples_still_load(released, monkeypatch):
+    """The pages run most of them as well."""
+    monkeypatch.syspath_prepend(released / "examples")
+    for example in sorted(released.glob("examples/*.py")):
+        assert runpy.run_path(example)["__doc__"]
 
 
 @pytest.mark.parametrize(

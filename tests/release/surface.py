@@ -1,13 +1,13 @@
 """Reads covey's public surface through public names only, and says what one surface has lost of another.
 
-`surface.txt` was written by running this file with the code of the release, commit c7a92c0:
+`surface.txt` has as much of the release's surface as its user docs and examples show. It was written by
+running this file with the code of that release, commit af51004:
 
     PYTHONPATH=RELEASE_CHECKOUT python tests/release/surface.py
 
 A surface maps each name to a rule and some words. The rule says what later versions owe:
 
     has        each of the words; more may be added
-    order      the words in their places; more may follow
     at-most    no other words, as for the methods that a subclass must define
     takes      these parameters, written as in Python, with `=` after an optional one
 """
@@ -32,18 +32,15 @@ from covey import extend, serve
 from covey.cli import main
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
-FIXTURES = Path(__file__).resolve().parent.parent / "fixtures/format-1"
-ALGORITHMS = ("dqn", "ppo")
+ALGORITHMS = ("dqn", "ppo", "sac")
 MADE_BY_COVEY = {"covey.Result", "covey.Run", "covey.TrainedPolicy"}
 """Users get these from functions, so their constructors are free to change."""
 SPECIAL_METHODS = {"__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}
-UNDOCUMENTED = {
-    "covey.extend.ActorCritic": {"distribution", "encoders", "returns", "training", "value_tower"},
-    "covey.extend.Policy": {"encoders", "returns", "training"},
-    "covey.extend.QPolicy": {"dueling", "encoders", "returns", "training"},
-    "covey.extend.Table": {"generator", "ring"},
-}
-"""Instance attributes that lack an underscore, but that the snapshot leaves out."""
+BY_CHANCE = re.compile(
+    r".*\.values|.*(Critic|Policy) returns|.*Table generator|.*(Table|Buffer) size|.*Push priorities"
+    r"|.*Moments mean|.*Architecture (network|normalize_rewards|spaces)|.*Critic\.reward_scale"
+)
+"""The pages have these words, but for something else."""
 
 
 def losses(released, today):
@@ -111,7 +108,6 @@ def _broken_calls(before, now):
 
 _RULES = {
     "has": _missing,
-    "order": lambda before, now: _missing(before, now) + _moved(before, now),
     "at-most": _added,
     "takes": _broken_calls,
 }
@@ -140,8 +136,7 @@ def class_surface(name, kind, instance=None, constructor=True, package="covey"):
         fields = [field.name for field in dataclasses.fields(kind) if not field.name.startswith("_")]
     else:
         fields = list(getattr(kind, "_fields", ()))
-    found = {f"{name} fields": ("order", fields)} if fields else {}
-    attributes, methods = {*fields, *getattr(kind, "model_fields", ())}, []
+    found, attributes, methods = {}, {*fields, *getattr(kind, "model_fields", ())}, []
     for member in dir(kind if instance is None else instance):
         is_public = member in SPECIAL_METHODS or not member.startswith(("_", "model_"))
         if not is_public or member in fields or not is_ours(owner(member)):
@@ -170,10 +165,6 @@ def class_surface(name, kind, instance=None, constructor=True, package="covey"):
     return found
 
 
-class _OwnPolicy(extend.Policy):
-    explore = forward = value = None
-
-
 def _samples(scratch):
     """An instance of each class that sets attributes on itself, and of the types that only calls give."""
     settings = {"steps": 64, "rollout_steps": 32, "envs_per_actor": 1, "epochs": 1, "minibatch_size": 32}
@@ -197,7 +188,7 @@ def _samples(scratch):
         "Result.summary[tag].last": summary.last,
         "Inferer.inputs[name]": inferer.inputs["epsilon"],
     }
-    return {type(one): one for one in instances} | {extend.Policy: _OwnPolicy(architecture)}, returned
+    return {type(one): one for one in instances}, returned
 
 
 def _quiet(scratch):
@@ -212,7 +203,7 @@ def _python_surface(scratch):
     for name, thing in public.items():
         if not inspect.isclass(thing):
             is_function = callable(thing) and not hasattr(thing, "__origin__")  # Not a type alias.
-            found[name] = ("takes", parameters_of(thing)) if is_function else ("has", [])
+            found |= {name: ("takes", parameters_of(thing))} if is_function else {}
             continue
         found |= class_surface(name, thing, instances.get(thing), constructor=name not in MADE_BY_COVEY)
         bases = [other for other, base in public.items() if any(base is one for one in thing.__mro__[1:])]
@@ -264,7 +255,6 @@ def _command_line_surface():
     for algorithm in ALGORITHMS:
         calls[f"covey train {algorithm}"] = ["train", algorithm]
         calls[f"covey fit {algorithm}"] = ["fit", algorithm]
-        calls[f"covey resume (a {algorithm} run)"] = ["resume", str(FIXTURES / algorithm)]
     found = {"covey commands": ("has", commands), "covey flags": ("has", own_flags)}
     for name, words in calls.items():
         if parser := _parser_of(words):
@@ -317,10 +307,64 @@ def from_text(text):
     return {name: (rest.split()[0], rest.split()[1:]) for name, rest in entries}
 
 
+def code_of_pages(root):
+    """The code spans and blocks of each page for users, and each example."""
+    pages = [page for page in (root / "README.md", *root.glob("docs/*.md")) if page.stem != "architecture"]
+    code = [" ".join(re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL)) for page in pages]
+    return [*code, *(example.read_text() for example in root.glob("examples/*.py"))]
+
+
+def as_shown(surface, pages):
+    """What the pages show of it. A member of a class in `extend` or `serve` has to stand beside that."""
+
+    def shows(texts, word):
+        return any(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", text) for text in texts)
+
+    def is_flag_shown(word):  # The page of settings lists them by name.
+        flag = word.partition("=")[0]
+        return shows(pages, flag) or shows(pages, f"`{flag[2:].removeprefix('no-').replace('-', '_')}`")
+
+    found = {}
+    for name, (rule, words) in surface.items():
+        path = name.partition(" ")[0].removesuffix("()").split(".")
+        near = pages
+        if BY_CHANCE.fullmatch(name) or _is_inherited(name, surface):
+            continue
+        words = [word for word in words if not BY_CHANCE.fullmatch(f"{'.'.join(path)} {word}")]
+        if len(path) > 2 and path[1] in ("extend", "serve") and path[2] != "__all__":
+            near = [page for page in pages if shows([page], path[2])]
+        if name.startswith("covey "):
+            words = list(filter(is_flag_shown, words)) if rule == "has" and "flags" in name else words
+        elif rule == "takes":
+            is_constructor, is_method = name.endswith("()"), len(path) > 2 + (path[1] in ("extend", "serve"))
+            call = rf"(?<!class )\b{path[-1]}\(" if is_constructor else rf"\b{path[-1]}\b"
+            call = rf"(\.|def |`){path[-1]}[(`]" if is_method else call
+            near = [page for page in near if re.search(call, page) or path[-1].startswith("__")]
+            words = _shown_parameters(words, functools.partial(shows, near))
+        elif rule == "has":
+            words = [word for word in words if shows(near, word.rpartition(".")[2])]
+        if near and (words or rule != "has"):
+            found[name] = (rule, words)
+    return found
+
+
+def _is_inherited(name, surface):
+    owner, _, method = name.rpartition(".")
+    _, bases = surface.get(f"{owner} bases", ("has", []))
+    return any(surface.get(f"{base}.{method}") == surface[name] for base in bases)
+
+
+def _shown_parameters(words, is_shown):
+    """Less the optional ones that no page names. Positional ones only go from the end."""
+    star = next((place for place, word in enumerate(words) if word.startswith("*")), len(words))
+    unshown = [word.endswith("=") and not is_shown(word[:-1]) for word in words]
+    return [
+        word
+        for place, word in enumerate(words)
+        if not (unshown[place] and (place > star or all(unshown[place:star])))
+    ]
+
+
 if __name__ == "__main__":
-    surface = current()
-    for name, left_out in UNDOCUMENTED.items():
-        rule, words = surface[f"{name} attributes"]
-        surface[f"{name} attributes"] = (rule, [word for word in words if word not in left_out])
     with SNAPSHOT.open("x") as file:  # A release's snapshot is written once.
-        file.write(to_text(surface))
+        file.write(to_text(as_shown(current(), code_of_pages(Path(covey.__file__).parent.parent))))

@@ -1,4 +1,4 @@
-"""Whatever the release made public is still there. Additions pass."""
+"""Whatever the release's docs show is still there. Additions pass."""
 
 import abc
 import argparse
@@ -128,9 +128,9 @@ def test_fields_keep_their_places():
     class Stricter(Record):
         b: int
 
-    assert "C fields: a moved from position 1 to 2" in lost_between(Pair, Swapped)
+    assert "C(): a moved from position 1 to 2" in lost_between(Pair, Swapped)
     assert lost_between(Record, Longer) == []
-    assert "C fields: b is gone" in lost_between(Longer, Record)
+    assert "C attributes: b is gone" in lost_between(Longer, Record)
     assert lost_between(Record, Stricter) == ["C(): b is newly required"]
 
 
