@@ -8,18 +8,14 @@ from typing import Any
 from covey.actors.envs.arguments import are_same_arguments, without_secrets
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
+from covey.cluster.planning.run_config import KEEPS_WEIGHTS, NEW_SCORE, RunConfig
 from covey.cluster.rundir.manifest import Manifest
 from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError
 from covey.common.references import is_unsaved, name_in, split_call
-from covey.common.settings import plain
+from covey.common.settings import FIXED, having, plain
 
 _NAMES = ("algorithm", "env", "network", "memory")
-_DEFINE_THE_SCORE = {
-    *("env", "wrappers", "action_mask_from", "eval_stochastic", "eval_max_steps"),
-    *("train_agents", "eval_opponent"),
-}
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Ch
     fields = RunConfig.model_fields | type(experiment.algorithm).model_fields
     now = experiment.stored()
     defaults = plain({name: fields[name].default for name in now.keys() & fields.keys()})
-    harmless = LEAVE_WEIGHTS_ALONE - type(experiment.algorithm).model_fields.keys()
+    harmless = having(RunConfig, KEEPS_WEIGHTS) - type(experiment.algorithm).model_fields.keys()
     idle = experiment.algorithm.unused()
     return _edits(manifest, experiment) | {
         name: replace(change, keeps_exact=name in harmless)
@@ -62,7 +58,7 @@ def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Ch
 def evaluates_another_task(manifest: Manifest, experiment: Experiment) -> bool:
     """Whether the scores from before the resume cannot be compared with those from now on."""
     changed = changed_settings(manifest, experiment).keys() - type(experiment.algorithm).model_fields.keys()
-    if changed & _DEFINE_THE_SCORE:
+    if changed & {"env", *having(RunConfig, NEW_SCORE)}:
         return True
     return not are_same_arguments(_evaluation_args(manifest.config), _evaluation_args(experiment.stored()))
 
@@ -85,7 +81,8 @@ def _edits(manifest: Manifest, experiment: Experiment) -> dict[str, Change]:
                 edits[name] = Change(name, before, after, edited=f"{before} is now {after}")
         elif differing := digests.keys() ^ manifest.sources[name].keys():
             pieces = {(manifest.sources[name] | digests)[digest] for digest in differing}
-            edits[name] = Change(name, before, after, name in LEAVE_WEIGHTS_ALONE, ", ".join(sorted(pieces)))
+            keeps_exact = name in having(RunConfig, KEEPS_WEIGHTS)
+            edits[name] = Change(name, before, after, keeps_exact, ", ".join(sorted(pieces)))
     return edits
 
 
@@ -116,7 +113,7 @@ def _is_same_wrapper(before: Any, after: Any) -> bool:
 
 def require_resumable(manifest: Manifest, experiment: Experiment) -> None:
     changed = changed_settings(manifest, experiment)
-    for name in ("algorithm", "seed", *experiment.algorithm.fixed_settings):
+    for name in ("algorithm", *having(RunConfig, FIXED), *experiment.algorithm.fixed_settings):
         if name in changed and not changed[name].edited:
             raise ConfigError(
                 f"Cannot resume: {changed[name]}. What was saved depends on it; start a new run to change it."

@@ -12,12 +12,13 @@ from covey.actors.envs.arguments import without_secrets
 from covey.cluster.checkpoints.changes import changed_settings, changes
 from covey.cluster.checkpoints.find import FoundCheckpoint
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE
+from covey.cluster.planning.run_config import KEEPS_WEIGHTS, RunConfig
 from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.manifest import Manifest, committed
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import CheckpointError
 from covey.common.secrets import redacted
+from covey.common.settings import having
 from covey.common.text import short_digest
 
 log = logging.getLogger("covey")
@@ -66,7 +67,7 @@ def _changes(saved: Manifest, experiment: Experiment) -> Iterator[str]:
         is_by_content = change.name in both and (change.edited or change.name == "opponent")
         if not change.keeps_exact and not is_by_content:
             yield str(change)
-    for name in both - LEAVE_WEIGHTS_ALONE:
+    for name in both - having(RunConfig, KEEPS_WEIGHTS):
         before, after = (short_digest(*sorted(own[name])) for own in (saved.sources, experiment.sources))
         if before != after:
             yield f"the {name}{'' if name == 'opponent' else ' code'} was {before}, and is now {after}"
@@ -110,7 +111,7 @@ def _from_manifests(manifests: list[Manifest]) -> History | None:
             str(change)
             for later, earlier in itertools.pairwise(manifests)
             for change in changes(earlier.config, without_secrets(later.config)).values()
-            if change.name not in LEAVE_WEIGHTS_ALONE
+            if change.name not in having(RunConfig, KEEPS_WEIGHTS)
         ]
     return History(_version(newest), newest.sources, [Resume(changed)] if changed else [])
 

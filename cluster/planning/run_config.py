@@ -102,8 +102,8 @@ class RunConfig(Settings):
     init_from: Annotated[str | None, KEEPS_WEIGHTS] = None
     """A run or policy file whose weights to start from. It also gives the algorithm, env and network."""
     prefill: Annotated[Any, BeforeValidator(as_prefill), Items("DATA"), KEEPS_WEIGHTS, NEEDS_REPLAY] = None
-    """Episodes to load into the replay before the first step: any data that a fit takes. As a flag:
-    --prefill DATA, once for each."""
+    """Episodes to load into the replay before the first step: any data that a fit takes, such as a Parquet
+    file. As a flag: --prefill DATA, once for each."""
 
     env_args: Annotated[dict[str, Any], Items("KEY=VALUE"), NEW_ENVS, FITS_WITH_ENV] = Field(default={})
     """Keyword arguments for the env. As a flag: --env-arg KEY=VALUE, once for each. Give a secret with

@@ -138,7 +138,7 @@ class Parser(argparse.ArgumentParser):
         elif is_repeated or name == "preset":
             off = [] if is_repeated else "off"
             group.add_argument(
-                flag_of(f"no_{name}"), dest=name, action="store_const", const=off, help="None."
+                flag_of(f"no_{name}"), dest=name, action="store_const", const=off, help="Do without."
             )
         if name == "env_args":
             text = "An argument for the env from an environment variable, whose name alone is stored."
@@ -154,8 +154,9 @@ def _shape_of(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"action": "append", "metavar": items.metavar}
     if field.annotation in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction}
-    if typing.get_origin(field.annotation) is Literal:
-        return {"metavar": "|".join(map(str, typing.get_args(field.annotation)))}
+    for kind in (field.annotation, *typing.get_args(field.annotation)[:1]):  # It may be optional.
+        if typing.get_origin(kind) is Literal:
+            return {"metavar": "|".join(map(str, typing.get_args(kind)))}
     if typing.get_origin(field.annotation) in (tuple, list):
         return {"nargs": "*", "metavar": items.metavar if items else "N"}
     return {"metavar": name.rpartition("_")[2].upper()}

@@ -11,8 +11,10 @@ from pydantic import Field
 import covey
 from covey.cli import main
 from covey.cluster.planning import merging
+from covey.cluster.planning.run_config import IMMATERIAL, KEEPS_WEIGHTS, ON_RAY, RunConfig
 from covey.cluster.planning.training import plan
 from covey.common.locations import without_password
+from covey.common.settings import having
 from tests.envs import Counter
 from tests.helpers import QUIET, stopped_at
 
@@ -64,6 +66,23 @@ def test_none_is_a_value_where_the_setting_allows_it_also_after_a_resume(fresh):
     assert covey.resume(folder, algorithm=Limited, observers=[Reader()]).exact
     assert seen == [None]
     assert covey.load_policy(folder, algorithm=Limited)._file.description.settings["limit"] is None
+
+
+def test_a_trait_covers_those_that_it_implies_and_outlasts_a_new_declaration():
+    class Own(RunConfig):
+        address: str | None = Field("head:6379", min_length=1)
+
+    assert "address" in having(Own, ON_RAY) & having(Own, IMMATERIAL) & having(Own, KEEPS_WEIGHTS)
+    assert "steps" in having(Own, KEEPS_WEIGHTS) - having(Own, IMMATERIAL)
+    assert "actors" not in having(Own, KEEPS_WEIGHTS)
+
+
+def test_a_command_reads_its_config_once(command, monkeypatch):
+    read, paths = merging.read_config, []
+    monkeypatch.setattr(merging, "read_config", lambda path: paths.append(path) or read(path))
+    Path("a.toml").write_text('algorithm = "ppo"\nenv = "CartPole-v1"\ngamma = 2')
+    assert "gamma = 2 will not do" in command("train --config a.toml")[1]
+    assert paths == [Path("a.toml")]
 
 
 def test_none_stands_for_the_default_elsewhere():
