@@ -9,8 +9,7 @@ from torch import Tensor
 
 from covey.actors.noise import NoiseSource
 from covey.actors.policies.fast import fast_forward
-from covey.actors.policies.policy import Policy, Tensors, device_of, to_tensors
-from covey.actors.rollout import MEMORY
+from covey.actors.policies.policy import Policy, Tensors, device_of, to_tensors, with_memory
 from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns
 
@@ -27,23 +26,34 @@ class Choice(NamedTuple):
 
 
 class _Forward(Protocol):
-    def choose(self, inputs: Columns, noise: Array) -> tuple[Array, Any]: ...
+    def choose(self, inputs: Columns, noise: Array, memory: Array | None) -> tuple[Array, Any, Array | None]:
+        """The actions, what `extras` needs, and the next memory. None stands for a blank or empty one."""
 
     def extras(self, kept: Sequence[Any]) -> Columns: ...
 
 
 class _ModuleForward:
-    """Any policy, through its own `forward`."""
+    """Any policy, through its own `step`."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._device = policy, device_of(policy)
 
-    def choose(self, inputs: Columns, noise: Array) -> tuple[Array, Tensors]:
-        with torch.inference_mode():
-            action, extras = self._policy(
-                to_tensors(inputs, self._device), torch.from_numpy(noise).to(self._device)
+    @torch.inference_mode()
+    def choose(
+        self, inputs: Columns, noise: Array, memory: Array | None
+    ) -> tuple[Array, Tensors, Array | None]:
+        policy, device = self._policy, self._device
+        before = _memory_tensor(policy, memory, len(noise)).to(device)
+        action, extras, after = policy.step(
+            to_tensors(inputs, device), torch.from_numpy(noise).to(device), before
+        )
+        if before.shape[1] and after.shape != before.shape:
+            raise ConfigError(
+                f"{type(policy).__name__} has memory, so it needs step(inputs, noise, memory). Given a "
+                f"memory of shape {tuple(before.shape)}, that must return one like it, not "
+                f"{tuple(after.shape)}."
             )
-        return action.cpu().numpy(), extras
+        return action.cpu().numpy(), extras, after.cpu().numpy() if before.shape[1] else None
 
     @torch.inference_mode()
     def extras(self, kept: Sequence[Tensors]) -> Columns:
@@ -64,9 +74,9 @@ class Player:
         """
         self.policy, self.source, self._same_bits = policy, source, same_bits
         self._forward: _Forward | None = None
-        self.has_memory = policy.initial_memory(0) is not None
+        self.has_memory = policy.initial_memory(1).numel() > 0
         self.memory: Array | None = None
-        """[batch, size], or None before the first step. It is replaced, and never changed in place."""
+        """[batch, size], or None before the first step and if it is empty. It is never changed in place."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Player, (self.policy, self.source, self._same_bits), {"memory": self.memory}
@@ -92,53 +102,21 @@ class Player:
         normal = torch.tensor(self.source.draw(shape), device=device_of(self.policy))
         return self.policy.explore(normal, normal.new_tensor(epsilon, dtype=torch.float32)).cpu().numpy()
 
-    def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
-        """The actions and extras. Export traces this, so it stays within torch.
-
-        A policy's memory is among the inputs, and its next memory among the extras.
-        """
-        policy: Any = self.policy
-        if not self.has_memory:
-            return policy(inputs, noise)  # type: ignore[no-any-return]
-        seen = {name: column for name, column in inputs.items() if name != MEMORY}
-        action, extras, memory = policy.step(seen, noise, inputs[MEMORY])
-        return action, extras | {MEMORY: memory}
-
     def act(self, inputs: Columns, noise: Array | None = None) -> Choice:
         """`noise` is one step of `draw_noise`. Without it, the actions are greedy."""
         if noise is None:
             noise = np.zeros((_rows(inputs), self.policy.noise_size), np.float32)
-        if not self.has_memory:
-            return Choice(*(self._forward or self._prepare()).choose(inputs, noise))
-        with torch.inference_mode():
-            tensors = to_tensors(inputs | {MEMORY: self.memory_of(len(noise))}, device_of(self.policy))
-            action, extras = self.forward(tensors, torch.from_numpy(noise).to(tensors[MEMORY].device))
-        memory, shape = extras.pop(MEMORY).cpu().numpy(), tensors[MEMORY].shape
-        if memory.shape != shape:
-            raise ConfigError(
-                f"{type(self.policy).__name__}.step was given a memory of shape {tuple(shape)}, and must "
-                f"return one like it, not {memory.shape}."
-            )
-        self.memory = memory
-        return Choice(action.cpu().numpy(), extras)
+        action, kept, self.memory = (self._forward or self._prepare()).choose(inputs, noise, self.memory)
+        return Choice(action, kept)
 
     def memory_of(self, rows: int) -> Array:
-        if self.memory is not None:
-            return self.memory
-        initial = self.policy.initial_memory(rows)
-        assert initial is not None
-        if initial.ndim != 2 or len(initial) != rows or initial.any() or not hasattr(self.policy, "step"):
-            raise ConfigError(
-                f"{type(self.policy).__name__} has memory, so it needs step(inputs, noise, memory), and its "
-                "initial_memory(rows) must give zeros [rows, size], as every reset does."
-            )
-        return initial.cpu().numpy()
+        return _memory_tensor(self.policy, self.memory, rows).cpu().numpy()
 
     @torch.inference_mode()
     def value(self, inputs: Columns) -> Array:
         """In units of the policy's `reward_scale`."""
-        remembered = {MEMORY: self.memory_of(_rows(inputs))} if self.has_memory else {}
-        return self.policy.value(to_tensors(inputs | remembered)).numpy()
+        memory = _memory_tensor(self.policy, self.memory, _rows(inputs))
+        return self.policy.value(with_memory(to_tensors(inputs), memory)).numpy()
 
     def reward(self, reward: Array) -> None:
         """What the last actions earned."""
@@ -168,6 +146,17 @@ class Player:
         choice = self.act(envs.inputs, noise)
         self.observe(step := envs.step(choice.action))
         return choice, step
+
+
+def _memory_tensor(policy: Policy, memory: Array | None, rows: int) -> Tensor:
+    if memory is not None:
+        return torch.asarray(memory, copy=True)
+    initial = policy.initial_memory(rows)
+    if initial.ndim != 2 or len(initial) != rows or initial.any():
+        raise ConfigError(
+            f"{type(policy).__name__}.initial_memory(rows) must give zeros [rows, size], as every reset does."
+        )
+    return initial
 
 
 def _rows(inputs: Columns) -> int:

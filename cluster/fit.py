@@ -23,7 +23,7 @@ from covey.common.interrupts import Interrupter
 from covey.common.metrics import Tally, add_to, means
 from covey.common.seeding import Globals, derive_generator, derive_seed
 from covey.learners.data.reading import describe
-from covey.learners.fitter import Fitter
+from covey.learners.sources.dataset import Fitter
 from covey.learners.update.kernels import kernels, open_device
 
 log = logging.getLogger("covey")

@@ -70,7 +70,7 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         noise = torch.zeros(len(first), policy.noise_size)
         if explores:
             noise = torch.from_numpy(self._player.draw_noise(np.full(len(first), EPSILON)))
-        action, _ = self._player.forward(inputs, noise.to(first.device))
+        action, _ = policy(inputs, noise.to(first.device))
         actions = policy.spaces.actions
         decoded = actions.decode_parts(action.cpu().numpy())
         own = actions.nest([torch.tensor(values) for values in decoded])

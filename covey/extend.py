@@ -4,7 +4,6 @@ from covey.actors.envs.agents.roster import STATE
 from covey.actors.moments import Moments
 from covey.actors.noise import NoiseSource
 from covey.actors.policies.actor_critic import ActorCritic
-from covey.actors.policies.memory.policies import RecurrentActorCritic, RecurrentQPolicy
 from covey.actors.policies.networks import orthogonal
 from covey.actors.policies.normalizer import Normalizer
 from covey.actors.policies.policy import Architecture, Policy, Tensors, device_of, in_batches, to_tensors
@@ -18,18 +17,23 @@ from covey.common.settings import Count, Real
 from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.adders import NStepAdder, Segment, SegmentAdder
 from covey.learners.algorithm import Adder, Algorithm, FitSettings, Fraction, Learned, Learner, Progress
-from covey.learners.cuts import cut_sums
 from covey.learners.data.dataset import Dataset
-from covey.learners.fitter import Fitter, ReplayFitter
-from covey.learners.losses import Loss, clipped_surrogate, quantile_loss
+from covey.learners.losses import Loss
+from covey.learners.losses.ppo import clipped_surrogate
+from covey.learners.losses.q_learning import quantile_loss
 from covey.learners.memory import MemorySettings
 from covey.learners.replay.spec import Frames, Push, ReplaySpec, Sample, Sequences, importance_weights
 from covey.learners.replay.table import Table
 from covey.learners.returns import discounted_sums, gae, n_step_returns, vtrace
 from covey.learners.rollout_buffer import RolloutBuffer
 from covey.learners.sequences import SequenceAdder
+from covey.learners.sources.dataset import Fitter, ReplayFitter
+from covey.learners.sources.transitions import cut_sums
 from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Optimizer, Update, Updater
+
+RecurrentActorCritic, RecurrentQPolicy = ActorCritic, QPolicy
+"""A policy has memory if its architecture has."""
 
 __all__ = [
     "MEMORY",

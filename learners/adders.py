@@ -77,8 +77,6 @@ class SegmentAdder:
     `previous` is how many of the memory's last columns every row needs.
     """
 
-    _length, _previous = sys.maxsize, 0  # For a subclass with an __init__ of its own.
-
     def __init__(self, sequence_length: int = sys.maxsize, previous: int = 0) -> None:
         self._length, self._previous = sequence_length, previous
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
     from covey.actors.policies.policy import Architecture, Policy
     from covey.learners.data.dataset import Dataset
-    from covey.learners.fitter import Fitter
+    from covey.learners.sources.dataset import Fitter
     from covey.learners.update.updater import Updater
 
 MAX_HIDDEN_WEIGHTS = 100_000_000

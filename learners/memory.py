@@ -1,4 +1,4 @@
-"""The settings of a policy's memory, which DQN and PPO share."""
+"""The settings of a policy's memory, which the built-in algorithms share."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class MemorySettings(Algorithm):
         return super().unused() | dict.fromkeys(self.memory_settings, "without memory")
 
     def architecture(self, spaces: Spaces) -> Architecture:
-        from covey.actors.policies.memory.tower import Recurrence
+        from covey.actors.policies.memory.core import Recurrence
 
         cell = cell_factory(self)
         recurrence = None if cell is None else Recurrence(cell, self.memory_size, self.feed_previous)
@@ -110,8 +110,3 @@ def cell_factory(algorithm: Algorithm) -> Any:
             "output, and gives a cell."
         )
     return factory
-
-
-def require_no_memory(algorithm: Algorithm, what: str) -> None:
-    if cell_of(algorithm) is not None:
-        raise ConfigError(f"{what} does not work with memory. Leave one of them out.")

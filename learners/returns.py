@@ -1,5 +1,6 @@
 """Returns and advantages as pure functions. Time is the first axis; any further axes are envs."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +31,22 @@ def gae(
     `next_values` are of the observation that each step truly led to, so a truncated step bootstraps
     from its episode's last one. They are ignored where a step terminated.
     """
-    reward, value, next_value, is_last, is_cut = _arrays(
+    steps = _arrays(
         rewards=rewards, values=values, next_values=next_values, terminated=terminated, truncated=truncated
     )
-    errors = reward + float(gamma) * np.where(is_last, 0, next_value) - value
-    decay = np.where(np.logical_or(is_last, is_cut), 0, gamma * gae_lambda).astype(errors.dtype)
-    advantages: Array = discounted_sums(errors, decay)
+    advantages: Array = discounted_sums(*td_errors(np, steps, gamma, gae_lambda))
     return advantages
+
+
+def td_errors(library: Any, steps: Sequence[Any], gamma: float, gae_lambda: float) -> tuple[Any, Any]:
+    """The TD errors, and the decays under which their `discounted_sums` are GAE's advantages.
+
+    `steps` are the five arrays of `gae`, or tensors, and `library` is NumPy or torch.
+    """
+    reward, value, next_value, terminated, truncated = steps
+    errors = reward + float(gamma) * library.where(terminated, 0, next_value) - value
+    goes_on = ~library.logical_or(terminated, truncated)
+    return errors, library.full_like(errors, gamma * gae_lambda) * goes_on
 
 
 class VTrace(NamedTuple):
@@ -63,7 +73,7 @@ def vtrace(
     """
     if not (0 <= gamma <= 1 and 0 <= gae_lambda <= 1):
         raise ValueError(f"gamma and gae_lambda must be from 0 to 1, not {gamma} and {gae_lambda}.")
-    reward, value, next_value, is_last, is_cut, log_ratio = _arrays(
+    *steps, log_ratio = _arrays(
         rewards=rewards,
         values=values,
         next_values=next_values,
@@ -71,12 +81,11 @@ def vtrace(
         truncated=truncated,
         log_ratios=log_ratios,
     )
-    errors = reward + float(gamma) * np.where(is_last, 0, next_value) - value
-    decay = np.where(np.logical_or(is_last, is_cut), 0, gamma * gae_lambda).astype(errors.dtype)
+    errors, decay = td_errors(np, steps, gamma, gae_lambda)
     ratios = np.exp(np.minimum(log_ratio, 0)).astype(errors.dtype)
     corrections = discounted_sums(ratios * errors, ratios * decay)
     later = np.concatenate([corrections[1:], np.zeros_like(corrections[:1])])
-    return VTrace(value + corrections, errors + decay * later)
+    return VTrace(steps[1] + corrections, errors + decay * later)
 
 
 def discounted_sums(values: Any, discounts: Any) -> Any:

@@ -3,19 +3,23 @@
 from torch import Tensor, nn
 
 from covey.actors.policies.distributions import distribution_of
+from covey.actors.policies.memory.core import MemoryLayout
 from covey.actors.policies.networks import DefaultNetwork, offset_first_layer, orthogonal
 from covey.actors.policies.policy import Architecture, Policy, Tensors
 from covey.actors.spaces.actions import MASK
 
 
 class ActorCritic(Policy):
-    """A distribution over actions and a value function, on one tower or two."""
+    """A distribution over actions and a value function, on one tower or two. Each has its own core."""
 
     def __init__(self, architecture: Architecture, shared: bool = False, initial_std: float = 1.0) -> None:
         super().__init__(architecture)
         actions = self.spaces.actions
         self.tower = architecture.tower()
         self.value_tower = None if shared else architecture.tower()
+        self._layout = MemoryLayout(
+            [self.tower, self.value_tower] if self.value_tower else [self.tower], actions
+        )
         self.head = nn.Linear(self.tower.width, actions.size)
         self.value_head = nn.Linear(self.tower.width, 1)
         self.distribution = distribution_of(actions, initial_std)
@@ -36,19 +40,20 @@ class ActorCritic(Policy):
         return self.distribution.perturbation(normal)
 
     def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
-        outputs = self.head.forward(self.tower.forward(self.encode(inputs)))
-        action, log_prob = self.distribution.sample(outputs, inputs.get(MASK), noise)
-        return action, {"log_prob": log_prob}
+        encoded = self.encode(inputs)
+        features, state = self.tower.step(encoded, inputs)
+        action, log_prob = self.distribution.sample(self.head.forward(features), inputs.get(MASK), noise)
+        return action, {"log_prob": log_prob, **self._layout.forward(state, action, encoded, inputs)}
 
     def value(self, inputs: Tensors) -> Tensor:
         tower = self.tower if self.value_tower is None else self.value_tower
-        return self.value_head.forward(tower.forward(self.encode(inputs))).squeeze(1)
+        return self.value_head.forward(tower.step(self.encode(inputs), inputs)[0]).squeeze(1)
 
     def assess(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The actions' log-probabilities, the entropies and the values, each [batch]."""
         encoded = self.encode(inputs)
-        features = self.tower.forward(encoded)
+        features, _ = self.tower.step(encoded, inputs)
         log_prob, entropy = self.distribution.assess(self.head.forward(features), inputs.get(MASK), action)
         if self.value_tower is not None:
-            features = self.value_tower.forward(encoded)
+            features, _ = self.value_tower.step(encoded, inputs)
         return log_prob, entropy, self.value_head.forward(features).squeeze(1)

@@ -37,6 +37,21 @@ def frozen_blocks(module: nn.Module, parent_trains: bool = False) -> list[nn.Mod
     return [block for child in module.children() for block in frozen_blocks(child, module.training)]
 
 
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode in this block. After it, each part has the mode that it had."""
+    in_training = [part for part in module.modules() if part.training] if module.training else []
+    if in_training:
+        module.eval()
+    try:
+        yield
+    finally:
+        if in_training:
+            module.train()
+            for part in set(module.modules()).difference(in_training):  # Frozen blocks.
+                part.training = False
+
+
 def batch_norms(module: nn.Module) -> list[nn.Module]:
     """The layers that keep running statistics."""
     return [part for part in module.modules() if getattr(part, "track_running_stats", False)]

@@ -1,4 +1,4 @@
-"""From raw observation parts to features: the encoding, and the default networks."""
+"""Towers, which turn encoded observations into features: the default networks, and the user's."""
 
 import copy
 import math
@@ -10,12 +10,32 @@ import torch
 from torch import Tensor, nn
 
 from covey.actors.policies.modes import frozen_blocks
-from covey.actors.policies.normalizer import Normalizer
-from covey.actors.spaces.observations import Encoding, Part
+from covey.actors.spaces.observations import Part
 from covey.common.errors import ConfigError
 
 Shape = tuple[int, ...]
 NetworkFactory = Callable[[Any], nn.Module]
+Tensors = dict[str, Tensor]
+
+NO_STATE = torch.zeros(0)
+
+
+class Tower(nn.Module):
+    """A network and the core that follows it. This one has no core, so its state is empty."""
+
+    width: int
+    """Of its features."""
+    state_size = previous_size = 0
+    offset = 0
+    """The column of the policy's memory at which its state begins."""
+
+    def step(
+        self, encoded: Sequence[Tensor], inputs: Tensors, state: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The features [rows, width], and the state after the rows. It starts from `inputs[MEMORY]` unless
+        it is given a `state`. The rows are one step, or sequences as `actors.rollout` describes.
+        """
+        return self.forward(encoded), NO_STATE
 
 
 class Tanh(nn.Module):
@@ -51,48 +71,6 @@ class ChannelsLast(nn.Module):
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": ReLU, "tanh": Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
 
-class PartEncoder(nn.Module):
-    """One part as a tensor of its `encoded_shape`. Images stay bytes until here, on the device."""
-
-    offsets: Tensor
-
-    def __init__(self, part: Part, normalize: bool, encoding: Encoding) -> None:
-        super().__init__()
-        self.part = part
-        self._shape = part.encoded_shape
-        self.normalizer = None
-        if normalize and part.continuous:
-            self.normalizer = Normalizer(part.shape, encoding.version > 1, encoding.compress)
-        if part.sizes is not None and part.start is not None:
-            sizes = part.sizes.ravel()
-            offsets = np.cumsum(sizes) - sizes - part.start.ravel()
-            self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
-
-    def forward(self, raw: Tensor) -> Tensor:
-        part, normalizer = self.part, self.normalizer
-        if part.raw_bounds is not None:
-            return raw.float() if part.dtype.kind == "f" else raw.long()
-        if part.sizes is not None:
-            hot = raw.reshape(raw.shape[0], -1).long() + self.offsets
-            return torch.zeros(raw.shape[0], *self._shape, device=raw.device).scatter(1, hot, 1.0)
-        if normalizer is not None:
-            raw = normalizer.forward(raw)
-        if part.channel_axes is not None:
-            channels = tuple(axis + 1 for axis in part.channel_axes)
-            raw = raw.movedim(channels, tuple(range(1, len(channels) + 1))).reshape(-1, *self._shape)
-            raw = _channels_last(raw)
-        values = raw.float()
-        if normalizer is None and part.scale != 1:
-            values = values * part.scale if raw.is_floating_point() else values.mul_(part.scale)
-        return values if part.shape else values.unsqueeze(1)
-
-
-def _channels_last(images: Tensor) -> Tensor:
-    if images.shape[1] <= 4 and images.is_contiguous():  # For few channels this is twice as fast.
-        return torch.stack(images.unbind(1), 3).permute(0, 3, 1, 2)
-    return images.contiguous(memory_format=torch.channels_last)
-
-
 def mlp(inputs: int, hidden: Sequence[int], activation: str, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for width in hidden:
@@ -120,7 +98,7 @@ def cnn(shape: Shape) -> tuple[nn.Sequential, int]:
     ), features
 
 
-class DefaultNetwork(nn.Module):
+class DefaultNetwork(Tower):
     """A CNN for each image, all parts side by side, and then the hidden layers."""
 
     def __init__(
@@ -151,13 +129,12 @@ class DefaultNetwork(nn.Module):
         return features
 
 
-class UserNetwork(nn.Module):
+class UserNetwork(Tower):
     """The user's module. It gets one tensor, or for a nested observation a dict of them by dotted key."""
 
     covey_keeps_weights = True
 
-    def __init__(self, parts: Sequence[Part], factory: NetworkFactory, unshare: bool) -> None:
-        """With `unshare`, it copies a module that the factory hands out again and again."""
+    def __init__(self, parts: Sequence[Part], factory: NetworkFactory) -> None:
         super().__init__()
         self._keys = [".".join(map(str, part.path)) for part in parts] if parts[0].path else None
         self.module = factory(self._arrange([part.encoded_shape for part in parts]))
@@ -184,7 +161,7 @@ class UserNetwork(nn.Module):
                     "Two copies of the network with one state_dict give different outputs in eval mode. "
                     "Keep random tensors with register_buffer, and layers in an nn.ModuleList."
                 )
-        if unshare and _tensors(self.module) & _tensors(twin):
+        if _tensors(self.module) & _tensors(twin):  # The factory hands out one module again and again.
             self.module, self.covey_frozen_blocks = copy.deepcopy((self.module, self.covey_frozen_blocks))
             for layer, was_training in modes.items():  # The original is the user's, and is left as it was.
                 layer.training = was_training

@@ -1,22 +1,28 @@
-"""Policies: pure functions of observation, mask and explicit noise."""
+"""A policy is an encoder, towers whose cores carry its memory, and heads. It is a pure function."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from covey.actors.envs.agents.roster import STATE
 from covey.actors.moments import RETURN, Moments
-from covey.actors.policies.memory.tower import Recurrence, RecurrentTower
-from covey.actors.policies.networks import DefaultNetwork, NetworkFactory, PartEncoder, UserNetwork, mlp
+from covey.actors.policies.encoder import Encoder
+from covey.actors.policies.memory.core import MemoryLayout, Recurrence, RecurrentTower
+from covey.actors.policies.networks import NO_STATE, DefaultNetwork, NetworkFactory, UserNetwork, mlp
+from covey.actors.policies.networks import Tensors as Tensors
 from covey.actors.policies.normalizer import Normalizer
+from covey.actors.rollout import MEMORY
 from covey.actors.spaces import Spaces
+from covey.actors.spaces.observations import Part
 from covey.common.state import Array, Columns
 
-Tensors = dict[str, Tensor]
+Group = Literal["policy", "critic"]
+"""The observation groups: what the policy sees, and what only a critic sees besides."""
 
 
 def to_tensors(columns: Mapping[str, Array], device: torch.device | None = None) -> Tensors:
@@ -27,6 +33,11 @@ def to_tensors(columns: Mapping[str, Array], device: torch.device | None = None)
 def device_of(module: nn.Module) -> torch.device:
     first = next(module.parameters(), None)
     return torch.device("cpu") if first is None else first.device
+
+
+def with_memory(inputs: Tensors, memory: Tensor) -> Tensors:
+    """An empty memory is left out, so that the inputs of a policy without one are the observation alone."""
+    return inputs | {MEMORY: memory} if memory.shape[1] else inputs
 
 
 def in_batches(function: Callable[[Tensors], Tensor], inputs: Tensors, spaces: Spaces) -> Tensor:
@@ -48,19 +59,27 @@ class Architecture:
     recurrence: Recurrence | None = None
     layer_norm: bool = False
 
+    def encoder(self, group: Group = "policy") -> Encoder:
+        """A new encoder. The critic's group is the env's whole state, which is always standardized."""
+        spaces = self.spaces
+        if group == "policy":
+            return Encoder(spaces.parts, self.normalize_observations, spaces.encoding)
+        state = Part((), (spaces.state_size,), np.dtype(np.float32), continuous=True)
+        return Encoder({STATE: state}, True, replace(spaces.encoding, version=1))
+
     def tower(self) -> Any:
         """A new network from the encoded parts to `width` features."""
         parts = list(self.spaces.parts.values())
         network = (
             DefaultNetwork(parts, self.hidden, self.activation, self.layer_norm)
             if self.network is None
-            else UserNetwork(parts, self.network, unshare=self.spaces.encoding.version > 1)
+            else UserNetwork(parts, self.network)
         )
         return RecurrentTower(network, self.recurrence, self.spaces.actions) if self.recurrence else network
 
     def features(self) -> Any:
-        """A tower without the hidden layers and the memory: the CNNs, or the user's network."""
-        return replace(self, hidden=(), recurrence=None).tower()
+        """A tower without the hidden layers: the CNNs or the user's network, and the core."""
+        return replace(self, hidden=()).tower()
 
     def layers(self, inputs: int) -> nn.Sequential:
         """The hidden layers alone, for so many input features."""
@@ -68,7 +87,7 @@ class Architecture:
 
 
 class Policy(nn.Module, ABC):
-    """Acting, evaluation and export share `forward`. Noise of zeros gives the greedy action.
+    """Acting, evaluation and export share `step`, and so `forward`. Noise of zeros is greedy.
 
     `inputs` holds a batch of each observation part by name, and `action_mask` if there is one.
     """
@@ -77,13 +96,9 @@ class Policy(nn.Module, ABC):
         super().__init__()
         self.spaces = architecture.spaces
         self.noise_size = self.spaces.actions.size
-        encoders = {
-            name: PartEncoder(part, architecture.normalize_observations, self.spaces.encoding)
-            for name, part in self.spaces.parts.items()
-        }
-        self._encoders = list(encoders.items())
-        self.encoders = nn.ModuleList(encoders.values())
+        self.encoders = architecture.encoder()
         self.returns = Normalizer(()) if architecture.normalize_rewards else None
+        self._layout = MemoryLayout([], self.spaces.actions)
 
     @abstractmethod
     def explore(self, normal: Tensor, epsilon: Tensor) -> Tensor:
@@ -97,26 +112,31 @@ class Policy(nn.Module, ABC):
     def value(self, inputs: Tensors) -> Tensor:
         """The value of each row, in units of `reward_scale`."""
 
-    def initial_memory(self, rows: int) -> Tensor | None:
-        """Zeros [rows, size] if it has memory. It then has `step(inputs, noise, memory)`, which gives what
-        `forward` does and the next memory, and `value` finds the memory in its inputs.
+    def initial_memory(self, rows: int) -> Tensor:
+        """Zeros [rows, size], where the size is 0 without memory."""
+        return torch.zeros(rows, self._layout.size)
+
+    def step(self, inputs: Tensors, noise: Tensor, memory: Tensor) -> tuple[Tensor, Tensors, Tensor]:
+        """What `forward` gives, and the next memory.
+
+        `forward` finds the memory among its inputs, as `value` does, and gives the next among its extras.
         """
-        return None
+        action, extras = self(with_memory(inputs, memory), noise)
+        return action, extras, extras.pop(MEMORY) if MEMORY in extras else NO_STATE
 
     def remembers_reward(self) -> bool:
         """Whether the last column of its memory is to be filled with each step's reward."""
-        return False
+        return bool(self._layout.previous_size)
 
     def encode(self, inputs: Tensors) -> list[Tensor]:
-        return [encoder.forward(inputs[name]) for name, encoder in self._encoders]
+        return self.encoders.forward(inputs)
 
     def reward_scale(self) -> float:
         """What a learner divides rewards by."""
         return 1.0 if self.returns is None else float(self.returns.spread())
 
     def normalizers(self) -> dict[str, Normalizer]:
-        named = {name: encoder.normalizer for name, encoder in self._encoders} | {RETURN: self.returns}
-        return {name: normalizer for name, normalizer in named.items() if normalizer is not None}
+        return self.encoders.normalizers() | ({} if self.returns is None else {RETURN: self.returns})
 
     def absorb(self, moments: Mapping[str, Moments]) -> None:
         normalizers = self.normalizers()

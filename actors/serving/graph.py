@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.actors.opponents import EPSILON as RANDOM_SHARE
-from covey.actors.player import Player
-from covey.actors.policies.policy import Policy, to_tensors
+from covey.actors.policies.policy import Policy, Tensors, to_tensors
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import MEMORY
 from covey.actors.serving.model import EPSILON, NEXT_MEMORY, PREVIOUS_REWARD, VALUE, Specs, TensorSpec
@@ -51,16 +50,15 @@ class PolicyGraph(nn.Module):
             shapes[MASK] = (spaces.choices.mask_entries,)
         if stochastic:
             shapes[EPSILON] = (policy.noise_size,)
-        memory = policy.initial_memory(1)
-        if memory is not None:
-            shapes[MEMORY] = (memory.shape[1],)
+        if memory_size := policy.initial_memory(1).shape[1]:
+            shapes[MEMORY] = (memory_size,)
         if policy.remembers_reward():
             shapes[PREVIOUS_REWARD] = ()
         self.inputs: Specs = {name: TensorSpec(shape, FLOAT) for name, shape in shapes.items()}
         self.outputs: Specs = {
             **{part.name: TensorSpec(part.shape, FLOAT) for part in actions.parts},
             VALUE: TensorSpec((), FLOAT),
-            **({} if memory is None else {NEXT_MEMORY: self.inputs[MEMORY]}),
+            **({NEXT_MEMORY: self.inputs[MEMORY]} if memory_size else {}),
         }
         self.rows: int | None = None
         self.spaces: Spaces | None = spaces
@@ -75,14 +73,14 @@ class PolicyGraph(nn.Module):
             noise = self._explore(inputs.pop(EPSILON))
         if PREVIOUS_REWARD in inputs:
             inputs[MEMORY] = torch.cat([inputs[MEMORY][:, :-1], inputs.pop(PREVIOUS_REWARD).unsqueeze(1)], 1)
-        action, extras = Player(self.policy).forward(inputs, noise)
+        action, memory = step_on(self.policy, inputs, noise)
         rows = columns[0].shape[0]
         flat = action.float().reshape(rows, self.policy.spaces.actions.width)
         decoded = [
             decoder(flat[:, part.columns].reshape(rows, *part.shape))
             for part, decoder in zip(self._parts, self.decoders, strict=True)
         ]
-        remembered = [extras[MEMORY]] if MEMORY in inputs else []
+        remembered = [memory] if MEMORY in inputs else []
         return *decoded, self.policy.value(inputs) * self._reward_scale, *remembered
 
     def _explore(self, normal: Tensor) -> Tensor:
@@ -106,6 +104,13 @@ class PolicyGraph(nn.Module):
         tensors = to_tensors(inputs)
         results = self.forward(*(tensors[name] for name in self.inputs))
         return {name: result.numpy() for name, result in zip(self.outputs, results, strict=True)}
+
+
+def step_on(policy: Policy, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The actions and the next memory, for inputs among which the memory is, unless it is empty."""
+    seen = {name: column for name, column in inputs.items() if name != MEMORY}
+    action, _, memory = policy.step(seen, noise, inputs.get(MEMORY, torch.zeros(1, 0)))
+    return action, memory
 
 
 class _Offset(nn.Module):

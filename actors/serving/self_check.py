@@ -8,7 +8,7 @@ from covey.actors.opponents import EPSILON as RANDOM_SHARE
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, to_tensors
 from covey.actors.rollout import MEMORY
-from covey.actors.serving.graph import PolicyGraph
+from covey.actors.serving.graph import PolicyGraph, step_on
 from covey.actors.serving.model import EPSILON, NEXT_MEMORY, PREVIOUS_REWARD, VALUE, Model
 from covey.actors.spaces.actions import MASK, Choices, Continuous
 from covey.actors.spaces.observations import Part
@@ -29,8 +29,8 @@ def trial_inputs(graph: PolicyGraph, rows: int, generator: np.random.Generator) 
     if EPSILON in graph.inputs:
         # Further out, Erf in float32 is too coarse for the tolerance.
         inputs[EPSILON] = generator.standard_normal((rows, policy.noise_size)).clip(-3, 3)
-    if (memory := policy.initial_memory(rows)) is not None:
-        inputs[MEMORY] = generator.uniform(-1, 1, memory.shape)
+    if MEMORY in graph.inputs:
+        inputs[MEMORY] = generator.uniform(-1, 1, policy.initial_memory(rows).shape)
     if PREVIOUS_REWARD in graph.inputs:
         inputs[PREVIOUS_REWARD] = generator.standard_normal(rows)
     return {name: column.astype(np.float32) for name, column in inputs.items()}
@@ -107,8 +107,8 @@ def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
                 return part.name
             chosen = torch.tensor(part.outputs.start + choices.offsets + indices)
             noise = noise + torch.zeros_like(noise).scatter(1, chosen, max(TOLERANCE, slack / 100))
-    action, extras = Player(policy).forward(inputs, noise)
-    if MEMORY in raw and not np.allclose(outputs[NEXT_MEMORY], extras[MEMORY], TOLERANCE, TOLERANCE):
+    action, memory = step_on(policy, inputs, noise)
+    if MEMORY in raw and not np.allclose(outputs[NEXT_MEMORY], memory, TOLERANCE, TOLERANCE):
         return NEXT_MEMORY
     for part, own in zip(spaces.actions.parts, spaces.actions.split(action.numpy()), strict=True):
         if isinstance(part.actions, Continuous):

@@ -24,7 +24,7 @@ from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settin
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset
 from covey.learners.data.reading import Data, column_names, describe, recordings_in
-from covey.learners.memory import require_no_memory
+from covey.learners.memory import cell_factory
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 from covey.migrations.settings import fit_data
 
@@ -104,7 +104,7 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     run_settings = {name: value for name, value in settings.items() if name in RUN_SETTINGS}
     run = build(RunConfig, run_values(run_settings, kind), given)
     algorithm.network_factory()
-    require_no_memory(algorithm, "fit")
+    cell_factory(algorithm)
 
     if pair and (env is not None or len(pair) != 2 or not all(isinstance(space, Space) for space in pair)):
         raise ConfigError("Give either env, or both observation_space and action_space as Gymnasium spaces.")

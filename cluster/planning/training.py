@@ -34,7 +34,7 @@ from covey.common.metrics import Metric, metrics_of_info
 from covey.common.settings import having, require_defaults, require_known
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm, adapted, compiles_unasked
-from covey.learners.memory import MemorySettings, cell_factory, cell_of, require_no_memory
+from covey.learners.memory import MemorySettings, cell_factory, cell_of
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
 
@@ -258,8 +258,6 @@ def _require_consistent(run: RunConfig, algorithm: Algorithm) -> None:
         require_defaults(
             run, [name], f"has no effect on a replay with schedule = '{run.schedule}'. {instead}."
         )
-    if run.prefill:
-        require_no_memory(algorithm, "prefill")
     items = math.ceil(replay.samples_for(run.envs_per_actor * run.rollout_steps)) + replay.batch_size
     least, _ = replay.in_steps(items, 0)
     if run.sample_slack is not None and run.sample_slack < least:

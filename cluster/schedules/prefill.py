@@ -10,9 +10,8 @@ from covey.cluster.planning.data_setting import data_of
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.workers.fleet import Fleet
-from covey.common.errors import ConfigError
-from covey.learners.adders import NStepAdder
 from covey.learners.replay.spec import MAX_ENVS, shard_of
+from covey.learners.sequences import require_whole_adder, with_previous
 
 log = logging.getLogger("covey")
 
@@ -36,19 +35,24 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[st
     loaded = np.zeros(len(fleet.shards))
     statistics = Statistics(experiment.spaces, experiment.algorithm)
     # Pieces that are small beside a shard fill the shards evenly.
-    size = min(rows_per_batch(experiment.spaces), max(32, min(counters.shard_capacities) // 16))
+    replay = experiment.algorithm.replay()
+    assert replay is not None
+    smallest = min(counters.shard_capacities) * replay.steps_per_insert
+    size, steps = min(rows_per_batch(experiment.spaces), max(32, smallest // 16)), 0
     for rollout in read_rollouts(data_of(run.prefill), experiment.spaces, size, needs_next_masks=True):
         shard = int(np.argmin(loaded / counters.shard_capacities))
         if (env := next(streams[shard])) not in adders:
             adders[env] = experiment.algorithm.adder(experiment.spaces, np.array([RECORDED * MAX_ENVS + env]))
-        if not isinstance(adder := adders[env], NStepAdder):
-            raise ConfigError("prefill needs an algorithm whose adder is an NStepAdder. Leave it out.")
+        rollout = with_previous(rollout, experiment.spaces, experiment.algorithm)
         if run.clip_rewards:
             rollout = rollout.with_clipped_rewards()
         statistics.add(rollout)
-        fleet.result(fleet.submit(fleet.shards[shard], "add", None, adder.add_whole(rollout)))
-        counters.insert(shard, rollout.steps)
-        loaded[shard] += rollout.steps
+        push = require_whole_adder(adders[env], "prefill").add_whole(rollout)
+        fleet.result(fleet.submit(fleet.shards[shard], "add", None, push))
+        counters.insert(shard, items := len(push.items["stream"]))
+        loaded[shard] += items
+        steps += rollout.steps
     counters.credit.inserted = held = sum(counters.shard_sizes)
-    log.info("The replay holds %s of the %s recorded transitions.", f"{held:,}", f"{loaded.sum():,.0f}")
+    held = round(steps * held / loaded.sum())
+    log.info("The replay holds %s of the %s recorded transitions.", f"{held:,}", f"{steps:,}")
     return statistics.moments

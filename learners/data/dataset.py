@@ -16,6 +16,7 @@ from covey.common.errors import ConfigError
 from covey.common.text import short_digest
 from covey.learners.algorithm import Algorithm
 from covey.learners.data import schema
+from covey.learners.sequences import with_previous
 
 if TYPE_CHECKING:
     from covey.learners.data.reading import Data
@@ -37,7 +38,7 @@ class Dataset:
 
         self._name, is_off_policy = reading.describe(data), algorithm.replay() is not None
         self._read_rollouts = partial(reading.read_rollouts, data, spaces, needs_next_masks=is_off_policy)
-        self.spaces, self._clip_rewards = spaces, clip_rewards
+        self.spaces, self._algorithm, self._clip_rewards = spaces, algorithm, clip_rewards
         self.steps = self.episodes = self.unlogged = self._cuts = 0
         self._held: list[Rollout] = []
         statistics, digests = Statistics(spaces, algorithm), []
@@ -75,6 +76,7 @@ class Dataset:
 
     def _read(self, size: int) -> Iterator[Rollout]:
         for rollout in self._read_rollouts(size):
+            rollout = with_previous(rollout, self.spaces, self._algorithm)
             yield rollout.with_clipped_rewards() if self._clip_rewards else rollout
 
     def warn_of_gaps(self) -> None:

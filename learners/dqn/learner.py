@@ -1,26 +1,27 @@
-"""DQN's updates: a round's minibatches, one after another, and the target network."""
+"""DQN's objective: Q-learning with a target network, and quantiles, Munchausen's bonus or CQL if asked."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from typing import TypeVar, cast
+from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from covey.actors.policies.modes import evaluating
 from covey.actors.policies.policy import Policy, Tensors, device_of, in_batches, to_tensors
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
+from covey.actors.spaces.actions import MASK
 from covey.common.state import Array, Columns, State, concatenate
-from covey.learners.algorithm import Learned, Progress
-from covey.learners.cuts import cut_sums
+from covey.learners.algorithm import Progress
 from covey.learners.dqn.settings import DQN
-from covey.learners.replay.spec import Sample, importance_weights
+from covey.learners.losses import offline, q_learning
+from covey.learners.sources.replay import Minibatch, rows_of
+from covey.learners.sources.sequences import SequenceBatch
+from covey.learners.sources.transitions import TransitionBatch
 from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Updater
-
-Column = TypeVar("Column", Array, Tensor)
 
 
 @torch.inference_mode()
@@ -30,7 +31,8 @@ def appraise(policy: Policy, rollout: Rollout) -> Columns:
     ended = np.nonzero(rollout.ended)
     seen = {name: column.reshape(-1, *column.shape[2:]) for name, column in rollout.inputs.items()}
     inputs = to_tensors(concatenate([seen, rollout.next_inputs(*ended)]), device_of(policy))
-    values = in_batches(network.action_values, inputs, policy.spaces).cpu().numpy() * policy.reward_scale()
+    values = _unrescaled(network, in_batches(network.action_values, inputs, policy.spaces)).cpu().numpy()
+    values = values * policy.reward_scale()
     grid = values[: (steps + 1) * envs].reshape(steps + 1, envs, -1)
     next_value = grid[1:].max(axis=2)
     next_value[ended] = values[(steps + 1) * envs :].max(axis=1)
@@ -40,98 +42,84 @@ def appraise(policy: Policy, rollout: Rollout) -> Columns:
     }
 
 
-def join_shards(shares: Sequence[Columns]) -> Columns:
-    return shares[0] if len(shares) == 1 else concatenate(shares, axis=1)
+def _unrescaled(policy: QPolicy, values: Tensor) -> Tensor:
+    """An illegal action keeps its minus infinity."""
+    return torch.where(values.isfinite(), policy.unrescale(values), values) if policy.rescaled else values
 
 
-def rows_of(columns: dict[str, Column], span: slice) -> dict[str, Column]:
-    return {name: column[span] for name, column in columns.items()}
+class _Estimates(NamedTuple):
+    """Quantiles are [rows, actions, quantiles], and values [rows, actions]."""
+
+    quantiles: Tensor
+    values: Tensor
+    """These two are the online network's, with their gradient."""
+    next_quantiles: Tensor
+    next_values: Tensor
+    """These two are the target network's."""
+    choosing: Tensor
+    """The next values by which the next action is chosen: with Double Q, the online network's."""
+    target_values: Tensor | None
+    """The target network's of the row itself, for Munchausen's bonus."""
 
 
-class DQNLearner:
+class QObjective:
     def __init__(self, settings: DQN, updater: Updater) -> None:
         self._settings, self._updater = settings, updater
         self._online = cast(QPolicy, updater.policy)
         self._target = TargetNetwork(self._online)
         self._episodes_at_copy = 0
+        self.conservatism = 0.0
+        """The weight of CQL's penalty, which a fit sets."""
 
-    def learn(self, data: Sequence[Sample], progress: Progress) -> Learned:
-        settings = self._settings
-        self._move_target_after_episodes(progress.episodes)
-        if not data:
-            return Learned()
-        exponent = (
-            progress.anneal(settings.importance_exponent, settings.importance_exponent_end)
-            if settings.prioritized
-            else 0.0
-        )
+    def begin_round(self, progress: Progress) -> None:
+        settings, every = self._settings, self._settings.target_every
+        by_episodes = settings.target_update == "episodes" and every
+        if by_episodes and progress.episodes // every > self._episodes_at_copy // every:
+            self._target.copy()
+            self._episodes_at_copy = progress.episodes
         if settings.normalize_observations:  # The target network shares the newest statistics.
             self._target.network.encoders.load_state_dict(self._online.encoders.state_dict())
-        data = [cut_sums(sample, self._online, settings.gamma, self._is_greedy) for sample in data]
-        errors = self._replay(data, importance_weights(data, exponent))
-        return (
-            Learned({"replay/importance_exponent": exponent}, errors) if settings.prioritized else Learned()
-        )
 
-    def _is_greedy(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Watkins's (1989) cut."""
+    def judge(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Watkins's (1989) cut: a sum follows greedy actions only."""
         values = self._online.action_values(inputs)
         taken = values.gather(1, action.unsqueeze(1)).squeeze(1)
         return taken >= values.amax(1), torch.zeros_like(taken)
 
-    def _replay(self, data: Sequence[Sample], weights: Array) -> Tensor | None:
-        """Make the updates. For a prioritized replay, returns the items' errors, [updates, batch]."""
-        items = join_shards([sample.items for sample in data])
-        batches = {
-            "action": items["action"][..., None],
-            "reward": items["reward"] / np.float32(self._online.reward_scale()),
-            "discount": items["discount"],
-            "weight": weights / np.float32(items["action"].shape[1]),
-        }
-        outputs: list[Tensors] = []
-        for piece in self._updater.upload_slices(*(sample.inputs for sample in data)):
-            outputs += self._update(
-                *self._updater.upload(
-                    join_shards([rows_of(sample.inputs, piece) for sample in data]),
-                    join_shards([rows_of(sample.next_inputs, piece) for sample in data]),
-                    rows_of(batches, piece),
-                )
-            )
-        if not self._settings.prioritized:
-            return None
-        targets, values = (
-            torch.cat([span[name] for span in outputs]) for name in ("target", "losses/q_values")
-        )
-        return (targets - values).abs()
+    def prepare(self, batch: Columns, steps: Array) -> Columns:
+        weight = (batch["weight"] / steps).astype(np.float32)
+        return batch | {"action": batch["action"][..., None], "weight": weight}
 
-    def _update(self, inputs: Tensors, next_inputs: Tensors, batches: Tensors) -> list[Tensors]:
-        """One update for each row of these [updates, batch] tensors. Returns the outputs of each span."""
-        settings, updates = self._settings, len(batches["action"])
-        most = max(1, self._online.spaces.inference_batch_size // settings.batch_size)
+    def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
+        settings, updater = self._settings, self._updater
+        periods = self._target_periods(len(batch["action"]))
+        if settings.has_memory or settings.quantiles or settings.munchausen or settings.value_rescaling:
+            groups = inputs, batch, context
+            return [updater.steps(self._loss, *(rows_of(one, span) for one in groups)) for span in periods]
 
         def minibatches(span: slice) -> tuple[Tensors, ...]:
-            after = rows_of(next_inputs, span)
-            batch = self._with_targets(rows_of(batches, span), after)
-            return (rows_of(inputs, span), batch, after)[: 2 + settings.double]
+            after = rows_of(context, span)
+            with_targets = self._with_targets(rows_of(batch, span), after)
+            return (rows_of(inputs, span), with_targets, after)[: 2 + settings.double]
 
-        outputs = []
-        for period in self._target_periods(updates):
-            # While the target network stands still, one pass serves many minibatches, and can run ahead.
-            spans = [
-                slice(start, min(period.stop, start + most))
-                for start in range(period.start, period.stop, most)
-            ]
-            for stacked in self._updater.prefetch(minibatches, spans):
-                outputs.append(self._updater.steps(self._loss, *stacked))
+        # While the target network stands still, one pass serves many minibatches, and can run ahead.
+        most, outputs = max(1, self._online.spaces.inference_batch_size // settings.batch_size), []
+        for period in periods:
+            starts = range(period.start, period.stop, most)
+            spans = [slice(start, min(period.stop, start + most)) for start in starts]
+            outputs += [updater.steps(self._plain_loss, *one) for one in updater.prefetch(minibatches, spans)]
         return outputs
 
     def _target_periods(self, updates: int) -> Iterator[slice]:
         """The updates in stretches, after each of which the target network moves if that is due."""
-        first = 0
+        settings, first = self._settings, 0
+        is_polyak, by_updates = settings.target_update == "polyak", settings.target_update == "updates"
+        every = 1 if is_polyak else (by_updates and settings.target_every) or sys.maxsize
         while first < updates:
-            end = min(updates, first + self._updates_until_target_moves())
+            end = min(updates, first + every - self._updater.updates % every)
             yield slice(first, end)
-            self._move_target_after_update()
+            if self._updater.updates % every == 0:
+                self._target.polyak(settings.polyak_rate if is_polyak else 1.0)
             first = end
 
     @torch.no_grad()
@@ -145,57 +133,84 @@ class DQNLearner:
         targets = targets if self._settings.double else targets.squeeze(2)
         return {"action": batch["action"], "weight": batch["weight"], "target": targets}
 
-    def _loss(
+    def _plain_loss(
         self, inputs: Tensors, batch: Tensors, next_inputs: Tensors | None = None
     ) -> tuple[Tensor, Tensors]:
+        """What `_loss` comes to without its options, on targets that were computed ahead."""
         target = batch["target"]
         if next_inputs is not None:
             target = target.gather(1, self._as_acting(next_inputs).argmax(1, keepdim=True)).squeeze(1)
-        values = self._online.action_values(inputs).gather(1, batch["action"]).squeeze(1)
-        penalty = functional.huber_loss if self._settings.loss == "huber" else functional.mse_loss
-        loss = penalty(values, target, reduction="none").dot(batch["weight"])
-        return loss, {"losses/td_loss": loss, "losses/q_values": values, "target": target}
+        value = self._online.action_values(inputs).gather(1, batch["action"]).squeeze(1)
+        losses = q_learning.td_loss(value, target, self._settings.loss == "huber")
+        return self._total(
+            TransitionBatch(self._online, self._settings, inputs, batch, {}), losses, value, target
+        )
+
+    def _loss(self, inputs: Tensors, batch: Tensors, context: Tensors) -> tuple[Tensor, Tensors]:
+        """Without quantiles, an action's value is its one quantile."""
+        settings, online = self._settings, self._online
+        steps = settings.source()(online, settings, inputs, batch, context)
+        q = self._unroll(steps) if isinstance(steps, SequenceBatch) else self._look_up(inputs, context)
+        with torch.no_grad():
+            reward, next_quantiles = batch["reward"], online.unrescale(q.next_quantiles)
+            if q.target_values is None:
+                next_value = q_learning.of_action(next_quantiles, q.choosing.argmax(1, keepdim=True))
+            else:
+                soft = settings.munchausen_temperature, settings.munchausen_weight
+                here, *ahead = (
+                    _unrescaled(online, one) for one in (q.target_values, q.next_values, q.choosing)
+                )
+                next_value = q_learning.munchausen_value(next_quantiles, ahead[0], ahead[1], *soft)
+                reward = reward + q_learning.munchausen_bonus(here, batch["action"], *soft)
+            action = batch["action"].squeeze(1)
+            target = online.rescale(
+                steps.returns(reward, next_value, lambda: (q.values.argmax(1) == action, None))
+            )
+        own = q_learning.of_action(q.quantiles, batch["action"])
+        value, target_value = own.mean(1), target.mean(1)
+        losses = q_learning.td_loss(value, target_value, settings.loss == "huber")
+        if settings.quantiles:
+            losses = losses + q_learning.spread_loss(own, value, target)
+        return self._total(steps, losses, value, target_value, q.values)
+
+    def _look_up(self, inputs: Tensors, next_inputs: Tensors) -> _Estimates:
+        settings, target = self._settings, self._target.network
+        with torch.no_grad():
+            ahead = target.action_quantiles(next_inputs)
+            choosing = self._as_acting(next_inputs) if settings.double else ahead[1]
+            here = target.action_values(inputs) if settings.munchausen else None
+        return _Estimates(*self._online.action_quantiles(inputs), *ahead, choosing, here)
+
+    def _unroll(self, steps: SequenceBatch) -> _Estimates:
+        """One pass of each network gives both the steps and their successors."""
+        mask = steps.frames[1].get(MASK)
+        (quantiles, values), (target_quantiles, target_values) = (
+            map(steps.split, network.quantiles_from(steps.unroll(network.tower), mask))
+            for network in (self._online, self._target.network)
+        )
+        choosing = (values if self._settings.double else target_values)[1]
+        here = target_values[0] if self._settings.munchausen else None
+        return _Estimates(quantiles[0], values[0], target_quantiles[1], target_values[1], choosing, here)
+
+    def _total(
+        self, steps: Minibatch, losses: Tensor, value: Tensor, target: Tensor, values: Tensor | None = None
+    ) -> tuple[Tensor, Tensors]:
+        loss = losses.dot(steps.batch["weight"])
+        outputs = {"losses/td_loss": loss, "losses/q_values": steps.mean(value.detach())}
+        if self._settings.prioritized:
+            outputs["priority"] = steps.priorities(target - value.detach())
+        if not self.conservatism:
+            return loss, outputs
+        if values is None or not self._settings.has_memory:
+            values = self._online.action_values(steps.inputs)
+        penalty = steps.mean(offline.conservative_loss(values, steps.batch["action"]))
+        return loss + self.conservatism * penalty, outputs | {"losses/conservative_loss": penalty}
 
     @torch.no_grad()
     def _as_acting(self, inputs: Tensors) -> Tensor:
         """The online network's action values, as when it acts: without dropout."""
-        if not self._online.training:
+        with evaluating(self._online):
             return self._online.action_values(inputs)
-        in_training = [module for module in self._online.modules() if module.training]
-        self._online.eval()
-        values = self._as_acting(inputs)
-        self._online.train()
-        for module in set(self._online.modules()).difference(in_training):  # Frozen blocks.
-            module.training = False
-        return values
-
-    def _updates_until_target_moves(self) -> int:
-        settings = self._settings
-        if settings.target_update == "polyak":
-            return 1
-        if settings.target_update == "updates" and settings.target_every:
-            return settings.target_every - self._updater.updates % settings.target_every
-        return sys.maxsize
-
-    def _move_target_after_update(self) -> None:
-        settings = self._settings
-        if settings.target_update == "polyak":
-            self._target.polyak(settings.polyak_rate)
-        elif (
-            settings.target_update == "updates"
-            and self._updates_until_target_moves() == settings.target_every
-        ):
-            self._target.copy()
-
-    def _move_target_after_episodes(self, episodes: int) -> None:
-        every = self._settings.target_every
-        if (
-            self._settings.target_update == "episodes"
-            and every
-            and episodes // every > self._episodes_at_copy // every
-        ):
-            self._target.copy()
-            self._episodes_at_copy = episodes
 
     def get_state(self) -> State:
         return {"target": self._target.get_state(), "episodes_at_copy": self._episodes_at_copy}

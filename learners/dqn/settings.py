@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -18,16 +16,13 @@ from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
 from covey.common.settings import Count, Real
 from covey.common.state import Array, Columns
-from covey.learners.adders import NStepAdder
-from covey.learners.algorithm import Adder, FitSettings, Fraction, Learner
-from covey.learners.memory import MemorySettings
-from covey.learners.replay.spec import ReplaySpec, Sequences
-from covey.learners.sequences import SequenceAdder
+from covey.learners.algorithm import FitSettings, Fraction, Learner
+from covey.learners.replay_settings import ReplayFitSettings, ReplaySettings
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Policy
     from covey.learners.data.dataset import Dataset
-    from covey.learners.fitter import Fitter
+    from covey.learners.sources.dataset import Fitter
     from covey.learners.update.updater import Updater
 
 RARE = 0.1
@@ -49,45 +44,22 @@ class HeldNoise:
         return held
 
 
-class DQNFitSettings(FitSettings):
+class DQNFitSettings(ReplayFitSettings):
     online_only: ClassVar[tuple[str, ...]] = (
-        *("samples_per_insert", "warmup_steps"),
+        *ReplayFitSettings.online_only,
         *("epsilon_schedule", "epsilon_start", "epsilon_end", "epsilon_steps", "epsilon_hold"),
     )
 
-    epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
-    """Each draws as many samples as the data has steps. Default: enough for 5,000 updates, from 2 to 500."""
     conservatism: Annotated[Real, Field(ge=0, le=1_000)] = 0.5
     """The weight of the penalty on the values of actions that the data does not show; 0 for plain DQN."""
 
-    def sized(self, algorithm: DQN, steps: int) -> Self:
-        enough = math.ceil(5_000 / math.ceil(steps / algorithm.batch_size))
-        return self.replace(epochs=self.epochs or min(500, max(2, enough)))
 
-
-class DQN(MemorySettings):
+class DQN(ReplaySettings):
     """Deep Q-learning from replay, for Discrete actions."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 100_000, "envs_per_actor": 8, "rollout_steps": 16}
     async_defaults: ClassVar[Mapping[str, Any]] = {"prioritized": True, "epsilon_schedule": "ladder"}
-    fixed_settings: ClassVar[tuple[str, ...]] = (
-        *MemorySettings.fixed_settings,
-        *(
-            "dueling",
-            "gamma",
-            "n_step",
-            "prioritized",
-            "quantiles",
-            "sequence_length",
-            "burn_in",
-            "value_rescaling",
-        ),
-    )
-    memory_settings: ClassVar[tuple[str, ...]] = (
-        *MemorySettings.memory_settings,
-        "burn_in",
-        "value_rescaling",
-    )
+    fixed_settings: ClassVar[tuple[str, ...]] = (*ReplaySettings.fixed_settings, "dueling", "value_rescaling")
     supports_memory: ClassVar[bool] = True
     fit_settings: ClassVar[type[FitSettings] | None] = DQNFitSettings
     takes_float64: ClassVar[bool] = True
@@ -95,17 +67,8 @@ class DQN(MemorySettings):
     max_grad_norm: float = 10.0
     hidden: tuple[int, ...] = (128, 128)
     activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
-    normalize_rewards: bool = True
-    batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 128
+    batch_size: int = 128
     """Transitions in one update. With memory, the default is 512."""
-    replay_capacity: Annotated[Count, Field(ge=1, le=10**10)] = 100_000
-    """Transitions that all shards together hold."""
-    samples_per_insert: Annotated[Real, Field(gt=0, le=10_000)] = 16.0
-    """How often a transition is replayed, on average."""
-    warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
-    """Steps of random actions before learning starts. They count against the budget."""
-    n_step: Annotated[Count, Field(ge=1, le=1_000)] = 5
-    """The most rewards in a target. A sum ends before an action that the policy would not take."""
     double: bool = True
     """Let the online network choose the target's action (Double Q)."""
     dueling: bool = True
@@ -120,21 +83,11 @@ class DQN(MemorySettings):
     """Of that softmax, in normalized rewards."""
     munchausen_weight: Fraction = 0.9
     """The weight of that log-probability."""
-    prioritized: bool = False
-    """Replay transitions in proportion to their TD error."""
-    priority_exponent: Fraction = 0.6
-    """How strongly priorities count; 0 is uniform."""
-    importance_exponent: Fraction = 0.4
-    """How much of the bias of priorities is corrected at the start."""
-    importance_exponent_end: Fraction = 1.0
-    """Where importance_exponent has risen to after anneal_steps."""
     target_update: Literal["updates", "episodes", "polyak"] = "updates"
     """Copy to the target network every target_every updates or finished episodes, or average into it."""
     target_every: Annotated[Count, Field(ge=0)] = 100
     """Updates or episodes between copies; 0 for never. The default is lower if the budget would otherwise
     hold too few copies for values to converge."""
-    polyak_rate: Annotated[Real, Field(gt=0, le=1)] = 0.005
-    """The share of the online weights that enters the target at each update."""
     epsilon_schedule: Literal["linear", "exponential", "ladder"] = "linear"
     """How the chance of a random action falls. The ladder is Ape-X's: a constant of its own for each env."""
     epsilon_start: Fraction = 1.0
@@ -145,20 +98,11 @@ class DQN(MemorySettings):
     """The length of the linear fall, or the exponential's time constant. Default: a fifth of anneal_steps."""
     epsilon_hold: Annotated[Count, Field(ge=1, le=100_000)] = 16
     """Steps for which every second env keeps a random action, up to the rollout's end; 1 for none."""
-    sequence_length: int = 40
-    """Steps in a sequence of the replay, with its burn-in."""
-    burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 8
-    """Steps at a sequence's start that only refresh the stored memory."""
     value_rescaling: bool = False
     """Learn values squashed as by a square root, for rewards of very different sizes."""
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()
-        if not self.prioritized:
-            unused |= dict.fromkeys(
-                ("priority_exponent", "importance_exponent", "importance_exponent_end"),
-                "unless prioritized is on",
-            )
         if not self.munchausen:
             unused |= dict.fromkeys(
                 ("munchausen_temperature", "munchausen_weight"), "unless munchausen is on"
@@ -177,9 +121,6 @@ class DQN(MemorySettings):
                 f"DQN needs Discrete actions, and this env has {spaces.action_space}. Use PPO, or SAC for "
                 "a Box."
             )
-        if self.has_memory and (self.quantiles or self.munchausen):
-            name = "quantiles" if self.quantiles else "munchausen"
-            raise ConfigError(f"{name} does not work with memory. Leave one of them out.")
         derived = {}
         if self.epsilon_steps is None and self.epsilon_schedule != "ladder":
             derived["epsilon_steps"] = max(1, anneal_steps // 5)
@@ -188,9 +129,7 @@ class DQN(MemorySettings):
         fitted = self.replace(**derived) if derived else self
         if self.target_update == "updates" and not self._is_chosen("target_every"):
             fitted = fitted.replace(target_every=fitted._target_period(anneal_steps))
-        if self.has_memory:
-            fitted._require_whole_sequences()
-        return fitted
+        return super(DQN, fitted).fit(spaces, anneal_steps)
 
     def _target_period(self, steps: int) -> int:
         """A value looks as little as one step further with each copy, and needs about 5 / (1 - gamma)."""
@@ -199,15 +138,6 @@ class DQN(MemorySettings):
 
     def _is_chosen(self, name: str) -> bool:
         return name in self.model_fields_set or getattr(self, name) != DQN.model_fields[name].default
-
-    def _require_whole_sequences(self) -> None:
-        length, burn_in, _ = self._sequences()
-        for name, least in (("replay_capacity", length), ("batch_size", length - burn_in)):
-            if getattr(self, name) < least:
-                raise ConfigError(
-                    f"{name} = {getattr(self, name)} counts steps, and one sequence takes {least}. "
-                    f"Raise {name}, or lower sequence_length."
-                )
 
     def epsilon(self, steps: Array, envs: Array, total_envs: int) -> Array:
         since = np.maximum(0, steps - self.warmup_steps) / (self.epsilon_steps or 1)
@@ -226,52 +156,20 @@ class DQN(MemorySettings):
         # Dividing by the spread of rare rewards magnifies them, and the Huber loss then takes them for
         # outliers. So their own size stands for the spread, and a rollout without any says nothing.
         earned = sums[sums != 0]
-        if self.numerics_version == 1 or max(1, len(earned)) >= RARE * len(sums):
+        if max(1, len(earned)) >= RARE * len(sums):
             return Moments.of(sums)
         return Moments(len(sums), np.zeros(()), np.mean(earned**2)) if len(earned) else None
 
     def repays_compiling(self, steps: int) -> bool:
-        return (steps - self.warmup_steps) * self.samples_per_insert / self.batch_size >= UPDATES_TO_COMPILE
-
-    def replay(self) -> ReplaySpec:
-        spec = ReplaySpec(
-            capacity=self.replay_capacity,
-            batch_size=self.batch_size,
-            samples_per_insert=self.samples_per_insert,
-            warmup=self.warmup_steps,
-            priority_exponent=self.priority_exponent if self.prioritized else None,
-        )
-        if not self.has_memory:
-            return replace(spec, between=self.n_step - 1)
-        # Room for the stored state, which is an LSTM's at most unless the cell is the user's.
-        return spec.of_sequences(self._sequences(), extra_bytes=8 * self.memory_size)
-
-    def _sequences(self) -> Sequences:
-        """They overlap by half, or by more if some steps would otherwise be only in a burn-in."""
-        length = self.sequence_length
-        if self.burn_in >= length:
-            raise ConfigError(
-                f"burn_in = {self.burn_in} leaves nothing to learn from in a sequence of {length} steps. "
-                "Lower burn_in, or raise sequence_length."
-            )
-        return Sequences(length, self.burn_in, period=max(1, min(length // 2, length - self.burn_in)))
-
-    def adder(self, spaces: Spaces, streams: Array) -> Adder:
-        depth, stacked = spaces.frame_stack, tuple(spaces.parts)
-        if not self.has_memory:
-            return NStepAdder(streams, self.n_step, self.gamma, depth, stacked, between=True)
-        length, _, period = self._sequences()
-        return SequenceAdder(streams, length, period, depth, stacked, self.previous_size(spaces))
+        return self.updates_in(steps) >= UPDATES_TO_COMPILE
 
     def policy(self, spaces: Spaces) -> Policy:
-        from covey.actors.policies.memory.policies import RecurrentQPolicy
         from covey.actors.policies.q_policy import QPolicy, QuantileQPolicy
 
+        architecture = self.architecture(spaces)
         if self.quantiles:
-            return QuantileQPolicy(self.architecture(spaces), self.dueling, self.quantiles)
-        if not self.has_memory:
-            return QPolicy(self.architecture(spaces), self.dueling)
-        return RecurrentQPolicy(self.architecture(spaces), self.dueling, self.value_rescaling)
+            return QuantileQPolicy(architecture, self.dueling, self.quantiles, self.value_rescaling)
+        return QPolicy(architecture, self.dueling, self.value_rescaling)
 
     def appraise(self, policy: Policy, rollout: Rollout) -> Columns:
         from covey.learners.dqn.learner import appraise
@@ -279,17 +177,25 @@ class DQN(MemorySettings):
         return {} if self.has_memory else appraise(policy, rollout)
 
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
-        from covey.learners.dqn.distributional import DistributionalLearner
-        from covey.learners.dqn.learner import DQNLearner
-        from covey.learners.dqn.r2d2 import R2D2Learner
+        from covey.learners.dqn.learner import QObjective
+        from covey.learners.sources.replay import ReplayLearner
 
-        if self.quantiles or self.munchausen:
-            return DistributionalLearner(self, updater)
-        return (R2D2Learner if self.has_memory else DQNLearner)(self, updater)
+        return ReplayLearner(self, updater, QObjective(self, updater))
 
     def fitter(
         self, settings: DQNFitSettings, policy: Policy, dataset: Dataset, generator: np.random.Generator
     ) -> Fitter:
-        from covey.learners.dqn.fitter import DQNFitter
+        from covey.learners.dqn.learner import QObjective
+        from covey.learners.sources.dataset import ReplayFitter
+        from covey.learners.update.updater import Updater
 
-        return DQNFitter(self, policy, dataset, generator, **settings.values())
+        assert settings.epochs is not None
+        learner = self.learner(updater := Updater(policy, self), generator)
+        if isinstance(objective := getattr(learner, "objective", None), QObjective):
+            objective.conservatism = settings.conservatism
+        elif settings.conservatism:
+            raise ConfigError(
+                f"{type(self).__name__} has a learner of its own, to whose loss covey cannot add the "
+                "penalty of conservative Q-learning. Pass conservatism=0."
+            )
+        return ReplayFitter(self, updater, dataset, settings.epochs, generator, learner)

@@ -1,59 +1,48 @@
 """A critic that sees the env's whole state, as in MAPPO (Yu et al., 2022). It stays in the learner."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from covey.actors.envs.agents.roster import STATE
 from covey.actors.moments import Moments
+from covey.actors.policies.critic import Critic
 from covey.actors.policies.networks import offset_first_layer, orthogonal
-from covey.actors.policies.normalizer import Normalizer
 from covey.actors.policies.policy import Tensors, in_batches
 from covey.learners.adders import Segment
+from covey.learners.losses.ppo import clipped_value_loss
 from covey.learners.ppo.settings import PPO
+from covey.learners.sources.rollout import select
 from covey.learners.update.updater import Updater
 
 
-class _Critic(nn.Module):
-    """It also sees the agent's observation, since agents that share a state can differ in value."""
+class CentralValue:
+    """Its values give the advantages. The policy's value head learns the same returns without the state.
+
+    It sees both observation groups, since agents that share a state can differ in value.
+    """
 
     def __init__(self, settings: PPO, updater: Updater) -> None:
-        super().__init__()
-        spaces = updater.policy.spaces
-        architecture = settings.architecture(spaces)
-        self.tower = architecture.features()
-        self.normalizer = Normalizer((spaces.state_size,), compress=spaces.encoding.compress)
-        width = self.tower.width + spaces.state_size
-        self.layers = architecture.layers(width)
-        self.head = nn.Linear([width, *architecture.hidden][-1], 1)
-        orthogonal(self, 2**0.5)
-        orthogonal(self.head, 1)
-        if spaces.encoding.compress:
-            offset_first_layer(self.layers)
-
-    def forward(self, encoded: list[Tensor], state: Tensor) -> Tensor:
-        features = torch.cat([self.tower(encoded), self.normalizer(state)], 1)
-        return self.head.forward(self.layers(features)).squeeze(1)
-
-
-class CentralValue:
-    """Its values give the advantages. The policy's value head learns the same returns without the state."""
-
-    def __init__(
-        self, settings: PPO, updater: Updater, penalty: Callable[[Tensor, Tensor, Tensor], Tensor]
-    ) -> None:
-        self._policy, self._critic, self._penalty = updater.policy, _Critic(settings, updater), penalty
-        self._optimizer = updater.add_optimizer("central_value", self._critic)
+        self._policy, self._clip = updater.policy, settings.value_clip
+        architecture = replace(settings.architecture(self._policy.spaces), recurrence=None)
+        self._encoder = architecture.encoder("critic")
+        self._critic = Critic(architecture, self._policy.spaces.state_size)
+        orthogonal(self._critic, 2**0.5)
+        orthogonal(self._critic.head, 1)
+        if self._policy.spaces.encoding.compress:
+            offset_first_layer(self._critic.layers)
+        self._optimizer = updater.add_optimizer("central_value", self._critic, self._encoder)
 
     def absorb(self, segment: Segment) -> None:
-        self._critic.normalizer.absorb(Moments.of_observations(segment.inputs[STATE][segment.valid]))
+        for name, normalizer in self._encoder.normalizers().items():
+            normalizer.absorb(Moments.of_observations(segment.inputs[name][segment.valid]))
 
     def _own(self, inputs: Tensors) -> Tensors:
-        return {name: inputs[name] for name in (*self._policy.spaces.parts, STATE)}
+        return {name: inputs[name] for name in (*self._policy.spaces.parts, *self._encoder.by_name)}
 
     def _value(self, inputs: Tensors) -> Tensor:
-        return self._critic.forward(self._policy.encode(inputs), inputs[STATE])
+        features = self._critic.tower(self._policy.encode(inputs))
+        return self._critic.forward(features, *self._encoder.forward(inputs)).squeeze(1)
 
     @torch.no_grad()
     def values(self, inputs: Tensors) -> Tensor:
@@ -68,7 +57,6 @@ class CentralValue:
     def _loss(
         self, index: Tensor, weight: Tensor, inputs: Tensors, old_values: Tensor, returns: Tensor
     ) -> tuple[Tensor, Tensors]:
-        index = index.flatten()
-        value = self._value({name: column.index_select(0, index) for name, column in inputs.items()})
-        loss = self._penalty(value, old_values[index], returns[index]).dot(weight)
+        value, rows = self._value(select(inputs, index)), index.flatten()
+        loss = clipped_value_loss(value, old_values[rows], returns[rows], self._clip).dot(weight)
         return loss, {"losses/central_value_loss": loss}

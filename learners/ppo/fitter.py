@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from covey.actors.policies.actor_critic import ActorCritic
-from covey.actors.policies.policy import Policy, Tensors, to_tensors
-from covey.common.state import Array, Columns, take
-from covey.learners.adders import Segment, SegmentAdder
+from covey.actors.policies.policy import Policy, Tensors, in_batches
+from covey.common.state import Array
+from covey.learners.adders import SegmentAdder
 from covey.learners.algorithm import Learned
 from covey.learners.data.dataset import Dataset
-from covey.learners.fitter import Fitter
+from covey.learners.losses.offline import cloning_loss
 from covey.learners.ppo.settings import PPO
 from covey.learners.returns import gae
+from covey.learners.sources.dataset import Fitter
+from covey.learners.sources.rollout import RolloutSource, flat_rows, select
 from covey.learners.update.updater import Updater
 
 log = logging.getLogger("covey")
@@ -55,59 +57,59 @@ class PPOFitter(Fitter):
     def learn(self, epoch: int) -> Iterator[Learned]:
         if epoch == self._clone_epochs:
             self._clone = copy.deepcopy(self._policy)
-        for rollout in self.dataset.windows():
-            segment, progress = SegmentAdder().add(rollout), self.begin_round(rollout.steps)
+        adder = SegmentAdder(
+            self._settings.sequence_length, self._settings.previous_size(self.dataset.spaces)
+        )
+        for rollout in self.windows():
+            source, progress = RolloutSource(adder.add(rollout)), self.begin_round(rollout.steps)
+            (inputs,) = self.updater.upload(source.inputs | flat_rows({"action": source.segment.action}))
             if epoch < self._clone_epochs:
-                self._imitate(segment)
+                self._imitate(source, inputs)
                 yield Learned()
             else:
-                segment = replace(segment, extras={"log_prob": self._behaviour(segment)})
+                segment = replace(source.segment, extras={"log_prob": self._behaviour(source, inputs)})
                 yield self._learner.learn([segment], progress)
 
-    def _imitate(self, segment: Segment) -> None:
+    def _imitate(self, source: RolloutSource, inputs: Tensors) -> None:
         """The value is learned alongside, so that the first clipped epoch has advantages to go by."""
-        inputs, device = take(segment.inputs, np.s_[:, 0]), self.updater.device
-        columns = {"action": segment.action[:, 0], "return": self._returns(segment, inputs)}
-        order = self._generator.permutation(len(segment.action))
-        for rows in np.array_split(order, math.ceil(len(order) / self._settings.minibatch_size)):
-            batch = (to_tensors(take(part, rows), device) for part in (inputs, columns))
-            self.updater.step(self._clone_loss, *batch)
+        rows = {"return": self._returns(source, inputs), "valid": source.segment.valid.ravel()}
+        (length, count), (batch,) = source.sequences.shape, self.updater.upload(rows)
+        minibatches = math.ceil(count / max(1, self._settings.minibatch_size // length))
+        for chosen in np.array_split(self._generator.permutation(count), minibatches):
+            index = torch.tensor(source.sequences[:, chosen], device=self.updater.device)
+            self.updater.step(self._clone_loss, select(inputs, index), select(batch, index))
 
     def _clone_loss(self, inputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensors]:
-        log_prob, entropy, value = self._policy.assess(inputs, batch["action"])
-        clone_loss, value_loss = -log_prob.mean(), (value - batch["return"]).square().mean()
+        log_prob, entropy, value = self._policy.assess(inputs, inputs["action"])
+        by_row = (*cloning_loss(log_prob, value, batch["return"]), entropy)
+        clone_loss, value_loss, entropy = (
+            (one * batch["valid"]).sum() / batch["valid"].sum() for one in by_row
+        )
         return clone_loss + self._settings.value_weight * value_loss, {
             "losses/clone_loss": clone_loss,
             "losses/value_loss": value_loss,
-            "losses/entropy": entropy.mean(),
+            "losses/entropy": entropy,
         }
 
-    def _returns(self, segment: Segment, inputs: Columns) -> Array:
-        settings, truncated = self._settings, segment.truncated[:, 0]
-        values = self._values(inputs)
+    @torch.no_grad()
+    def _returns(self, source: RolloutSource, inputs: Tensors) -> Array:
+        settings, policy, segment = self._settings, self._policy, source.segment
+        values = source.evaluate(policy.value, inputs, policy.spaces).cpu().numpy()
+        reward, terminated = segment.reward[:, 0] / policy.reward_scale(), segment.terminated[:, 0]
+        truncated = segment.truncated[:, 0]
         next_values = np.roll(values, -1)
         if truncated.any():
-            next_values[truncated] = self._values(segment.bootstrap)
-        reward, terminated = segment.reward[:, 0] / self._policy.reward_scale(), segment.terminated[:, 0]
+            (bootstrap,) = self.updater.upload(segment.bootstrap)
+            next_values[truncated] = in_batches(policy.value, bootstrap, policy.spaces).cpu().numpy()
         returns: Array = values + gae(
             reward, values, next_values, terminated, truncated, settings.gamma, settings.gae_lambda
         )
         return returns
 
-    @torch.no_grad()
-    def _values(self, inputs: Columns) -> Array:
-        return torch.cat([self._policy.value(piece) for piece in self._pieces(inputs)]).cpu().numpy()
-
-    @torch.no_grad()
-    def _behaviour(self, segment: Segment) -> Array:
+    def _behaviour(self, source: RolloutSource, inputs: Tensors) -> Array:
         """What ratios are taken against: the logged log-probability, or the clone's where there is none."""
-        columns = take(segment.inputs | {"action": segment.action}, np.s_[:, 0])
-        pieces = [self._clone.assess(piece, piece["action"])[0] for piece in self._pieces(columns)]
-        cloned: Array = torch.cat(pieces).cpu().numpy()[:, None]
-        logged = segment.extras.get("log_prob", cloned)
+        spaces = self._policy.spaces
+        log_prob = source.evaluate(lambda rows: self._clone.assess(rows, rows["action"])[0], inputs, spaces)
+        cloned: Array = log_prob.cpu().numpy()[:, None]
+        logged = source.segment.extras.get("log_prob", cloned)
         return np.where(np.isnan(logged), cloned, np.maximum(logged, cloned - math.log(MAX_RATIO)))
-
-    def _pieces(self, columns: Columns) -> Iterator[Tensors]:
-        size = self._policy.spaces.inference_batch_size
-        for first in range(0, len(next(iter(columns.values()))), size):
-            yield to_tensors(take(columns, slice(first, first + size)), self.updater.device)

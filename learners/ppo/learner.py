@@ -1,10 +1,8 @@
 """PPO's updates: advantages from fresh values, then shuffled epochs against the behaviour policy."""
 
-import functools
 import logging
-import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,13 +10,14 @@ from torch import Tensor
 
 from covey.actors.policies.actor_critic import ActorCritic
 from covey.actors.policies.policy import Tensors, in_batches
-from covey.common.state import Array, Columns, State
+from covey.common.state import Columns, State, take
 from covey.learners.adders import Segment
 from covey.learners.algorithm import Learned, Progress
-from covey.learners.losses import clipped_surrogate
+from covey.learners.losses.ppo import clipped_surrogate, clipped_value_loss
 from covey.learners.ppo.central import CentralValue
 from covey.learners.ppo.settings import PPO
-from covey.learners.returns import discounted_sums, vtrace
+from covey.learners.returns import discounted_sums, td_errors, vtrace
+from covey.learners.sources.rollout import RolloutSource, flat_rows, select
 from covey.learners.update.updater import Updater
 
 log = logging.getLogger("covey")
@@ -27,44 +26,30 @@ MAX_SPREAD = 10
 """Of a Gaussian policy. Beyond it, over nine in ten actions are clipped to a bound."""
 
 
-def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
-    """The squared error, which gains nothing once a value has moved `clip` from the old one (0: no limit)."""
-    error = torch.nn.functional.mse_loss(value, target, reduction="none")
-    if not clip:
-        return error
-    return torch.maximum(error, (old_value + (value - old_value).clamp(-clip, clip) - target).square())
-
-
 class PPOLearner:
-    _central: CentralValue | None = None  # For a subclass with an __init__ of its own.
-
     def __init__(self, settings: PPO, updater: Updater, generator: np.random.Generator) -> None:
         self._settings, self._updater, self._generator = settings, updater, generator
         self._policy = cast(ActorCritic, updater.policy)
         self._has_warned = False
-        if settings.needs_state():
-            penalty = functools.partial(clipped_value_loss, clip=settings.value_clip)
-            self._central = CentralValue(settings, updater, penalty)
+        self._central = CentralValue(settings, updater) if settings.needs_state() else None
 
     def learn(self, data: Sequence[Segment], progress: Progress) -> Learned:
-        settings, segment = self._settings, self._joined(Segment.join(data))
-        if not segment.valid.any():
+        settings, source = self._settings, RolloutSource(Segment.join(data))
+        if not (segment := source.segment).valid.any():
             return Learned()
         clip = settings.clip * progress.anneal(1.0, settings.anneal_clip_to)
-        shuffles = [self._shuffle(segment.valid.ravel()) for _ in range(settings.epochs)]
         inputs, values, (bootstrap, rows, plan) = self._upload_and_value(
-            segment,
+            source,
             segment.bootstrap,
             flat_rows({"action": segment.action, "log_prob": segment.extras["log_prob"]}),
             {
                 "reward": segment.reward / np.float32(self._policy.reward_scale()),
                 "terminated": segment.terminated,
-                "goes_on": ~(segment.terminated | segment.truncated),
+                "truncated": segment.truncated,
                 "truncated_rows": np.flatnonzero(segment.truncated),
                 "valid_rows": np.flatnonzero(segment.valid),
                 "clip": np.array(clip, np.float32),  # As a tensor, it can change under a compiled update.
-                "indices": np.array([indices for indices, _ in shuffles]),
-                "weights": np.array([weights for _, weights in shuffles]),
+                **source.shuffle(self._generator, settings.minibatch_size, settings.epochs),
             },
         )
         if self._central:
@@ -80,12 +65,6 @@ class PPOLearner:
         self._warn_of_spread()
         return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
 
-    def _joined(self, segment: Segment) -> Segment:
-        return segment
-
-    def _select(self, inputs: Tensors, index: Tensor) -> Tensors:
-        return select_rows(inputs, index)
-
     def _run_epochs(self, inputs: Tensors, rows: Tensors, plan: Tensors) -> None:
         settings = self._settings
         together = 1 if settings.target_kl else settings.epochs
@@ -93,7 +72,7 @@ class PPOLearner:
             torch.split(plan["indices"], together), torch.split(plan["weights"], together), strict=True
         ):
             outputs = self._updater.steps(
-                self._loss_at,
+                self._loss,
                 indices.flatten(0, 1),
                 weights.flatten(0, 1),
                 shared=(inputs, rows, plan["clip"]),
@@ -103,7 +82,7 @@ class PPOLearner:
 
     def _pass_over(self, inputs: Tensors, rows: Tensors, indices: Tensor) -> None:
         for index in indices if indices[0].numel() > 1 else ():  # One row has no variance.
-            self._policy.assess(self._select(inputs, index), rows["action"].index_select(0, index.flatten()))
+            self._policy.assess(select(inputs, index), rows["action"].index_select(0, index.flatten()))
 
     def _warn_of_spread(self) -> None:
         """An entropy bonus pays for a wider Gaussian without end, since clipping hides what that costs."""
@@ -121,19 +100,20 @@ class PPOLearner:
             )
 
     @torch.no_grad()
-    def _upload_and_value(self, segment: Segment, *more: Columns) -> tuple[Tensors, Tensor, list[Tensors]]:
+    def _upload_and_value(
+        self, source: RolloutSource, *more: Columns
+    ) -> tuple[Tensors, Tensor, list[Tensors]]:
         """The inputs on the device, their values, and `more`, which travels with the last piece of them.
 
         Values come from the learner's weights, which with lag are newer than the actors' were.
         """
-        inputs = flat_rows(segment.inputs)
-        spans, parts, values = self._updater.upload_slices(inputs), [], []
+        inputs, parts, values = source.inputs, [], []
+        # Rows are valued while later ones travel, unless they belong to sequences.
+        spans = self._updater.upload_slices(inputs) if source.segment.memory is None else [slice(None)]
         for span in spans:
-            part, *others = self._updater.upload(
-                {name: column[span] for name, column in inputs.items()}, *(more if span is spans[-1] else ())
-            )
+            part, *others = self._updater.upload(take(inputs, span), *(more if span is spans[-1] else ()))
             parts.append(part)
-            values.append(in_batches(self._policy.value, part, self._policy.spaces))
+            values.append(source.evaluate(self._policy.value, part, self._policy.spaces))
         return {name: torch.cat([part[name] for part in parts]) for name in inputs}, torch.cat(values), others
 
     @torch.no_grad()
@@ -142,7 +122,7 @@ class PPOLearner:
         now = rows["log_prob"].clone()
         for index in indices:
             action = rows["action"].index_select(0, index.flatten())
-            now[index.flatten()] = self._policy.assess(self._select(inputs, index), action)[0]
+            now[index.flatten()] = self._policy.assess(select(inputs, index), action)[0]
         return now - rows["log_prob"]
 
     @torch.no_grad()
@@ -158,19 +138,16 @@ class PPOLearner:
                 central.values(bootstrap) if central else in_batches(policy.value, bootstrap, policy.spaces)
             )
             next_values.view(-1).index_copy_(0, plan["truncated_rows"], after_cuts)
+        steps = plan["reward"], values, next_values, plan["terminated"], plan["truncated"]
         if log_ratios is None:
-            errors = plan["reward"] + settings.gamma * next_values.masked_fill(plan["terminated"], 0) - values
-            decay = plan["goes_on"] * (settings.gamma * settings.gae_lambda)
-            advantages = discounted_sums(errors, decay).view(-1)
+            advantages = discounted_sums(*td_errors(torch, steps, settings.gamma, settings.gae_lambda)).view(
+                -1
+            )
             returns = advantages + values.view(-1)
         else:
-            grids = (plan["reward"], values, next_values, plan["terminated"], ~plan["goes_on"], log_ratios)
-            reward, value, after, is_last, is_cut, ratios = (
-                grid.view_as(values).cpu().numpy() for grid in grids
-            )
-            traced = vtrace(
-                reward, value, after, is_last, is_cut, ratios, settings.gamma, settings.gae_lambda
-            )
+            given: list[Any] = [grid.view_as(values).cpu().numpy() for grid in (*steps, log_ratios)]
+            given += [settings.gamma, settings.gae_lambda]
+            traced = vtrace(*given)
             returns, advantages = (values.new_tensor(grid).view(-1) for grid in traced)
         real = advantages[valid]
         residual = real if log_ratios is None else (returns - values.view(-1))[valid]
@@ -179,31 +156,11 @@ class PPOLearner:
             advantages = (advantages - real.mean()) / (real.std(correction=0) + 1e-8)
         return {"advantage": advantages, "return": returns, "value": values.view(-1)}, explained
 
-    def _shuffle(self, valid: Array) -> tuple[Array, Array]:
-        return self._deal(valid, self._settings.minibatch_size)
-
-    def _deal(self, valid: Array, most: int) -> tuple[Array, Array]:
-        """Row indices and weights, both [minibatches, size]. Each minibatch's weights sum to 1.
-
-        The shapes depend on the settings alone. The valid rows are dealt out evenly, and what room is
-        left is filled with rows that weigh nothing.
-        """
-        count = math.ceil(len(valid) / most)
-        size = math.ceil(len(valid) / count)
-        order = self._generator.permutation(np.flatnonzero(valid))
-        indices = np.resize(order, (size, count)).T
-        is_real = len(order) > np.arange(size * count).reshape(size, count).T
-        indices, is_real = indices[: len(order)], is_real[: len(order)]
-        return indices, (is_real / is_real.sum(1, keepdims=True)).astype(np.float32)
-
-    def _loss_at(
+    def _loss(
         self, index: Tensor, weight: Tensor, inputs: Tensors, rows: Tensors, clip: Tensor
     ) -> tuple[Tensor, Tensors]:
         """On the minibatch that `index` picks from the round's `inputs` and `rows`."""
-        return self._loss(self._select(inputs, index), select_rows(rows, index), weight, clip)
-
-    def _loss(self, inputs: Tensors, batch: Tensors, weight: Tensor, clip: Tensor) -> tuple[Tensor, Tensors]:
-        settings = self._settings
+        settings, inputs, batch = self._settings, select(inputs, index), select(rows, index)
         log_prob, entropies, value = self._policy.assess(inputs, batch["action"])
         log_ratio = log_prob - batch["log_prob"]
         ratio = log_ratio.exp()
@@ -229,12 +186,3 @@ class PPOLearner:
 
     def set_state(self, state: State) -> None:
         """It keeps nothing from one round to the next."""
-
-
-def flat_rows(grids: Columns) -> Columns:
-    return {name: grid.reshape(-1, *grid.shape[2:]) for name, grid in grids.items()}
-
-
-def select_rows(columns: Tensors, index: Tensor) -> Tensors:
-    index = index.flatten()
-    return {name: column.index_select(0, index) for name, column in columns.items()}

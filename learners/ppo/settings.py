@@ -20,7 +20,7 @@ from covey.learners.memory import MemorySettings
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Policy
     from covey.learners.data.dataset import Dataset
-    from covey.learners.fitter import Fitter
+    from covey.learners.sources.dataset import Fitter
     from covey.learners.update.updater import Updater
 
 UPDATES_TO_COMPILE = 20_000
@@ -101,22 +101,17 @@ class PPO(MemorySettings):
         return steps * self.epochs / self.minibatch_size >= UPDATES_TO_COMPILE
 
     def adder(self, spaces: Spaces, streams: Array) -> SegmentAdder:
-        if not self.has_memory:
-            return SegmentAdder()
         return SegmentAdder(self.sequence_length, self.previous_size(spaces))
 
     def policy(self, spaces: Spaces) -> Policy:
         from covey.actors.policies.actor_critic import ActorCritic
-        from covey.actors.policies.memory.policies import RecurrentActorCritic
 
-        kind = RecurrentActorCritic if self.has_memory else ActorCritic
-        return kind(self.architecture(spaces), self.shared_tower, self.initial_std)
+        return ActorCritic(self.architecture(spaces), self.shared_tower, self.initial_std)
 
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
         from covey.learners.ppo.learner import PPOLearner
-        from covey.learners.ppo.sequences import RecurrentPPOLearner
 
-        return (RecurrentPPOLearner if self.has_memory else PPOLearner)(self, updater, generator)
+        return PPOLearner(self, updater, generator)
 
     def fitter(
         self, settings: PPOFitSettings, policy: Policy, dataset: Dataset, generator: np.random.Generator

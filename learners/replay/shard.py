@@ -14,6 +14,8 @@ from covey.learners.replay.table import Table
 PIECE_BYTES = 32 * 2**20
 ITEMS = "items"
 """In spans and marks, the name of the item ring. A frame ring's name is its stream's number."""
+_OPTIONAL = (*BETWEEN, "memory")
+"""Columns that are zeros for an item that lacks them: its later steps, and a sequence's stored state."""
 
 Priorities = tuple[Array, Array]
 """Keys, and their new priorities."""
@@ -85,11 +87,9 @@ class Shard:
 
     def _add_items(self, items: Columns) -> None:
         ring = self.table.ring
-        if (
-            ring.columns
-        ):  # Items of format 2 and before have no steps in between, and share a ring with newer.
-            ring.columns |= _blank_between(items, ring.columns)
-            items = items | _blank_between(ring.columns, items)
+        if ring.columns:
+            ring.columns |= _blanks(items, ring.columns)
+            items = items | _blanks(ring.columns, items)
         overflow = ring.size + len(items["stream"]) - ring.capacity
         if overflow > 0:
             older = [ring.read(ring.oldest, ring.oldest + min(overflow, ring.size))] if ring.size else []
@@ -189,9 +189,9 @@ class Shard:
         self.table.generator.bit_generator.state = generator
 
 
-def _blank_between(having: Columns, lacking: Columns) -> Columns:
+def _blanks(having: Columns, lacking: Columns) -> Columns:
     return {
         name: np.zeros((len(lacking["stream"]), *having[name].shape[1:]), having[name].dtype)
-        for name in BETWEEN
+        for name in _OPTIONAL
         if name in having and name not in lacking
     }

@@ -1,85 +1,70 @@
-"""SAC's update: the critics, then the actor, then the temperature, then the critics' targets."""
+"""SAC's objective. An update moves the critics, the actor, the temperature and then the targets."""
 
 import math
-from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from covey.actors.policies.critic import Critic
 from covey.actors.policies.policy import Tensors
-from covey.common.state import State, concatenate
-from covey.learners.algorithm import Learned, Progress
-from covey.learners.cuts import cut_sums
-from covey.learners.losses import quantile_loss
-from covey.learners.replay.spec import Sample, importance_weights
-from covey.learners.sac.policy import Critic, SACPolicy
+from covey.common.state import Array, Columns, State
+from covey.learners.algorithm import Progress
+from covey.learners.losses import sac
+from covey.learners.sac.policy import SACPolicy
 from covey.learners.sac.settings import SAC
+from covey.learners.sources.replay import rows_of
 from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Updater
 
 
-def _rows(shares: Sequence[dict[str, np.ndarray]], piece: slice) -> dict[str, np.ndarray]:
-    return concatenate([{name: rows[piece] for name, rows in share.items()} for share in shares], axis=1)
-
-
-class SACLearner:
+class SACObjective:
     def __init__(
         self, settings: SAC, updater: Updater, generator: np.random.Generator, cloning_weight: float = 0
     ) -> None:
         self._settings, self._updater, self._generator = settings, updater, generator
-        self._policy, self._cloning_weight = cast(SACPolicy, updater.policy), cloning_weight
+        self._policy = policy = cast(SACPolicy, updater.policy)
+        self._source, self._cloning_weight = settings.source(), cloning_weight
         # The twin is no part of the policy: it is checkpointed, but never sent to the actors.
-        twin = Critic(settings.architecture(self._policy.spaces), settings.quantiles)
-        self._critics = nn.ModuleList([self._policy.critic, twin])
-        self._critic_optimizer = updater.add_optimizer("critics", self._policy.critic, twin)
+        twin = Critic(settings.architecture(policy.spaces), policy.noise_size, max(1, settings.quantiles))
+        if settings.has_memory:  # The actors store no state for a core that they do not have.
+            twin.tower = policy.critic.tower
+        self._critics = nn.ModuleList([policy.critic, twin])
+        self._critic_optimizer = updater.add_optimizer("critics", policy.critic, twin)
         self._targets = TargetNetwork(self._critics)
         self._log = nn.ParameterDict({"temperature": torch.tensor(math.log(settings.initial_temperature))})
         self._temperature_optimizer = updater.add_optimizer("temperature", self._log, weight_decay=0)
 
-    def learn(self, data: Sequence[Sample], progress: Progress) -> Learned:
-        if not data:  # The replay is still warming up.
-            return Learned()
-        settings, errors = self._settings, []
-        data = [cut_sums(sample, self._policy, settings.gamma, self._is_typical) for sample in data]
-        # Each shard gives its share of every minibatch: arrays are [updates, share, ...].
-        items = concatenate([sample.items for sample in data], axis=1)
-        exponent = progress.anneal(settings.importance_exponent, settings.importance_exponent_end)
-        items["weight"] = importance_weights(data, exponent if settings.prioritized else 0.0)
-        items["reward"] = items["reward"] / np.float32(self._policy.reward_scale())
-        # Another algorithm may have recorded an action before it was clipped.
-        items["action"] = items["action"].reshape(*items["reward"].shape, -1).clip(-1, 1)
-        for name in ("noise", "next_noise"):
-            items[name] = self._generator.standard_normal(items["action"].shape, np.float32)
-        shares = [sample.inputs for sample in data], [sample.next_inputs for sample in data], [items]
-        for piece in self._updater.upload_slices(*shares[0]):  # A round of images is large.
-            uploaded = self._updater.upload(*(_rows(group, piece) for group in shares))
-            for update in range(len(uploaded[2]["reward"])):
-                minibatch = ({name: rows[update] for name, rows in group.items()} for group in uploaded)
-                errors.append(self._update(*minibatch))
-        if not settings.prioritized:
-            return Learned()
-        return Learned({"replay/importance_exponent": exponent}, torch.stack(errors))
+    def begin_round(self, progress: Progress) -> None:
+        """Nothing falls due by the round."""
 
-    def _is_typical(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether each action is among the policy's likeliest 95% or so, and its entropy bonus."""
-        size = self._policy.noise_size
-        noise, log_prob = self._policy.noise_for(self._policy.encode(inputs), action.reshape(-1, size))
-        # Two standard deviations above the mean of a chi-squared distribution.
-        is_typical = noise.square().sum(1) <= size + 2 * math.sqrt(2 * size)
-        return is_typical, -self._temperature() * log_prob * self._policy.reward_scale()
+    def judge(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor]:
+        policy = self._policy
+        features = policy.tower(policy.encode(inputs))
+        is_typical, log_prob = policy.is_typical(features, action.reshape(-1, policy.noise_size))
+        return is_typical, -self._temperature() * log_prob * policy.reward_scale()
 
-    def _update(self, inputs: Tensors, next_inputs: Tensors, batch: Tensors) -> Tensor:
-        """Returns the TD errors."""
-        errors = self._critic_optimizer.step(
-            self._critic_loss, inputs, next_inputs, batch, self._temperature()
-        )["error"]
-        entropy = self._updater.step(self._actor_loss, inputs, batch, self._temperature())["losses/entropy"]
-        if self._settings.temperature is None:
-            self._temperature_optimizer.step(self._temperature_loss, entropy)
-        self._targets.polyak(self._settings.polyak_rate)
-        return errors
+    def prepare(self, batch: Columns, steps: Array) -> Columns:
+        shape = (*batch["reward"].shape, self._policy.noise_size)
+        return batch | {
+            # Another algorithm may have recorded an action before it was clipped.
+            "action": batch["action"].reshape(shape).clip(-1, 1),
+            "weight": batch["weight"] * np.float32(shape[1] / steps),
+            **{name: self._generator.standard_normal(shape, np.float32) for name in ("noise", "next_noise")},
+        }
+
+    def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
+        outputs = []
+        for row in range(len(batch["reward"])):
+            minibatch = [*(rows_of(group, row) for group in (inputs, batch, context)), self._temperature()]
+            priority = self._critic_optimizer.step(self._critic_loss, *minibatch)["priority"]
+            entropy = self._updater.step(self._actor_loss, *minibatch)["losses/entropy"]
+            if self._settings.temperature is None:
+                self._temperature_optimizer.step(self._temperature_loss, entropy)
+            self._targets.polyak(self._settings.polyak_rate)
+            outputs.append({"priority": priority[None]})
+        return outputs
 
     def _temperature(self) -> Tensor:
         learned: Tensor = self._log["temperature"].detach().exp()
@@ -87,48 +72,43 @@ class SACLearner:
         return learned if fixed is None else torch.full_like(learned, fixed)
 
     def _critic_loss(
-        self, inputs: Tensors, next_inputs: Tensors, batch: Tensors, temperature: Tensor
+        self, inputs: Tensors, batch: Tensors, context: Tensors, temperature: Tensor
     ) -> tuple[Tensor, Tensors]:
-        settings = self._settings
-        with torch.no_grad():
-            after = self._policy.encode(next_inputs)
-            action, log_prob = self._policy.sample(after, batch["next_noise"])
-            next_values = torch.cat([critic(after, action) for critic in self._targets.network], 1)
-            # Against overestimation: the lower critic, or the lower quantiles (Kuznetsov et al., 2020).
-            if settings.quantiles:
-                next_values = next_values.sort(1).values[
-                    :, : 2 * (settings.quantiles - settings.dropped_quantiles)
-                ]
-            else:
-                next_values = next_values.amin(1, keepdim=True)
-            soft_values = next_values - temperature * log_prob.unsqueeze(1)
-            target = batch["reward"].unsqueeze(1) + batch["discount"].unsqueeze(1) * soft_values
-        encoded = self._policy.encode(inputs)
-        values = [critic(encoded, batch["action"]) for critic in self._critics]
-        losses = [
-            quantile_loss(own, target) if settings.quantiles else (own - target).square().squeeze(1)
-            for own in values
-        ]
-        loss = (batch["weight"] * (losses[0] + losses[1])).mean() / 2
-        means = torch.stack(values).mean(2)
-        error = (means - target.mean(1)).abs().mean(0)
-        return loss, {"losses/critic_loss": loss, "losses/q_values": means.mean(), "error": error}
+        settings, policy = self._settings, self._policy
+        steps = self._source(policy, settings, inputs, batch, context)
 
-    def _actor_loss(self, inputs: Tensors, batch: Tensors, temperature: Tensor) -> tuple[Tensor, Tensors]:
-        """The gradient flows through the critics, which this step does not move."""
-        encoded = self._policy.encode(inputs)
-        action, log_prob = self._policy.sample(encoded, batch["noise"])
-        values = torch.cat([critic(encoded, action) for critic in self._critics], 1)
-        value = values.mean(1) if self._settings.quantiles else values.amin(1)
-        loss = (temperature * log_prob - value).mean()
-        if self._cloning_weight:  # In proportion to the values, as in TD3+BC (Fujimoto and Gu, 2021).
-            distance = (action - batch["action"]).square().mean()
-            loss = loss + self._cloning_weight * value.detach().abs().mean() * distance
+        def judge() -> tuple[Tensor, Tensor]:
+            is_typical, log_prob = policy.is_typical(steps.now(policy.tower), batch["action"])
+            return is_typical, -temperature * log_prob
+
+        with torch.no_grad():
+            action, log_prob = policy.sample(steps.next(policy.tower), batch["next_noise"])
+            ahead = [critic(steps.next(critic.tower), action) for critic in _each(self._targets.network)]
+            kept = settings.quantiles and 2 * (settings.quantiles - settings.dropped_quantiles)
+            target = steps.returns(batch["reward"], sac.soft_value(ahead, log_prob, temperature, kept), judge)
+        values = [critic(steps.now(critic.tower), batch["action"]) for critic in _each(self._critics)]
+        loss = (batch["weight"] * sac.critic_loss(values, target, settings.quantiles > 0)).mean() / 2
+        means = torch.stack(values).mean(2)
         return loss, {
-            "losses/actor_loss": loss,
-            "losses/entropy": -log_prob.mean(),
-            "charts/temperature": temperature,
+            "losses/critic_loss": loss,
+            "losses/q_values": steps.mean(means.t()),
+            "priority": steps.priorities((means - target.mean(1)).abs().mean(0)),
         }
+
+    def _actor_loss(
+        self, inputs: Tensors, batch: Tensors, context: Tensors, temperature: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        """The gradient flows through the critics, which this step does not move."""
+        steps = self._source(self._policy, self._settings, inputs, batch, context)
+        action, log_prob = self._policy.sample(steps.now(self._policy.tower), batch["noise"])
+        values = [critic(steps.now(critic.tower), action) for critic in _each(self._critics)]
+        losses, value = sac.actor_loss(values, log_prob, temperature, self._settings.quantiles > 0)
+        loss = steps.mean(losses)
+        if self._cloning_weight:  # In proportion to the values, as in TD3+BC (Fujimoto and Gu, 2021).
+            distance = steps.mean((action - batch["action"]).square())
+            loss = loss + self._cloning_weight * steps.mean(value.detach().abs()) * distance
+        entropy = -steps.mean(log_prob)
+        return loss, {"losses/actor_loss": loss, "losses/entropy": entropy, "charts/temperature": temperature}
 
     def _temperature_loss(self, entropy: Tensor) -> tuple[Tensor, Tensors]:
         """The temperature rises while the entropy is below its target."""
@@ -140,3 +120,7 @@ class SACLearner:
 
     def set_state(self, state: State) -> None:
         self._targets.set_state(state["targets"])
+
+
+def _each(critics: nn.ModuleList) -> list[Critic]:
+    return cast(list[Critic], list(critics))

@@ -2,10 +2,11 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from covey.actors.policies.critic import Critic
+from covey.actors.policies.memory.core import MemoryLayout
 from covey.actors.policies.policy import Architecture, Policy, Tensors
 
 LOG_STD_RANGE = (-10, 2)
@@ -22,53 +23,48 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     return unsquashed.tanh(), log_density.sum(1)
 
 
-class Critic(nn.Module):
-    """The action joins the observation's features before the hidden layers."""
-
-    def __init__(self, architecture: Architecture, quantiles: int) -> None:
-        super().__init__()
-        self.tower = architecture.features()
-        width = self.tower.width + architecture.spaces.actions.size
-        self.layers = architecture.layers(width)
-        self.head = nn.Linear([width, *architecture.hidden][-1], max(1, quantiles))
-
-    def forward(self, encoded: list[Tensor], action: Tensor) -> Tensor:
-        """[batch, quantiles], or [batch, 1] for the mean alone."""
-        return self.head.forward(self.layers(torch.cat([self.tower(encoded), action], 1)))
-
-
 class SACPolicy(Policy):
     """It holds one of the two critics, for `value`. Covey maps actions in [-1, 1] to the env's bounds."""
 
     def __init__(self, architecture: Architecture, quantiles: int = 0) -> None:
         super().__init__(architecture)
-        self.tower, self.critic = architecture.tower(), Critic(architecture, quantiles)
-        self.head = nn.Linear(self.tower.width, 2 * self.noise_size)
+        # A core comes before the hidden layers, as in the critic.
+        self.tower = architecture.features() if architecture.recurrence else architecture.tower()
+        self.layers = architecture.layers(self.tower.width) if architecture.recurrence else nn.Sequential()
+        self.critic = Critic(architecture, self.noise_size, max(1, quantiles))
+        self._layout = MemoryLayout([self.tower, self.critic.tower], self.spaces.actions)
+        width = architecture.hidden[-1] if len(self.layers) else self.tower.width
+        self.head = nn.Linear(width, 2 * self.noise_size)
         # A standard Gaussian is nearly uniform once it is squashed.
         for parameter in self.head.parameters():
             parameter.data *= 0.01
 
-    def _gaussian(self, encoded: list[Tensor]) -> tuple[Tensor, Tensor]:
-        outputs = self.head.forward(self.tower(encoded))
+    def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.head.forward(self.layers(features))
         return outputs[:, : self.noise_size], outputs[:, self.noise_size :].clamp(*LOG_STD_RANGE)
 
-    def sample(self, encoded: list[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
-        return squashed_gaussian(*self._gaussian(encoded), noise)
+    def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return squashed_gaussian(*self._gaussian(features), noise)
 
-    def noise_for(self, encoded: list[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
-        """The noise from which `sample` makes `action`, and the action's log-density."""
-        mean, log_std = self._gaussian(encoded)
+    def is_typical(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each action is among the policy's likeliest 95% or so, and its log-density."""
+        (mean, log_std), size = self._gaussian(features), self.noise_size
         noise = (action.clamp(-EDGE, EDGE).atanh() - mean) / log_std.exp()
-        return noise, squashed_gaussian(mean, log_std, noise)[1]
+        # Two standard deviations above the mean of a chi-squared distribution.
+        is_typical = noise.square().sum(1) <= size + 2 * math.sqrt(2 * size)
+        return is_typical, squashed_gaussian(mean, log_std, noise)[1]
 
     def explore(self, normal: Tensor, epsilon: Tensor) -> Tensor:
         return normal
 
     def forward(self, inputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensors]:
-        action, log_prob = self.sample(self.encode(inputs), noise)
-        return action, {"log_prob": log_prob}
+        features, state = self.tower.step(encoded := self.encode(inputs), inputs)
+        action, log_prob = self.sample(features, noise)
+        return action, {"log_prob": log_prob, **self._layout.forward(state, action, encoded, inputs)}
 
     def value(self, inputs: Tensors) -> Tensor:
         encoded = self.encode(inputs)
-        greedy, _ = self.sample(encoded, self.head.bias.new_zeros(1, self.noise_size))
-        return self.critic.forward(encoded, greedy).mean(1)
+        greedy, _ = self.sample(
+            self.tower.step(encoded, inputs)[0], self.head.bias.new_zeros(1, self.noise_size)
+        )
+        return self.critic.forward(self.critic.tower.step(encoded, inputs)[0], greedy).mean(1)

@@ -83,7 +83,7 @@ def test_dqn_follows_the_best_of_the_legal_actions(settings):
     inputs = to_tensors({"observation": np.ones((3, 4), np.float32), "action_mask": np.ones((3, 3), bool)})
     _, second, best = policy.action_values(inputs)[0].argsort().tolist()
     inputs["action_mask"][2, best] = False
-    follows, _ = learner_of(covey.DQN(**settings), policy)._is_greedy(
+    follows, _ = learner_of(covey.DQN(**settings), policy).objective.judge(
         inputs, torch.tensor([best, second, second])
     )
     assert follows.tolist() == [True, False, True]
@@ -96,8 +96,10 @@ def test_sac_follows_actions_that_it_might_draw_and_pays_for_their_entropy():
     policy.head.bias.copy_(torch.tensor([0.5, math.log(0.1)]))
     policy.returns.variance.fill_(9)
     inputs, noise = {"observation": torch.zeros(4, 4)}, torch.tensor([[0], [-1.9], [2.1], [1e3]])
-    action, log_prob = policy.sample(policy.encode(inputs), noise)
-    follows, bonus = learner_of(covey.SAC(hidden=[8], temperature=0.2), policy)._is_typical(inputs, action)
+    action, log_prob = policy.sample(policy.tower(policy.encode(inputs)), noise)
+    follows, bonus = learner_of(covey.SAC(hidden=[8], temperature=0.2), policy).objective.judge(
+        inputs, action
+    )
     assert follows.tolist() == [True, True, False, False]
     torch.testing.assert_close(bonus[:2], -0.2 * 3 * log_prob[:2])
     assert bonus.isfinite().all()

@@ -349,7 +349,6 @@ def test_dqn_divides_rare_rewards_by_their_size(size):
     [
         (covey.DQN(), 13, 128),
         (covey.DQN(), 0, 4),
-        (covey.DQN(numerics_version=1), 1, 128),
         (covey.PPO(), 1, 128),
     ],
 )
@@ -358,17 +357,10 @@ def test_other_rewards_are_measured_as_they_are(algorithm, paid, steps):
     assert algorithm.measure_returns(sums) == Moments.of(sums)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "env", "is_magnified"),
-    [
-        (covey.DQN(), "FrozenLake-v1", False),
-        (covey.DQN(numerics_version=1), "FrozenLake-v1", True),
-        (covey.DQN(), "CartPole-v1", False),
-    ],
-)
-def test_dqns_defaults_follow_the_env(train, algorithm, env, is_magnified):
-    policy = train(algorithm, env, preset="off", steps=4_000, warmup_steps=3_900).policy
-    assert (policy._module.reward_scale() < 1) == is_magnified
+@pytest.mark.parametrize("env", ["FrozenLake-v1", "CartPole-v1"])
+def test_dqns_defaults_magnify_no_reward(train, env):
+    policy = train("dqn", env, preset="off", steps=4_000, warmup_steps=3_900).policy
+    assert policy._module.reward_scale() >= 1
 
 
 @pytest.mark.slow

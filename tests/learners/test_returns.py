@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.extend import RolloutBuffer, clipped_surrogate, gae, n_step_returns
-from covey.learners.ppo.learner import clipped_value_loss
+from covey.learners.losses.ppo import clipped_value_loss
 
 STEPS = st.lists(
     st.tuples(st.integers(-5, 5), st.sampled_from(["on", "on", "terminated", "truncated"])),

@@ -66,7 +66,7 @@ def test_a_target_is_the_lower_critic_or_the_lower_quantiles_with_the_entropy(se
     algorithm = covey.SAC(hidden=[], temperature=0.5, prioritized=True, normalize_rewards=False, **settings)
     policy = algorithm.policy(Spaces(FLAT, spaces.Box(-1, 1, (1,))))
     learner = algorithm.learner(Updater(policy, algorithm), np.random.default_rng(0))
-    heads = [critic.head for critic in (*learner._targets.network, *learner._critics)]
+    heads = [critic.head for critic in (*learner.objective._targets.network, *learner.objective._critics)]
     for head, bias in zip([*heads, policy.head], [*outputs, [0], [0], [0]], strict=True):
         head.weight.data[:], head.bias.data[:] = 0, torch.tensor(bias)
     seen, one = {"observation": np.zeros((1, 1, 4), np.float32)}, np.ones((1, 1), np.float32)
@@ -159,7 +159,7 @@ def test_it_is_exported_and_served(tmp_path):
         ({"target_entropy": 1}, "out of reach"),
         ({"quantiles": 2}, "would leave none of 2 quantiles"),
         ({"temperature": 0.1, "target_entropy": 0}, "no effect with a fixed temperature"),
-        ({"memory": "gru"}, "memory is not a setting of SAC"),
+        ({"burn_in": 2}, "burn_in has no effect without memory"),
         ({"ent_coef": 0.1}, "Covey's name for it is 'temperature'"),
     ],
 )

@@ -75,6 +75,7 @@ def test_a_round_makes_one_transfer_and_never_leaves_its_device(algorithm, maske
         settings = algorithm(normalize_observations=True, entropy_weight=0.1, value_clip=0.2, epochs=2)
     else:
         settings = algorithm(normalize_observations=True, prioritized=True, batch_size=8, target_every=2)
+        settings = settings.replace(n_step=1)  # Longer sums are cut before the updates, on the host.
     settings = settings.replace(normalize_rewards=False)  # Their scale is read once, before the round.
     (rollout,), spaces = rollouts(WAREHOUSE if masked else "CartPole-v1", [8])
     data = settings.adder(spaces, np.arange(2)).add(replace(rollout, extras={"log_prob": rollout.reward}))

@@ -1,6 +1,7 @@
 """DQN's quantiles and Munchausen bonus, and PPO's V-trace."""
 
 import math
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,19 +13,21 @@ from hypothesis import strategies as st
 
 import covey
 from covey.extend import Spaces, Updater, gae, vtrace
+from covey.learners.sources.transitions import TransitionBatch
 from tests.envs import Bandit, tiny_network
 from tests.helpers import FULL_DQN, FULL_PPO, stopped_at
 from tests.memory.memory_envs import Noisy
 from tests.policies import FLAT, named, random_policy, situations
 
 BOTH = {"quantiles": 4, "munchausen": True}
+RETURNS = TransitionBatch.returns
 
 
 def one_step(online, target, **settings):
     """For a step with action 1, reward 10 and discount 0.5. The third action is illegal after it."""
     algorithm = covey.DQN(hidden=[], dueling=False, **settings)
     policy = algorithm.policy(Spaces(FLAT, spaces.Discrete(3), masked=True))
-    learner = algorithm.learner(Updater(policy, algorithm), None)
+    learner = algorithm.learner(Updater(policy, algorithm), None).objective
     for network, bias in ((policy, online), (learner._target.network, target)):
         network.head.weight.data[:], network.head.bias.data[:] = 0, torch.tensor(bias).ravel()
     seen, after = (
@@ -37,7 +40,9 @@ def one_step(online, target, **settings):
 
 def targets(online, target, **settings):
     learner, step = one_step(online, target, **settings)
-    return learner._target_quantiles(*step)[0].tolist()
+    with mock.patch.object(TransitionBatch, "returns", autospec=True, side_effect=RETURNS) as returns:
+        learner._loss(*step)
+    return RETURNS(*returns.call_args.args)[0].tolist()
 
 
 def test_the_td_error_moves_the_mean_and_the_quantile_loss_only_spreads():
@@ -84,7 +89,7 @@ def test_a_quantile_policy_acts_on_the_mean(dueling):
         torch.testing.assert_close(quantiles.mean(2)[0, mask > 0], values[0, mask > 0])
 
 
-@pytest.mark.parametrize("more", [{"quantiles": 4}, {"munchausen": True}, BOTH])
+@pytest.mark.parametrize("more", [{"quantiles": 4}, {"munchausen": True}, BOTH, {"value_rescaling": True}])
 def test_they_learn(train, more):
     arguments = {"action_space": spaces.Discrete(3), "answers": (2, 0), "mask": np.int8([1, 0, 1])}
     small = {
@@ -113,9 +118,20 @@ def test_they_resume_exactly_with_masks_and_all_else(train, fresh, settings):
     assert (resumed.weights_sha256, resumed.exact) == (whole.weights_sha256, True)
 
 
-def test_memory_is_refused(train):
-    with pytest.raises(covey.ConfigError, match="munchausen does not work with memory"):
-        train("dqn", "CartPole-v1", memory="gru", munchausen=True)
+def test_values_are_rescaled_without_memory():
+    def squashed(value):
+        return math.sqrt(value + 1) - 1 + 0.001 * value
+
+    learner, step = one_step([1.0, 0, 99], [squashed(28), 50, 99], value_rescaling=True)
+    assert learner._loss(*step)[0].item() == pytest.approx(squashed(10 + 0.5 * 28) ** 2, rel=1e-5)
+
+
+def test_munchausen_takes_its_softmax_of_values_that_are_not_rescaled():
+    values = covey.DQN(value_rescaling=True).policy(Spaces(FLAT, spaces.Discrete(3))).rescale
+    rescaled = values(torch.tensor([math.log(2), 0, 0])).tolist()
+    soft = {"munchausen": True, "munchausen_temperature": 1, "munchausen_weight": 0.5}
+    found = targets(rescaled, rescaled, value_rescaling=True, **soft)
+    assert found == pytest.approx([10 - 0.5 + 0.5 * math.log(3)], rel=1e-5)
 
 
 @given(st.integers(0, 1_000), st.floats(0, 1), st.floats(0, 1))

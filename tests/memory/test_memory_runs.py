@@ -130,7 +130,6 @@ def test_a_player_plays_as_evaluation_and_recording_do(train, tmp_path, algorith
         ("dqn", {"replay_capacity": 39}, "replay_capacity = 39 counts steps, and one sequence takes 40"),
         ("dqn", {"batch_size": 16}, "batch_size = 16 counts steps"),
         ("dqn", {"batch_size": 32, "shards": 2}, "more than the batch size in sequences, 1"),
-        ("dqn", {"prefill": "data.parquet"}, "prefill does not work with memory"),
         ("dqn", {"memory": None, "burn_in": 3}, "burn_in has no effect without memory"),
         ("ppo", {"memory": None, "feed_previous": True}, "feed_previous has no effect without memory"),
         ("ppo", {"memory": "lsmt"}, "Did you mean 'lstm'"),
@@ -143,11 +142,6 @@ def test_what_cannot_work_is_refused_before_ray_starts(train, monkeypatch, algor
     monkeypatch.setattr("ray.init", None)
     with pytest.raises(covey.ConfigError, match=message):
         train(algorithm, "CartPole-v1", **{"memory": "gru", "inline": False} | settings)
-
-
-def test_a_fit_is_refused():
-    with pytest.raises(covey.ConfigError, match="fit does not work with memory"):
-        covey.fit("ppo", "data.parquet", memory="gru")
 
 
 def test_none_names_no_memory():

@@ -12,8 +12,9 @@ from covey.actors.policies.memory.cells import GRU, LSTM
 from covey.common.seeding import Globals
 from covey.common.state import take
 from covey.extend import Progress, SequenceAdder, Updater
-from covey.learners.dqn.r2d2 import cut_returns, sequence_priorities, sequence_steps
 from covey.learners.replay.shard import Shard, ShardSpec
+from covey.learners.sources.rollout import select
+from covey.learners.sources.sequences import SequenceBatch, sequence_steps
 from tests.helpers import recipe_of
 from tests.memory.memory_envs import Leaky, Noisy, stacked, with_autoreset_rows
 
@@ -86,17 +87,17 @@ def test_ppo_unrolls_what_the_actor_played_and_bootstraps_with_the_right_memory(
     expected, adder = alone(policy, rollouts), algorithm.adder(policy.spaces, np.arange(ENVS))
     updater, seen = Updater(policy, algorithm), []
     learner = algorithm.learner(updater, np.random.default_rng(0))
-    updater.rate, loss_at = 0.0, learner._loss_at
+    updater.rate, loss_at = 0.0, learner._loss
 
     def watched(index, weight, inputs, rows, clip):
-        log_prob, _, value = policy.assess(learner._select(inputs, index), rows["action"][index.flatten()])
+        log_prob, _, value = policy.assess(select(inputs, index), rows["action"][index.flatten()])
         for place, row in enumerate(index.flatten().tolist()):
             if weight[place]:
                 assert log_prob[place].item() == pytest.approx(rows["log_prob"][row].item(), abs=1e-4)
                 seen.append((*divmod(row, ENVS), value[place].item(), rows["return"][row].item()))
         return loss_at(index, weight, inputs, rows, clip)
 
-    learner._loss_at = watched
+    learner._loss = watched
     for number, rollout in enumerate(rollouts):
         seen.clear()
         learner.learn([adder.add(rollout)], Progress(0, 0, 1))
@@ -112,7 +113,13 @@ def test_ppo_unrolls_what_the_actor_played_and_bootstraps_with_the_right_memory(
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("burn_in", [0, 2])
 def test_r2d2_unrolls_what_the_actor_played_and_stores_each_frame_once(case, burn_in):
-    plain = {"normalize_rewards": False, "gamma": 0.5, "n_step": 1, "value_rescaling": bool(burn_in)}
+    plain = {
+        "normalize_rewards": False,
+        "gamma": 0.5,
+        "n_step": 1,
+        "prioritized": True,
+        "value_rescaling": bool(burn_in),
+    }
     algorithm, policy, rollouts = played(covey.DQN, case, sequence_length=6, burn_in=burn_in, **plain)
     spaces, expected = policy.spaces, alone(policy, rollouts)
     sequences, depth = algorithm.replay().sequences, spaces.frame_stack
@@ -127,24 +134,25 @@ def test_r2d2_unrolls_what_the_actor_played_and_stores_each_frame_once(case, bur
     by_reward = {rollouts[key[0]].reward[key[1:]].item(): key for key in expected}
     updater, seen = Updater(policy, algorithm), set()
     learner = algorithm.learner(updater, np.random.default_rng(0))
-    updater.rate, loss = 0.0, learner._sequence_loss
+    updater.rate, loss = 0.0, learner.objective._loss
 
     def watched(inputs, batch, state):
-        values = policy.unrescale(learner._unroll(policy, inputs, state["memory"]).amax(2))
-        errors = torch.zeros(batch["valid"].shape)
-        for step, row in batch["valid"].nonzero().tolist():
-            number, *place = key = by_reward[(reward := batch["reward"][step, row]).item()]
+        steps = SequenceBatch(policy, algorithm, inputs, batch, state)
+        values = policy.values_from(steps.unroll(policy.tower), steps.frames[1]["action_mask"])
+        values, errors = policy.unrescale(values.amax(1)), torch.zeros(batch["valid"].shape)
+        for (row,) in batch["valid"].nonzero().tolist():
+            number, *place = key = by_reward[(reward := batch["reward"][row]).item()]
             own, after = map(torch.tensor, expected[key])
-            assert values[step, row].item() == pytest.approx(own.item(), abs=1e-3)
+            assert values[row].item() == pytest.approx(own.item(), abs=1e-3)
             target = reward + 0.5 * after * (not rollouts[number].terminated[*place])
-            errors[step, row] = policy.rescale(target) - policy.rescale(own)
+            errors[row] = policy.rescale(target) - policy.rescale(own)
             seen.add(key)
         value, outputs = loss(inputs, batch, state)
-        wanted = sequence_priorities(errors, batch["valid"])
+        wanted = steps.priorities(errors)
         torch.testing.assert_close(outputs["priority"], wanted, atol=1e-3, rtol=1e-3)
         return value, outputs
 
-    learner._sequence_loss = watched
+    learner.objective._loss = watched
     learner.learn([shard.sample(4, 250)], Progress(0, 0, 1))
     assert seen >= {key for key in expected if 0 < key[0] < ROUNDS - 1}
 
@@ -157,20 +165,25 @@ def test_n_step_targets_stop_at_an_episode_s_end_and_at_the_sequence_s():
         SequenceAdder.TERMINATED: np.array([0, 0, 0, 0, 1, 0, 0, 0], np.bool_),
         SequenceAdder.ACTION: np.arange(8),
     }
-    batch = {name: torch.tensor(column) for name, column in sequence_steps(frames, 0.5).items()}
-    valid, next_value = batch["valid"], 100 * torch.arange(1.0, 8)
+    found = sequence_steps({name: column[None] for name, column in frames.items()}, 0.5)
+    batch = {name: torch.tensor(column[0]) for name, column in found.items()}
+    valid, next_value = batch["valid"], 100 * torch.arange(1.0, 8).unsqueeze(1)
+    steps = SequenceBatch(None, covey.DQN(n_step=3), {}, batch, {"memory": torch.zeros(1, 1)})
 
-    def targets(follows):
-        return cut_returns(batch["reward"], batch["discount"], next_value, follows, 3)[valid].tolist()
+    def targets(follows, bonus=None):
+        return steps.returns(batch["reward"], next_value, lambda: (follows, bonus))[valid, 0].tolist()
 
     assert batch["action"][valid].tolist() == [1, 2, 4, 6, 7]
     assert targets(valid) == [2 + 200 / 4, 2 + 200 / 2, 4, 16 + 700 / 4, 16 + 700 / 2]
     assert targets(valid & (batch["action"] != 7))[3] == 8 + 600 / 2
+    # A sum takes in the bonuses of its later steps, and not that of its first.
+    assert targets(valid, torch.full((7,), 6.0)) == [5 + 200 / 4, 2 + 200 / 2, 4, 19 + 700 / 4, 16 + 700 / 2]
 
 
 def test_a_priority_mixes_the_largest_and_the_mean_error():
     errors, valid = torch.tensor([[1.0, 5], [-3, 5], [9, 5]]), torch.tensor([[1, 0], [1, 0], [0, 0]]).bool()
-    assert sequence_priorities(errors, valid).tolist() == pytest.approx([0.9 * 3 + 0.1 * 2, 0])
+    steps = SequenceBatch(None, None, {}, {"valid": valid.ravel()}, {"memory": torch.zeros(2, 1)})
+    assert steps.priorities(errors.ravel()).tolist() == pytest.approx([0.9 * 3 + 0.1 * 2, 0])
 
 
 def test_rescaling_is_the_paper_s_and_has_an_inverse():

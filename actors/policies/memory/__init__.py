@@ -1,1 +1,1 @@
-"""Policies with memory: recurrent cells, and the built-in policies around them. Internal."""
+"""The recurrent core of a policy. Internal."""

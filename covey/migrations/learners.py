@@ -1,0 +1,20 @@
+"""The state of learners in checkpoints of earlier formats."""
+
+import copy
+
+from covey.common.state import State
+
+
+def learner_from_2(state: State) -> State:
+    optimizer = copy.copy(state["optimizer"])
+    if central := optimizer.get("optimizers", {}).get("central_value"):
+        # The critic held the normalizer of the env's state, which is now in an encoder beside it.
+        weights = {
+            name.replace("0.", "1.0.", 1) if name.startswith("0.normalizer.") else name: tensor
+            for name, tensor in central["weights"].items()
+        }
+        optimizer["optimizers"] = {
+            **optimizer["optimizers"],
+            "central_value": {**central, "weights": weights},
+        }
+    return {**state, "optimizer": optimizer}

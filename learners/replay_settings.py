@@ -1,0 +1,118 @@
+"""The settings that DQN and SAC share, and the replay and the adder that follow from them."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+
+from pydantic import Field
+
+from covey.actors.spaces import Spaces
+from covey.common.errors import ConfigError
+from covey.common.settings import Count, Real
+from covey.common.state import Array
+from covey.learners.adders import NStepAdder
+from covey.learners.algorithm import Adder, FitSettings, Fraction
+from covey.learners.memory import MemorySettings
+from covey.learners.replay.spec import ReplaySpec, Sequences
+from covey.learners.sequences import SequenceAdder
+
+if TYPE_CHECKING:
+    from covey.learners.sources.replay import Minibatch
+
+
+class ReplayFitSettings(FitSettings):
+    online_only: ClassVar[tuple[str, ...]] = ("samples_per_insert", "warmup_steps")
+
+    epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
+    """Each draws as many samples as the data has steps. Default: enough for 5,000 updates, from 2 to 500."""
+
+    def sized(self, algorithm: "ReplaySettings", steps: int) -> Self:
+        enough = math.ceil(5_000 / math.ceil(steps / algorithm.batch_size))
+        return self.replace(epochs=self.epochs or min(500, max(2, enough)))
+
+
+class ReplaySettings(MemorySettings):
+    """An algorithm that learns from a replay: of n-step transitions, or with memory, of sequences."""
+
+    fixed_settings: ClassVar[tuple[str, ...]] = (
+        *MemorySettings.fixed_settings,
+        *("gamma", "n_step", "prioritized", "quantiles", "sequence_length", "burn_in"),
+    )
+    memory_settings: ClassVar[tuple[str, ...]] = (*MemorySettings.memory_settings, "burn_in")
+
+    normalize_rewards: bool = True
+    batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 256
+    """Transitions in one update."""
+    replay_capacity: Annotated[Count, Field(ge=1, le=10**10)] = 100_000
+    """Transitions that all shards together hold."""
+    samples_per_insert: Annotated[Real, Field(gt=0, le=100_000)] = 16.0
+    """How often a transition is replayed, on average. At batch_size, that is one update a step."""
+    warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
+    """Steps of random actions before learning starts. They count against the budget."""
+    n_step: Annotated[Count, Field(ge=1, le=1_000)] = 5
+    """The most rewards in a target. A sum ends before an action that the policy would not take."""
+    prioritized: bool = False
+    """Replay transitions in proportion to their TD error."""
+    priority_exponent: Fraction = 0.6
+    """How strongly priorities count; 0 is uniform."""
+    importance_exponent: Fraction = 0.4
+    """How much of the bias of priorities is corrected at the start."""
+    importance_exponent_end: Fraction = 1.0
+    """Where importance_exponent has risen to after anneal_steps."""
+    polyak_rate: Annotated[Real, Field(gt=0, le=1)] = 0.005
+    """The share of the online weights that enters the target at each update."""
+    sequence_length: int = 40
+    """Steps in a sequence of the replay, with its burn-in."""
+    burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 8
+    """Steps at a sequence's start that only refresh the stored memory."""
+
+    def unused(self) -> dict[str, str]:
+        of_priorities = ("priority_exponent", "importance_exponent", "importance_exponent_end")
+        idle = () if self.prioritized else of_priorities
+        return super().unused() | dict.fromkeys(idle, "unless prioritized is on")
+
+    def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
+        if self.has_memory:
+            length, burn_in, _ = self._sequences()
+            for name, least in (("replay_capacity", length), ("batch_size", length - burn_in)):
+                if getattr(self, name) < least:
+                    raise ConfigError(
+                        f"{name} = {getattr(self, name)} counts steps, and one sequence takes {least}. "
+                        f"Raise {name}, or lower sequence_length."
+                    )
+        return self
+
+    def updates_in(self, steps: int) -> float:
+        return (steps - self.warmup_steps) * self.samples_per_insert / self.batch_size
+
+    def replay(self) -> ReplaySpec:
+        sizes = self.replay_capacity, self.batch_size, self.samples_per_insert, self.warmup_steps
+        spec = ReplaySpec(*sizes, self.priority_exponent if self.prioritized else None)
+        if not self.has_memory:
+            return replace(spec, between=self.n_step - 1)
+        # Room for the stored state: two GRUs' or an LSTM's.
+        return spec.of_sequences(self._sequences(), extra_bytes=8 * self.memory_size)
+
+    def _sequences(self) -> Sequences:
+        """They overlap by half, or by more if some steps would otherwise be only in a burn-in."""
+        length = self.sequence_length
+        if self.burn_in >= length:
+            raise ConfigError(
+                f"burn_in = {self.burn_in} leaves nothing to learn from in a sequence of {length} steps. "
+                "Lower burn_in, or raise sequence_length."
+            )
+        return Sequences(length, self.burn_in, period=max(1, min(length // 2, length - self.burn_in)))
+
+    def adder(self, spaces: Spaces, streams: Array) -> Adder:
+        depth, stacked = spaces.frame_stack, tuple(spaces.parts)
+        if not self.has_memory:
+            return NStepAdder(streams, self.n_step, self.gamma, depth, stacked, between=True)
+        length, _, period = self._sequences()
+        return SequenceAdder(streams, length, period, depth, stacked, self.previous_size(spaces))
+
+    def source(self) -> "type[Minibatch]":
+        """What turns the replay's samples into minibatches."""
+        from covey.learners.sources.sequences import SequenceBatch
+        from covey.learners.sources.transitions import TransitionBatch
+
+        return SequenceBatch if self.has_memory else TransitionBatch

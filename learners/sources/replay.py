@@ -1,0 +1,126 @@
+"""The learner of every built-in algorithm with a replay, between a source of minibatches and an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from covey.actors.policies.networks import Tower
+from covey.actors.policies.policy import Policy, Tensors
+from covey.common.state import Array, Columns, State, concatenate
+from covey.learners.algorithm import Learned, Progress
+from covey.learners.replay.spec import Sample, importance_weights
+from covey.learners.replay_settings import ReplaySettings
+from covey.learners.update.updater import Updater
+
+Column = TypeVar("Column", Array, Tensor)
+
+
+class Objective(Protocol):
+    """An algorithm's losses, with the target networks and optimizers that they need."""
+
+    def begin_round(self, progress: Progress) -> None: ...
+
+    def judge(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor]:
+        """For `cut_sums`."""
+
+    def prepare(self, batch: Columns, steps: Array) -> Columns:
+        """A round's `batch` as the losses take it. `steps` [updates, 1] counts the rows that are steps."""
+
+    def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
+        """An update for each minibatch. Gives outputs [updates, ...], with a "priority" if that is needed."""
+
+    def get_state(self) -> State: ...
+
+    def set_state(self, state: State) -> None: ...
+
+
+@dataclass
+class Minibatch(ABC):
+    """What a loss sees of a minibatch from a replay: rows of steps, whichever way those were stored.
+
+    `batch` has each row's `action`, `reward`, `discount` and importance `weight`. `inputs` and `context` are
+    the source's own. `policy` encodes them.
+    """
+
+    policy: Policy
+    settings: ReplaySettings
+    inputs: Tensors
+    batch: Tensors
+    context: Tensors
+
+    @staticmethod
+    @abstractmethod
+    def upload(
+        data: Sequence[Sample],
+        weights: Array,
+        settings: ReplaySettings,
+        updater: Updater,
+        objective: Objective,
+    ) -> Iterator[list[Tensors]]:
+        """`inputs`, `batch` and `context` of a round's minibatches, in pieces of [updates, ...]."""
+
+    @abstractmethod
+    def now(self, tower: Tower) -> Tensor:
+        """The tower's features of each row's observation."""
+
+    @abstractmethod
+    def next(self, tower: Tower) -> Tensor:
+        """The tower's features of the observation that each row bootstraps from."""
+
+    @abstractmethod
+    def returns(
+        self, reward: Tensor, next_value: Tensor, judge: Callable[[], tuple[Tensor, Tensor | None]]
+    ) -> Tensor:
+        """N-step returns [rows, quantiles], given each row's own `reward` [rows] and `next_value`.
+
+        If the sums have yet to be cut, `judge` says of each row whether the policy would take its action, and
+        may give a bonus for it.
+        """
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the rows that are steps, and over any further axes."""
+        return values.mean()
+
+    def priorities(self, errors: Tensor) -> Tensor:
+        """The replay's items', from the rows' TD errors."""
+        return errors.abs()
+
+
+class ReplayLearner:
+    def __init__(self, settings: ReplaySettings, updater: Updater, objective: Objective) -> None:
+        self._settings, self._updater, self.objective = settings, updater, objective
+        self._source = settings.source()
+
+    def learn(self, data: Sequence[Sample], progress: Progress) -> Learned:
+        settings, objective = self._settings, self.objective
+        objective.begin_round(progress)
+        if not data:  # The replay is still warming up.
+            return Learned()
+        exponent = progress.anneal(settings.importance_exponent, settings.importance_exponent_end)
+        weights = importance_weights(data, exponent if settings.prioritized else 0.0)
+        pieces = self._source.upload(data, weights, settings, self._updater, objective)
+        outputs = [span for piece in pieces for span in objective.update(*piece)]
+        if not settings.prioritized:
+            return Learned()
+        priorities = torch.cat([span["priority"] for span in outputs])
+        return Learned({"replay/importance_exponent": exponent}, priorities)
+
+    def get_state(self) -> State:
+        return self.objective.get_state()
+
+    def set_state(self, state: State) -> None:
+        self.objective.set_state(state)
+
+
+def rows_of(columns: dict[str, Column], rows: slice | int) -> dict[str, Column]:
+    return {name: column[rows] for name, column in columns.items()}
+
+
+def join_shards(shares: Sequence[Columns], updates: slice = slice(None)) -> Columns:
+    """Each shard gives its share of every minibatch, as arrays [updates, share, ...]."""
+    shares = [rows_of(share, updates) for share in shares]
+    return shares[0] if len(shares) == 1 else concatenate(shares, axis=1)
