@@ -15,7 +15,6 @@ from covey.actors.envs.agents.others import Masks, Others, RandomPlay
 from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.migrations.format1 import upgrade_envs
 from covey.actors.envs.plain import PlainEnvs
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import Saved
@@ -373,7 +372,6 @@ class EnvBatch:
             changed = "it was a vector env and is now a single one, or the other way round"
             return [f"{name} could not be restored: {changed}", *self.start(calls)]
         self.saves_separately |= is_separate(state)
-        state = state if is_separate(state) else upgrade_envs(state)
         self.start()
         self._backend.calls = list(calls)
         opening, self.inputs = (

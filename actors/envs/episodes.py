@@ -8,8 +8,7 @@ from typing import Any
 
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.migrations import format1
-from covey.actors.envs.restore.restoring import Restorer
+from covey.actors.envs.restore.restoring import Restorer, changed_numbers
 from covey.actors.envs.restore.saved import WAY_OUT, Saved
 from covey.common.seeding import derive_seed
 from covey.common.state import State
@@ -114,8 +113,7 @@ class SeededEnvs(ABC):
                 replay(index, is_reset)
             elif saved.state_dicts:  # A call may have changed what the env's own state leaves out.
                 repeat(self.calls, self._envs[index])
-            elif saved.digests is None and not is_reset:
-                # Format 1 finds objects only where a reset puts them.
+            elif saved.envs[index].needs_reset and not is_reset:
                 self._episode[index] = episode["episode"]
                 self._reset(index)
         unsaved = restorer.restore(self._envs, saved)
@@ -131,13 +129,13 @@ class SeededEnvs(ABC):
             self._entropy.set_state(index, episode["episode"], state["entropy"])
             mismatch, found = mismatches.get(index), differences.get(index, [])
             unverified = unsaved.get(index) or saved.envs[index].hidden
-            if saved.digests is None and index in unsaved and not mismatch:
-                found = format1.differences(episode["numbers"], self._envs[index])
             if mismatch and unverified:
                 reasons.append(f"{mismatch}, and {unverified}. {WAY_OUT}")
-            elif found and index in unsaved and saved.digests is not None:
+            elif found and index in unsaved:
                 reasons.append(unsaved[index])
             reasons += found
+            if index in unsaved and not mismatch:
+                reasons += changed_numbers(self._envs[index], saved.envs[index].numbers)
             if (world := saved.envs[index].reused_world) and episode["episode"]:
                 reasons.append(
                     f"{world} is a Box2D world that outlives episodes, and earlier ones change how it "

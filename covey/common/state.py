@@ -114,3 +114,12 @@ def _kind(value: Any) -> str:
     if isinstance(value, int | float | np.number):
         return "a number"
     return "a list" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+
+
+def as_json(state: Any) -> Any:
+    """A NumPy generator's state, which takes lists in place of its arrays."""
+    if isinstance(state, dict):
+        return {key: as_json(item) for key, item in state.items()}
+    if isinstance(state, list | tuple):
+        return [as_json(item) for item in state]
+    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state

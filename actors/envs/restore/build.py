@@ -216,7 +216,7 @@ def _iterator(loader: Loader, node: Node, number: int, fresh: Any) -> Steps:
 
 
 def _agrees(loader: Loader, value: Any, node: Node) -> bool:
-    """Whether an object of format 1 has the saved scalars."""
+    """Whether the object has the node's class and scalars."""
     now = kind_of(value).attributes(value)
     scalars = {name: item for name, item in node["attributes"].items() if type(item) is not list}
     return loader.is_a(value, node["type"]) and all(repr(now.get(n)) == repr(scalars[n]) for n in scalars)

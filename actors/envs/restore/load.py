@@ -126,7 +126,7 @@ class Loader:
         _assign(made, kind, loaded)
 
     def is_a(self, value: Any, label: str) -> bool:
-        """Format 1 has the class's name without its module."""
+        """The label may lack the class's module."""
         return label in (self.existing.scope.local(kind_of(value).label), type(value).__qualname__)
 
     def kind_for(self, node: Node, fresh: Any) -> Kind:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.migrations import format2
+from covey.actors.envs.adapters.wrappers import layers_of
 from covey.actors.envs.restore import build, build_numeric
 from covey.actors.envs.restore.audit import title
 from covey.actors.envs.restore.fingerprint import SHARED, TABLES, Fingerprint, digest_of_value
@@ -32,15 +32,20 @@ class Restorer:
         """Call after the replays. Returns the envs that are left half changed, and why."""
         if saved.digests is not None:
             self._snapshots.keep_tables(saved.digests[TABLES])
-        now, failed = self._walk(envs, saved), dict[int, str]()
+        now, failed = self._snapshots.walk(envs, saved.with_cached), dict[int, str]()
         if saved.state_dicts:
             self._load_state_dicts(now, saved, failed)
-            before, now = now, self._walk(envs, saved)
+            before, now = now, self._snapshots.walk(envs, saved.with_cached)
             self._trusted = self._left_to_envs(before, now, saved)
             self._checked = self._numbers_among(self._trusted, now, saved)
         kept: dict[int, set[str]] = {}
         own = [(label, name) for label, name, _ in saved.opaque if _saves_itself(now, label)]
-        self._left_out = set(format2.left_out(saved, now))
+        self._left_out = {
+            (label, name)
+            for label, owner in now.owners.items()
+            for name in saved.left_out
+            if name in owner.attributes and name not in (saved.digests or {}).get(label, {})
+        }
         for label, name in (*saved.local, *self._trusted, *self._left_out, *own):
             if label in now.owners:
                 kept.setdefault(id(now.owners[label].value), set()).add(name)
@@ -53,9 +58,6 @@ class Restorer:
                 except Exception as error:
                     failed[index] = str(error) if isinstance(error, Missing) else describe_error(error)
         return failed
-
-    def _walk(self, envs: Sequence[Any], saved: Saved) -> Fingerprint:
-        return self._snapshots.walk(envs, format2.has_cached_properties(saved))
 
     def _existing(self, now: Fingerprint, saved: Saved, kept: Mapping[int, set[str]]) -> Existing:
         """An object that a replay made is overwritten only if that changes nothing, or something needs it."""
@@ -128,7 +130,7 @@ class Restorer:
         if saved.digests is None:
             return found
         found = {index: list(env.faults) for index, env in enumerate(saved.envs) if env.faults}
-        now = self._walk(envs, saved)
+        now = self._snapshots.walk(envs, saved.with_cached)
         for label, (_, digest) in saved.state_dicts.items():
             if problem := self._reread(now, label, digest):
                 found.setdefault(_env_of(label), []).append(f"{title(label)}.state_dict() {problem}")
@@ -182,6 +184,14 @@ class Restorer:
         except Exception as error:
             return f"raised {describe_error(error)}"
         return None if is_same else "does not give back what load_state_dict() was given"
+
+
+def changed_numbers(env: Any, numbers: Mapping[str, str]) -> list[str]:
+    """Why a replay has not brought the env back, going by `SavedEnv.numbers`."""
+    layers = [(type(layer).__name__, vars(layer)) for layer in layers_of(env)] if numbers else []
+    now = {f"{owner}.{name}": item for owner, attributes in layers for name, item in attributes.items()}
+    changed = ", ".join(name for name, number in numbers.items() if repr(now.get(name)) != number)
+    return [f"{changed} outlives an episode, so replaying the episode did not bring it back"] * bool(changed)
 
 
 def _unequal(

@@ -16,6 +16,7 @@ from covey.actors.envs.restore.objects.kinds import Kind, kind_of
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.readers import LARGE_BYTES, LARGE_LENGTH
 from covey.common import secrets
+from covey.common.state import as_json
 
 MAX_NODES = 2_000_000
 MAX_BYTES = 2**30
@@ -245,12 +246,3 @@ class Saver:
 _WRITERS: dict[str, Callable[[Saver, Any, Kind], Node]] = {
     family: getattr(Saver, f"_{family}") for family in kinds.FAMILIES
 }
-
-
-def as_json(state: Any) -> Any:
-    """A NumPy generator's state, which takes lists in place of its arrays."""
-    if isinstance(state, dict):
-        return {key: as_json(item) for key, item in state.items()}
-    if isinstance(state, list | tuple):
-        return [as_json(item) for item in state]
-    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state

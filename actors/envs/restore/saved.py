@@ -33,6 +33,10 @@ class SavedEnv:
     """Names a Box2D world that outlives episodes, so that only the first one can be replayed for sure."""
     running: str | None = None
     """Names a thread or process that outlives episodes, and likewise."""
+    needs_reset: bool = False
+    """Whether its objects are found only once its episode has begun."""
+    numbers: dict[str, str] = field(default_factory=dict)
+    """By "Class.attribute", the `repr` that a replay has to lead to."""
 
 
 @dataclass
@@ -40,7 +44,7 @@ class Saved:
     envs: list[SavedEnv]
     nodes: list[Node]
     digests: dict[str, dict[str, int]] | None = None
-    """Format 1 has none."""
+    """Without them, nothing is checked but the envs' `numbers`."""
     local: list[Attribute] = field(default_factory=list)
     """Constants that each process makes for itself, such as the path of a temporary folder."""
     opaque: list[tuple[str, str, str]] = field(default_factory=list)
@@ -52,7 +56,10 @@ class Saved:
     inexact: list[str] = field(default_factory=list)
     string_hash: int = 0
     data: Any = b""
-    format: int = 2
+    left_out: list[str] = field(default_factory=list)
+    """Names of attributes that may not have been saved, for which new envs keep their own values."""
+    with_cached: bool = False
+    """Whether the addresses of shared objects count those in cached properties."""
 
     def to_state(self) -> State:
         """As two arrays, since a safetensors header cannot hold more than 100 MB."""

@@ -20,7 +20,6 @@ from covey.actors.envs.restore.save import Node, Saver, TooLarge
 from covey.actors.envs.restore.saved import WAY_OUT, Attribute, Saved, SavedEnv, describe_error
 from covey.common.secrets import holds_secret
 from covey.common.state import State
-from covey.migrations import CHECKPOINT_FORMAT
 
 
 class Snapshots:
@@ -56,7 +55,7 @@ class Snapshots:
         self._drop([name for name in self._tables if name not in names])
 
     def save(self, envs: Sequence[Any]) -> State:
-        saved = Saved([SavedEnv() for _ in envs], [], string_hash=hash("covey"), format=CHECKPOINT_FORMAT)
+        saved = Saved([SavedEnv() for _ in envs], [], string_hash=hash("covey"))
         now = self.walk(envs)
         while stale := [name for name in self._tables if not self._is_constant(name, now)]:
             self._drop(stale)

@@ -202,7 +202,7 @@ def module_label(module: Any) -> str:
     """The same however the module was loaded: by its name or its path, from here or after a move."""
     name = str(module)
     if is_installed(name):
-        return name
+        return "covey" if package_of(name) == "covey" else name  # Its files are free to move.
     file = getattr(sys.modules.get(name), "__file__", None)
     return Path(file).stem if file and name.startswith("_covey_file_") else name.rpartition(".")[2]
 

@@ -1,1 +1,0 @@
-"""The envs in checkpoints of earlier formats."""
