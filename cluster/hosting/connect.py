@@ -10,12 +10,7 @@ import cloudpickle
 
 from covey.cluster.hosting.job import is_job
 from covey.cluster.hosting.joining import joined, require_address
-from covey.cluster.hosting.local_ray import (
-    caller_has_ray,
-    fixed_hash_seed,
-    local_ray,
-    without_unhandled_errors,
-)
+from covey.cluster.hosting.local_ray import caller_has_ray, environment, fixed_hash_seed, local_ray
 from covey.cluster.hosting.resources import demands, total
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.planning.experiment import Experiment
@@ -35,8 +30,6 @@ def preflight(experiment: Experiment) -> None:
     demands(run, cluster_has_gpu=False)
     is_local = run.inline or not (cluster_address(run) or caller_has_ray())
     require_fits(experiment, on_this_machine=is_local)
-    if run.address and caller_has_ray():
-        raise ConfigError("Ray is already initialised here, so address cannot apply. Leave it out.")
     for setting, instead in (("device", "'auto' or 'cpu'"), ("actor_device", "'cpu'")):
         if is_local and getattr(run, setting) == "cuda":
             import torch
@@ -46,13 +39,17 @@ def preflight(experiment: Experiment) -> None:
                     f"{setting} = 'cuda' needs 1 GPU, and torch finds none on this machine. Use {instead}."
                 )
     if not run.inline:
-        try:
-            cloudpickle.dumps(experiment)
-        except Exception as error:
-            raise ConfigError(
-                f"The env, network or a metric cannot be sent to the workers: {error}. Create files, locks "
-                "and connections inside the env, not in what its factory refers to; or train inline."
-            ) from None
+        require_picklable(experiment, "the workers", "; or train inline")
+
+
+def require_picklable(value: object, receiver: str, other_fix: str = "") -> None:
+    try:
+        cloudpickle.dumps(value)
+    except Exception as error:
+        raise ConfigError(
+            f"The env, network or a metric cannot be sent to {receiver}: {error}. Create files, locks and "
+            f"connections inside the env, not in what its factory refers to{other_fix}."
+        ) from None
 
 
 def cluster_address(run: RunConfig) -> str | None:
@@ -70,7 +67,9 @@ def connect(
         return InlineRuntime()
     code, advice = UserCode(), f"Continue with: {resume_command}" if resume_command else "Try again."
     with ExitStack() as stack:
-        stack.enter_context(without_unhandled_errors())
+        # A rollback drops calls that have failed, and Ray would print each one's error.
+        quiet = "RAY_IGNORE_UNHANDLED_ERRORS"
+        stack.enter_context(environment({quiet: os.environ.get(quiet, "1")}))
         worker_variables, is_private = fixed_hash_seed(), False
         if caller_has_ray():
             pass
@@ -98,12 +97,10 @@ def connect(
 
 
 def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:
-    """It declares all that the run asks for, except GPUs and memory, so a cluster's config runs here too."""
     if os.environ.get("RAY_ADDRESS") and not run.address:
         log.warning("RAY_ADDRESS is set, but this run stays on this machine. --address joins a cluster.")
     needed = total(demands(run, cluster_has_gpu=False))
     # Ray starts a process ahead for each CPU, so one for each worker lets them start side by side.
     workers = run.first_processes + 1 + (run.shards or 0) + bool(run.eval_every)
-    named = {name: math.ceil(n) for name, n in needed.items() if name not in ("CPU", "GPU", "memory")}
     crash = f"Error: The run's process was killed, or Ray died and ended it. Checkpoints are safe. {advice}"
-    return local_ray(max(workers, math.ceil(needed.get("CPU", 0))), named, crash)
+    return local_ray(max(workers, math.ceil(needed.get("CPU", 0))), needed, crash)

@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from covey.cluster.hosting.job import ask_for_time_to_stop, is_job
+from covey.cluster.hosting.local_ray import caller_has_ray
 from covey.cluster.hosting.ray_internals import without_death_notices
-from covey.cluster.hosting.shipping import stage_covey
+from covey.cluster.hosting.submission.shipping import stage_covey
 from covey.common.errors import ConfigError
 from covey.common.interrupts import impatiently
 
@@ -29,7 +30,7 @@ _HTTP2_SETTINGS = b"\x04"
 
 
 def require_address(address: str) -> None:
-    """No message repeats the address, which may hold a password."""
+    """Checks that it can be joined. No message repeats the address, which may hold a password."""
     if "://" in address:
         raise ConfigError(
             "address takes the head's HOST:PORT, as in head:6379, and not a URL. From outside the cluster, "
@@ -41,6 +42,8 @@ def require_address(address: str) -> None:
             "address must be the head's HOST:PORT, as in head:6379, or 'auto' for the cluster that this "
             "machine is in, or 'local'. A token goes in RAY_AUTH_TOKEN."
         )
+    if caller_has_ray():
+        raise ConfigError("Ray is already initialised here, so address cannot apply. Leave it out.")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A private Ray on this machine: loopback only, behind a token, silent to other hosts, gone afterwards."""
 
 import logging
+import math
 import os
 import secrets
 import site
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -34,12 +35,6 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-def without_unhandled_errors() -> AbstractContextManager[None]:
-    """A rollback drops calls that have failed, and Ray would print each one's error."""
-    name = "RAY_IGNORE_UNHANDLED_ERRORS"
-    return environment({} if name in os.environ else {name: "1"})
 
 
 def fixed_hash_seed() -> dict[str, str]:
@@ -75,9 +70,15 @@ def private_settings(folder: str) -> dict[str, str]:
 
 @contextmanager
 def local_ray(
-    cpus: int, resources: Mapping[str, float] | None = None, crash_message: str = ""
+    cpus: int, needed: Mapping[str, float] | None = None, crash_message: str = ""
 ) -> Iterator[None]:
-    """`crash_message` is printed if this process dies meanwhile, as when Ray's native code ends it."""
+    """It declares the custom resources among those `needed`, so that a cluster's config runs here too.
+
+    `crash_message` is printed if this process dies meanwhile, as when Ray's native code ends it.
+    """
+    custom = {
+        name: math.ceil(n) for name, n in (needed or {}).items() if name not in ("CPU", "GPU", "memory")
+    }
     with ExitStack() as stack:
         folder = private_folder()
         tell_janitor = stack.enter_context(janitor_of(folder, crash_message))
@@ -91,15 +92,11 @@ def local_ray(
         stack.callback(tell_janitor)  # Before the shutdown, after which workers are no longer descendants.
         homes = {"HOME": folder, "PYTHONUSERBASE": site.getuserbase(), "COVEY_HOME": str(Path.home())}
         # Workers inherit this environment, so the ones that Ray starts ahead can be used.
-        with (
-            environment(homes | fixed_hash_seed()),
-            ray_internals.without_idle_services(),
-            ray_internals.leaving_signals_to_the_run(),
-        ):
+        with environment(homes | fixed_hash_seed()), ray_internals.starting_privately():
             ray.init(
                 address="local",
                 num_cpus=cpus,
-                resources=dict(resources or {}),
+                resources=custom,
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,

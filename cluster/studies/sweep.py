@@ -210,11 +210,9 @@ def _hosted(plan: SweepPlan, trials: Sequence[Trial], resume_command: str) -> It
         cpus = max(1, math.ceil(most.get("CPU", 1)))
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         parallel = min(len(trials), plan.config.parallel or max(1, cores // cpus))
-        named = {
-            name: math.ceil(n * parallel) for name, n in most.items() if name not in ("CPU", "GPU", "memory")
-        }
+        needed = {name: amount * parallel for name, amount in most.items()}
         crash = f"Error: The sweep was killed, or Ray died and ended it. Continue with: {resume_command}"
-        with environment(_NO_IDLE_WORKERS), local_ray(cpus * parallel, named, crash):
+        with environment(_NO_IDLE_WORKERS), local_ray(cpus * parallel, needed, crash):
             yield replace(plan, config=plan.config.replace(parallel=parallel))
 
 

@@ -8,9 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import cloudpickle
-
-from covey.cluster.hosting.connect import cluster_address, preflight
+from covey.cluster.hosting.connect import cluster_address, preflight, require_picklable
 from covey.cluster.hosting.joining import require_address
 from covey.cluster.hosting.local_ray import caller_has_ray
 from covey.cluster.hosting.resources import Demand, demands
@@ -66,8 +64,6 @@ def plan_sweep(given: Mapping[str, Any], metrics: Sequence[Metric] = (), is_sent
     host = RunConfig(**{name: given[name] for name in (*OF_THE_SWEEP, "seed") if given.get(name) is not None})
     if host.address:
         require_address(host.address)
-        if caller_has_ray():
-            raise ConfigError("Ray is already initialised here, so address cannot apply. Leave it out.")
     own = {*SweepConfig.model_fields, *OF_THE_SWEEP}
     shared = {name: value for name, value in given.items() if name not in own}
     space = read_space(config, _takes_whole_numbers(shared.get("algorithm")))
@@ -191,13 +187,7 @@ def _checked(
         raise ConfigError(
             "Early stopping goes by evaluations. Raise eval_every, or switch early_stopping off."
         )
-    try:
-        cloudpickle.dumps((settings, metrics))
-    except Exception as error:
-        raise ConfigError(
-            f"The env, network or a metric cannot be sent to a trial: {error}. Create files, locks and "
-            "connections inside the env, not in what its factory refers to."
-        ) from None
+    require_picklable((settings, metrics), "a trial")
     return experiment
 
 

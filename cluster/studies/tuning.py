@@ -16,11 +16,11 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
-from covey.cluster.hosting.credentials import variables_in
 from covey.cluster.hosting.job import STOP_SECONDS, is_job
 from covey.cluster.hosting.local_ray import environment, fixed_hash_seed
-from covey.cluster.hosting.ray_internals import in_tune_trials, without_tunes_handlers
+from covey.cluster.hosting.ray_internals import running_tune
 from covey.cluster.hosting.resources import Demand, shortage
+from covey.cluster.hosting.submission.credentials import variables_in
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.observers.display import number
 from covey.cluster.rundir.claim import Claim
@@ -256,8 +256,7 @@ def _quiet_tune() -> Iterator[str]:
     try:
         with (
             environment(_TUNE_SETTINGS),
-            in_tune_trials(fixed_hash_seed()),
-            without_tunes_handlers(),
+            running_tune(fixed_hash_seed()),
             tempfile.TemporaryDirectory(prefix="covey-tune-", dir=os.environ.get("RAY_TMPDIR")) as folder,
         ):
             yield folder

@@ -13,9 +13,9 @@ from typing import Any
 from covey.cli import COMMANDS, sealed, training
 from covey.cli.experiments import read_sweep_flags
 from covey.cli.flags import Parser
-from covey.cluster.hosting.credentials import variables_in
 from covey.cluster.hosting.resources import demands
-from covey.cluster.hosting.upload import choose
+from covey.cluster.hosting.submission.credentials import variables_in
+from covey.cluster.hosting.submission.upload import choose
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits
 from covey.cluster.planning.training import plan
@@ -78,7 +78,7 @@ def run_submit(arguments: Sequence[str]) -> int:
         _say("These are not uploaded. If the job needs one, add --include PATH before `--`.")
         _say("\n".join(f"  {name} ({why})" for name, why in sorted(upload.left_out.items())))
 
-    from covey.cluster.hosting.submission import new_job_name, submit
+    from covey.cluster.hosting.submission.client import new_job_name, submit
 
     name, folder = new_job_name(), str(stated.get("dir") or "")
     is_unknown = "config" in stated and not folder  # A config file that only the cluster has may give one.

@@ -1,14 +1,19 @@
 """What `covey submit` does before it reaches a cluster."""
 
+import asyncio
+import socket
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from ray.job_submission import JobStatus
 
+from covey import ConfigError
 from covey.cli import main, submitting
-from covey.cluster.hosting import shipping
+from covey.cluster.hosting.submission import client, shipping
 from covey.common import secrets
 from tests.cluster.hosting.loopback_cluster import free_ports
 
@@ -74,6 +79,35 @@ def test_an_env_that_needs_what_only_the_cluster_has_goes_unchecked(project, cap
     write(project, "remote.py", text="import only_on_the_cluster")
     assert submitting._checked(["train", "ppo", "remote.py:Env"])["env"] == "remote.py:Env"
     assert "goes to the cluster unchecked" in capsys.readouterr().err
+
+
+def test_a_silent_jobs_server_is_given_up(project, monkeypatch):
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 0.1)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(ConfigError, match="no answer within"),
+    ):
+        client.submit(f"http://127.0.0.1:{silent.getsockname()[1]}", "a", [], {}, project, {}, False)
+
+
+def test_a_log_is_shown_once_though_its_stream_breaks_and_hangs(monkeypatch):
+    monkeypatch.setattr(client, "QUIET_SECONDS", 0.05)
+    streams = [["one ", "two ", OSError()], ["one two thr", "ee ", None], ["one ", "two three four "]]
+
+    async def tail(name):
+        for chunk in streams.pop(0):
+            if isinstance(chunk, Exception):
+                raise chunk
+            yield chunk or await asyncio.sleep(600)
+
+    def info(name):
+        return SimpleNamespace(status=JobStatus.RUNNING if streams else JobStatus.STOPPED)
+
+    log, shown = "one two three four five", []
+    server = SimpleNamespace(tail_job_logs=tail, get_job_info=info, get_job_logs=lambda name: log)
+    assert client.Job(server, "http://127.0.0.1:1", "a").follow(shown.append) == 143
+    assert list(filter(None, shown)) == ["one ", "two ", "thr", "ee ", "four ", "five"]
 
 
 def test_the_commands_files_are_named_from_the_working_directory(project):

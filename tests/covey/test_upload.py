@@ -14,7 +14,7 @@ import pytest
 
 from covey import cli
 from covey.cli import main
-from covey.cluster.hosting import credentials, submission
+from covey.cluster.hosting.submission import client, credentials
 from covey.common import secrets
 from tests.covey.test_submit import write
 
@@ -47,7 +47,7 @@ def submit(project, monkeypatch, capsys):
                 sent.files = {name: archive.read(name) for name in archive.namelist()}
             sent.request = request
 
-        monkeypatch.setattr(submission, "job_client", lambda *_: SimpleNamespace(submit_job=submit_job))
+        monkeypatch.setattr(client, "JobSubmissionClient", lambda *_: SimpleNamespace(submit_job=submit_job))
         own = f"--address 127.0.0.1:1 --no-wait --no-check --no-ship-covey {flags}"
         sent.status = main(shlex.split(f"submit {own} -- train ppo CartPole-v1 {command}"))
         sent.printed = "".join(capsys.readouterr())

@@ -16,12 +16,8 @@ class Mine(CartPoleEnv):
     pass
 
 
-def missing(module, name):
-    raise AttributeError(name)
-
-
 if sys.argv[2] == "without its private API":
-    ray_internals._private = missing
+    ray_internals._private = lambda name: None
     with local_ray.local_ray(cpus=0):  # So the run's Ray is the second of this process.
         pass
 import ray  # noqa: E402  Before the run can prepare for it.

@@ -3,13 +3,11 @@
 import ast
 import os
 import re
-import socket
 import sys
 from types import SimpleNamespace
 
 import pytest
 import ray
-from ray.job_submission import JobSubmissionClient
 
 import covey
 from covey.cluster.hosting import job, ray_internals, reservation
@@ -62,11 +60,7 @@ def test_no_other_module_uses_rays_private_api():
 @pytest.fixture
 def changed_ray(monkeypatch):
     """A Ray that has renamed all of its private names. It must not be started."""
-
-    def missing(module, name):
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-
-    monkeypatch.setattr(ray_internals, "_private", missing)
+    monkeypatch.setattr(ray_internals, "_private", lambda name: None)
     monkeypatch.setattr(ray_internals, "_first_token", None)
     monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was started"))
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
@@ -95,7 +89,7 @@ def test_a_ray_that_would_not_keep_to_loopback_is_refused(changed_ray, monkeypat
 
 
 def test_the_api_server_may_start_only_while_a_file_keeps_it_from_cloud_metadata(changed_ray, monkeypatch):
-    with ray_internals.without_idle_services():
+    with ray_internals.starting_privately():
         pass
     monkeypatch.setattr(ray_internals, "_first_token", "first")
     monkeypatch.setattr(ray_internals, "BOOTSTRAP_FILE", "a_file_that_ray_does_not_read.yaml")
@@ -107,48 +101,24 @@ def test_the_installed_ray_needs_no_fallback(caplog):
     caplog.set_level("DEBUG", "covey")
     node = sys.modules["ray._private.node"].Node
     starter = node.start_api_server
-    with ray_internals.without_idle_services(), ray_internals.without_death_notices():
+    with ray_internals.starting_privately(), ray_internals.without_death_notices():
         assert node.start_api_server is not starter
     assert node.start_api_server is starter
-    with ray_internals.leaving_signals_to_the_run(), ray_internals.without_tunes_handlers():
+    with ray_internals.running_tune({}):
         assert ray_internals.reload_settings()
     assert caplog.messages == []
 
 
-def test_rays_notices_are_let_through_if_they_cannot_be_hidden(changed_ray, caplog):
+def test_a_name_that_ray_lacks_is_left_alone(caplog):
     caplog.set_level("DEBUG", "covey")
-    with ray_internals.without_death_notices():
-        assert "hide its notices" in caplog.text
+    with ray_internals._replaced("ray.util.renamed", 1) as is_replaced:
+        assert not is_replaced and not hasattr(ray.util, "renamed") and "no ray.util.renamed" in caplog.text
 
 
 def test_a_job_that_cannot_ask_for_time_to_stop_names_the_variable(changed_ray, monkeypatch, caplog):
     monkeypatch.setenv(ray_internals.JOB_CONFIG, '{"metadata": {"job_submission_id": "a"}}')
     job.ask_for_time_to_stop()
     assert f"Set {job.STOP_WAIT}" in caplog.text
-
-
-@pytest.mark.parametrize("has_changed", [False, True])
-def test_a_silent_jobs_server_is_given_up(request, monkeypatch, has_changed):
-    if has_changed:
-        request.getfixturevalue("changed_ray")
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        monkeypatch.setenv("RAY_API_SERVER_ADDRESS", address)
-        monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
-        with pytest.raises(
-            OSError, match="no answer within" if has_changed else "timed out|Failed to connect"
-        ):
-            ray_internals.job_client(address, 0.1, 0.1)
-
-
-def test_a_job_client_with_another_signature_still_answers(monkeypatch):
-    monkeypatch.setattr(JobSubmissionClient, "_do_request", lambda self, request: None)
-    monkeypatch.setattr(JobSubmissionClient, "__init__", lambda self, address: None)
-    monkeypatch.setattr(JobSubmissionClient, "get_job_logs", lambda self, name: {"a": "its log"}[name])
-    client = ray_internals.job_client("http://127.0.0.1:1", 30, 30)
-    assert client.get_job_logs("a") == "its log"
-    with pytest.raises(KeyError):
-        client.get_job_logs("b")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 from types import SimpleNamespace
 
-from covey.cluster.hosting.shipping import stage_covey
+from covey.cluster.hosting.submission.shipping import stage_covey
 from tests.covey.test_submit import write
 
 

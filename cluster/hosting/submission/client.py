@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import queue
 import secrets
 import shlex
 import signal
@@ -10,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,18 @@ from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 from covey.cluster.hosting.job import STOP_SECONDS, STOP_WAIT
 from covey.cluster.hosting.joining import ANSWER_SECONDS, TOKEN_ADVICE
 from covey.cluster.hosting.local_ray import environment, fixed_hash_seed
-from covey.cluster.hosting.ray_internals import JOB_CLIENT_LOGGER, job_client
-from covey.cluster.hosting.shipping import stage_covey
-from covey.cluster.hosting.upload import pack
+from covey.cluster.hosting.ray_internals import JOB_CLIENT_LOGGER
+from covey.cluster.hosting.submission.shipping import stage_covey
+from covey.cluster.hosting.submission.upload import pack
 from covey.common.errors import ConfigError, CoveyError
 
 log = logging.getLogger("covey")
 
 REQUEST_SECONDS = 120.0
+SLOWEST_UPLOAD = 50_000
+"""Bytes a second."""
+QUIET_SECONDS = 30.0
+"""After this long without output, the log's connection is taken to be dead, and is made again."""
 OUTAGE_SECONDS = 120.0
 """How long a job is followed through a server that does not answer."""
 
@@ -43,6 +47,24 @@ def _explained(address: str, kind: type[CoveyError], what: str, advice: str) -> 
         raise ConfigError(f"The Ray cluster at {address} did not let us in. {TOKEN_ADVICE}") from None
     except _REQUEST_ERRORS as error:
         raise kind(f"{what} at {address}: {str(error).rstrip('.')}. {advice}") from None
+
+
+def _within(seconds: float, request: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """Ray's client has no timeouts, so each request runs on a thread that can be left behind."""
+    result: Future[Any] = Future()
+
+    def call() -> None:
+        try:
+            result.set_result(request(*args, **keywords))
+        except Exception as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=call, name="covey-job-request", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not result.done():
+        raise TimeoutError(f"there was no answer within {seconds:.0f} s")
+    return result.result()
 
 
 def new_job_name() -> str:
@@ -75,20 +97,22 @@ def submit(
             environment({"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": address}),
             _explained(address, ConfigError, "Found no Ray Jobs server", advice),
         ):
-            client = job_client(address, ANSWER_SECONDS, REQUEST_SECONDS)
+            client = _within(2 * ANSWER_SECONDS, JobSubmissionClient, address)
         advice = f"`ray job list` shows whether it has {name} all the same."
         with _explained(address, CoveyError, "Could not hand the job to the cluster", advice):
             entrypoint = shlex.join(["python", "-P", "-m", *words])
-            client.submit_job(entrypoint=entrypoint, runtime_env=runtime_env, submission_id=name)
+            seconds = REQUEST_SECONDS + archive.stat().st_size / SLOWEST_UPLOAD
+            _within(
+                seconds, client.submit_job, entrypoint=entrypoint, runtime_env=runtime_env, submission_id=name
+            )
     return Job(client, address, name)
 
 
 class Job:
     def __init__(self, client: JobSubmissionClient, address: str, name: str) -> None:
         self._client, self._address, self.name = client, address, name
-        self._log_chunks: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
-        """Parts of the log, each with its offset, since a new connection starts from the top."""
         self._shown = 0
+        """How much of the log has been shown. Each connection starts from the top."""
 
     @property
     def commands(self) -> str:
@@ -97,16 +121,24 @@ class Job:
 
     def follow(self, show: Callable[[str], None]) -> int:
         """Show the log until the job ends, and give its exit status."""
-        tail: threading.Thread | None = None
         while not (details := self._with_retries(self._client.get_job_info)).status.is_terminal():
-            if not (tail and tail.is_alive()):
-                tail = threading.Thread(target=self._tail, name="covey-job-log", daemon=True)
-                tail.start()
+            asyncio.run(self._stream_log(show))
             time.sleep(0.5)
-            self._show_new_output(show)
-        self._log_chunks.put((0, self._with_retries(self._client.get_job_logs)))
-        self._show_new_output(show)
+        show(self._with_retries(self._client.get_job_logs)[self._shown :])
         return _exit_status(details)
+
+    async def _stream_log(self, show: Callable[[str], None]) -> None:
+        """Until the job ends, or the connection breaks."""
+        chunks, offset = self._client.tail_job_logs(self.name), 0
+        while True:
+            try:
+                text = await asyncio.wait_for(anext(chunks), QUIET_SECONDS)
+            except Exception as error:  # `follow` asks what has become of the job, and fetches the rest.
+                log.debug("The stream of the log has ended: %r.", error)
+                return
+            show(text[max(0, self._shown - offset) :])
+            offset += len(text)
+            self._shown = max(self._shown, offset)
 
     def _with_retries(self, ask: Callable[[str], Any]) -> Any:
         deadline = time.monotonic() + OUTAGE_SECONDS
@@ -115,31 +147,11 @@ class Job:
         ):
             while True:
                 try:
-                    return ask(self.name)
+                    return _within(REQUEST_SECONDS, ask, self.name)
                 except _REQUEST_ERRORS as error:
                     if isinstance(error, AuthenticationError) or time.monotonic() > deadline:
                         raise
                 time.sleep(2)
-
-    def _tail(self) -> None:
-        async def read() -> None:
-            offset = 0
-            async for text in self._client.tail_job_logs(self.name):
-                self._log_chunks.put((offset, text))
-                offset += len(text)
-
-        try:
-            asyncio.run(read())
-        except Exception as error:  # It is started again, and the whole log is fetched at the end anyway.
-            log.debug("The stream of the log broke off: %r.", error)
-            time.sleep(2)
-
-    def _show_new_output(self, show: Callable[[str], None]) -> None:
-        while not self._log_chunks.empty():
-            offset, text = self._log_chunks.get()
-            if news := text[max(0, self._shown - offset) :]:
-                show(news)
-                self._shown += len(news)
 
 
 def _exit_status(details: JobDetails) -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from covey.cluster.hosting.credentials import holds_credentials
+from covey.cluster.hosting.submission.credentials import holds_credentials
 from covey.common.errors import ConfigError
 
 MAX_UPLOAD_BYTES = 100 * 2**20
@@ -34,9 +34,9 @@ _SKIPPED_FOLDER_FILES = ({"pyvenv.cfg"}, {"conda-meta"}, {"config.toml", "status
 @dataclass
 class Upload:
     files: dict[Path, Path] = field(default_factory=dict)
-    """By its name in the archive, the file to read."""
+    """The file to read for each name in the archive."""
     left_out: dict[Path, str] = field(default_factory=dict)
-    """What the user may not expect to be missing, each with why."""
+    """The names to warn the user about, each with the reason."""
 
     def add(self, name: Path, other: Upload) -> None:
         self.files |= {name / inner: file for inner, file in other.files.items()}
@@ -46,8 +46,8 @@ class Upload:
 def choose(root: Path, named: Collection[Path] = (), included: Collection[Path] = ()) -> Upload:
     """What a job gets of `root`.
 
-    The `included` files and folders go along whatever the rules say, and so do the `named` ones, but for a
-    folder that is ignored. Inside such a folder the rules hold again.
+    `included` paths, from --include, always go. `named` paths, from the command, go unless they are an
+    ignored folder. Inside a folder that goes for either reason, the usual rules apply.
     """
     try:
         tree = _Tree(root, is_included=root in included)
@@ -128,7 +128,7 @@ class _Tree:
         self._root = root
         self._files: set[Path] = set()
         self._folders: dict[Path, list[Path]] = {}
-        """Each with those of its entries that are neither clutter nor ignored."""
+        """Each folder's entries, less clutter and ignored ones."""
         self._credentials: set[Path] = set()
         self.ignored: set[Path] = set()
         by_git = _ignored_by_git(root)
