@@ -4,6 +4,7 @@ import datetime
 import math
 import shlex
 import time
+from collections.abc import Collection, Mapping, Sequence
 from urllib.parse import parse_qsl
 
 import numpy as np
@@ -18,13 +19,15 @@ from rich.text import Text
 from covey.cluster.observers.events import Observer, Point, Report, Result, RunInfo
 from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG
 from covey.common.locations import as_argument, split_query
+from covey.common.text import showable
 
 LINE_EVERY = 5.0
 COLUMNS, LINES = 80, 24
 """The closing summary fits a terminal of this size."""
-_RETURNS = ("charts/episodic_return", "eval/episodic_return")
+TRAINING_TAG = "charts/episodic_return"
+_RETURNS = {TRAINING_TAG: "return", RETURN_TAG: "eval"}
 _FIRST_SHOWN = ("train/", "eval/", "losses/", "charts/episodic_length", "charts/SPS", "utilization/", "")
-"""How the tags begin, in the order in which they get the room that the returns leave."""
+"""Prefixes of tags, in the order in which they get a row in the summary after the returns."""
 _BARS = "▁▂▃▄▅▆▇█"
 _ROLES = {"actor": "actors", "learner": "learner", "shard": "shards", "evaluator": "evaluator"}
 
@@ -34,17 +37,27 @@ def number(value: float) -> str:
 
 
 def short_count(count: float) -> str:
-    return (
-        f"{count / 1e6:.3g}M"
-        if count >= 999_500
-        else f"{count / 1e3:.3g}k"
-        if count >= 1_000
-        else f"{count:g}"
-    )
+    if count >= 999_500:
+        return f"{count / 1e6:.3g}M"
+    return f"{count / 1e3:.3g}k" if count >= 1_000 else f"{count:g}"
 
 
 def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 59.95 else str(datetime.timedelta(seconds=round(seconds)))
+
+
+def table(rows: Sequence[Mapping[str, str]], right: Collection[str] = ()) -> str:
+    """The rows' keys are the heads. An empty column is left out, and those in `right` are aligned there."""
+    rows = [{showable(head): showable(text) for head, text in row.items()} for row in rows]
+    heads = [head for head in rows[0] if any(row[head] for row in rows)]
+    widths = {head: max(map(cell_len, [head, *(row[head] for row in rows)])) for head in heads}
+
+    def padded(head: str, text: str) -> str:
+        gap = " " * (widths[head] - cell_len(text))
+        return gap + text if head in right else text + gap
+
+    lines = [{head: head for head in heads}, *rows]
+    return "\n".join("  ".join(padded(head, line[head]) for head in heads).rstrip() for line in lines)
 
 
 def sparkline(values: list[float], width: int) -> str:
@@ -97,13 +110,10 @@ class Display(Observer):
         if CUT_TAG in report.metrics:
             self._latest.pop(RETURN_TAG, None)
         self._latest |= {tag: value for tag, value in report.metrics.items() if not isinstance(value, str)}
-        if "charts/episodic_return" in report.metrics:
-            self._returns.append((report.steps, self._latest["charts/episodic_return"]))
-        if (
-            self._live is None
-            and "charts/SPS" in self._latest
-            and time.monotonic() - self._printed_at >= LINE_EVERY
-        ):
+        if TRAINING_TAG in report.metrics:
+            self._returns.append((report.steps, self._latest[TRAINING_TAG]))
+        is_due = time.monotonic() - self._printed_at >= LINE_EVERY
+        if is_due and self._live is None and "charts/SPS" in self._latest:
             self._printed_at = time.monotonic()
             self._say(" | ".join([*self._pace(), *self._scores(), *self._bottleneck()]))
 
@@ -115,17 +125,13 @@ class Display(Observer):
         return parts
 
     def _scores(self) -> list[str]:
-        labels = {"charts/episodic_return": "return", "eval/episodic_return": "eval"}
         return [
-            f"{label} {number(self._latest[tag])}" for tag, label in labels.items() if tag in self._latest
+            f"{word} {number(self._latest[tag])}" for tag, word in _RETURNS.items() if tag in self._latest
         ]
 
     def _shares(self) -> dict[str, float]:
-        return {
-            label: self._latest[f"utilization/{role}"]
-            for role, label in _ROLES.items()
-            if f"utilization/{role}" in self._latest
-        }
+        tags = {label: f"utilization/{role}" for role, label in _ROLES.items()}
+        return {label: self._latest[tag] for label, tag in tags.items() if tag in self._latest}
 
     def _bottleneck(self) -> list[str]:
         shares = self._shares()
@@ -135,17 +141,17 @@ class Display(Observer):
         if not self._latest:
             return Text("Starting the workers...", style="dim")
         width = max(10, min(40, self._console.width - 58))
-        table = Table.grid(padding=(0, 2))
+        grid = Table.grid(padding=(0, 2))
         for _ in range(2):
-            table.add_column(no_wrap=True)
-        table.add_row(ProgressBar(self._budget, self._steps, width=width), "  ".join(self._pace()))
-        table.add_row(
+            grid.add_column(no_wrap=True)
+        grid.add_row(ProgressBar(self._budget, self._steps, width=width), "  ".join(self._pace()))
+        grid.add_row(
             Text(sparkline([value for _, value in self._returns], width), style="cyan"),
             "  ".join(self._scores()),
         )
         busy = ", ".join(f"{label} {share:.0%}" for label, share in self._shares().items())
         return Group(
-            table, Text.assemble("".join(self._bottleneck()), (f"  (busy: {busy})" if busy else "", "dim"))
+            grid, Text.assemble("".join(self._bottleneck()), (f"  (busy: {busy})" if busy else "", "dim"))
         )
 
     def on_finish(self, result: Result) -> None:
@@ -164,7 +170,7 @@ class Display(Observer):
 
 
 def _closing_lines(result: Result, watch_command: str) -> list[str]:
-    trained = result.summary.get(_RETURNS[0])
+    trained = result.summary.get(TRAINING_TAG)
     returns = [f"{number(trained.last.value)} in training"] if trained else []
     evaluated = {result.summary[tag].last: tag for tag in (RETURN_TAG, CUT_TAG) if tag in result.summary}
     if last := max(evaluated, key=lambda point: point.steps, default=None):
@@ -197,19 +203,18 @@ def _summary_table(result: Result, lines: int) -> Table:
     def cells(point: Point) -> tuple[str, Text]:
         return number(point.value), Text(short_count(point.steps), style="dim")
 
-    shown = sorted(result.summary, key=rank)[
-        : max(len(_RETURNS), lines - 3)
-    ]  # Less the head and the caption.
+    room = max(len(_RETURNS), lines - 3)  # Less the head and the caption.
+    shown = sorted(result.summary, key=rank)[:room]
     left_out = len(result.summary) - len(shown)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False, padding=(0, 0))
-    table.caption, table.caption_justify = f"{left_out} more in metrics.jsonl" if left_out else None, "left"
-    table.add_column("metric")
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False, padding=(0, 0))
+    grid.caption, grid.caption_justify = f"{left_out} more in metrics.jsonl" if left_out else None, "left"
+    grid.add_column("metric")
     for title in ("last", "at", "lowest", "at", "highest", "at"):
-        table.add_column(title, justify="left" if title == "at" else "right", no_wrap=True)
+        grid.add_column(title, justify="left" if title == "at" else "right", no_wrap=True)
     for tag in sorted(shown, key=lambda tag: (tag in _RETURNS, tag.lower())):
         name = Text(tag, no_wrap=True, overflow="ellipsis")
-        table.add_row(name, *(cell for point in result.summary[tag] for cell in cells(point)))
-    return table
+        grid.add_row(name, *(cell for point in result.summary[tag] for cell in cells(point)))
+    return grid
 
 
 def tensorboard_command(location: str) -> str:

@@ -46,33 +46,28 @@ def file_observers(storage: Storage, tensorboard: bool) -> list[Observer]:
     return [MetricsFile(storage), TensorBoard(storage)]
 
 
-class _ObserverThread:
+class _ObserverThread(threading.Thread):
     def __init__(self, observer: Observer, stop: Callable[[str], None]) -> None:
         source = observer.function if isinstance(observer, _Callback) else observer
-        self.name = getattr(source, "__name__", type(source).__name__)
-        self._observer, self._stop = observer, stop
+        self.label = getattr(source, "__name__", type(source).__name__)
+        super().__init__(name=f"covey-{self.label}", daemon=True)
+        self._observer, self._stop_run = observer, stop
         self._events: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         self._has_dropped = False
         self._failed: set[str] = set()
-        self._thread = threading.Thread(target=self._deliver, name=f"covey-{self.name}", daemon=True)
-        self._thread.start()
-
-    def join(self, timeout: float) -> bool:
-        """Whether it has ended."""
-        self._thread.join(timeout)
-        return not self._thread.is_alive()
+        self.start()
 
     def send(self, event: tuple[str, Any] | None) -> None:
         if event and event[0] == "on_report" and self._events.qsize() >= MAX_BACKLOG:
             if not self._has_dropped:
                 log.warning(
-                    "The observer %s is %d reports behind, and will miss some.", self.name, MAX_BACKLOG
+                    "The observer %s is %d reports behind, and will miss some.", self.label, MAX_BACKLOG
                 )
             self._has_dropped = True
         else:
             self._events.put(event)
 
-    def _deliver(self) -> None:
+    def run(self) -> None:
         for method, argument in iter(self._events.get, None):
             try:
                 answer = getattr(self._observer, method)(argument)
@@ -81,14 +76,14 @@ class _ObserverThread:
             except Exception:
                 if method not in self._failed:
                     log.warning(
-                        "The observer %s raised in %s. Training goes on.", self.name, method, exc_info=True
+                        "The observer %s raised in %s. Training goes on.", self.label, method, exc_info=True
                     )
                 self._failed.add(method)
                 continue
             if isinstance(answer, str) and answer:
-                self._stop(answer)
+                self._stop_run(answer)
             elif _is_true(answer):
-                self._stop(f"the observer {self.name} asked to stop")
+                self._stop_run(f"the observer {self.label} asked to stop")
 
 
 def _is_true(answer: Any) -> bool:
@@ -112,7 +107,8 @@ class Hub:
         for thread in self._threads:
             thread.send(None)
         for thread in self._threads:
-            if not thread.join(max(0, deadline - time.monotonic())):
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
                 log.warning(
-                    "The observer %s had not caught up after %g s, and is left behind.", thread.name, timeout
+                    "The observer %s had not caught up after %g s, and is left behind.", thread.label, timeout
                 )

@@ -38,7 +38,19 @@ def _line(report: Report) -> bytes:
     return json.dumps({"step": report.steps, **timed, **finite}).encode() + b"\n"
 
 
-class MetricsFile(Observer):
+class FileObserver(Observer):
+    """Appends to a file in the run, which is written out in full at each checkpoint and at the end."""
+
+    _journal: Journal
+
+    def on_checkpoint(self, steps: int) -> None:
+        self._journal.flush(now=True)
+
+    def on_finish(self, result: Result) -> None:
+        self._journal.flush(now=True)
+
+
+class MetricsFile(FileObserver):
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._journal = Journal(storage, METRICS)
@@ -52,9 +64,3 @@ class MetricsFile(Observer):
     def on_report(self, report: Report) -> None:
         self._journal.write(_line(report))
         self._journal.flush()
-
-    def on_checkpoint(self, steps: int) -> None:
-        self._journal.flush(now=True)
-
-    def on_finish(self, result: Result) -> None:
-        self._journal.flush(now=True)

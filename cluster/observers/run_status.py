@@ -14,12 +14,8 @@ from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG
 from covey.cluster.workers.fleet import Fleet
 from covey.common.secrets import scrubbed
 
-_HEADLINES = {
-    "charts/episodic_return": "train_return",
-    "charts/SPS": "steps_per_second",
-}
+_HEADLINES = {"charts/episodic_return": "train_return", "charts/SPS": "steps_per_second"}
 _OF_EVALUATION = {RETURN_TAG: "eval_return", CUT_TAG: "eval_cut_return"}
-_SCORES = (*_OF_EVALUATION.values(), "eval_steps", "best_return", "best_cut_return", "best_steps")
 
 
 class RunStatus:
@@ -29,13 +25,14 @@ class RunStatus:
         self.reason = ""
         self.recoveries = max(earlier["recoveries"], saved.recoveries if saved else 0)
         self.has_begun = False
-        """Until then, a mistake in the input leaves the directory as it was."""
+        """Whether training has begun. Until then, a mistake in the input leaves the directory as it was."""
         self.details: dict[str, Any] = {}
         """Further entries of the status."""
         self._fleet: Fleet | None = None
         self._headlines = {name: earlier[name] for name in _HEADLINES.values() if name in earlier}
         self._earlier_steps: int = earlier["steps"]
-        self._scores = {name: earlier[name] for name in _SCORES if name in earlier}
+        self._evaluation = {name: value for name, value in earlier.items() if name.startswith("eval_")}
+        self._best = {name: value for name, value in earlier.items() if name.startswith("best_")}
         # A crash can lose the status, which is not synced.
         self._spent: float = max(
             [earlier.get("wall_time", 0), *(report.wall_time or 0 for report in reports)]
@@ -52,7 +49,7 @@ class RunStatus:
         self.counters, self.updates = Counters.of(saved), saved.updates if saved else 0
 
     def follow(self, counters: Counters, updates: int, fleet: Fleet) -> None:
-        if not self.has_begun and counters.steps < self._earlier_steps:  # They are of steps that it gives up.
+        if not self.has_begun and counters.steps < self._earlier_steps:  # The resume has gone back.
             self._headlines = {}
         self.counters, self.updates, self._fleet, self.has_begun = counters, updates, fleet, True
 
@@ -62,17 +59,15 @@ class RunStatus:
         }
 
     def note_evaluation(self, last: Report | None) -> None:
-        scores = {name: score for name, score in self._scores.items() if name.startswith("best_")}
-        if last:
-            scores |= {name: last.metrics[tag] for tag, name in _OF_EVALUATION.items() if tag in last.metrics}
-            scores["eval_steps"] = last.steps
-        self._scores = scores
+        metrics = last.metrics if last else {}
+        scores = {name: metrics[tag] for tag, name in _OF_EVALUATION.items() if tag in metrics}
+        self._evaluation = scores | {"eval_steps": last.steps} if last else {}
 
     def note_best(self, best: Candidate | None) -> None:
-        scores = {name: score for name, score in self._scores.items() if name.startswith("eval_")}
+        scores: dict[str, Any] = {"best_steps": best.steps} if best else {}
         if best and best.estimate is not None:
             scores["best_cut_return" if best.is_cut else "best_return"] = best.estimate
-        self._scores = scores | ({"best_steps": best.steps} if best else {})
+        self._best = scores
 
     def end(self, state: RunState, reason: str) -> None:
         """Only the first call counts."""
@@ -91,7 +86,7 @@ class RunStatus:
             "env_errors": counters.env_errors,
             "exact": not counters.inexact,
             "wall_time": self.wall_time(),
-            **{name: score for name, score in self._scores.items() if name in ("best_return", "best_steps")},
+            **{name: score for name, score in self._best.items() if name in ("best_return", "best_steps")},
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -100,7 +95,8 @@ class RunStatus:
         return {
             **self.numbers(),
             **self._headlines,
-            **self._scores,
+            **self._evaluation,
+            **self._best,
             **self.details,
             "lost_transitions": self.counters.lost_transitions,
             "stale_transitions": self.counters.stale_transitions,

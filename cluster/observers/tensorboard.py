@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
-from tensorboard.plugins.hparams import metadata, plugin_data_pb2
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from covey.cluster.observers.events import Observer, Report, Result, RunInfo
+from covey.cluster.observers.events import Report, RunInfo
+from covey.cluster.observers.metrics_file import FileObserver
 from covey.cluster.rundir.journal import Journal
 from covey.cluster.rundir.storage import Storage
 from covey.common.config_file import format_config
@@ -35,7 +36,7 @@ def _records(data: bytes) -> Iterator[tuple[int, bytes]]:
         start = end
 
 
-class TensorBoard(Observer):
+class TensorBoard(FileObserver):
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._config: Mapping[str, Any] = {}
@@ -86,37 +87,18 @@ class TensorBoard(Observer):
         self._write(step=report.steps, summary=Summary(value=values))
         self._journal.flush()
 
-    def on_checkpoint(self, steps: int) -> None:
-        self._journal.flush(now=True)
-
-    def on_finish(self, result: Result) -> None:
-        self._journal.flush(now=True)
-
 
 def _utf8(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
 def _text(tag: str, text: str) -> Any:
-    value = Summary.Value(
-        tag=_utf8(tag), metadata=SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
-    )
-    value.tensor.dtype = types_pb2.DT_STRING
     if not re.fullmatch(r"[^\W_]+( [^\W_]+)*", text):  # Anything but plain words would be read as Markdown.
         text = f"<pre>{html.escape(text, quote=False)}</pre>"
-    value.tensor.string_val.append(_utf8(text))
-    return value
+    return text_pb(_utf8(tag), _utf8(text)).value[0]
 
 
 def _hparams(config: Mapping[str, Any]) -> Any:
     """Written to the run's own event file, so that the hparams page shows its real metrics."""
-    start = plugin_data_pb2.SessionStartInfo(start_time_secs=time.time())
-    for name, value in config.items():
-        if isinstance(value, bool):
-            start.hparams[name].bool_value = value
-        elif isinstance(value, int | float):
-            start.hparams[name].number_value = value
-        else:
-            start.hparams[name].string_value = str(value)
-    described = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(session_start_info=start))
-    return Summary.Value(tag=metadata.SESSION_START_INFO_TAG, metadata=described, tensor=metadata.NULL_TENSOR)
+    values = {name: value if isinstance(value, int | float) else str(value) for name, value in config.items()}
+    return hparams_pb(values, trial_id="").value[0]  # With no id, a row is named after its run.

@@ -18,15 +18,15 @@ ROUNDS_PER_FILE = 4_096
 class RoundDigest(NamedTuple):
     round: int
     steps: int
-    """At the round's end."""
+    """The run's env steps at the end of the round."""
     actors: list[str]
-    """Of each actor's rollout."""
+    """The digest of each actor's rollout."""
     learner: str
-    """Of the weights after the round's updates. Empty in a witness, where only the actors played."""
+    """The digest of the weights after the round. Empty in a witness, where only the actors played."""
     exact: bool = True
     """Whether the run was still exact."""
     commands: str = ""
-    """Of what the user's loop had done to the run before this round."""
+    """The digest of all steering before this round."""
     traces: dict[str, int] | None = None
     """Of the envs' state outside a checkpoint. Only a witness, and the rounds that meet one, have them."""
 

@@ -5,15 +5,13 @@ import queue
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
 
 from covey.cluster.rundir.journal import Journal
 from covey.cluster.rundir.storage import LocalStorage, Storage
 
 log = logging.getLogger("covey")
-
 
 MAX_UNWRITTEN = 2**20
 
@@ -43,15 +41,13 @@ class _File(logging.Handler):
         self._lines.put(f"{self.format(record)}\n")
 
     def _write(self) -> None:
-        journal, line = self._journal, cast(str | None, "")
-        while line is not None:
-            try:
-                line = self._lines.get(timeout=Journal.UPLOAD_EVERY)
-            except queue.Empty:
-                line = ""
-            if journal.unwritten < MAX_UNWRITTEN:
-                journal.write((line or "").encode(errors="replace"))
-            journal.flush(now=line is None)
+        journal, is_closed = self._journal, False
+        while not is_closed:
+            with suppress(queue.Empty):  # What an object store has yet to get is then flushed.
+                is_closed = (line := self._lines.get(timeout=Journal.UPLOAD_EVERY)) is None
+                if line and journal.unwritten < MAX_UNWRITTEN:
+                    journal.write(line.encode(errors="replace"))
+            journal.flush(now=is_closed)
 
     def close(self) -> None:
         if self._thread.is_alive():

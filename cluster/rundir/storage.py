@@ -1,5 +1,6 @@
 """The files of a run, on a local disk or in any store that pyarrow reaches."""
 
+import json
 import logging
 import os
 import shutil
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 from urllib.parse import unquote, urlparse
 
+from pydantic import TypeAdapter
+
+from covey.common.errors import ConfigError
 from covey.common.locations import Location, has_real_folders, open_uri, split_query, without_password
 
 log = logging.getLogger("covey")
@@ -24,7 +28,7 @@ class NotOurs(PermissionError):
 
 @dataclass
 class Guard:
-    """Set by the run that writes to a storage."""
+    """The rules that the run which holds a storage sets for it."""
 
     may_write: Callable[[], bool] = lambda: True
     patience: float = 0.0
@@ -45,7 +49,7 @@ class Storage(Protocol):
     def read(self, name: str) -> bytes: ...
 
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
-        """All of it or none of it."""
+        """Atomic: a reader sees the old file or the whole new one."""
 
     def names(self, folder: str = "") -> list[str]:
         """The files below `folder`, at any depth, sorted."""
@@ -54,7 +58,7 @@ class Storage(Protocol):
         """The files that are in no folder."""
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """The same files, each with its bytes."""
+        """The files below `folder`, each with its size in bytes."""
 
     def exists(self, name: str) -> bool: ...
 
@@ -90,6 +94,16 @@ def lasting_name(location: str) -> str:
 def path_of(storage: Storage, name: str) -> str:
     base, query = split_query(storage.location)
     return f"{base.rstrip('/')}/{name}{query}"
+
+
+def read_json(storage: Storage, name: str, kind: type[T], without_it: str) -> T | None:
+    """None if there is no such file. `without_it` tells the user what deleting a damaged one would mean."""
+    try:
+        return TypeAdapter(kind).validate_python(json.loads(storage.read(name)))
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        raise ConfigError(f"{path_of(storage, name)} is damaged. Delete it, and {without_it}.") from None
 
 
 class LocalStorage:
@@ -187,12 +201,9 @@ class ObjectStorage:
         return sorted(self.sizes(folder))
 
     def top_names(self) -> list[str]:
-        return sorted(self._sizes("", recursive=False))
+        return sorted(self.sizes("", recursive=False))
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        return self._sizes(folder, recursive=True)
-
-    def _sizes(self, folder: str, recursive: bool) -> dict[str, int]:
+    def sizes(self, folder: str, recursive: bool = True) -> dict[str, int]:
         selector = self._fs.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
         found = with_retries(
             lambda: self._files.get_file_info(selector), f"list {folder}", self.guard.patience

@@ -4,15 +4,21 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from covey.cluster.rundir.storage import LocalStorage, Storage, path_of
+from covey.cluster.rundir.storage import LocalStorage, Storage, read_json
 from covey.common import references
-from covey.common.errors import ConfigError
 
 PATHS = "paths.json"
 _LOCATIONS = ("init_from", "prefill", "opponent", "eval_opponent")
+
+
+@dataclass
+class _Place:
+    absolute: str
+    relative: str
 
 
 def remember_paths(storage: Storage, config: Mapping[str, Any]) -> None:
@@ -23,12 +29,12 @@ def remember_paths(storage: Storage, config: Mapping[str, Any]) -> None:
     locations = [place for places in _locations(config).values() for place in places]
     files = {place: _file_of(place) for place in (*references.places_in(config), *locations)}
     paths = known | {
-        place: {"absolute": str(file), "relative": os.path.relpath(file, storage.root.resolve())}
+        place: _Place(str(file), os.path.relpath(file, storage.root.resolve()))
         for place, file in files.items()
         if file
     }
     if paths != known:
-        storage.write(PATHS, json.dumps(paths, indent=1).encode())
+        storage.write(PATHS, json.dumps(paths, indent=1, default=asdict).encode())
 
 
 def relocated(storage: Storage, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,8 +46,8 @@ def relocated(storage: Storage, settings: Mapping[str, Any]) -> dict[str, Any]:
     def now(place: str) -> str:
         if place not in paths:
             return place
-        beside = (root / paths[place]["relative"]).resolve()
-        return str(beside) if str(beside) != paths[place]["absolute"] and beside.exists() else place
+        beside = (root / paths[place].relative).resolve()
+        return str(beside) if str(beside) != paths[place].absolute and beside.exists() else place
 
     moved = {
         key: now(settings[key]) if isinstance(settings[key], str) else list(map(now, places))
@@ -62,17 +68,7 @@ def _file_of(place: str) -> Path | None:
     return Path(file).resolve() if file and is_own else None
 
 
-def _read(storage: Storage) -> dict[str, dict[str, str]]:
+def _read(storage: Storage) -> dict[str, _Place]:
     if not (storage.exists(PATHS) and storage.exists("config.toml")):
         return {}
-    try:
-        paths = json.loads(storage.read(PATHS))
-        return {
-            place: {key: str(entry[key]) for key in ("absolute", "relative")}
-            for place, entry in paths.items()
-        }
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise ConfigError(
-            f"{path_of(storage, PATHS)} is damaged. Delete it, and the run looks for your files "
-            "where they were."
-        ) from None
+    return read_json(storage, PATHS, dict[str, _Place], "the run looks for your files where they were") or {}

@@ -8,27 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from covey.cluster.observers.display import duration, number, short_count
+from covey.cluster.observers.display import TRAINING_TAG, duration, number, short_count, table
 from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.cluster.studies.differences import differing, identity, label, show
 from covey.cluster.studies.plot import Line, draw
 from covey.cluster.studies.runs import SavedRun, natural_order
 from covey.cluster.studies.statistics import Curve, band, interval, thinned
-from covey.cluster.studies.tables import table
 from covey.cluster.studies.traits import traits_of
 from covey.cluster.workers.episodes import CUT_TAG
 from covey.common.errors import ConfigError, suggest
 from covey.common.locations import Location
 from covey.common.text import showable
 
-TRAINING_TAG = "charts/episodic_return"
 _TITLES = {RETURN_TAG: "Evaluation return", TRAINING_TAG: "Training return"}
 
 
 @dataclass(frozen=True)
 class Group:
     settings: dict[str, Any]
-    """Those in which the groups differ, and any difference in code, version, resumes and steering."""
+    """The settings in which the groups differ, and any difference in code, version, resumes and steering."""
     score: float | None
     """The mean of `scores`."""
     interval: tuple[float, float] | None
@@ -36,7 +34,7 @@ class Group:
     seeds: list[int]
     scores: list[float]
     dirs: list[str]
-    """Of the runs that count, in the order of `seeds` and `scores`."""
+    """The folders of the runs that count, in the order of `seeds` and `scores`."""
     finished: bool
     """If no run has finished, all are scored at the furthest step that they share."""
     steps: int | None
@@ -45,7 +43,7 @@ class Group:
     left_out: dict[str, str]
     """The other runs, each with why."""
     _runs: list[SavedRun] = field(repr=False, compare=False)
-    """Those that count, and then the others."""
+    """The runs that count."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +143,7 @@ def _group(settings: dict[str, Any], runs: Sequence[SavedRun], metric: str) -> G
         steps=round(np.mean(ends)) if ends else None,
         wall_time=float(np.mean(known)) if known else None,
         left_out=left_out,
-        _runs=[*counted, *(run for run in runs if run.dir in left_out)],
+        _runs=counted,
     )
 
 
@@ -158,7 +156,7 @@ def _score(curve: Curve, end: float, metric: str) -> float:
 
 
 def _cells(group: Group) -> dict[str, str]:
-    states = collections.Counter(run.status["state"] for run in group._runs[: len(group.dirs)])
+    states = collections.Counter(run.status["state"] for run in group._runs)
     notes = [f"{count} {state}" for state, count in states.items() if state != "finished"]
     notes += [
         f"{count} left out ({why})" for why, count in collections.Counter(group.left_out.values()).items()
@@ -174,7 +172,7 @@ def _cells(group: Group) -> dict[str, str]:
 
 
 def _line(group: Group, metric: str, x: str) -> Line:
-    runs = group._runs[: len(group.dirs)]
+    runs = group._runs
     curves = [thinned(Curve.of(run.series(metric))) for run in runs]
     if x == "time":
         curves = [_against_time(curve, run) for curve, run in zip(curves, runs, strict=True)]

@@ -16,10 +16,10 @@ IMMATERIAL = frozenset(
     - {"steps", "init_from", "prefill", "stop_at_return"}
     | {"eval_every", "eval_lag", "eval_video"}
 )
-"""Where and how a run is carried out and watched. They change neither what it learns nor how it is judged."""
+"""Settings for where a run is placed and how it is logged. They change neither its weights nor its score."""
 
 _OF_THE_TASK = ("env_", "eval_", "wrappers", "train_agents")
-"""How the names of the settings begin that make the same env another task."""
+"""Prefixes of the settings that turn one env into another task."""
 _AMBIGUOUS = re.compile(r"|-|true|false|-?\d+(\.\d+)?(e[+-]\d+)?|[\s'\"\[].*|.*\s")
 
 
@@ -42,7 +42,7 @@ def unflattened(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def material(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that is newer than the run, or did not apply to it, was at its default."""
+    """The settings that count in a comparison, flattened. Those that the config lacks get their defaults."""
     kind = BUILT_IN.get(config["algorithm"])
     fields = RunConfig.model_fields | (kind.model_fields if kind else {})
     defaults = plain({name: field.default for name, field in fields.items()})
@@ -58,7 +58,7 @@ def identity(value: Any) -> str:
 
 
 def differing(several: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The names that tell these apart, less the many that merely come with another algorithm or env."""
+    """The names whose values differ, less those that only differ because the algorithm or env does."""
 
     def differs(name: str, among_same: Collection[str]) -> bool:
         seen: dict[str, set[str]] = {}

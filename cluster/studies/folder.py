@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from covey.cluster.rundir.storage import Storage, path_of
+from covey.cluster.rundir.storage import Storage, path_of, read_json
 from covey.common.config_file import NONE, format_config, parse_config
 from covey.common.errors import ConfigError
 
@@ -34,7 +34,7 @@ def write_sweep(storage: Storage, settings: dict[str, Any]) -> None:
 
 @dataclass
 class Stops:
-    """Trials read this and stop themselves, since Tune would not wait for their last checkpoint."""
+    """`stops.json`. Trials poll it and stop themselves, since Tune would not wait for a last checkpoint."""
 
     early: dict[str, str] = field(default_factory=dict)
     """The trials that scored poorly, each with the reason."""
@@ -43,14 +43,7 @@ class Stops:
 
     @classmethod
     def read(cls, storage: Storage) -> "Stops":
-        try:
-            return cls(**json.loads(storage.read(STOPS)))
-        except FileNotFoundError:
-            return cls()
-        except (ValueError, TypeError):
-            raise ConfigError(
-                f"{path_of(storage, STOPS)} is damaged. Delete it, and the poor trials go on."
-            ) from None
+        return read_json(storage, STOPS, cls, "the poor trials go on") or cls()
 
     def write(self, storage: Storage) -> None:
         storage.write(STOPS, json.dumps(asdict(self), indent=1).encode())

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import io
+import itertools
 import logging
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from covey.cluster.observers.display import short_count
 from covey.cluster.rundir.storage import open_folder_of
-from covey.cluster.studies.fonts import fonts_for
 from covey.cluster.studies.statistics import Band
 from covey.common.errors import ConfigError, require_extra
 from covey.common.locations import Location, split_query, without_password
@@ -65,7 +65,7 @@ class Line:
 
 
 def require_plottable(path: Location) -> str:
-    """Gives the format."""
+    """Returns the file's format."""
     require_extra("A plot", "plot", "matplotlib")
     kind = Path(split_query(path)[0]).suffix.lower().removeprefix(".")
     if kind not in FORMATS:
@@ -74,7 +74,7 @@ def require_plottable(path: Location) -> str:
 
 
 def draw(lines: Sequence[Line], y_title: str, path: Location) -> None:
-    """`lines` has the best of each panel first. Those that the colours do not suffice for are grey."""
+    """`lines` are in order of rank within each panel. The best get colours, and the others are grey."""
     kind = require_plottable(path)
     import matplotlib
     from matplotlib.figure import Figure
@@ -82,11 +82,11 @@ def draw(lines: Sequence[Line], y_title: str, path: Location) -> None:
     panels: dict[tuple[str, str], list[Line]] = {}
     for line in lines:
         panels.setdefault((line.panel, line.axis), []).append(line)
-    by_rank = sorted(lines, key=lambda line: [*map(id, panels[line.panel, line.axis])].index(id(line)))
-    named = list({line.label: line for line in by_rank}.values())[: len(_COLORS)]
-    colors = dict(
-        zip((line.label for line in sorted(named, key=lambda line: line.order)), _COLORS, strict=False)
-    )
+    by_rank = filter(None, itertools.chain(*itertools.zip_longest(*panels.values())))
+    best = list({line.label: line for line in by_rank}.values())[: len(_COLORS)]
+    colors = {
+        line.label: _COLORS[place] for place, line in enumerate(sorted(best, key=lambda line: line.order))
+    }
     columns, rows = min(COLUMNS, len(panels)), math.ceil(len(panels) / COLUMNS)
     image = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -109,11 +109,21 @@ def draw(lines: Sequence[Line], y_title: str, path: Location) -> None:
 
 
 def _choose_fonts(figure: Any) -> None:
-    """A character that no font has is written as its code, since empty boxes would all look alike."""
+    """Adds installed fonts until each character has one. The rest become escapes, since boxes look alike."""
+    from matplotlib import font_manager, rcParams
     from matplotlib.text import Text
 
-    texts = figure.findobj(Text)
-    families, missing = fonts_for("".join(text.get_text() for text in texts).replace("\n", ""))
+    def lacking(families: list[str], letters: Iterable[str]) -> set[str]:
+        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=families)))
+        return {letter for letter in letters if not font.get_char_index(ord(letter))}
+
+    texts, families = figure.findobj(Text), list(rcParams["font.family"])
+    missing = lacking(families, "".join(text.get_text() for text in texts).replace("\n", ""))
+    installed = font_manager.fontManager.ttflist
+    for name in sorted({font.name for font in installed if (font.style, font.weight) == ("normal", 400)}):
+        # Last Resort has a placeholder for everything.
+        if missing and not name.startswith("Last Resort") and (still := lacking([name], missing)) != missing:
+            families, missing = [*families, name], still
     codes = {ord(letter): ascii(letter)[1:-1] for letter in missing}
     for text in texts:
         text.set(text=text.get_text().translate(codes), fontfamily=families)
@@ -125,7 +135,7 @@ def _choose_fonts(figure: Any) -> None:
 
 
 def _x_title(axis: str, end: float) -> tuple[str, int]:
-    """With what x is divided by."""
+    """The axis's title, and the unit to divide x by."""
     if axis != "seconds":
         return "Epochs" if axis == "epochs" else "Environment steps", 1
     name, unit = ("h", 3_600) if end > 10_800 else ("min", 60) if end > 300 else ("s", 1)

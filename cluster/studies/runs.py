@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.cluster.checkpoints.set_aside import SET_ASIDE
@@ -15,6 +15,7 @@ from covey.cluster.rundir.storage import Storage, open_storage
 from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.common.errors import ConfigError
 from covey.common.locations import Location, split_query
+from covey.migrations.status import upgraded_status
 
 log = logging.getLogger("covey")
 
@@ -40,10 +41,10 @@ class SavedRun:
         return {steps: value for steps, value in sorted(values.items()) if not isinstance(value, str)}
 
     def times(self) -> dict[int, float] | None:
-        """When it reached each step. An evaluation comes late, so the earliest report of a step counts."""
+        """The wall time at each step, if the reports have it. Evaluations come late, and do not count."""
         times: dict[int, float] = {}
         for report in self.reports:
-            if report.wall_time is None:  # It was made by a covey that kept no time.
+            if report.wall_time is None:
                 return None
             if RETURN_TAG not in report.metrics:
                 times.setdefault(report.steps, report.wall_time)
@@ -51,17 +52,14 @@ class SavedRun:
 
 
 def below(location: Location, name: str) -> str:
-    """It keeps a URI's password and options."""
+    """The location of a subfolder, with the password and options of a URI."""
     place, query = split_query(location)
     return os.path.join(place, name) + query
 
 
 def read_run(storage: Storage) -> SavedRun:
     run = SavedRun(storage.location, read_run_config(storage), read_status(storage), storage)
-    if "wall_time" not in run.status and (scores := run.series(RETURN_TAG)):  # Covey 0.1.0 noted neither.
-        steps = max(reversed(scores), key=scores.__getitem__)
-        run.status.update(best_return=scores[steps], best_steps=steps)
-    return run
+    return replace(run, status=upgraded_status(run.status, lambda: run.series(RETURN_TAG)))
 
 
 def read_runs(location: Location) -> list[SavedRun]:

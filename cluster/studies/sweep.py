@@ -1,7 +1,5 @@
 """A sweep from its folder to its result."""
 
-from __future__ import annotations
-
 import collections
 import logging
 import math
@@ -10,7 +8,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from covey.cluster.checkpoints.changes import changes
 from covey.cluster.hosting.connect import cluster_address
@@ -18,13 +16,13 @@ from covey.cluster.hosting.job import is_job, warn_if_vanishing
 from covey.cluster.hosting.joining import joined
 from covey.cluster.hosting.local_ray import caller_has_ray, environment, local_ray
 from covey.cluster.hosting.resources import total
+from covey.cluster.observers.events import RunInfo
+from covey.cluster.observers.trackers.tracker import Tracker
 from covey.cluster.planning.merging import with_inherited
-from covey.cluster.rundir.claim import Claim, claim_folder, require_empty, writing_to
+from covey.cluster.rundir.claim import Claim, claim_existing, claim_folder, require_empty, writing_to
 from covey.cluster.rundir.lock import LOCK
 from covey.cluster.rundir.logs import logging_to
 from covey.cluster.rundir.storage import LocalStorage, Storage, open_storage
-from covey.cluster.schedules.evaluations import RETURN_TAG
-from covey.cluster.studies.backlog import lacking, send_backlog
 from covey.cluster.studies.comparison import Comparison, compare_runs
 from covey.cluster.studies.differences import IMMATERIAL, flattened
 from covey.cluster.studies.folder import LOG, STOPS, SWEEP, Stops, is_sweep, read_sweep, write_sweep
@@ -35,9 +33,6 @@ from covey.common.interrupts import Interrupter, Signals
 from covey.common.locations import as_argument, split_query
 from covey.common.metrics import Metric
 from covey.common.settings import plain
-
-if TYPE_CHECKING:
-    from covey.cluster.studies.tuning import Supervisor
 
 log = logging.getLogger("covey")
 
@@ -63,7 +58,7 @@ def run_sweep(
     if not isinstance(given.get("dir"), str) or not given["dir"]:
         raise ConfigError("A sweep needs a dir for its runs, as in --dir runs/study.")
     storage = open_storage(given["dir"])
-    plan = _plan(storage, given, resume, metrics)
+    plan, resume_command = _plan(storage, given, resume, metrics), _resume_command(storage)
     own, outside = Interrupter(), interrupter or Interrupter()
 
     def stop_reason() -> str | None:
@@ -74,36 +69,36 @@ def run_sweep(
         stack.enter_context(signals.handled())
         claim, stops = _open(storage, plan, stack)
         runs = _runs_by_name(given["dir"])
-        finished = {
-            trial.name
-            for trial in plan.trials
-            if trial.name in runs and runs[trial.name].status["state"] == "finished"
+        finished = {trial.name for trial in plan.trials} & {
+            name for name, run in runs.items() if run.status["state"] == "finished"
         }
         failed: dict[str, str] = {}
-        waiting = _waiting(plan, finished, stops)
+        waiting = plan.waiting(finished, stops.early)
         to_run = {trial.name for trial in waiting}
-        send_backlog([trial for trial in plan.trials if trial.name not in to_run], runs, stop_reason)
+        for tracker, name in _behind([trial for trial in plan.trials if trial.name not in to_run], runs):
+            if not stop_reason():  # A trial that will run again sends its own.
+                _send_backlog(tracker, name, runs[name])
         if waiting and not stop_reason():
-            with _hosted(plan, waiting, _resume_command(storage)) as plan:
+            with _hosted(plan, waiting, resume_command) as plan:
                 signals.install()  # Joining a cluster has replaced them.
                 from covey.cluster.studies.tuning import Supervisor
 
-                _announce(plan, storage, len(waiting))
+                some = f"{len(waiting)} more of " if len(waiting) < len(plan.trials) else ""
+                at_once = f", {plan.config.parallel} at a time" if plan.config.parallel else ""
+                log.info("Sweeping %s%d runs%s, in %s", some, len(plan.trials), at_once, storage.location)
                 location = str(storage.root) if isinstance(storage, LocalStorage) else given["dir"]
-                supervisor = Supervisor(plan, claim, location, stops, stop_reason, finished=finished)
-                _run_trials(supervisor, runs)
-                failed = supervisor.failed
-        is_done = all(trial.name in failed for trial in _waiting(plan, finished, stops))
+                Supervisor(plan, claim, location, stops, stop_reason, finished, failed).run(runs)
+        is_done = all(trial.name in failed for trial in plan.waiting(finished, stops.early))
         runs = _runs_by_name(given["dir"])
         comparison = compare_runs(list(runs.values()))
         result = SweepResult(
             storage.location, "finished" if is_done else "stopped", failed, stops.early, comparison
         )
-        _conclude(result, len(finished), plan.host.progress, _resume_command(storage))
-        for tracker, count in collections.Counter(name for name, _ in lacking(plan.trials, runs)).items():
+        _conclude(result, len(finished), plan.host.progress, resume_command)
+        for tracker, count in collections.Counter(name for name, _ in _behind(plan.trials, runs)).items():
             log.warning(
                 "%s lacks reports of %d of the %d runs. Once it takes them, send the rest with: %s",
-                *(tracker, count, len(runs), _resume_command(storage)),
+                *(tracker, count, len(runs), resume_command),
             )
     return result
 
@@ -112,21 +107,28 @@ def _runs_by_name(location: str) -> dict[str, SavedRun]:
     return {os.path.basename(split_query(run.dir)[0]): run for run in read_runs(location)}
 
 
-def _run_trials(supervisor: Supervisor, earlier: Mapping[str, SavedRun]) -> None:
-    plan, judged = supervisor.plan, []
+def _behind(trials: Sequence[Trial], runs: Mapping[str, SavedRun]) -> Iterator[tuple[str, str]]:
+    """Each tracker that lacks reports of a trial, with that trial's name."""
+    for trial in trials:
+        for tracker in dict.fromkeys(trial.run.track) if trial.name in runs else ():
+            try:
+                if Tracker(tracker, runs[trial.name].storage, runs[trial.name].reports).is_behind:
+                    yield tracker, trial.name
+            except ConfigError as error:
+                log.warning("%s: %s", trial.name, error)
 
-    def waiting() -> list[Trial]:
-        return _waiting(plan, supervisor.finished, supervisor.stops)
 
-    if plan.config.stops_early:
-        # Only the first seed is judged. Stopping some seeds of a group would bias its mean.
-        judged = [trial for trial in plan.trials if trial.settings["seed"] == plan.trials[0].settings["seed"]]
-        for trial in judged:
-            if trial.name in earlier:
-                supervisor.judge.verdict(trial, earlier[trial.name].series(RETURN_TAG).items())
-    names = {trial.name for trial in judged}
-    supervisor.run([trial for trial in waiting() if trial.name in names], is_judging=True)
-    supervisor.run([trial for trial in waiting() if trial.name not in names], is_judging=False)
+def _send_backlog(name: str, trial: str, run: SavedRun) -> None:
+    log.info("Sending %s the rest of %s.", name, trial)
+    try:
+        with ExitStack() as stack:
+            claim_existing(run.storage, stack)
+            tracker = Tracker(name, run.storage, run.reports)
+            tracker.on_start(RunInfo(run.dir, run.config, lambda reason: None))
+            tracker.on_rewind(run.status["steps"])
+            tracker.end(run.status["state"])
+    except ConfigError as error:  # The user has resumed that one run, say.
+        log.warning("%s: %s", trial, error)
 
 
 def _plan(storage: Storage, given: Mapping[str, Any], resume: bool, metrics: Sequence[Metric]) -> SweepPlan:
@@ -190,15 +192,9 @@ def _gone_if_refused(storage: Storage) -> Iterator[None]:
         raise
 
 
-def _waiting(plan: SweepPlan, finished: set[str], stops: Stops) -> list[Trial]:
-    """Those that have yet to finish, less every seed of a combination that was stopped early."""
-    poor = {trial.combination for trial in plan.trials if trial.name in stops.early}
-    return [trial for trial in plan.trials if trial.name not in finished and trial.combination not in poor]
-
-
 @contextmanager
 def _hosted(plan: SweepPlan, trials: Sequence[Trial], resume_command: str) -> Iterator[SweepPlan]:
-    """On a Ray. For a private one, the plan that it yields says how many trials run at once."""
+    """Connects to a Ray. On a private one, the plan that it yields has `parallel` decided."""
     if caller_has_ray():
         yield plan
     elif address := cluster_address(plan.host):
@@ -220,15 +216,6 @@ def _resume_command(storage: Storage) -> str:
     return shlex.join(["covey", "resume", as_argument(storage.location)])
 
 
-def _announce(plan: SweepPlan, storage: Storage, waiting: int) -> None:
-    runs, parallel = len(plan.trials), plan.config.parallel
-    log.info(
-        "Sweeping %s%s runs%s, in %s",
-        *("" if waiting == runs else f"{waiting} more of ", runs),
-        *(f", {parallel} at a time" if parallel else "", storage.location),
-    )
-
-
 def _conclude(result: SweepResult, finished: int, progress: bool, resume_command: str) -> None:
     if progress and result.comparison.groups:
         print(result.comparison, flush=True)
@@ -237,12 +224,9 @@ def _conclude(result: SweepResult, finished: int, progress: bool, resume_command
     log.info("The sweep has %s. Runs: %s.", result.state, tally)
     for name, reason in result.failed.items():
         log.warning("%s failed: %s", name, reason)
-    if result.state == "stopped" or result.failed:
-        log.info(
-            "%s with: %s", "Continue" if result.state == "stopped" else "Try those again", resume_command
-        )
+    if result.state == "stopped":
+        log.info("Continue with: %s", resume_command)
+    elif result.failed:
+        log.info("Try those again with: %s", resume_command)
     else:
-        log.info(
-            "Plot it with: %s",
-            shlex.join(["covey", "compare", as_argument(result.dir), "--plot", "curves.png"]),
-        )
+        log.info("Plot it with: covey compare %s --plot curves.png", shlex.quote(as_argument(result.dir)))

@@ -29,23 +29,23 @@ REPORT_EVERY = 1.0
 
 
 @dataclass(frozen=True)
-class Shipment:
+class SweepContext:
     """What every trial's process gets from the sweep."""
 
     dir: str
     cwd: str | None
     code: UserCode
     trials: Mapping[int, tuple[str, bytes]]
-    """Each one's name, and its settings and metrics. These can be unpickled only once `code` is installed."""
+    """Each trial's name, and its pickled settings and metrics, which need `code` to be installed first."""
     trust: bool
     secrets: Mapping[str, str]
     """The variables that env arguments come from, which other nodes lack."""
 
 
 class TrialProcess(tune.Trainable):
-    def setup(self, config: dict[str, Any], shipment: Shipment) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], sweep: SweepContext) -> None:  # type: ignore[override]
         keep_shelter_from_children()
-        self._progress = _train(shipment, config["trial"])
+        self._progress = _train(sweep, config["trial"])
         self._warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         handler = QueueHandler(self._warnings)
         handler.setLevel(logging.WARNING)
@@ -67,14 +67,14 @@ class TrialProcess(tune.Trainable):
         self._progress.close()
 
 
-def _train(shipment: Shipment, number: int) -> Generator[dict[str, Any], None, None]:
+def _train(sweep: SweepContext, number: int) -> Generator[dict[str, Any], None, None]:
     if home := os.environ.pop("COVEY_HOME", None):
         os.environ["HOME"] = home
-    os.environ.update(shipment.secrets)
-    if shipment.cwd and os.path.isdir(shipment.cwd):
-        os.chdir(shipment.cwd)
-    shipment.code.install()
-    storage, (name, pickled) = open_storage(shipment.dir), shipment.trials[number]
+    os.environ.update(sweep.secrets)
+    if sweep.cwd and os.path.isdir(sweep.cwd):
+        os.chdir(sweep.cwd)
+    sweep.code.install()
+    storage, (name, pickled) = open_storage(sweep.dir), sweep.trials[number]
     if not is_sweep(storage):
         raise ConfigError(
             f"Its node does not see {storage.location}. Give dir a URI, or a disk that all nodes share."
@@ -98,8 +98,8 @@ def _train(shipment: Shipment, number: int) -> Generator[dict[str, Any], None, N
     def new_scores() -> list[tuple[int, Any]]:
         return [scores.pop(0) for _ in range(len(scores))]  # The observer's thread may be appending.
 
-    given, due = settings | {"dir": below(shipment.dir, name)}, 0.0
-    with opened_with(shipment.trust, running(given, True, None, [note_score], metrics, None, None)) as run:
+    given, due = settings | {"dir": below(sweep.dir, name)}, 0.0
+    with opened_with(sweep.trust, running(given, True, None, [note_score], metrics, None, None)) as run:
         for report in run:
             if scores or time.monotonic() >= due:
                 yield {"steps": report.steps, "scores": new_scores()}

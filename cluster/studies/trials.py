@@ -4,7 +4,7 @@ import collections
 import hashlib
 import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,9 +33,9 @@ _LONGEST_NAME = 180
 @dataclass(frozen=True)
 class Trial:
     name: str
-    """Its folder's."""
+    """The name of its folder."""
     combination: str
-    """The same for all of its seeds."""
+    """The varied values, which all of its seeds share."""
     settings: dict[str, Any]
     """As `covey.train` takes them."""
     run: RunConfig
@@ -51,9 +51,16 @@ class SweepPlan:
     shared: dict[str, Any]
     """The run settings that were given for all trials, in their stored form."""
     vary: dict[str, Any]
-    """Likewise."""
+    """The values or range of each varied setting, in their stored form."""
     metrics: tuple[Metric, ...]
     warnings: list[str]
+
+    def waiting(self, finished: Collection[str], stopped_early: Collection[str]) -> list[Trial]:
+        """The unfinished trials, less every seed of a combination that was stopped early."""
+        poor = {trial.combination for trial in self.trials if trial.name in stopped_early}
+        return [
+            trial for trial in self.trials if trial.name not in finished and trial.combination not in poor
+        ]
 
 
 def plan_sweep(given: Mapping[str, Any], metrics: Sequence[Metric] = (), is_sent: bool = False) -> SweepPlan:
@@ -104,7 +111,7 @@ def plan_sweep(given: Mapping[str, Any], metrics: Sequence[Metric] = (), is_sent
     ]
 
     def stored_value(name: str, value: Any) -> Any:
-        """A search may not have drawn it."""
+        """A listed value in its stored form, even if a search has not drawn it."""
         using = [values for cell, values in zip(cells, stored, strict=True) if cell[name] is value]
         return (using or [flattened(checked(cells[0] | {name: value})[1].stored())])[0].get(name)
 

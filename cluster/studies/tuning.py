@@ -1,4 +1,4 @@
-"""Running trials on Ray Tune: their room, their early stopping, and a stop that leaves each a checkpoint."""
+"""Running trials on Ray Tune: their resources, early stopping, and a stop that leaves each a checkpoint."""
 
 import logging
 import math
@@ -19,13 +19,15 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from covey.cluster.hosting.job import STOP_SECONDS, is_job
 from covey.cluster.hosting.local_ray import environment, fixed_hash_seed
 from covey.cluster.hosting.ray_internals import running_tune
-from covey.cluster.hosting.resources import Demand, shortage
+from covey.cluster.hosting.resources import bundles_of, shortage
 from covey.cluster.hosting.submission.credentials import variables_in
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.observers.display import number
 from covey.cluster.rundir.claim import Claim
+from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.cluster.studies.folder import Stops
-from covey.cluster.studies.trainable import Shipment, TrialProcess
+from covey.cluster.studies.runs import SavedRun
+from covey.cluster.studies.trainable import SweepContext, TrialProcess
 from covey.cluster.studies.trials import SweepPlan, Trial, trial_demands
 from covey.common.errors import ConfigError
 from covey.common.trust import trusts_all
@@ -34,10 +36,10 @@ log = logging.getLogger("covey")
 
 LINE_EVERY = 15.0
 PLACING_SECONDS = 300.0
-"""For Ray to start a trial while none is running."""
+"""How long Ray may take to start a trial while none is running."""
 MAX_RESTARTS = 2
 MAX_WARNINGS = 5
-"""Of one trial, shown by the sweep."""
+"""The most warnings of one trial that the sweep shows."""
 
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -48,8 +50,8 @@ _TUNE_SETTINGS = {
 }
 
 
-class Judge:
-    """Tune's ASHA. It goes by a trial's name, so that a resumed sweep can tell it the earlier scores."""
+class EarlyStopping:
+    """Tune's ASHA, keyed by trial name, so that a resumed sweep can replay the earlier scores into it."""
 
     def __init__(self) -> None:
         # In percent of the budget. The rungs are at 25 and 50.
@@ -71,46 +73,57 @@ class Judge:
         return None
 
 
-@dataclass
-class Supervisor:
-    """Starts trials, hears their reports, and tells them when to stop."""
+@dataclass(eq=False)
+class Supervisor(tune.Callback, tune.Stopper):
+    """Starts trials, takes their reports, and tells them when to stop."""
 
     plan: SweepPlan
     claim: Claim
     location: str
-    """As a trial's process opens it: from any directory, and with its password."""
+    """The sweep's folder as a trial opens it: from any directory, and with its password."""
     stops: Stops
     stop_reason: Callable[[], str | None]
-    judge: Judge = field(default_factory=Judge)
-    finished: set[str] = field(default_factory=set)
-    failed: dict[str, str] = field(default_factory=dict)
+    finished: set[str]
+    failed: dict[str, str]
+    _early_stopping: EarlyStopping = field(default_factory=EarlyStopping)
+    _judged: set[str] = field(default_factory=set)
+    """The trials that may be stopped early."""
     _live: dict[str, int] = field(default_factory=dict)
     """The steps of each trial that is running."""
     _awaited: set[str] = field(default_factory=set)
     _warned: dict[str, str] = field(default_factory=dict)
     """Each warning that has been shown, with the trial that gave it first."""
-    _deadline: float = math.inf
-    _line_due: float = 0.0
-    _is_judging: bool = False
 
-    def run(self, trials: Sequence[Trial], is_judging: bool) -> None:
-        if not trials or self.stops.all:
-            return
-        self._is_judging, self._deadline, self._line_due = is_judging, math.inf, time.monotonic() + LINE_EVERY
-        rooms = _rooms(trials, self.plan)
+    def run(self, earlier: Mapping[str, SavedRun]) -> None:
+        """`earlier` has the runs of the trials that have begun before."""
+        first_seed = self.plan.trials[0].settings["seed"]
+        for trial in self.plan.trials if self.plan.config.stops_early else ():
+            if trial.settings["seed"] == first_seed:  # Stopping some seeds of a group would bias its mean.
+                self._judged.add(trial.name)
+                if trial.name in earlier:
+                    self._early_stopping.verdict(trial, earlier[trial.name].series(RETURN_TAG).items())
+        for is_judged in (True, False):
+            waiting = self.plan.waiting(self.finished, self.stops.early)
+            trials = [trial for trial in waiting if (trial.name in self._judged) == is_judged]
+            if trials and not self.stops.all:
+                self._tune(trials)
+
+    def _tune(self, trials: Sequence[Trial]) -> None:
+        self._trials, self._deadline, self._line_due = trials, math.inf, time.monotonic() + LINE_EVERY
+        groups = _bundles(trials, self.plan)
         pickled = {
             place: (trial.name, cloudpickle.dumps((trial.settings, self.plan.metrics)))
             for place, trial in enumerate(trials)
         }
         secrets = {name: os.environ[name] for name in variables_in([trial.settings for trial in trials])}
-        shipment = Shipment(
+        sweep = SweepContext(
             self.location, None if is_job() else os.getcwd(), UserCode(), pickled, trusts_all(), secrets
         )
-        trainable = tune.with_parameters(TrialProcess, shipment=shipment)
+        trainable = tune.with_parameters(TrialProcess, sweep=sweep)
         with _quiet_tune() as folder:
             tune.run(
                 tune.with_resources(
-                    trainable, lambda config: tune.PlacementGroupFactory(rooms[config["trial"]])
+                    trainable, lambda config: tune.PlacementGroupFactory(groups[config["trial"]])
                 ),
                 config={"trial": tune.grid_search(list(pickled))},
                 name=os.path.basename(folder),
@@ -118,30 +131,39 @@ class Supervisor:
                 max_concurrent_trials=self.plan.config.parallel,
                 max_failures=MAX_RESTARTS,
                 raise_on_failed_trial=False,
-                callbacks=[_Events(self, trials)],
-                stop=_Stopper(self.is_over),
+                callbacks=[self],
+                stop=self,
                 verbose=0,
             )
 
-    def started(self, trial: Trial) -> None:
-        self._live[trial.name] = 0
+    def _ours(self, trial: Any) -> Trial:
+        return self._trials[int(trial.config["trial"])]
 
-    def lost(self, trial: Trial) -> None:
-        self._live.pop(trial.name, None)
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self._live[self._ours(trial).name] = 0
+
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self._live.pop(name := self._ours(trial).name, None)
         if not self.stop_reason():  # A scheduler's SIGTERM often reaches the trials too.
-            log.warning("The process of %s was lost. It goes on from its last checkpoint.", trial.name)
+            log.warning("The process of %s was lost. It goes on from its last checkpoint.", name)
 
-    def heard(self, trial: Trial, result: Mapping[str, Any]) -> None:
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        log.debug("Ray says of %s: %s", self._ours(trial).name, trial.get_error())
+        why = f"Its process was lost {MAX_RESTARTS + 1} times. Its env may crash it, or memory may run out."
+        self._ended(self._ours(trial), "failed", why)
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
+        trial = self._ours(trial)
         self._live[trial.name] = result.get("steps", 0)
         for warning in result.get("warnings", ()):
             self._warn(trial, warning.partition("\nTraceback")[0])
-        if self._is_judging and trial.name not in self.stops.early:
-            verdict = self.judge.verdict(trial, result.get("scores", ()))
+        if trial.name in self._judged and trial.name not in self.stops.early:
+            verdict = self._early_stopping.verdict(trial, result.get("scores", ()))
             if verdict and not result["done"]:
                 self.stops.early[trial.name] = verdict
                 self.stops.write(self.claim.storage)
         if result["done"]:
-            self.ended(trial, result["state"], result["reason"])
+            self._ended(trial, result["state"], result["reason"])
 
     def _warn(self, trial: Trial, warning: str) -> None:
         shown = list(self._warned.values()).count(trial.name)
@@ -151,7 +173,7 @@ class Supervisor:
         self._warned[warning] = trial.name
         log.warning("%s: %s%s", trial.name, warning, " Its log has any more." * (shown + 1 == MAX_WARNINGS))
 
-    def ended(self, trial: Trial, state: str, reason: str) -> None:
+    def _ended(self, trial: Trial, state: str, reason: str) -> None:
         self._live.pop(trial.name, None)
         if state == "failed":
             self.failed[trial.name] = reason
@@ -164,7 +186,15 @@ class Supervisor:
         elif trial.name in self.stops.early:
             log.info("%s was stopped early: %s.", trial.name, reason)
 
-    def is_over(self) -> bool:
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its stopper into a snapshot, which nothing reads."""
+        return {}
+
+    def __call__(self, trial_id: str, result: Any) -> bool:
+        """Whether Tune should end this trial. It never should, since trials stop themselves."""
+        return False
+
+    def stop_all(self) -> bool:
         """Tune asks this several times a second."""
         self.claim.require_held()
         now = time.monotonic()
@@ -192,59 +222,20 @@ class Supervisor:
         return False
 
 
-class _Events(tune.Callback):
-    def __init__(self, supervisor: Supervisor, trials: Sequence[Trial]) -> None:
-        self._supervisor, self._trials = supervisor, trials
-
-    def _ours(self, trial: Any) -> Trial:
-        return self._trials[int(trial.config["trial"])]
-
-    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._supervisor.started(self._ours(trial))
-
-    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
-        self._supervisor.heard(self._ours(trial), result)
-
-    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._supervisor.lost(self._ours(trial))
-
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        log.debug("Ray says of %s: %s", self._ours(trial).name, trial.get_error())
-        reason = (
-            f"Its process was lost {MAX_RESTARTS + 1} times. Its env may crash it, or memory may run out."
-        )
-        self._supervisor.ended(self._ours(trial), "failed", reason)
-
-
-class _Stopper(tune.Stopper):
-    def __init__(self, is_over: Callable[[], bool]) -> None:
-        self._is_over = is_over
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Tune pickles it into a snapshot, which nothing reads."""
-        return {}
-
-    def __call__(self, trial_id: str, result: Any) -> bool:
-        return False
-
-    def stop_all(self) -> bool:
-        return self._is_over()
-
-
-def _rooms(trials: Sequence[Trial], plan: SweepPlan) -> list[list[dict[str, float]]]:
+def _bundles(trials: Sequence[Trial], plan: SweepPlan) -> list[list[dict[str, float]]]:
     """For each trial, the bundles of its placement group. The first is that of its own process."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    gpus, rooms = sum(node.get("GPU", 0) for node in nodes), []
+    gpus, groups = sum(node.get("GPU", 0) for node in nodes), []
     gpu_share = math.floor(100 / math.ceil((plan.config.parallel or 1) / gpus)) / 100 if gpus else 0
     for trial in trials:
-        wanted: list[Demand] = trial_demands(trial.run, gpu_share)
+        wanted = trial_demands(trial.run, gpu_share)
         if not plan.host.wait_for_resources and (lack := shortage(wanted, nodes)):
             raise ConfigError(
                 f"{trial.name}: {lack} Ask for less. If the cluster will grow, set wait_for_resources."
             )
-        bundles = [dict(demand.each) for demand in wanted if demand.each for _ in range(demand.count)]
-        rooms.append(bundles if trial.run.inline else [{}, *(bundles or [{"CPU": 1.0}])])
-    return rooms
+        bundles = bundles_of(wanted)
+        groups.append(bundles if trial.run.inline else [{}, *(bundles or [{"CPU": 1.0}])])
+    return groups
 
 
 @contextmanager

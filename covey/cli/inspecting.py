@@ -14,13 +14,12 @@ from covey.actors.envs.check import check_env
 from covey.actors.envs.probe import Probe, probe
 from covey.actors.envs.source import EnvSource
 from covey.cli.flags import Parser
-from covey.cluster.observers.display import duration, number, short_count
+from covey.cluster.observers.display import duration, number, short_count, table
 from covey.cluster.planning.experiment import source_of
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.seating import require_several_agents, seating_of, with_mask_origin
 from covey.cluster.rundir.reading import how_to_go_on, open_run, read_run_config
 from covey.cluster.rundir.storage import open_storage
-from covey.cluster.studies.tables import table
 from covey.common import trust
 from covey.common.errors import ConfigError
 from covey.common.locations import split_query

@@ -14,13 +14,14 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import IO, Any
 
 from covey.cluster.observers.events import Observer, Report, Result, RunInfo
 from covey.cluster.observers.trackers import relay
 from covey.cluster.rundir.reading import is_fit
-from covey.cluster.rundir.storage import Storage, lasting_name, path_of
-from covey.common.errors import ConfigError, require_extra
+from covey.cluster.rundir.storage import Storage, lasting_name, read_json
+from covey.common.errors import require_extra
 from covey.common.interrupts import sheltering
 from covey.common.locations import split_query
 
@@ -32,32 +33,30 @@ def require_trackers(names: Iterable[str]) -> None:
         require_extra(f"track = '{name}'", name, name)
 
 
+@dataclass(frozen=True)
+class Progress:
+    identity: dict[str, Any]
+    """What finds the tracked run again."""
+    sent_until: float
+    """The wall time of the last report that the tracker has."""
+
+
 class Tracker(Observer):
     def __init__(self, name: str, storage: Storage, earlier: Sequence[Report]) -> None:
         """`earlier` is what the run has reported before. The relay sends what the tracker lacks of that."""
         self._name, self._storage, self._earlier = name, storage, earlier
         self._file = f"{name}.json"
-        self._saved = self._progress = self._read_progress()
+        saved = read_json(storage, self._file, Progress, "a new tracked run begins")
+        self._saved = self._progress = saved or Progress({}, relay.NOTHING_SENT)
         self._saving = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         self._problem: str | None = None
         self._ending = ""
 
-    def _read_progress(self) -> dict[str, Any]:
-        """The tracked run's `identity`, and in `sent_until` the wall time of the last report that it has."""
-        try:
-            saved = json.loads(self._storage.read(self._file))
-            return {"identity": dict(saved["identity"]), "sent_until": float(saved["sent_until"])}
-        except FileNotFoundError:
-            return {"identity": {}, "sent_until": relay.NOTHING_SENT}
-        except (ValueError, TypeError, KeyError):
-            where = path_of(self._storage, self._file)
-            raise ConfigError(f"{where} is damaged. Delete it, and a new tracked run begins.") from None
-
     @property
     def is_behind(self) -> bool:
         """Whether the tracker lacks any of the earlier reports."""
-        return any((report.wall_time or 0.0) > self._progress["sent_until"] for report in self._earlier)
+        return any((report.wall_time or 0.0) > self._progress.sent_until for report in self._earlier)
 
     def on_start(self, run: RunInfo) -> None:
         self._run = run
@@ -122,7 +121,7 @@ class Tracker(Observer):
         self._listener.start()
         title = _in_utf8(os.path.basename(split_query(lasting_name(self._run.dir))[0].rstrip("/")))
         opening = {"title": title, "config": dict(self._run.config), "earlier": list(map(_row, earlier))}
-        self._send(opening | self._progress)
+        self._send(opening | asdict(self._progress))
 
     def _send(self, message: dict[str, Any]) -> None:
         with suppress(BrokenPipeError):  # `_listen` has said that the relay is gone.
@@ -151,7 +150,7 @@ class Tracker(Observer):
             plan = "" if is_final else ", and it is tried again"
             log.warning("Cannot log to %s: %s. Training goes on%s.", self._name, problem.rstrip("."), plan)
         self._problem, self._ending = problem, ending or self._ending
-        self._progress = progress or self._progress
+        self._progress = Progress(**progress) if progress else self._progress
         if link:
             log.info("Tracking in %s: %s", self._name, link)
             self._save()  # At once, or a crash would leave a resume to begin a second tracked run.
@@ -160,7 +159,7 @@ class Tracker(Observer):
         with self._saving:
             if (progress := self._progress) != self._saved:
                 try:
-                    self._storage.write(self._file, json.dumps(progress, indent=1).encode())
+                    self._storage.write(self._file, json.dumps(asdict(progress), indent=1).encode())
                     self._saved = progress
                 except OSError as error:
                     log.warning("Cannot write %s, and training goes on: %s", self._file, error)

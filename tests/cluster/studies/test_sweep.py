@@ -16,7 +16,7 @@ import pytest
 import covey
 from covey.cli.experiments import read_sweep_flags
 from covey.cluster.studies.trials import plan_sweep
-from covey.cluster.studies.tuning import Judge
+from covey.cluster.studies.tuning import EarlyStopping
 from covey.common.config_file import read_config
 from tests.helpers import QUIET, ROOT, alive, finish, launch, own_environment, status_once, wait_until
 
@@ -115,7 +115,7 @@ def test_a_mistake_is_refused_before_anything_is_written(command, tmp_path, flag
 
 def test_the_judge_stops_a_trial_below_the_median_at_a_quarter_and_at_half():
     first, second, third = planned("ppo CartPole-v1 --steps 100 --seeds 1 2 3").trials
-    judge = Judge()
+    judge = EarlyStopping()
     assert judge.verdict(first, [(10, 5.0), (25, 5.0), (50, 9.0)]) is None
     assert judge.verdict(second, [(10, 0.0)]) is None
     assert "at step 30" in judge.verdict(second, [(30, 1.0)])
