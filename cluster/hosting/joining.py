@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from covey.cluster.hosting.job import ask_for_time_to_stop, is_job
 from covey.cluster.hosting.local_ray import caller_has_ray
-from covey.cluster.hosting.ray_internals import without_death_notices
+from covey.cluster.hosting.ray_internals import job_config, without_death_notices
 from covey.cluster.hosting.submission.shipping import stage_covey
 from covey.common.errors import ConfigError
 from covey.common.interrupts import impatiently
@@ -59,7 +60,8 @@ def joined(address: str) -> Iterator[None]:
             try:
                 if not is_job():
                     _require_reachable(address)
-                ray.init(address, runtime_env=shipped, log_to_driver=False, logging_level=logging.ERROR)
+                quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+                ray.init(address, runtime_env=shipped, job_config=job_config(), **quiet)
             except ray.exceptions.AuthenticationError:
                 raise ConfigError(f"The Ray cluster at {address} did not let us in. {TOKEN_ADVICE}") from None
             except (OSError, ValueError, RuntimeError) as error:

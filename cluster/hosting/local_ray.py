@@ -97,6 +97,7 @@ def local_ray(
                 address="local",
                 num_cpus=cpus,
                 resources=custom,
+                job_config=ray_internals.job_config(),
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,

@@ -142,6 +142,22 @@ def _reads_bootstrap_file() -> bool:
     return any(BOOTSTRAP_FILE.encode() in source.read_bytes() for source in sources)
 
 
+def job_config() -> Any:
+    """For `ray.init`. Workers get the current folder on their import path only if the driver has it there.
+
+    Ray would always put it first, and the workers would then import the Python files of a received run.
+    """
+    from ray.job_config import JobConfig
+
+    class DriversPath(JobConfig):
+        def _serialize(self) -> Any:
+            own = {os.path.abspath(folder) for folder in sys.path}
+            self._py_driver_sys_path = [folder for folder in self._py_driver_sys_path if folder in own]
+            return super()._serialize()  # type: ignore[no-untyped-call]
+
+    return DriversPath()
+
+
 def without_death_notices() -> AbstractContextManager[bool]:
     """Ray prints a page about each worker that dies, even with `log_to_driver=False`."""
     return _replaced("ray._private.worker._worker_logs_enabled", False)

@@ -1,6 +1,7 @@
 """Ray's private API is used in one module, and covey copes when any of it has gone."""
 
 import ast
+import importlib.util
 import os
 import re
 import sys
@@ -107,6 +108,15 @@ def test_the_installed_ray_needs_no_fallback(caplog):
     with ray_internals.running_tune({}):
         assert ray_internals.reload_settings()
     assert caplog.messages == []
+
+
+def test_workers_import_nothing_from_a_current_folder_that_is_off_the_drivers_path(tmp_path, monkeypatch):
+    (tmp_path / "received.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [os.path.realpath(folder) for folder in sys.path if folder])
+    look = ray.remote(lambda: (os.getcwd(), importlib.util.find_spec("received")))
+    with local_ray(1):
+        assert ray.get(look.remote(), timeout=120) == (str(tmp_path), None)
 
 
 def test_a_name_that_ray_lacks_is_left_alone(caplog):
