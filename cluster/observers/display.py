@@ -161,7 +161,7 @@ class Display(Observer):
             return
         closing = _closing_lines(result, self._watch_command)
         # A stopped run's resume command follows, and then the prompt.
-        following = [f"Continue with: covey resume '{result.dir}'", " "]
+        following = [f"Continue with: covey resume {shlex.quote(as_argument(result.dir))}", " "]
         room = LINES - sum(math.ceil(cell_len(line) / COLUMNS) for line in [*closing, *following])
         if result.summary:
             self._console.print(_summary_table(result, room), width=min(COLUMNS, self._console.width))
