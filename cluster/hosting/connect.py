@@ -22,13 +22,13 @@ from covey.common.errors import ConfigError
 log = logging.getLogger("covey")
 
 
-def preflight(experiment: Experiment) -> None:
-    """Makes the checks that need no running Ray."""
+def preflight(experiment: Experiment, is_sent: bool = False) -> None:
+    """Makes the checks that need no running Ray. `is_sent` says that other machines will train it."""
     run = experiment.run
     if run.address:
         require_address(run.address)
     demands(run, cluster_has_gpu=False)
-    is_local = run.inline or not (cluster_address(run) or caller_has_ray())
+    is_local = not is_sent and (run.inline or not has_cluster(run))
     require_fits(experiment, on_this_machine=is_local)
     for setting, instead in (("device", "'auto' or 'cpu'"), ("actor_device", "'cpu'")):
         if is_local and getattr(run, setting) == "cuda":
@@ -57,6 +57,11 @@ def cluster_address(run: RunConfig) -> str | None:
     if run.address == "local":
         return None
     return os.environ["RAY_ADDRESS"] if is_job() else run.address or None
+
+
+def has_cluster(run: RunConfig) -> bool:
+    """Whether there is a Ray to use, so that covey starts no private one."""
+    return bool(cluster_address(run) or caller_has_ray())
 
 
 def connect(

@@ -96,7 +96,7 @@ def local_ray(
             ray.init(
                 address="local",
                 num_cpus=cpus,
-                resources=custom,
+                resources=dict(custom),
                 job_config=ray_internals.job_config(),
                 include_dashboard=False,
                 log_to_driver=False,

@@ -153,7 +153,7 @@ def job_config() -> Any:
         def _serialize(self) -> Any:
             own = {os.path.abspath(folder) for folder in sys.path}
             self._py_driver_sys_path = [folder for folder in self._py_driver_sys_path if folder in own]
-            return super()._serialize()  # type: ignore[no-untyped-call]
+            return super()._serialize()
 
     return DriversPath()
 

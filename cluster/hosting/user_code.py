@@ -41,7 +41,7 @@ class _Loader(importlib.abc.SourceLoader):
 
 
 class UserCode(importlib.abc.MetaPathFinder):
-    """What the driver has imported from outside the installed libraries, and what that imports in turn."""
+    """The source of the driver's modules outside the installed libraries, and of those that they import."""
 
     def __init__(self) -> None:
         self._search_path = [os.path.abspath(folder) for folder in sys.path]
@@ -56,7 +56,7 @@ class UserCode(importlib.abc.MetaPathFinder):
             waiting = {name for source in found.values() for name in _imported_by(source.text)}
 
     def install(self) -> None:
-        """In a worker. The driver's version of a module wins over whatever the node has under that name."""
+        """Call in a worker. The driver's version of a module then wins over any that the node has."""
         sys.path += [folder for folder in self._search_path if folder not in sys.path]
         sys.meta_path.insert(0, self)
         references.adopt(self._files)

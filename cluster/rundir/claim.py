@@ -58,7 +58,7 @@ def claim_existing(storage: Storage, stack: ExitStack) -> Claim:
 
 
 def claim_folder(storage: Storage, stack: ExitStack) -> Claim:
-    """For a sweep, whose folder holds runs and is none itself."""
+    """Claims a sweep's folder, which holds runs and is not one itself."""
     with _explained(storage):
         return Claim(storage, _locked(storage, stack), is_new=False)
 

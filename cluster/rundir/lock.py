@@ -59,7 +59,7 @@ def is_held(storage: Storage) -> bool:
 
 
 def _file_to_lock(storage: Storage) -> Path | None:
-    """None where a lease has to do: in an object store, and on a system without `flock`."""
+    """None where a lease is used instead: in an object store, and on a system without `flock`."""
     return storage.root / LOCK if _HAS_FLOCK and isinstance(storage, LocalStorage) else None
 
 

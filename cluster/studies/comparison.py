@@ -148,7 +148,7 @@ def _group(settings: dict[str, Any], runs: Sequence[SavedRun], metric: str) -> G
 
 
 def _score(curve: Curve, end: float, metric: str) -> float:
-    """A single report of a training metric is mostly noise."""
+    """The value at `end`. For a training metric the mean of the last tenth, since one report is noisy."""
     values = curve.y[curve.x <= end]
     if _is_evaluation(metric) or not len(values):
         return float(np.interp(end, *curve))

@@ -18,7 +18,7 @@ from covey.common.settings import Count, Settings, read_number, spell
 
 MAX_RUNS = 10_000
 LARGEST = 1e300
-"""Of a range's ends. Beyond it, the width or a rounded draw may be too large for a float."""
+"""The limit of a range's ends. Beyond it, the width or a rounded draw may be too large for a float."""
 _END = r"([+-]?(?:\.?\d[\w.+-]*?|(?i:inf|infinity|nan)))"
 _RANGE = re.compile(rf"\s*{_END}\s*\.\.\s*{_END}\s*(?::\s*(\w*)\s*)?")
 _NOT_VARIED = {"seed": "Give seeds instead", "dir": "Each trial gets a folder of its own"}
@@ -73,7 +73,7 @@ def is_range(text: Any) -> bool:
 
 
 def setting_name(name: str) -> str:
-    """The key of a table, as in `env_args.gridSize`, is the user's own word."""
+    """In its usual spelling, except for the key of a table, as in `env_args.gridSize`."""
     setting, dot, key = name.partition(".")
     return spell(setting) + dot + key.strip()
 
@@ -135,7 +135,7 @@ def _read_range(name: str, text: str, is_whole: bool | None) -> Range:
 
 
 def combinations(space: Space, trials: int | None, seed: int) -> list[dict[str, Any]]:
-    """More `trials` give the same draws, and then others. A small space may have fewer than are asked for."""
+    """The grid, or `trials` distinct draws if the space has that many. More trials keep the earlier draws."""
     if trials is None:
         lists = [values for values in space.values() if isinstance(values, list)]
         if (size := math.prod(map(len, lists))) > MAX_RUNS:

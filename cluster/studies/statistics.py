@@ -30,7 +30,7 @@ class Band(NamedTuple):
 
 
 def t_quantile(probability: float, freedom: int) -> float:
-    """Of Student's t, above 0. With t = sqrt(freedom) tan(a), the density of a is cos(a)^(freedom - 1)."""
+    """An upper quantile of Student's t. If t = sqrt(freedom) tan(a), a has density cos(a)^(freedom - 1)."""
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = np.cumsum([0, *np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)])
     return math.sqrt(freedom) * math.tan(np.interp((2 * probability - 1) * mass[-1], mass, edges))

@@ -47,7 +47,7 @@ class SweepResult:
     failed: dict[str, str]
     """The trials that failed, by their folder's name, each with why."""
     stopped_early: dict[str, str]
-    """Likewise for those that scored poorly."""
+    """The trials that were stopped for a poor score, each with why."""
     comparison: Comparison
 
 

@@ -27,7 +27,7 @@ _INPUTS = ("init_from", "prefill", "data", "opponent", "eval_opponent")
 
 
 def traits_of(runs: Sequence[SavedRun]) -> list[Traits]:
-    """Equal for runs that trained alike. A file counts by its content, wherever the run has noted that."""
+    """Runs that trained alike get equal traits. A file counts by its digest, if the run has noted one."""
     histories = [read_history(run.storage) for run in runs]
     sources = [_sources(run, history) for run, history in zip(runs, histories, strict=True)]
     traits = [material(run.config) for run in runs]
@@ -48,7 +48,7 @@ def traits_of(runs: Sequence[SavedRun]) -> list[Traits]:
 
 
 def _sources(run: SavedRun, history: History | None) -> Sources:
-    """With the content of `init_from` and `prefill`, as it was when the run began."""
+    """The digests of the run's code, and of `init_from` and `prefill` as they were when it began."""
     try:
         start = Start.read(run.storage) or Start(None, None)
     except CheckpointError as error:
@@ -60,7 +60,7 @@ def _sources(run: SavedRun, history: History | None) -> Sources:
 
 
 def _name_code(traits: Sequence[Traits], sources: Sequence[Sources]) -> None:
-    """Copies of a file get one path. Where one name stands for several versions, a trait tells them apart."""
+    """Gives copies of a file one path, and adds a trait such as `env_code` where versions of it differ."""
     paths: dict[str, Any] = {}
     versions: dict[tuple[str, ...], list[tuple[Traits, dict[str, str]]]] = {}
     for own, known in zip(traits, sources, strict=True):
@@ -78,7 +78,7 @@ def _name_code(traits: Sequence[Traits], sources: Sequence[Sources]) -> None:
 
 
 def _name_inputs(traits: Sequence[Traits], sources: Sequence[Sources]) -> None:
-    """One content gets one path, and a path that has held several gets a digest after it."""
+    """Gives inputs with the same content one path. A path that has held several contents gets a digest."""
     for name in _INPUTS:
         having = [
             (own, short_digest(*sorted(known[name])))
@@ -114,7 +114,7 @@ def _steered(run: SavedRun) -> str | None:
 
 
 def _described(commands: Sequence[Command]) -> str | None:
-    """The digest also tells apart other arguments, values and rounds."""
+    """What was steered, with a digest of the arguments, values and rounds."""
     if not commands:
         return None
     names = dict.fromkeys(

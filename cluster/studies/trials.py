@@ -8,14 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.cluster.hosting.connect import cluster_address, preflight, require_picklable
+from covey.cluster.hosting.connect import has_cluster, preflight, require_picklable
 from covey.cluster.hosting.joining import require_address
-from covey.cluster.hosting.local_ray import caller_has_ray
 from covey.cluster.hosting.resources import Demand, demands
 from covey.cluster.observers.trackers.tracker import require_trackers
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.planning.sizes import require_fits
 from covey.cluster.planning.training import initial_weights, plan
 from covey.cluster.studies.differences import flattened, identity, show, unflattened
 from covey.cluster.studies.space import MAX_RUNS, Space, SweepConfig, combinations, read_space
@@ -84,12 +82,12 @@ def plan_sweep(given: Mapping[str, Any], metrics: Sequence[Metric] = (), is_sent
     if len(cells) * len(seeds) > MAX_RUNS:
         raise ConfigError(f"The sweep has {len(cells) * len(seeds):,} runs; the limit is {MAX_RUNS:,}.")
 
-    is_local = not (is_sent or cluster_address(host) or caller_has_ray())
+    is_sent = is_sent or has_cluster(host)
 
     def checked(cell: Mapping[str, Any]) -> tuple[dict[str, Any], Experiment]:
         try:
             settings = _with_cell(shared, cell)
-            return settings, _checked(settings, config, metrics, is_local)
+            return settings, _checked(settings, config, metrics, is_sent)
         except ConfigError as error:
             values = ", ".join(f"{name} = {show(value)}" for name, value in cell.items())
             raise ConfigError(f"With {values}: {error}" if cell else str(error)) from None
@@ -174,7 +172,7 @@ def _with_cell(shared: Mapping[str, Any], cell: Mapping[str, Any]) -> dict[str, 
 
 
 def _checked(
-    settings: Mapping[str, Any], config: SweepConfig, metrics: Sequence[Metric], is_local: bool
+    settings: Mapping[str, Any], config: SweepConfig, metrics: Sequence[Metric], is_sent: bool
 ) -> Experiment:
     experiment = plan(settings, metrics=metrics)
     initial_weights(experiment)
@@ -184,12 +182,8 @@ def _checked(
     calls_for_workers = {"inline", *(inline.unused().keys() - run.unused().keys())} & settings.keys()
     if not calls_for_workers and "inline" not in run.unused():
         experiment = replace(experiment, run=inline)
-    if is_local:
-        preflight(experiment)
-        require_trackers(run.track)
-    else:
-        demands(run, cluster_has_gpu=False)
-        require_fits(experiment, on_this_machine=False)
+    preflight(experiment, is_sent)
+    require_trackers(() if is_sent else run.track)
     if config.stops_early and not run.eval_every:
         raise ConfigError(
             "Early stopping goes by evaluations. Raise eval_every, or switch early_stopping off."

@@ -40,7 +40,7 @@ def hide(command: Sequence[str]) -> list[str]:
 
 
 def variable_named(command: Sequence[str], place: int) -> str | None:
-    """By the word at this place, if that is the value of --env-secret."""
+    """The variable that the word at `place` names, if that word is the value of --env-secret."""
     pair = _PAIR.fullmatch(command[place])
     return pair[3] if pair and spell(pair[1][:-1] or command[place - 1]) == "__env_secret" else None
 

@@ -13,11 +13,10 @@ from typing import Any
 from covey.cli import COMMANDS, sealed, training
 from covey.cli.experiments import read_sweep_flags
 from covey.cli.flags import Parser
-from covey.cluster.hosting.resources import demands
+from covey.cluster.hosting.connect import preflight
 from covey.cluster.hosting.submission.credentials import variables_in
 from covey.cluster.hosting.submission.upload import choose
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.planning.sizes import require_fits
 from covey.cluster.planning.training import plan
 from covey.cluster.studies.trials import plan_sweep
 from covey.common import references
@@ -31,7 +30,7 @@ _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
 _FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/(]+(?:\(.*)?)?", re.DOTALL)
 """As in `--network=net.py:Net`: what leads up to a path, the path, and a name in that file."""
 _TAKE_FOLDERS = ("--env-arg", "--eval-env-arg", "--prefill", "fit")
-"""After any other flag, a word that is also a folder's name is an output, or is so by chance."""
+"""Only after these does a word name a folder to upload. Elsewhere a folder is an output, or a coincidence."""
 
 
 def _parser() -> Parser:
@@ -142,7 +141,7 @@ def _require_submittable(command: Sequence[str]) -> None:
 
 
 def _stated(command: Sequence[str]) -> dict[str, Any]:
-    """The `dir` of a command that makes a run, over the settings of its config file. Nothing is tried."""
+    """The unchecked settings of the command's config file, with `--dir` if the command gives one."""
     if command[0] not in _MAKE_RUNS:
         return {}
     parser = Parser(command[0], "")
@@ -155,7 +154,7 @@ def _stated(command: Sequence[str]) -> dict[str, Any]:
 
 
 def _secret_variables(command: Sequence[str], settings: dict[str, Any]) -> dict[str, str]:
-    """Those that the command or the settings name, as far as they are set here."""
+    """The variables that hold the command's or the settings' secrets, if they are set on this machine."""
     names = [
         *(sealed.variable_named(command, place) for place in range(len(command))),
         *variables_in(settings),
@@ -195,18 +194,14 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
                 f"{source} is no file here, and runs are not uploaded. Give {setting} a policy file, "
                 "or name the run as the cluster sees it."
             )
-    if settings.get("init_from") or (
-        settings.get("resume") and "algorithm" not in settings
-    ):  # The other settings come from a saved run.
-        return _each_checked(settings)
+    if settings.get("init_from") or (settings.get("resume") and "algorithm" not in settings):
+        return _each_checked(settings)  # The other settings come from a saved run.
     with _explaining_checks():
         given = training.read_flags(
             training.train_parser(), arguments, settings.get("algorithm"), is_new=True
         )
         settings = training.with_config(given)
-        experiment = plan({key: settings[key] for key in settings.keys() - {"resume"}})
-        demands(experiment.run, cluster_has_gpu=False)
-        require_fits(experiment, on_this_machine=False)
+        preflight(plan({key: settings[key] for key in settings.keys() - {"resume"}}), is_sent=True)
     return settings
 
 
@@ -231,7 +226,7 @@ def _each_checked(given: dict[str, Any]) -> dict[str, Any]:
 def _localized(
     command: Sequence[str], settings: Mapping[str, Any], root: Path
 ) -> tuple[list[str], set[Path]]:
-    """The command with its files named from `root`, and those files and folders."""
+    """The command with its paths made relative to `root`, and the files and folders that it names."""
     named: set[Path] = set()
 
     def localize(word: str, may_be_folder: bool = False) -> str:

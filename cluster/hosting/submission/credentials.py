@@ -26,7 +26,7 @@ _WORDS = re.compile(
     r"|(api|access|private)[_-]?keys?|service[_-]?accounts?|client[_-]secret)($|[ ._-]|keys?)"
 )
 """These mark a folder or a data file, wherever they stand in its name. A secret_room.txt is a map."""
-_LAST_WORDS = re.compile(r"(^|[ ._-])(key|token)($|\.)|accesskeys")
+_LAST_WORDS = re.compile(r"(^|[ ._-])(key|token)($|\.)")
 """These mark only a data file, as in openai_key.txt."""
 _DATA_FILE = re.compile(
     r"\.?[^.]*|.*\.(json|ya?ml|toml|ini|cfg|conf|properties|xml|txt|csv|pickle|pkl|dat|db|sh)"
@@ -93,7 +93,7 @@ def _is_pointed_to(file: Path) -> bool:
 
 
 def variables_in(settings: Any) -> list[str]:
-    """The names of those that env arguments come from, at any depth."""
+    """The names of the variables that env arguments come from, at any depth."""
     if type(settings) is dict and settings.keys() == {VARIABLE}:
         return [str(settings[VARIABLE])]
     items = settings.values() if type(settings) is dict else settings if type(settings) is list else ()

@@ -77,7 +77,7 @@ class TrackedRun:
 
 
 def _create_local_store(uri: str) -> None:
-    """Whole or not at all. MLflow takes seconds, and trials that start together would find it half made."""
+    """Creates an SQLite store atomically, since trials that start together would find it half made."""
     file = Path(unquote(uri.removeprefix("sqlite:///")))
     if uri.startswith("sqlite:///") and "?" not in uri and not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ def _create_local_store(uri: str) -> None:
 
 
 def _key(name: str) -> str:
-    """MLflow refuses a whole batch over one name that is no path. A digest keeps such names apart."""
+    """A name that MLflow accepts, since one bad name fails a whole batch. A digest keeps names apart."""
     parts = re.sub(r"[^\w./ -]", "_", name[:230]).split("/")
     safe = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
     return name if safe == name else f"{safe} {short_digest(name)}"

@@ -62,7 +62,7 @@ class Tracker(Observer):
         self._run = run
 
     def on_rewind(self, steps: int) -> None:
-        """Only now is the run under way, so one that is refused leaves nothing in the tracker."""
+        """Tracking starts here and not in `on_start`, so that a refused run leaves nothing in the tracker."""
         if not self._process:
             self._start([report for report in self._earlier if report.steps <= steps])
 
@@ -166,7 +166,7 @@ class Tracker(Observer):
 
 
 def _in_utf8(text: str) -> str:
-    """A tracker would refuse a file's name that is not, and with it every later report."""
+    """Escapes what is not UTF-8, as in a file's name. A tracker would refuse it, and every later report."""
     return text.encode(errors="backslashreplace").decode()
 
 
