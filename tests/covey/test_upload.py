@@ -147,6 +147,7 @@ def test_copies_of_credentials_and_data_files_named_as_such_are_left_out(project
     secret += [".secrets.yaml.swp", ".server.pem.swp", "kaggle.json.1", "secrets.tar.gz", "token (1).json"]
     secret += ["secrets.production.yaml", "secrets-eu.yml", "db_password.txt", "client_secret_12.apps.json"]
     secret += ["openai_key.txt", "wandb-key", "token.pickle", "gh_token_old.txt", "SECRET_KEY", "creds.json"]
+    secret += ["db.password", "app.hf_token", "secret_prod.yaml", "client_secret7.json", "ann_accessKeys.csv"]
     kept = [
         "tokenizer.py",
         "token.py",

@@ -23,7 +23,7 @@ _PATHS = (
 )
 _WORDS = re.compile(
     r"(^|[ ._-])(credentials?|creds|secrets|secret(?=$|\.|[_-]?keys?)|passw(or)?ds?"
-    r"|(api|access|private)[_-]?keys?|service[_-]?accounts?|client[_-]secret)($|[ ._-]|keys?)"
+    r"|(api|access|private)[_-]?keys?|service[_-]?accounts?|client[_-]secret\d*)($|[ ._-]|keys?)"
 )
 """These mark a folder or a data file, wherever they stand in its name. A secret_room.txt is a map."""
 _LAST_WORDS = re.compile(r"(^|[ ._-])(key|token)($|\.)")
@@ -60,14 +60,9 @@ def holds_credentials(path: Path, root: Path) -> bool:
     )
     if not path.is_file():
         return is_known or (bool(_WORDS.search(names[0])) and not any(path.rglob("*.py")))
-    is_telling = any(
-        _DATA_FILE.fullmatch(name) and (_WORDS.search(name) or _LAST_WORDS.search(_stem(name)))
-        for name in names
-    )
     is_among_secrets = any(_WORDS.search(folder.lower()) for folder in path.relative_to(root).parent.parts)
-    if ((is_known or is_telling or is_among_secrets) and not names[0].endswith(_PUBLIC)) or _is_pointed_to(
-        path
-    ):
+    is_named_so = is_known or is_among_secrets or any(map(_is_secret_data, names))
+    if (is_named_so and not names[0].endswith(_PUBLIC)) or _is_pointed_to(path):
         return True
     with path.open("rb") as file:
         return bool(_PRIVATE_KEY.search(file.read(_HEAD_BYTES)))
@@ -82,9 +77,10 @@ def _original_names(name: str) -> list[str]:
     return [*names, names[-1][1:]] if re.fullmatch(r"\..+\.sw[a-p]", name) else names
 
 
-def _stem(name: str) -> str:
-    """Without the suffix and the marks of a copy: `token (1).json` gives `token`."""
-    return _original_names(Path(name).stem)[-1]
+def _is_secret_data(name: str) -> bool:
+    """As are `secrets.prod.yaml`, `token (1).json` and `db.password`, but not `key.png`."""
+    telling = _original_names(Path(name).stem)[-1] if _DATA_FILE.fullmatch(name) else Path(name).suffix
+    return bool(_WORDS.search(telling) or _LAST_WORDS.search(telling))
 
 
 def _is_pointed_to(file: Path) -> bool:
