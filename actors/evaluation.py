@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey.actors.collect.slices import SlicePlayer
 from covey.actors.envs.agents.backend import Outcome
 from covey.actors.envs.agents.others import OPPONENT, TEAMMATE
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.step import Step
 from covey.actors.episode_limits import FIRST_LIMIT, LAST_LIMIT
 from covey.actors.noise import NormalNoise
-from covey.actors.opponents import EPSILON, Contestant, Lineup
+from covey.actors.opponents import EPSILON, Contestant, PolicyMapping
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
-from covey.actors.some_rows import SomeRows
 from covey.common.metrics import Gauges, Metric, Tally, add_to, means
 from covey.common.seeding import derive_seed
 from covey.common.state import Array
@@ -167,19 +167,17 @@ def play(
             if envs.count < count:  # A factory of vector envs has a size of its own.
                 size = stop = count = envs.count
             player.memory, rows = None, size * team if count < size else envs.count
-            acting = SomeRows(player, slice(start * team, stop * team), rows) if count < size else player
+            acting = SlicePlayer(player, slice(start * team, stop * team), rows) if count < size else player
             streams = range(first * team, first * team + rows)
             noises = _noise(policy, seed, streams) if stochastic else itertools.repeat(None)
-            returns, lengths, playing = _play_once(envs, count, acting, noises, max_steps, deadline, look)
-            numbers = range(first + start, first + stop)
-            if envs.games:  # A game's figures are means over its learning agents, who may never have moved.
-                outcomes = list(map(envs.games.outcome, range(count)))
-                played.outcomes |= zip(numbers, outcomes, strict=True)
-                returns, lengths = np.array([(one.mean_return, one.mean_length) for one in outcomes]).T
-                lengths = lengths.round().astype(np.int64)
+            results, playing = _play_once(envs, recipe, count, acting, noises, max_steps, deadline, look)
+        for (
+            game
+        ) in envs.outcomes:  # Its figures are means over its learning agents, who may never have moved.
+            results[game.game] = game.mean_return, round(game.mean_length)
+            played.outcomes[first + start + game.game] = game
         played.cut += (first + start + np.flatnonzero(playing)).tolist()
-        results = zip(returns[:count].tolist(), lengths[:count].tolist(), strict=True)
-        played.results |= zip(numbers, results, strict=True)
+        played.results |= enumerate(results[:count], first + start)
     played.tally = gauges.take()
     return played
 
@@ -190,11 +188,11 @@ def lineup_for(
     opponent: Contestant | None,
     epsilon: float | None,
     place: tuple[int, int] | None = None,
-) -> Lineup | None:
+) -> PolicyMapping | None:
     """The policy's teammates explore with `epsilon`, or with None are greedy."""
     if recipe.roster is None:
         return None
-    lineup = Lineup(recipe.roster, place=place)
+    lineup = PolicyMapping(recipe.roster, place=place)
     lineup.roles[TEAMMATE] = Contestant(policy, recipe.roster.seating.agent_id, epsilon)
     lineup.roles |= {OPPONENT: opponent} if opponent else {}
     return lineup
@@ -207,13 +205,14 @@ def by_seat(outcomes: Sequence[Outcome]) -> dict[str, Outcomes]:
 
 def _play_once(
     envs: EnvBatch,
+    recipe: EnvRecipe,
     count: int,
-    player: Player | SomeRows,
+    player: Player | SlicePlayer,
     noises: Iterator[Array | None],
     max_steps: int,
     deadline: float,
     look: Look | None,
-) -> tuple[Array, Array, Array]:
+) -> tuple[list[tuple[float, int]], Array]:
     """The return and length of the first episode of the first `count` envs, and which have not ended."""
     playing = np.arange(envs.count) < count
     returns, lengths = np.zeros(envs.count), np.zeros(envs.count, np.int64)
@@ -228,7 +227,9 @@ def _play_once(
         return not np.count_nonzero(unfinished())
 
     def unfinished() -> Array:
-        return ~envs.games.is_over if envs.games else playing
+        if recipe.roster is None:
+            return playing
+        return np.bincount([outcome.game for outcome in envs.outcomes], minlength=count) == 0
 
     if look:
         look(envs.envs[0])
@@ -237,7 +238,7 @@ def _play_once(
         envs.run(min(at_once, max_steps - first), lambda seen: player.act(seen, next(noises)).action, is_over)
         if not unfinished().any() or time.monotonic() > deadline:
             break
-    return returns, lengths, unfinished()
+    return list(zip(returns.tolist(), lengths.tolist(), strict=True)), unfinished()
 
 
 def _noise(policy: Policy, seed: int, episodes: range) -> Iterator[Array]:

@@ -1,6 +1,6 @@
 """Policies in the seats that are not being learned from: teammates and opponents."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,16 +87,29 @@ class Contestant:
         player.reward(rewards)
 
 
-class Lineup:
-    """Who plays each role. One that has nobody is played at random."""
+class PolicyMapping:
+    """Which policy plays each role. A role without one is played at random."""
 
     def __init__(
-        self, roster: Roster, earlier_share: float = 0.0, place: tuple[int, int] | None = None
+        self, roster: Roster, snapshot_share: float = 0.0, place: tuple[int, int] | None = None
     ) -> None:
-        """If the batch is a share of an actor's, `place` has its first env's index and the actor's count."""
-        self._place = place
-        self._roster, self._random, self.earlier_share = roster, RandomPlay(roster), earlier_share
+        """For a slice, `place` has the index of its first env and the size of the whole batch."""
+        self._roster, self._random, self._place = roster, RandomPlay(roster), place
+        self.snapshot_share = snapshot_share
         self.roles: dict[str, Contestant] = {}
+        self.ids: dict[str, str] = {}
+        """By role, the id of the policy that `seat` gives it."""
+        self.frozen: dict[str, Policy] = {}
+        """By id, the policies that `seat` gives their weights."""
+
+    def seat(self, learning: Policy, weights: Mapping[str, Columns], epsilon: Array) -> None:
+        """Fill the roles for one rollout. The learning policy stands in for any that has no weights yet."""
+        agent_id = self._roster.seating.agent_id
+        own, playing = Contestant(learning, agent_id, epsilon), {}
+        for name in self.frozen.keys() & weights.keys():
+            self.frozen[name].set_weights(weights[name])
+            playing[name] = Contestant(self.frozen[name], agent_id, epsilon)
+        self.roles |= {role: playing.get(name, own) for role, name in self.ids.items()}
 
     def choose(self, decisions: Sequence[Decision], games: int) -> None:
         groups: dict[Contestant | None, list[Decision]] = {}

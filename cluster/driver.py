@@ -25,7 +25,7 @@ from covey.cluster.schedules.schedule import RoundResult, Schedule
 from covey.cluster.schedules.steering import Steering
 from covey.cluster.sizing import Sizing
 from covey.cluster.workers.fleet import Fleet
-from covey.cluster.workers.runtime import Rearrange, WorkerLost
+from covey.cluster.workers.runtime import CannotSplit, Rearrange, WorkerLost
 from covey.common.errors import CheckpointError, ConfigError, TrainingError
 from covey.common.state import Columns
 
@@ -193,8 +193,9 @@ class Driver:
             found = self._checkpointer.newest
             try:
                 saved = found.manifest if found else None
-                room = self._sizing.arrange(saved.steps if saved else 0)
-                restored = restore(self._experiment, self._fleet, self._storage, saved, self._initial, room)
+                restored = restore(
+                    self._experiment, self._fleet, self._storage, saved, self._initial, self._sizing.arrange
+                )
                 break
             except Damaged as error:
                 if found is None or (found.is_chosen and not self._status.has_begun):
@@ -242,8 +243,8 @@ class Driver:
             self._status.fall_back_to(newest.manifest if newest else None)
             self._status.end("stopped", f"{reason}, and {lost}")
             return
-        if isinstance(lost, Rearrange):
-            self._sizing.take(lost)
+        if isinstance(lost, CannotSplit):
+            self._sizing.keep_whole(str(lost))
         if isinstance(lost, Rearrange) or is_same_loss:
             return
         if newest and newest.place.steps > self._furthest_saved:

@@ -1,14 +1,21 @@
-"""How many processes step a run's envs: as asked, as measured, and as the cluster has room for."""
+"""Choosing the layout before any worker is built: how many processes step a run's envs."""
 
 import logging
 import math
 import time
 from collections.abc import Callable
+from functools import cached_property
 
+from covey.actors.collect.timing import StepCost, time_env
+from covey.actors.collect.traces import Traces, first_difference, merged
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.layout import Room
+from covey.cluster.planning.layout import processes_for
+from covey.cluster.workers.actors import Actors
+from covey.cluster.workers.building import ACTOR, LEARNER
 from covey.cluster.workers.fleet import Fleet
-from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, Rearrange, WorkerLost, WorthSplitting
+from covey.cluster.workers.messages import ActorReport, ActRequest
+from covey.cluster.workers.runtime import CannotSplit, Placement, WorkerLost
+from covey.learners.algorithm import Progress
 
 log = logging.getLogger("covey")
 
@@ -17,65 +24,130 @@ FIRST_START_SECONDS = 15.0
 
 
 class Sizing:
-    """It outlives rollbacks. Every change of size goes through a restore, which checks the envs."""
+    """It takes as many processes as are asked for or help, as the envs allow, and as there is room for."""
 
     def __init__(self, experiment: Experiment, fleet: Fleet, stop_reason: Callable[[], str | None]) -> None:
-        self._experiment, self._run, self._fleet = experiment, experiment.run, fleet
-        self._stop_reason = stop_reason
-        self._wanted, self._core_share = self._run.first_processes, 1.0
-        self._placement = None if "processes" in self._run.rules.unused else fleet.runtime.placement
-        self._may_split = self._run.processes == "auto" and experiment.envs_in_actor > 1
+        run = self._run = experiment.run
+        self._experiment, self._fleet, self._stop_reason = experiment, fleet, stop_reason
+        self._name = experiment.recipe.source.name
+        self._wanted, self._core_share = run.first_processes, 1.0
+        self._placement = None if "processes" in run.rules.unused else fleet.runtime.placement
+        self._may_grow = run.processes == "auto" and run.witness and experiment.envs_in_actor > 1
+        self._is_tried = False
+        self._inexact_because: list[str] = []
         self.envs_interfere = False
         """Whether envs that run side by side were seen to affect each other. Evaluation's would too."""
-        self._room: Room | None = None
-        self._said, self._stop_by = 0, math.inf
+        self._announced, self._starts, self._stop_by = 0, 0, math.inf
         fleet.interrupt = self._interrupt
-        if experiment.why_whole and self._wanted > self._run.actors:
-            self.take(CannotSplit(experiment.why_whole))
+        if experiment.cannot_split:
+            self.keep_whole(experiment.cannot_split)
 
-    def arrange(self, steps: int) -> Room | None:
-        """Before a restore to `steps`. Returns the room within which actors may ask for more processes."""
-        run, fleet, placement = self._run, self._fleet, self._placement
+    def arrange(self, steps: int, was_split: bool) -> list[str]:
+        """Size the fleet for a restore to `steps`. Returns why choosing the size has cost exactness."""
+        actors, placement, self._starts = self._run.actors, self._placement, self._starts + 1
         if placement is None:
-            fleet.resize(run.actors)
-            return None
-        evaluators = len(fleet.having("evaluator"))
-        if not placement.is_placed(self._wanted, self._core_share):
-            fleet.vacate(politely=not placement.has_lost_node())
-        fleet.resize(placement.place(self._wanted, self._core_share, self._stop_reason))
-        if self._said != (count := len(fleet.actors)):
+            self._fleet.resize(actors)
+            return []
+        if self._place(placement) == actors and self._may_grow:
+            self._grow(placement, steps)
+        if self._place(placement) > actors and not (self._is_tried or was_split):
+            if obstacle := self._try_slices():
+                self.keep_whole(obstacle)
+            self._is_tried = True
+        if self._announced != (count := self._place(placement)):
             lack = f", until there is room for {self._wanted}" if count < self._wanted else ""
             log.info("%s the envs%s.", f"{count} processes step" if count > 1 else "One process steps", lack)
-        if evaluators != (now := len(fleet.having("evaluator"))) > 1:
-            log.info("%d evaluators share the evaluations.", now)
-        self._said = count
-        if self._may_split and count == run.actors and (spare := placement.free_resources()):
-            rounds = math.ceil((run.steps - steps) / (run.total_envs * run.rollout_steps))
-            cores, free = spare.cores / run.actors, spare.free_bytes / run.actors
-            self._room = Room(cores, free, self._experiment.envs_in_actor, run.rollout_steps, rounds)
-            return self._room
-        return None
+            if (evaluators := len(self._fleet.having("evaluator"))) > 1:
+                log.info("%d evaluators share the evaluations.", evaluators)
+        self._announced = count
+        return self._inexact_because
 
-    def take(self, request: Rearrange) -> None:
-        name, actors = self._experiment.recipe.source.name, self._run.actors
-        if isinstance(request, WorthSplitting) and self._experiment.why_whole:
-            request = CannotSplit(self._experiment.why_whole)
-        if isinstance(request, WorthSplitting) and self._room:
-            cost, self._may_split = request.cost, False
-            self._wanted, self._core_share = actors * self._room.processes_for(cost), cost.core_share
+    def _place(self, placement: Placement) -> int:
+        if not placement.is_placed(self._wanted, self._core_share):
+            self._fleet.vacate(politely=not placement.has_lost_node())
+        self._fleet.resize(placement.place(self._wanted, self._core_share, self._stop_reason))
+        return len(self._fleet.actors)
+
+    def _grow(self, placement: Placement, steps: int) -> None:
+        run, free = self._run, placement.free_resources()
+        if not (free and (cost := self._cost)):
+            return
+        count = processes_for(run, self._experiment.envs_in_actor, run.steps - steps, cost, free)
+        if count > 1:
+            self._wanted, self._core_share, self._may_grow = run.actors * count, cost.core_share, False
             log.info(
                 "A step of %s takes %.3g ms, and keeps a core %.0f%% busy, so %d processes share the envs.",
-                *(name, 1e3 * cost.seconds / self._room.envs, 100 * cost.core_share, self._wanted),
+                *(self._name, 1e3 * cost.seconds, 100 * cost.core_share, self._wanted),
             )
-            self._said = self._wanted
-        elif isinstance(request, CannotSplit):
-            self._wanted, self._core_share, self._may_split = min(self._wanted, actors), 1.0, False
-            self.envs_interfere |= isinstance(request, EnvsInterfere)
+
+    @cached_property
+    def _cost(self) -> StepCost | None:
+        """One env is timed where it will run, and where a crash or a hang cannot take the driver down."""
+        fleet = self._fleet
+        fleet.reset()
+        imports = [fleet.submit(process, "import", ACTOR) for process in fleet.actors]
+        imports.append(fleet.submit(fleet.learner, "import", LEARNER))
+        timing = fleet.submit(
+            fleet.actors[0], "run", time_env, self._experiment.recipe, self._run.actor_threads
+        )
+        timed: tuple[StepCost | None, list[str]] = fleet.await_starting([*imports, timing])[-1]
+        cost, changed = timed
+        self._inexact_because += [
+            f"timing {self._name} changed {name}, which it reads. With --processes given, nothing is timed"
+            for name in changed
+        ]
+        return cost
+
+    def _try_slices(self) -> str | None:
+        """Play a round whole and in slices, on envs that are thrown away. Returns any obstacle."""
+        self._fleet.reset()
+        obstacles, whole = self._play(whole=True)
+        if not obstacles:
+            try:
+                obstacles, sliced = self._play(whole=False)
+                if not obstacles and not _difference(whole, sliced):
+                    return None
+            except CannotSplit as refusal:
+                obstacles = [str(refusal)]
+            except WorkerLost:
+                raise
+            except Exception as error:
+                log.warning("A round that went well whole raised %r in slices.", error)
+        # If the round goes as it did at first, the trial has left nothing behind.
+        if difference := _difference(whole, self._play(whole=True)[1]):
+            self._inexact_because.append(
+                f"splitting {self._name} was tried, and afterwards {difference} was not as before. It keeps "
+                "state outside its copies, so give --processes 1"
+            )
+        self.envs_interfere = not obstacles
+        return (
+            obstacles[0]
+            if obstacles
+            else (
+                "a round went another way in slices than whole. Its envs may affect each other, as through "
+                "a file or a server"
+            )
+        )
+
+    def _play(self, whole: bool) -> tuple[list[str], list[ActorReport]]:
+        """A first round with untrained weights. Returns what speaks against slices, and the reports."""
+        run, actors = self._run, Actors(self._experiment, self._fleet, whole)
+        actors.close()
+        starting = [task for actor in range(run.actors) for task in actors.start(actor, sliceable=True)]
+        obstacles = [*actors.reasons(starting), *filter(None, actors.ask("cannot_split") if whole else ())]
+        request = ActRequest(Progress(0, 0, run.anneal_steps or run.steps), {}, is_traced=True)
+        acting = [actors.act(actor, request) for actor in range(run.actors)]
+        reports: list[ActorReport] = [self._fleet.results(tasks)[-1] for tasks in acting]
+        return obstacles + [reason for report in reports for reason in report.inexact_because], reports
+
+    def keep_whole(self, obstacle: str) -> None:
+        if self._wanted > self._run.actors:
             log.warning(
                 "Each actor's envs stay in one process, since splitting %s could change the run: %s. "
                 "More --actors, each with fewer envs, would also use more processes.",
-                *(name, request),
+                *(self._name, obstacle),
             )
+        self._wanted, self._core_share, self._may_grow = min(self._wanted, self._run.actors), 1.0, False
 
     def reason_to_move(self) -> str | None:
         """Why the workers should be placed again now, from a checkpoint of this very round."""
@@ -91,5 +163,12 @@ class Sizing:
             raise WorkerLost("a node was lost")
         if self._stop_reason():
             self._stop_by = min(self._stop_by, time.monotonic() + FIRST_START_SECONDS)
-            if self._fleet.recovery or time.monotonic() > self._stop_by:
+            if self._starts > 1 or time.monotonic() > self._stop_by:
                 raise WorkerLost("a worker had yet to start")
+
+
+def _difference(first: list[ActorReport], again: list[ActorReport]) -> str | None:
+    if [report.digest for report in first] != [report.digest for report in again]:
+        return "a round"
+    before, after = (merged(report.traces or Traces() for report in reports) for reports in (first, again))
+    return first_difference(before, after)

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 import covey
-from covey.actors.collector import collect
+from covey.actors.collect.envs import collect
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvSource

@@ -16,6 +16,8 @@ from unittest import mock
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
+from covey.actors.envs.restore.objects.kinds import has_state_dict
+
 Traces = dict[str, int]
 """A digest for each file or attribute, by its name in a message."""
 
@@ -51,16 +53,25 @@ def tracing(envs: Sequence[Any]) -> Iterator[Traces]:
     )
 
 
+def saves_itself(envs: Sequence[Any]) -> bool:
+    return any(map(has_state_dict, _layers(envs)))
+
+
+def _layers(envs: Sequence[Any]) -> Iterable[Any]:
+    """The envs, and all that their wrappers hold."""
+    layers: dict[int, Any] = {}
+    for layer in envs:
+        while hasattr(layer, "reset") and id(layer) not in layers:
+            layers[id(layer)], layer = layer, getattr(layer, "__dict__", {}).get("env")
+    return layers.values()
+
+
 def _whole_numbers(envs: Sequence[Any]) -> dict[tuple[int, str], int]:
     """Those of an env that saves itself are left out, since they may be a simulator's handles."""
-    layers = list(envs)
-    for layer in layers:  # It grows by the env inside each wrapper.
-        inner = getattr(layer, "__dict__", {}).get("env")
-        layers += [inner] if hasattr(inner, "reset") and all(inner is not met for met in layers) else []
     return {
         (id(layer), f"{type(layer).__name__}.{name}"): int(value)
-        for layer in layers
-        if not hasattr(type(layer), "state_dict")
+        for layer in _layers(envs)
+        if not has_state_dict(layer)
         for name, value in getattr(layer, "__dict__", {}).items()
         if issubclass(type(value), int | np.integer)
     }
@@ -96,7 +107,7 @@ def tracing_files() -> Iterator[Traces]:
     traces |= merged(
         {f"the file {os.path.basename(path)}": content}
         for path in sorted(read)
-        if (content := first[path]) is not None and content != _content(path)
+        if (content := first[path]) is not None and os.path.isfile(path) and content != _content(path)
     )
 
 

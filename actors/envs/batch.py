@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from covey.actors.envs.agents.backend import AgentEnvs
+from covey.actors.envs.agents.backend import AgentEnvs, Outcome
 from covey.actors.envs.agents.others import Masks, Others, RandomPlay
 from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.calls import EnvCall, repeat
@@ -91,7 +91,9 @@ class EnvBatch:
     ) -> None:
         count, first_index = math.ceil(count / recipe.team_size), first_index // recipe.team_size
         self._others, self._share_start = others, share_start
-        self.games: AgentEnvs | None = None
+        self._games: AgentEnvs | None = None
+        self.outcomes: list[Outcome] = []
+        """Of the games that have ended, if the env has several agents, for the reader to clear in place."""
         self._recipe, self._owner, self._once, self._tolerant = recipe, owner, once, tolerant
         self.entropy = Entropy(seed if entropy_seed is None else entropy_seed, first_index)
         with self.entropy:
@@ -130,7 +132,7 @@ class EnvBatch:
             return first.pop() if first else make_new(index)
 
         if roster := recipe.roster:
-            self.games = AgentEnvs(
+            self._games = AgentEnvs(
                 make,
                 count,
                 recipe.spaces,
@@ -142,10 +144,11 @@ class EnvBatch:
                 self.entropy,
                 self._once,
                 roster=roster,
+                outcomes=self.outcomes,
                 others=self._others or RandomPlay(roster),
                 locate=lambda index: f"{recipe.source.name}, env {index} of {self._owner}",
             )
-            return self.games
+            return self._games
         if type(vector := first[0]) is SyncVectorEnv:
             # Taken out of the vector, its envs can be seeded by episode, and replayed.
             makers = _makers_of(vector, make_new)
@@ -200,6 +203,11 @@ class EnvBatch:
     def envs(self) -> Sequence[Any]:
         """Each env, or the one vector env."""
         return self._backend.envs
+
+    @property
+    def is_present(self) -> Array:
+        """Which columns have an agent that is to act."""
+        return self._games.is_present if self._games else np.ones(self.count, np.bool_)
 
     @property
     def snapshots(self) -> Snapshots:
@@ -324,8 +332,8 @@ class EnvBatch:
 
     def _where(self, index: int | None, ahead: int = 1) -> str:
         name = self._recipe.source.name
-        if self.games:
-            return self.games.where((index or 0) // self._recipe.team_size)
+        if self._games:
+            return self._games.where((index or 0) // self._recipe.team_size)
         if index is None:
             return f"{name}, the vector env of {self._owner}, at step {self._steps.max() + ahead}"
         return (
@@ -335,7 +343,7 @@ class EnvBatch:
 
     def _crashed(self, indices: list[int], error: Exception) -> None:
         self._settle()
-        where = self._where(indices[0] if len(indices) == 1 or self.games else None)
+        where = self._where(indices[0] if len(indices) == 1 or self._games else None)
         recovered = self._steps[indices] - self._crashed_at[indices] >= STEPS_THAT_END_A_STREAK
         self._streak[indices] = np.where(recovered, 0, self._streak[indices]) + 1
         self._crashed_at[indices] = self._steps[indices]

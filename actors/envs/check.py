@@ -67,7 +67,7 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
                 ):
                     seconds += time.perf_counter() - started
                     trace.append(digest)
-                    shown = take(envs.inputs, envs.games.is_present) if envs.games else envs.inputs
+                    shown = take(envs.inputs, envs.is_present)
                     outside = _outside_bounds(recipe.spaces, shown) | outside
                     if seconds > share * trial.MAX_SECONDS:
                         break

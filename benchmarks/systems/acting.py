@@ -48,7 +48,7 @@ def bare_rollout(workload: str, seed: int) -> Callable[[], object]:
 def our_rollout(workload: str, seed: int) -> Callable[[], object]:
     """The actions are random, as the bare loop's are, but the network runs all the same."""
     import covey
-    from covey.actors.collector import collect
+    from covey.actors.collect.envs import collect
     from covey.actors.envs.batch import EnvBatch, EnvRecipe
     from covey.actors.envs.probe import probe
     from covey.actors.envs.source import EnvSource

@@ -3,15 +3,15 @@
 A resume and a rollback both come through here. So does a new run, whose snapshot is empty.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+from covey.actors.envs.restore.separately import is_separate
 from covey.cluster.checkpoints.changes import changed_settings, evaluates_another_task, platform_changes
 from covey.cluster.checkpoints.records import Snapshot, read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay, capacities, route
 from covey.cluster.planning.commands import Command, env_calls, steered_settings, to_build_from, with_settings
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.layout import Room
 from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.asynchronous import Asynchronous
@@ -54,9 +54,9 @@ def restore(
     storage: Storage,
     saved: Manifest | None,
     initial: Columns | None,
-    room: Room | None = None,
+    arrange: Callable[[int, bool], list[str]] = lambda steps, was_split: [],
 ) -> Restored:
-    """`initial` has the weights to start from if nothing is `saved`. `room` is as for `Stepper.begin`."""
+    """`initial` has the weights to start from if nothing is `saved`. `arrange` is `Sizing.arrange`."""
     run, put = experiment.run, fleet.runtime.put
     snapshot = read_snapshot(storage, saved, run.checkpoint_replay) if saved else Snapshot(weights=initial)
     changed = changed_settings(saved, experiment) if saved else {}
@@ -74,29 +74,30 @@ def restore(
     settings, calls = steered_settings(counters.commands), env_calls(counters.commands)
     steered = to_build_from(experiment, settings)
 
+    of_sizing = arrange(counters.steps, all(state and is_separate(state.envs) for state in states))
     fleet.reset()
     actors = Actors(steered, fleet)
-    building = [build_learner(steered, fleet), *actors.build(counters.start_rounds, states)]
+    building = build_learner(steered, fleet)
+    starting = actors.restore(counters.start_rounds, states, snapshot.format, calls)
     replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
     same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
     recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
-    fleet.read_starting(building, run.start_timeout)
+    fleet.await_starting([building])
 
     learning = fleet.submit(
         fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
     )
-    trial = (counters.progress(run), learning.payloads[0], None)
-    of_actors = actors.begin(counters.start_rounds, states, snapshot.format, calls, room, trial)
+    of_actors = starting()
     of_learner = fleet.result(learning, run.start_timeout + run.round_timeout)
     if settings:
         fleet.result(fleet.submit(fleet.learner, "follow_rate_of", with_settings(experiment, settings)))
-    platform, unlike = _common_platform(of_learner, actors.ask_envs("platform"))
+    platform, unlike = _common_platform(of_learner, actors.ask("platform"))
     for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
         evaluator.setup_tasks.append(build_evaluator(experiment, fleet, evaluator))
 
     reasons = [str(change) for change in changed.values() if not change.keeps_exact]
     reasons += [*unlike, *(platform_changes(saved.platform, platform) if saved else [])]
-    reasons += of_actors
+    reasons += [*of_sizing, *of_actors]
     if lacks_replay:
         reasons.append("the replay was left out of the checkpoint, so it warms up again")
     if not run.deterministic and platform["device"] != "cpu":

@@ -28,8 +28,8 @@ from covey.cluster.rundir.storage import Storage, with_retries
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Standings
 from covey.cluster.schedules.schedule import InFlight, Schedule
-from covey.cluster.workers.actors import Ordered
 from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.messages import ActorState
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import TrainingError
 from covey.common.state import encode
@@ -50,7 +50,7 @@ class _Ordered:
     in_flight: InFlight
     standings: Standings
     learner: Task
-    actors: Sequence[Ordered]
+    actors: list[list[Task]]
     shards: list[Task]
 
 
@@ -175,11 +175,8 @@ class Checkpointer:
     def _write_files(self, ordered: _Ordered, place: CheckpointId) -> Manifest:
         fetch = self._fleet.fetch
         updates = self._fleet.result(ordered.learner)
-        for actor in ordered.actors:
-            actor.read(self._fleet)
-        seconds = [
-            self._fleet.seconds_of(task) for one in ordered.actors for task in (*one.shares, one.actor)
-        ]
+        self._fleet.results(slices := [task for own in ordered.actors for task in own])
+        seconds = list(map(self._fleet.seconds_of, slices))
         self.env_seconds = sum(seconds) if self._experiment.run.inline else max(seconds, default=0.0)
         unsaved = self._fleet.results(ordered.shards)
         *lagged_weights, weights = map(fetch, ordered.in_flight.weights)
@@ -192,7 +189,7 @@ class Checkpointer:
             priorities=[None if due is None else fetch(due) for due in ordered.in_flight.priorities],
             standings=replace(ordered.standings, pending=pending),
             learner=fetch(ordered.learner.payloads[0]),
-            actors=[fetch(one.actor.payloads[0]) for one in ordered.actors],
+            actors=[ActorState.join([fetch(task.payloads[0]) for task in own]) for own in ordered.actors],
             shards=[fetch(task.payloads[0]) for task in ordered.shards],
         )
         pieces = [

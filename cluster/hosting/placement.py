@@ -13,9 +13,10 @@ from covey.cluster.hosting.node_health import NodeHealth
 from covey.cluster.hosting.ray_internals import draining_nodes, free_resources_by_id
 from covey.cluster.hosting.reservation import RELEASE_SECONDS, Reservation, usable_nodes
 from covey.cluster.hosting.resources import Demand, most_processes, shortage, with_processes
+from covey.cluster.planning.layout import FreeResources
 from covey.cluster.planning.memory import machine_memory
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.workers.runtime import FreeResources, WorkerLost
+from covey.cluster.workers.runtime import WorkerLost
 
 log = logging.getLogger("covey")
 

@@ -1,6 +1,7 @@
 """Workers as Ray actors. Ray's own restarts and retries stay off: they repeat calls and lose state."""
 
 import contextlib
+import io
 import logging
 import os
 import pickle
@@ -70,6 +71,31 @@ class _Tee:
         return getattr(self._stream, name)
 
 
+class _Packer(pickle.Pickler):
+    """Takes the references out of a value, since Ray resolves only those that are arguments themselves."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(buffer := io.BytesIO())
+        self.references: list[Any] = []
+        self.dump(value)
+        self.packed = buffer.getvalue()
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) is not ray.ObjectRef:
+            return None
+        self.references.append(value)
+        return len(self.references) - 1
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, packed: bytes, resolved: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(packed))
+        self._resolved = resolved
+
+    def persistent_load(self, index: int) -> Any:
+        return self._resolved[index]
+
+
 class Worker:
     """The Ray actor. It hosts a worker of any role."""
 
@@ -89,9 +115,8 @@ class Worker:
 
     def call_packed(self, request: bytes, *resolved: Any) -> Any:
         """As `call`, with the reply and all arguments but the references as bytes. See `_RayHandle`."""
-        recovery, method, payloads, args = pickle.loads(request)
-        values = iter(resolved)
-        result = self.call(recovery, method, payloads, *(next(values) if arg is ... else arg for arg in args))
+        recovery, method, payloads, args = _Unpacker(request, resolved).load()
+        result = self.call(recovery, method, payloads, *args)
         return (cloudpickle.dumps(result[0]), *result[1:]) if payloads else cloudpickle.dumps(result)
 
     def call(self, recovery: int, method: str, payloads: int, *args: Any) -> Any:
@@ -167,12 +192,8 @@ class _RayHandle:
         self.health.poll()
         if method.rpartition(":")[2] in EVERY_ROUND:
             # Ray serializes each argument apart, at many times pickle's cost, but passes bytes as they are.
-            references = [arg for arg in args if isinstance(arg, ray.ObjectRef)]
-            plain = [... if isinstance(arg, ray.ObjectRef) else arg for arg in args]
-            remote, args = (
-                self.actor.call_packed,
-                (pickle.dumps((recovery, method, payloads, plain)), *references),
-            )
+            packer = _Packer((recovery, method, payloads, args))
+            remote, args = self.actor.call_packed, (packer.packed, *packer.references)
         else:
             remote, args = self.actor.call, (recovery, method, payloads, *args)
         if not payloads:

@@ -62,7 +62,7 @@ class Experiment:
     opponent: PolicyFile | None = None
     eval_opponent: PolicyFile | None = None
     """Those that the settings of these names name by a path."""
-    why_whole: str | None = None
+    cannot_split: str | None = None
     """Why an actor's envs cannot be split over processes, if that is plain before they run."""
     eval_args: dict[str, Any] = field(default_factory=dict)
     """`eval_env_args`, as the envs get them."""

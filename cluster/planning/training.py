@@ -94,7 +94,7 @@ def plan(
         sources=sources_of(source, algorithm),
         warnings=(*found.warnings, *preset.warnings, *([] if resumed else what_is_hidden(dict(run)))),
         notes=tuple(notes),
-        why_whole=_why_whole(recipe, found.vector_size),
+        cannot_split=_cannot_split(recipe, found.vector_size),
         eval_args=eval_args,
     )
     _require_fit_for_evaluation(experiment, resumed)
@@ -129,7 +129,7 @@ def _with_findings(
     return run, notes
 
 
-def _why_whole(recipe: EnvRecipe, vector_size: int | None) -> str | None:
+def _cannot_split(recipe: EnvRecipe, vector_size: int | None) -> str | None:
     if vector_size:
         return "it is a vector env. Name a single env"
     is_native = recipe.native and recipe.source.has_native_form

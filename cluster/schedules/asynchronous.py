@@ -6,7 +6,7 @@ actor has to wait for the learner, and what the learner gets next.
 
 import collections
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -20,13 +20,12 @@ from covey.cluster.schedules.feeds import Feed, LearnerInput, Pending, RolloutFe
 from covey.cluster.schedules.replay_feed import ReplayFeed
 from covey.cluster.schedules.schedule import InFlight, RoundResult
 from covey.cluster.schedules.self_play import SelfPlay
-from covey.cluster.workers.actors import Ordered
-from covey.cluster.workers.building import build_actor, build_evaluator
+from covey.cluster.workers.actors import Actors
+from covey.cluster.workers.building import build_evaluator
 from covey.cluster.workers.fleet import Fleet, Member, Task
-from covey.cluster.workers.messages import ActorReport, LearnerReport
+from covey.cluster.workers.messages import ActorReport, ActRequest, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally, add_to
-from covey.migrations import CHECKPOINT_FORMAT
 
 log = logging.getLogger("covey")
 
@@ -41,6 +40,7 @@ class Asynchronous:
         self._experiment, self._fleet, self.counters = experiment, fleet, counters
         self.evaluations: Evaluations = _PromptEvaluations(experiment, fleet)
         self._weights, self._version, self._updates = in_flight.weights[-1], 0, updates
+        self._actors, self._replay = Actors(experiment, fleet), experiment.algorithm.replay()
         self._pending, self._tally = Pending(fleet), Tally()
         self._feed: Feed = (
             ReplayFeed(experiment, fleet, counters, self._pending, self._tally)
@@ -56,8 +56,8 @@ class Asynchronous:
     def in_flight(self) -> InFlight:
         return InFlight([self._weights])
 
-    def snapshot_actors(self) -> Sequence[Ordered]:
-        return ()
+    def snapshot_actors(self) -> list[list[Task]]:
+        return []
 
     def round(self) -> list[RoundResult]:
         self._rollouts = 0
@@ -107,11 +107,14 @@ class Asynchronous:
 
     def _act(self, actor: Member) -> None:
         deliver, version = self._feed.prepare(actor), self._version
-        progress = self.counters.progress(self._experiment.run)
-        method = "act_and_add" if self._fleet.shards else "act"
         drawn = self._self_play.draw(self.counters.rounds, actor.index)
-        earlier = self._self_play.weights_of(drawn)
-        task = self._fleet.submit(actor, method, progress, self._weights, earlier, payloads=1)
+        request = ActRequest(
+            self.counters.progress(self._experiment.run),
+            self._self_play.weights(self._weights, drawn),
+            to_shards=("add",) if self._replay else (),
+            appraises=bool(self._replay and self._replay.priority_exponent is not None),
+        )
+        (task,) = self._actors.act(actor.index, request)
 
         def acted(report: ActorReport) -> None:
             self.counters.count(report, self._tally)
@@ -132,10 +135,8 @@ class Asynchronous:
         successor = self._fleet.replace(actor, lost)
         counters.start_rounds[actor.index] = start_round = counters.new_start_round()
         steered = to_build_from(self._experiment, steered_settings(counters.commands))
-        successor.setup_tasks += [
-            build_actor(steered, self._fleet, successor, actor.index, start_round),
-            self._fleet.submit(successor, "begin", None, CHECKPOINT_FORMAT, env_calls(counters.commands)),
-        ]
+        calls = env_calls(counters.commands)
+        successor.setup_tasks += Actors(steered, self._fleet).start(actor.index, start_round, calls=calls)
         self._idle.append(actor.index)
 
     def _learn(self, batch: LearnerInput | None) -> None:
@@ -174,7 +175,7 @@ class _PromptEvaluations(Evaluations):
         return not tasks or bool(self._fleet.ended(tasks[-1:], wait=False))
 
     def _wait_for(self, task: Task) -> Any:
-        return self._fleet.read_ended(*self._fleet.ended([task], wait=True))
+        return self._fleet.result_of_ended(*self._fleet.ended([task], wait=True))
 
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
         successor = self._fleet.replace(evaluator, lost)

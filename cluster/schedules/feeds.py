@@ -28,7 +28,7 @@ class Pending:
         for task in self._fleet.ended(list(self._sequels), wait=True):
             done, lost = self._sequels.pop(task)
             try:
-                value = self._fleet.read_ended(task)
+                value = self._fleet.result_of_ended(task)
             except WorkerLost as error:
                 lost(error)
             else:

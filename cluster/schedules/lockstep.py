@@ -1,7 +1,7 @@
 """The lockstep schedule: round k is collected with the weights that round k-1-lag produced.
 
 Every call has a fixed place in the sequence, so nothing depends on timing. The driver waits for the
-actors before it orders the rest of a round, but not for the learner, so with a lag of 1 the learner's
+actors before it submits the rest of a round, but not for the learner, so with a lag of 1 the learner's
 next round is queued while it works.
 """
 
@@ -18,17 +18,16 @@ from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Evaluations
 from covey.cluster.schedules.schedule import InFlight, RoundResult
 from covey.cluster.schedules.self_play import PolicySnapshot, SelfPlay
-from covey.cluster.workers.actors import Actors, Ordered
+from covey.cluster.workers.actors import Actors
 from covey.cluster.workers.fleet import Fleet, Member, Task
-from covey.cluster.workers.messages import ActorReport, LearnerReport
+from covey.cluster.workers.messages import ActorReport, ActRequest, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
-from covey.learners.algorithm import Progress
 from covey.learners.replay.spec import apportion
 
 
 @dataclass(frozen=True)
-class _Ordered:
+class _Round:
     episodes: int
     tally: Tally
     digest: RoundDigest
@@ -48,49 +47,70 @@ class Lockstep:
         lag = self._run.lag
         self._weights = collections.deque([*in_flight.weights[:1]] * lag + [*in_flight.weights], lag + 1)
         self._priorities = collections.deque(in_flight.priorities or [None] * (lag + 1), lag + 1)
-        self._ordered: collections.deque[_Ordered] = collections.deque()
+        self._unsettled: collections.deque[_Round] = collections.deque()
+        self._traced_until = counters.rounds + lag
+        """The last round that a stop's witness may have played."""
 
     @property
     def in_flight(self) -> InFlight:
         return InFlight(list(self._weights), list(self._priorities))
 
-    def snapshot_actors(self) -> Sequence[Ordered]:
-        return self._actors.snapshots()
+    def snapshot_actors(self) -> list[list[Task]]:
+        return [self._actors.submit(actor, "snapshot", payloads=1) for actor in range(self._run.actors)]
 
     def round(self) -> list[RoundResult]:
-        """Collect a round and order its updates. Afterwards every worker's queue ends at the same round."""
+        """Collect a round and submit its updates. Afterwards every worker's queue ends at the same round."""
         fleet, counters = self._fleet, self.counters
-        progress = counters.progress(self._run)
-        drawn = [self._self_play.draw(counters.rounds, actor) for actor in range(self._run.actors)]
-        acting = [self._act(actor, progress, earlier) for actor, earlier in enumerate(drawn)]
+        to_shards = ("stage", counters.rounds) if self._replay else ()
+        progress, is_traced = counters.progress(self._run), counters.rounds <= self._traced_until
+        drawn, acting = self._act(counters, self._self_play, self._weights[0], to_shards, is_traced)
         # The actors wait for these rounds anyway. Read first, a failure is blamed on the right worker.
         settled = self.settle(leave=self._run.lag)
-        reports: list[ActorReport] = [ordered.read(fleet) for ordered in acting]
+        reports = self._reports(acting)
 
         tally: Tally = {"charts/policy_lag": (min(counters.rounds, self._run.lag), 1)}
-        for report, earlier in zip(reports, drawn, strict=True):
+        for report, snapshot in zip(reports, drawn, strict=True):
             counters.count(report, tally)
             self.evaluations.note_training(report.tally)
-            self._self_play.rate(earlier, report, tally)
+            self._self_play.rate(snapshot, report, tally)
         self._self_play.offer(counters.steps, self._weights[0])
         sampling, data = (
-            self._sample(reports, tally) if self._replay else ([], [one.actor.payloads[0] for one in acting])
+            self._sample(reports, tally)
+            if self._replay
+            else ([], [tasks[-1].payloads[0] for tasks in acting])
         )
         moments = [report.moments for report in reports]
         learning = fleet.submit(fleet.learner, "learn", progress, moments, *data, payloads=2)
         self._weights.append(learning.payloads[0])
         self._priorities.append(learning.payloads[1])
-        self._ordered.append(
-            _Ordered(counters.episodes, tally, _digest(counters, reports), sampling, learning)
+        self._unsettled.append(
+            _Round(counters.episodes, tally, _digest(counters, reports), sampling, learning)
         )
         counters.rounds += 1
         return settled
 
-    def _act(self, actor: int, progress: Progress, drawn: PolicySnapshot | None) -> Ordered:
-        acting = (progress, self._weights[0], self._self_play.weights_of(drawn))
-        if self._replay:
-            return self._actors.act(actor, "act_and_stage", acting, self.counters.rounds)
-        return self._actors.act(actor, "act", acting)
+    def _act(
+        self,
+        counters: Counters,
+        self_play: SelfPlay,
+        weights: Any,
+        to_shards: tuple[Any, ...],
+        is_traced: bool,
+    ) -> tuple[list[PolicySnapshot | None], list[list[Task]]]:
+        """Each actor's opponent from the pool, and its tasks."""
+        progress = counters.progress(self._run)
+        drawn = [self_play.draw(counters.rounds, actor) for actor in range(self._run.actors)]
+        requests = (
+            ActRequest(progress, self_play.weights(weights, one), to_shards, is_traced=is_traced)
+            for one in drawn
+        )
+        return drawn, [self._actors.act(actor, request) for actor, request in enumerate(requests)]
+
+    def _reports(self, acting: Sequence[list[Task]]) -> list[ActorReport]:
+        reports: list[ActorReport] = [self._fleet.results(tasks)[-1] for tasks in acting]
+        if lost := [reason for report in reports for reason in report.unreachable.values()]:
+            raise WorkerLost(lost[0])
+        return reports
 
     def _sample(self, reports: Sequence[ActorReport], tally: Tally) -> tuple[list[Task], list[Any]]:
         assert self._replay is not None
@@ -114,30 +134,22 @@ class Lockstep:
     def settle(self, leave: int = 0) -> list[RoundResult]:
         """Wait for all but the newest `leave` rounds."""
         settled = []
-        while len(self._ordered) > leave:
-            ordered = self._ordered.popleft()
-            self._fleet.results(ordered.shards)
-            updated: LearnerReport = self._fleet.result(ordered.learner)
+        while len(self._unsettled) > leave:
+            oldest = self._unsettled.popleft()
+            self._fleet.results(oldest.shards)
+            updated: LearnerReport = self._fleet.result(oldest.learner)
             if updated.inexact_because:
                 self.counters.mark_inexact(updated.inexact_because)
-            digest = ordered.digest._replace(learner=updated.digest)
-            tally = ordered.tally | updated.tally
-            settled.append(RoundResult(digest.steps, ordered.episodes, updated.updates, tally, digest=digest))
+            digest = oldest.digest._replace(learner=updated.digest)
+            tally = oldest.tally | updated.tally
+            settled.append(RoundResult(digest.steps, oldest.episodes, updated.updates, tally, digest=digest))
         return settled
 
     def witness(self) -> Iterator[RoundDigest]:
-        run, counters = self._run, copy.deepcopy(self.counters)
-        self_play = SelfPlay(run, self._fleet, counters.pool)
-        self._actors.ask_envs("trace_next_rounds")
+        counters = copy.deepcopy(self.counters)
+        self_play = SelfPlay(self._run, self._fleet, counters.pool)
         for weights in self._weights:
-            drawn = [self_play.draw(counters.rounds, actor) for actor in range(run.actors)]
-            acting = [
-                self._actors.act(
-                    actor, "act", (counters.progress(run), weights, self_play.weights_of(earlier))
-                )
-                for actor, earlier in enumerate(drawn)
-            ]
-            reports: list[ActorReport] = [ordered.read(self._fleet) for ordered in acting]
+            reports = self._reports(self._act(counters, self_play, weights, (), is_traced=True)[1])
             for report in reports:
                 counters.count(report, {})
             self_play.offer(counters.steps, weights)
@@ -173,7 +185,7 @@ class _LaggedEvaluations(Evaluations):
         return ordered_in + self._run.eval_lag <= round_
 
     def _wait_for(self, task: Task) -> Any:
-        self._fleet.read_setup(task.member)
+        self._fleet.await_setup(task.member)
         return self._fleet.result(task)
 
     def _recover(self, evaluator: Member, lost: WorkerLost) -> None:

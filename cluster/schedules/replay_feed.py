@@ -52,8 +52,9 @@ class ReplayFeed:
         if actor.index in self._outdated:
             self._outdated.remove(actor.index)
             handles = [shard.handle for shard in shards]
+            start_round = self._counters.new_start_round()
             actor.setup_tasks.append(
-                self._fleet.submit(actor, "rewire", handles, self._counters.new_start_round())
+                self._fleet.submit(actor, "rewire", handles, start_round, slot=actor.index)
             )
         return partial(self._count, shards)
 
@@ -119,8 +120,7 @@ class ReplayFeed:
         for shard, share in zip(fleet.shards, apportion(size, self._counters.shard_sizes), strict=True):
             if share:
                 due = self._priorities.pop(shard, [])
-                places, payloads = [place for place, _ in due], [payload for _, payload in due]
-                tasks.append(fleet.submit(shard, "draw", updates, share, places, *payloads, payloads=1))
+                tasks.append(fleet.submit(shard, "draw", updates, share, due, payloads=1))
         awaited, failed = set(tasks), list[Task]()
 
         def learned(priorities: Any) -> None:

@@ -8,8 +8,7 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.rundir.digests import RoundDigest
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Evaluations
-from covey.cluster.workers.actors import Ordered
-from covey.cluster.workers.fleet import Fleet
+from covey.cluster.workers.fleet import Fleet, Task
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
 
@@ -50,8 +49,8 @@ class Schedule(Protocol):
     @property
     def in_flight(self) -> InFlight: ...
 
-    def snapshot_actors(self) -> Sequence[Ordered]:
-        """Task their snapshots. An actor without one begins new episodes after a resume."""
+    def snapshot_actors(self) -> list[list[Task]]:
+        """For each actor, a task for each slice. An actor without one begins new episodes after a resume."""
 
     def round(self) -> list[RoundResult]:
         """Play one round. Returns the rounds whose updates have ended meanwhile."""

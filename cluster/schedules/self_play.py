@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from covey.actors.collect.collector import LEARNING
+from covey.actors.envs.agents.others import SNAPSHOT
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.messages import ActorReport
@@ -52,24 +54,22 @@ class SelfPlay:
         self._payloads: dict[int, Any] = {}
 
     def draw(self, round_: int, actor: int) -> PolicySnapshot | None:
-        """Whom an actor's games against an earlier policy have in this round."""
+        """The snapshot that the actor plays against in this round."""
         members = self._pool.members
         if not (self._size and members):
             return None
         return members[derive_seed(self._run.seed, "opponent", round_, actor) % len(members)]
 
-    def weights_of(self, drawn: PolicySnapshot | None) -> Any:
-        """As a payload. A member is put into the object store once."""
-        if drawn is None:
-            return None
-        if drawn.steps not in self._payloads:
+    def weights(self, learning: Any, drawn: PolicySnapshot | None) -> dict[str, Any]:
+        """The payloads by policy id. A snapshot is put into the object store once."""
+        if drawn and drawn.steps not in self._payloads:
             self._payloads[drawn.steps] = self._fleet.runtime.put(drawn.weights)
-        return self._payloads[drawn.steps]
+        return {LEARNING: learning} | ({SNAPSHOT: self._payloads[drawn.steps]} if drawn else {})
 
     def rate(self, drawn: PolicySnapshot | None, report: ActorReport, tally: Tally) -> None:
         if drawn is None:
             return
-        pool, (score, games) = self._pool, report.against_earlier
+        pool, (score, games) = self._pool, report.against_snapshot
         if games:
             expected = 1 / (1 + 10 ** ((drawn.elo - pool.elo) / 400))
             pool.elo += ELO_PER_GAME * min(games, MOST_GAMES_AT_ONCE) * (score / games - expected)

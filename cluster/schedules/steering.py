@@ -69,7 +69,7 @@ class Steering:
         return self._ask_actors("call_envs", call, False)
 
     def _ask_actors(self, method: str, *arguments: Any) -> list[Any]:
-        answers = Actors(self._experiment, self._fleet).ask_envs(method, *arguments)
+        answers = Actors(self._experiment, self._fleet).ask(method, *arguments)
         return [answer for own in answers for answer in own]
 
     def _carry_out(self, command: Command, earlier: dict[str, Any]) -> list[Any]:
@@ -78,7 +78,7 @@ class Steering:
         fleet, settings = self._fleet, earlier | command.settings
         if command.settings.keys() - RATE_SETTINGS:
             algorithm = to_build_from(self._experiment, settings).algorithm
-            Actors(self._experiment, fleet).rebuild(algorithm)
+            Actors(self._experiment, fleet).ask("rebuild", algorithm)
             fleet.result(fleet.submit(fleet.learner, "rebuild", algorithm))
         fleet.result(fleet.submit(fleet.learner, "follow_rate_of", with_settings(self._experiment, settings)))
         return []

@@ -1,58 +1,88 @@
-"""An actor: gets a rollout, turns it into items, and pushes them to their shards."""
+"""An actor: gets a rollout from its collector, turns it into items, and pushes them to their shards."""
 
 import copy
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from covey.actors.envs.calls import EnvCall, Kind
-from covey.actors.envs.restore.separately import join_states
+from covey.actors.collect.collector import LEARNING, Collected, Collector, CollectorSpec, CollectorState
+from covey.actors.collect.envs import EnvCollector
+from covey.actors.envs.agents.others import OPPONENT, SNAPSHOT, TEAMMATE
+from covey.actors.envs.agents.roster import SELF
+from covey.actors.envs.calls import EnvCall, Kind, kind_of
+from covey.actors.evaluation import Outcomes
 from covey.actors.moments import RETURN, Moments, discounted_so_far
+from covey.actors.noise import NormalNoise
+from covey.actors.opponents import PolicyMapping
 from covey.actors.rollout import Rollout
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.layout import Room
-from covey.cluster.workers.messages import ActorReport, ActorState
+from covey.cluster.workers.machine import describe_platform, device_for, exempt_imports_from_collection
+from covey.cluster.workers.messages import ActorReport, ActorState, ActRequest
 from covey.cluster.workers.runtime import CannotSplit, Handle, WorkerLost
-from covey.cluster.workers.seats import with_outcomes
-from covey.cluster.workers.stepper import Stepped, Stepper, globals_of
 from covey.common.digests import digest_of
-from covey.common.seeding import Globals
-from covey.common.state import Columns
-from covey.learners.algorithm import Algorithm, Progress
+from covey.common.metrics import Tally
+from covey.common.seeding import Globals, derive_seed
+from covey.learners.algorithm import Algorithm
 from covey.learners.replay.spec import MAX_ENVS, Push
-from covey.migrations import CHECKPOINT_FORMAT, with_new_keys
+from covey.learners.trained import contestant_of
+from covey.migrations import with_new_keys
+
+DRAWS = "it draws from the global generators of random, NumPy or torch. Draw from self.np_random"
 
 
 class ActorWorker:
-    """Without envs of its own, its calls are given what the steppers of its shares made."""
+    """Hosts one slice of an actor's envs, which mostly is all of them.
+
+    If there are several slices, each is asked to `roll`, and then the first to `act` on what they gave.
+    """
 
     def __init__(
         self,
         experiment: Experiment,
         index: int,
+        envs: range,
         start_round: int,
         shards: Sequence[Handle],
         recovery: int,
-        has_envs: bool = True,
     ) -> None:
+        """`start_round` is the round in which the envs began: 0, unless they joined the run later."""
         run = experiment.run
+        if not run.inline:
+            exempt_imports_from_collection()
+        seed = derive_seed(run.seed, "born", start_round) if start_round else run.seed
         self._algorithm, self._run, self._spaces = experiment.algorithm, run, experiment.spaces
-        self._index, self._recovery = index, recovery
+        self._index, self._recovery, self._spec = index, recovery, _spec(experiment, seed, index, envs)
         self._env_indices = index * run.envs_per_actor + np.arange(run.envs_per_actor)
         self._discounted = np.zeros(run.envs_per_actor)
-        self._stepper = stepper = Stepper(experiment, index, start_round) if has_envs else None
-        self._globals = stepper.globals if stepper else globals_of(experiment, index, start_round)
+        self._noise = NormalNoise(derive_seed(seed, "noise", index))
+        self._device = device_for(run.actor_device, "actor_device")
+        self._globals = Globals(derive_seed(seed, "actor", index), run.actor_threads)
         with self._globals.active():
-            self._policy = stepper.policy if stepper else self._algorithm.policy(self._spaces).eval()
+            others = _other_seats(experiment, envs)
+        with self._in_envs():
+            self._collector: Collector = EnvCollector(self._spec, others)
+        with self._globals.active():
+            self._build_policy()
             self.rewire(shards, start_round)
 
-    @property
-    def _own(self) -> Stepper:
-        assert self._stepper is not None
-        return self._stepper
+    @contextmanager
+    def _in_envs(self) -> Iterator[None]:
+        """A slice would draw other numbers from the global generators than it does among the rest."""
+        if self._spec.is_slice:
+            self._globals.mark()
+        with self._globals.active():
+            yield
+        if self._spec.is_slice and self._globals.has_drawn:
+            raise CannotSplit(DRAWS)
+
+    def _build_policy(self) -> None:
+        self._policy = self._algorithm.policy(self._spaces).eval().to(self._device)
+        self._collector.use(self._policy)
 
     def rewire(self, shards: Sequence[Handle], start_round: int) -> None:
         """A new shard lacks the frames sent so far, so the envs go on in new streams."""
@@ -61,140 +91,102 @@ class ActorWorker:
 
     def rebuild(self, algorithm: Algorithm) -> None:
         """Go on with other settings."""
-        self._algorithm, state, stepper = algorithm, self._adder.get_state(), self._stepper
-        if stepper:
-            stepper.rebuild(algorithm)
+        self._algorithm, state = algorithm, self._adder.get_state()
         with Globals(0, self._run.actor_threads).active():  # The envs' generators stay where they are.
-            self._policy = stepper.policy if stepper else algorithm.policy(self._spaces).eval()
+            self._build_policy()
             self._adder = algorithm.adder(self._spaces, self._streams)
         self._adder.set_state(state)
 
-    def kinds_in_envs(self, name: str) -> list[Kind | None]:
-        return self._own.kinds_in_envs(name)
-
-    def call_envs(self, call: EnvCall, keep: bool) -> list[Any]:
-        return self._own.call_envs(call, keep)
-
     def begin(
-        self,
-        state: ActorState | None,
-        format: int = CHECKPOINT_FORMAT,
-        calls: Sequence[EnvCall] = (),
-        room: Room | None = None,
-        to_split: bool = False,
+        self, state: ActorState | None, format: int, calls: Sequence[EnvCall], sliceable: bool
     ) -> list[str]:
         """Start afresh, or from a checkpoint of `format`. Returns any reasons why that is not exact."""
-        inexact_because = self._stepper.begin(state, calls, room, to_split) if self._stepper else []
+        with self._in_envs():
+            saved = CollectorState(state.envs, state.memory) if state else None
+            reasons = self._collector.start(saved, calls, sliceable or self._spec.is_slice)
         if state is not None:
             if state.adder is not None:
                 self._adder.set_state(with_new_keys(state.adder, self._adder.get_state(), format))
+            self._noise.set_state(state.noise)
             self._discounted = np.array(state.discounted)
             self._globals.set_state(state.globals)
-        return inexact_because
+        return reasons
 
-    def split(
-        self, state: ActorState | None, format: int, calls: Sequence[EnvCall], *acting: Any
-    ) -> tuple[str, ActorState]:
-        """In place of `begin`: gives the state in a form that shares can begin from, and closes the envs.
+    def cannot_split(self) -> str | None:
+        with self._globals.active():
+            return self._collector.cannot_split()
 
-        First it plays a round, as `act` does, and also gives its digest.
-        """
-        reasons = self.begin(state, format, calls, to_split=True)
-        if reason := next(iter(reasons), None) or self._own.why_whole():
-            raise CannotSplit(reason)
-        separate = copy.deepcopy(self.snapshot()[1])
-        report = self.act(*acting)[0]
-        for reason in report.inexact_because:
-            raise CannotSplit(reason)
-        self.close()
-        return report.digest, separate
+    def kinds_in_envs(self, name: str) -> list[Kind | None]:
+        with self._globals.active():
+            return [kind_of(env, name) for env in self._collector.envs]
 
-    def trace_next_rounds(self) -> None:
-        self._own.trace_next_rounds()
+    def call_envs(self, call: EnvCall, keep: bool) -> list[Any]:
+        with self._in_envs():
+            return self._collector.call(call, keep)
 
     def platform(self) -> dict[str, str]:
-        return self._own.platform()
+        on_gpu = {"actors' device": torch.cuda.get_device_name()} if self._device.type == "cuda" else {}
+        return describe_platform() | on_gpu
 
-    def act(
-        self, progress: Progress, weights: Columns, earlier: Columns | None = None, *shares: Stepped
-    ) -> tuple[ActorReport, Any]:
-        """One rollout, whose items are the payload. `earlier` is self-play's draw from its pool."""
-        return self._collect(progress, weights, earlier, shares)
+    def roll(self, request: ActRequest) -> tuple[None, Collected]:
+        """This slice's rollout, as the payload."""
+        with self._in_envs():
+            return None, self._collect(request)
 
-    def act_and_stage(
-        self, progress: Progress, weights: Columns, earlier: Columns | None, round_: int, *shares: Stepped
-    ) -> tuple[ActorReport, None]:
-        """One rollout, whose items wait in their shards until the round is committed."""
-        report, push = self._collect(progress, weights, earlier, shares)
-        inserts, lost = self._push(push, "stage", round_, self._index)
-        for error in lost.values():
-            raise error
-        return dataclasses.replace(report, inserts=inserts), None
-
-    def act_and_add(
-        self, progress: Progress, weights: Columns, earlier: Columns | None = None
-    ) -> tuple[ActorReport, None]:
-        """One rollout, whose items enter their shards at once, with the actor's own priorities."""
-        replay = self._algorithm.replay()
-        assert replay is not None
-        report, push = self._collect(progress, weights, earlier, (), replay.priority_exponent is not None)
-        inserts, lost = self._push(push, "add", self._index)
-        unreachable = {shard: str(error) for shard, error in lost.items()}
-        return dataclasses.replace(report, inserts=inserts, unreachable=unreachable), None
-
-    def _collect(
-        self,
-        progress: Progress,
-        weights: Columns,
-        earlier: Columns | None,
-        shares: Sequence[Stepped],
-        appraise: bool = False,
-    ) -> tuple[ActorReport, Any]:
-        with self._globals.active():
-            if shares:
-                self._policy.set_weights(weights)
-            stepped = Stepped.join(shares) if shares else self._own.step(progress, weights, earlier)
-            rollout = stepped.rollout.with_clipped_rewards() if self._run.clip_rewards else stepped.rollout
-            if appraise:
-                extras = rollout.extras | self._algorithm.appraise(self._policy, rollout)
-                rollout = dataclasses.replace(rollout, extras=extras)
-            items = self._adder.add(rollout)
-        finished, tally = stepped.finished, dict(stepped.tally)
-        if finished:
-            returns, lengths = zip(*finished, strict=True)
-            tally["charts/episodic_return"] = (math.fsum(returns), len(finished))
-            tally["charts/episodic_length"] = (sum(lengths), len(finished))
-        moments, digest, reasons = self._moments(rollout), _digest(rollout), stepped.inexact_because
-        report = ActorReport(
-            rollout.steps,
-            len(finished),
-            stepped.crashes,
-            {},
-            moments,
-            tally,
-            {},
-            digest,
-            reasons,
-            traces=stepped.traces,
-        )
-        return (with_outcomes(report, stepped.outcomes) if stepped.outcomes else report), items
-
-    def _push(self, push: Push, *request: Any) -> tuple[dict[int, int], dict[int, WorkerLost]]:
-        """Returns how many items went to each shard, and the shards that did not take them."""
+    def _collect(self, request: ActRequest) -> Collected:
         run = self._run
+        steps = request.progress.steps + run.total_envs * np.arange(run.rollout_steps)[:, None]
+        chance = self._algorithm.epsilon(steps, self._env_indices, run.total_envs)
+        epsilon = np.broadcast_to(0.0 if chance is None else chance, (run.rollout_steps, run.envs_per_actor))
+        noise = self._algorithm.noise(self._noise, self._env_indices)
+        collected = self._collector.rollout(request.weights, epsilon, noise, request.is_traced)
+        if chance is not None and not self._spec.envs.start:
+            collected.tally["charts/epsilon"] = (float(epsilon.sum()), epsilon.size)
+        return collected
+
+    def act(self, request: ActRequest, slices: Sequence[Collected]) -> tuple[ActorReport, Any]:
+        """One rollout of the whole actor. Its items are the payload, unless they go to the shards."""
+        with self._globals.active():
+            collected = Collected.join(slices) if slices else self._collect(request)
+            rollout = (
+                collected.rollout.with_clipped_rewards() if self._run.clip_rewards else collected.rollout
+            )
+            if request.appraises:
+                rollout = replace(
+                    rollout, extras=rollout.extras | self._algorithm.appraise(self._policy, rollout)
+                )
+            items = self._adder.add(rollout)
+        inserts, unreachable = self._push(items, request.to_shards) if request.to_shards else ({}, {})
+        scores = [outcome.score or 0.0 for outcome in collected.outcomes if outcome.against_snapshot]
+        report = ActorReport(
+            steps=rollout.steps,
+            episodes=len(collected.finished),
+            crashes=collected.crashes,
+            inserts=inserts,
+            moments=self._moments(rollout),
+            tally=collected.tally | _episode_tally(collected),
+            unreachable=unreachable,
+            digest=_digest(rollout),
+            inexact_because=collected.inexact_because,
+            against_snapshot=(sum(scores), len(scores)),
+            traces=collected.traces if request.is_traced else None,
+        )
+        return report, None if request.to_shards else items
+
+    def _push(self, push: Push, call: Sequence[Any]) -> tuple[dict[int, int], dict[int, str]]:
+        """Returns how many items went to each shard, and why any shard did not take them."""
         if push.priorities is not None:
-            push = dataclasses.replace(push, priorities=push.priorities / self._policy.reward_scale())
-        pieces = push.split(run.total_envs, len(self._shards))
+            push = replace(push, priorities=push.priorities / self._policy.reward_scale())
+        pieces, lost = push.split(self._run.total_envs, len(self._shards)), {}
         calls = {
-            shard: self._shards[shard].call(self._recovery, *request, piece)
+            shard: self._shards[shard].call(self._recovery, *call, self._index, piece)
             for shard, piece in pieces.items()
         }
-        lost = {}
-        for shard, call in calls.items():
+        for shard, pushing in calls.items():
             try:
-                call.result(run.round_timeout / 2)  # Sooner than the driver would blame this actor.
+                pushing.result(self._run.round_timeout / 2)  # Sooner than the driver would blame this actor.
             except WorkerLost as error:
-                lost[shard] = error
+                lost[shard] = str(error)
         return {shard: len(piece.items["stream"]) for shard, piece in pieces.items()}, lost
 
     def _moments(self, rollout: Rollout) -> dict[str, Moments]:
@@ -208,25 +200,54 @@ class ActorWorker:
                 moments[name] = Moments.of_observations(rollout.inputs[name][:-1][rollout.valid])
         return moments
 
-    def snapshot(self, *shares: ActorState) -> tuple[None, ActorState]:
-        stepped = _joined(shares) if shares else self._own.snapshot()[1]
-        return None, dataclasses.replace(
-            stepped,
-            adder=copy.deepcopy(self._adder.get_state()),  # Inline, it changes while it is written.
-            discounted=self._discounted.copy(),
-            globals=self._globals.get_state(),
-        )
+    def snapshot(self) -> tuple[None, ActorState]:
+        with self._globals.active():  # An env's `state_dict` is the user's code.
+            envs, memory = self._collector.snapshot()
+        adder = copy.deepcopy(self._adder.get_state())  # Inline, it changes while it is written.
+        noise, generators = self._noise.get_state(), self._globals.get_state()
+        return None, ActorState(envs, adder, noise, self._discounted.copy(), generators, memory)
 
     def close(self) -> None:
-        stepper, self._stepper = self._stepper, None
-        if stepper:
-            stepper.close()
+        with self._globals.active():
+            self._collector.close()
 
 
-def _joined(shares: Sequence[ActorState]) -> ActorState:
-    memories = [share.memory for share in shares if share.memory is not None]
-    envs = join_states([share.envs for share in shares])
-    return dataclasses.replace(shares[0], envs=envs, memory=np.concatenate(memories) if memories else None)
+def _spec(experiment: Experiment, seed: int, actor: int, envs: range) -> CollectorSpec:
+    run, recipe = experiment.run, experiment.recipe
+    spare = replace(recipe.source, first_env_index=run.total_envs + run.eval_envs)
+    return CollectorSpec(
+        *(recipe, seed, actor, experiment.envs_in_actor, envs, experiment.metrics),
+        same_bits=not run.compile,
+        spare=None if actor or envs.start else spare,
+        tries_sets=run.witness,
+    )
+
+
+def _other_seats(experiment: Experiment, envs: range) -> PolicyMapping | None:
+    run, roster = experiment.run, experiment.recipe.roster
+    if roster is None:
+        return None
+    share = 1 - (run.self_play_newest or 0) if run.self_play_pool else 0
+    mapping = PolicyMapping(roster, share, (envs.start, experiment.envs_in_actor))
+    mapping.ids = {TEAMMATE: LEARNING} | (
+        {OPPONENT: LEARNING, SNAPSHOT: SNAPSHOT} if run.opponent == SELF else {}
+    )
+    if experiment.opponent:
+        mapping.roles[OPPONENT] = contestant_of(experiment.opponent)
+    if run.self_play_pool:
+        mapping.frozen[SNAPSHOT] = experiment.algorithm.policy(experiment.spaces).eval()
+    return mapping
+
+
+def _episode_tally(collected: Collected) -> Tally:
+    scores = [outcome.score for outcome in collected.outcomes if outcome.score is not None]
+    rates = Outcomes.of(scores).rates() if scores else {}
+    tally: Tally = {f"charts/{name}": (rate * len(scores), len(scores)) for name, rate in rates.items()}
+    if collected.finished:
+        returns, lengths = zip(*collected.finished, strict=True)
+        tally["charts/episodic_return"] = (math.fsum(returns), len(returns))
+        tally["charts/episodic_length"] = (sum(lengths), len(returns))
+    return tally
 
 
 def _digest(rollout: Rollout) -> str:

@@ -9,29 +9,15 @@ from covey.learners.replay.spec import envs_by_shard
 
 _WORKERS = __name__.rpartition(".")[0]
 """Workers are named, not imported, so that the driver does without torch."""
-STEPPER = f"{_WORKERS}.stepper:Stepper"
+ACTOR, LEARNER = f"{_WORKERS}.actor:ActorWorker", f"{_WORKERS}.learner:LearnerWorker"
 
 
 def build_learner(experiment: Experiment, fleet: Fleet) -> Task:
-    return fleet.submit(fleet.learner, "build", f"{_WORKERS}.learner:LearnerWorker", experiment)
+    return fleet.submit(fleet.learner, "build", LEARNER, experiment)
 
 
 def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> Task:
     return fleet.submit(evaluator, "build", f"{_WORKERS}.evaluator:EvaluatorWorker", experiment)
-
-
-def build_actor(
-    experiment: Experiment,
-    fleet: Fleet,
-    process: Member,
-    actor: int,
-    start_round: int,
-    slot: int = 0,
-    has_envs: bool = True,
-) -> Task:
-    shards = [shard.handle for shard in fleet.shards]
-    arguments = (experiment, actor, start_round, shards, fleet.recovery, has_envs)
-    return fleet.submit(process, "build", f"{_WORKERS}.actor:ActorWorker", *arguments, slot=slot)
 
 
 def build_shard(experiment: Experiment, fleet: Fleet, shard: Member, capacity: int, start_round: int) -> Task:

@@ -125,7 +125,7 @@ class Fleet:
         return reply.value
 
     def ended(self, tasks: Sequence[Task], wait: bool) -> list[Task]:
-        """The tasks that have finished or are overdue, for `read_ended`. With `wait`, at least one."""
+        """The tasks that have finished or are overdue, for `result_of_ended`. With `wait`, at least one."""
         started = time.monotonic()
         while True:  # Ends by the first deadline.
             left = min(task.deadline for task in tasks) - time.monotonic() if wait else 0.0
@@ -137,19 +137,19 @@ class Fleet:
             if now - started > SURVIVOR_TIMEOUT and not any(task.member.identity for task in tasks):
                 self.interrupt()
 
-    def read_ended(self, task: Task) -> Any:
+    def result_of_ended(self, task: Task) -> Any:
         member = task.member
         if task.deadline <= time.monotonic() and not self.runtime.ready([task.call], 0):
             lost = WorkerLost(f"{member.name} did not answer within {self.timeout:g} s")
             lost.is_overdue = True
             raise lost
-        self.read_setup(member)
+        self.await_setup(member)
         value = self.result(task)
         if task.method != "ping":
             member.losses_in_a_row = 0
         return value
 
-    def read_setup(self, member: Member) -> None:
+    def await_setup(self, member: Member) -> None:
         self.results(member.setup_tasks, self.timeout + self.start_timeout)
         member.setup_tasks.clear()
 
@@ -177,17 +177,20 @@ class Fleet:
         """What a call that has been read took."""
         return task.call.result(self.timeout).seconds
 
-    def read_starting(self, tasks: Iterable[Task], timeout: float) -> list[Any]:
-        """As `read_all`, for calls that make envs. That can take minutes, so it may be interrupted."""
+    def await_starting(self, tasks: Iterable[Task]) -> list[Any]:
+        """As `results`, for tasks that build workers. That can take minutes, so it may be interrupted."""
         values = []
         for task in list(tasks):
-            deadline = time.monotonic() + timeout
-            while time.monotonic() < deadline and not self.runtime.ready([task.call], INTERRUPT_SECONDS):
-                self.interrupt()
-            if not self.runtime.ready([task.call], 0):
-                raise WorkerLost(f"{task.member.name} did not get ready within {timeout:g} s (start_timeout)")
+            self._await(task, self.start_timeout + (self.timeout if task.method == "begin" else 0))
             values.append(self.result(task))
         return values
+
+    def _await(self, task: Task, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not self.runtime.ready([task.call], INTERRUPT_SECONDS):
+            if time.monotonic() > deadline:
+                raise WorkerLost(f"{task.member.name} did not start within {timeout:g} s (start_timeout)")
+            self.interrupt()
 
     def fetch(self, payload: Any) -> Any:
         return self.runtime.fetch(payload, self.timeout)
@@ -202,7 +205,7 @@ class Fleet:
             member = task.member
             member.setup_tasks.clear()
             if not member.identity:
-                self._await_start(task)
+                self._await(task, self.start_timeout)
             try:
                 self.result(task, max(0.1, deadline - time.monotonic()))
             except WorkerLost:
@@ -212,17 +215,8 @@ class Fleet:
                 member.handle, member.identity = self.runtime.spawn(member.name, member.role), {}
                 starting.append(self.submit(member, "reset"))
         for task in starting:
-            self._await_start(task)
+            self._await(task, self.start_timeout)
             self.result(task)
-
-    def _await_start(self, task: Task) -> None:
-        deadline = time.monotonic() + self.start_timeout
-        while not self.runtime.ready([task.call], INTERRUPT_SECONDS):
-            if time.monotonic() > deadline:
-                raise WorkerLost(
-                    f"{task.member.name} did not start within {self.start_timeout:g} s (start_timeout)"
-                )
-            self.interrupt()
 
     def dismiss(self, politely: bool) -> None:
         """End the workers. `politely` lets them close their envs first."""

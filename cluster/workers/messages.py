@@ -1,15 +1,31 @@
-"""What workers report of a round, and what they put into a checkpoint. Reading these needs no torch.
+"""What workers are asked and report in a round, and what they save. Reading these needs no torch.
 
 A new field of a state needs a default, which earlier checkpoints then get.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+from covey.actors.collect.collector import CollectorState
 from covey.actors.collect.traces import Traces
 from covey.actors.envs.step import Crash
 from covey.actors.moments import Moments
 from covey.common.metrics import Tally
 from covey.common.state import Array, State
+from covey.learners.algorithm import Progress
+
+
+@dataclass(frozen=True)
+class ActRequest:
+    progress: Progress
+    weights: Mapping[str, Any]
+    """By policy id. The driver gives payloads, and the actor gets their values."""
+    to_shards: tuple[Any, ...] = ()
+    """The shards' method that takes the items, and its first arguments. Without it, they are the payload."""
+    appraises: bool = False
+    """Whether the actor gives the items their first priorities."""
+    is_traced: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,8 +41,8 @@ class ActorReport:
     """The shards that did not take their items, and why."""
     digest: str = ""
     """Of the rollout."""
-    inexact_because: tuple[str, ...] = ()
-    against_earlier: tuple[float, int] = (0.0, 0)
+    inexact_because: Sequence[str] = ()
+    against_snapshot: tuple[float, int] = (0.0, 0)
     """In self-play, the total score and the number of the games that ended against a policy of the pool."""
     traces: Traces | None = None
 
@@ -61,6 +77,14 @@ class ActorState:
     globals: State | None
     memory: Array | None = None
     """[envs, size], if the policy has one."""
+
+    @classmethod
+    def join(cls, slices: Sequence["ActorState"]) -> "ActorState":
+        """The first slice has all that belongs to the actor as a whole."""
+        if len(slices) == 1:
+            return slices[0]
+        envs, memory = CollectorState.join([CollectorState(one.envs, one.memory) for one in slices])
+        return replace(slices[0], envs=envs, memory=memory)
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from covey.cluster.planning.layout import StepCost
+from covey.cluster.planning.layout import FreeResources
 from covey.cluster.planning.memory import explaining_memory
 from covey.common import references
 from covey.common.errors import explaining_exits
 from covey.common.garbage import collection_paused
 
-EVERY_ROUND = frozenset({"act", "act_and_stage", "act_and_add", "roll", "learn", "advance", "draw"})
-"""The workers' frequent methods. Payloads aside, their arguments hold nothing of Ray's or of the user's."""
+EVERY_ROUND = frozenset({"act", "roll", "learn", "advance", "draw"})
+"""The workers' frequent methods. Their arguments hold nothing of the user's, and payloads at any depth."""
 
 
 class WorkerLost(Exception):
@@ -30,19 +30,6 @@ class Rearrange(WorkerLost):
 
 class CannotSplit(Rearrange):
     """Says why an actor's envs have to stay in one process."""
-
-
-class EnvsInterfere(CannotSplit):
-    """They go another way when they are stepped side by side."""
-
-
-class WorthSplitting(Rearrange):
-    def __init__(self, cost: StepCost) -> None:
-        super().__init__(cost)
-        self.cost = cost
-
-    def __str__(self) -> str:
-        return "its envs were about to be spread over more processes"
 
 
 class StaleCall(Exception):
@@ -70,13 +57,6 @@ class Call(Protocol):
 class Handle(Protocol):
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
         """With `payloads`, the method returns a tuple: the reply's value, then that many payloads."""
-
-
-class FreeResources(NamedTuple):
-    """What all the processes that step envs could have."""
-
-    cores: float
-    free_bytes: float
 
 
 class Placement(Protocol):
@@ -139,6 +119,8 @@ class Host:
             raise StaleCall(f"A call of recovery {recovery} reached a worker of recovery {self._recovery}.")
         elif method == "ping":
             result = None
+        elif method == "run":
+            result = args[0](*args[1:])
         elif method in ("build", "import"):
             with collection_paused():
                 role, result = references.load(args[0]), None

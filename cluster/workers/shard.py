@@ -29,10 +29,10 @@ class ShardWorker:
         return None, self._shard.sample(updates, share) if updates else None
 
     def draw(
-        self, updates: int, share: int, places: Sequence[int], *priorities: list[Priorities]
+        self, updates: int, share: int, due: Sequence[tuple[int, list[Priorities]]]
     ) -> tuple[None, Sample]:
-        """Apply priorities and draw, at any time. `places` has this shard's index in each of `priorities`."""
-        for place, by_shard in zip(places, priorities, strict=True):
+        """Apply priorities and draw, at any time. Each of `due` has this shard's index in its priorities."""
+        for place, by_shard in due:
             self._shard.table.update_priorities(*by_shard[place])
         return None, self._shard.sample(updates, share)
 

@@ -69,7 +69,7 @@ class Recorder:
         earned, lengths = defaultdict[tuple[int, int], float](float), Counter[tuple[int, int]]()
         for taken, (seen, memory, noise, choice, step) in enumerate(self._steps(envs), 1):
             has_ended = (step.terminated | step.truncated)[:team]
-            is_over = bool(envs.games.outcomes) if envs.games else has_ended[0]
+            is_over = bool(envs.outcomes) if self._recipe.roster else has_ended[0]
             is_capped = taken == max_steps and not is_over
             for column in np.flatnonzero(step.valid[:team]).tolist():
                 final = step.finals.get(column)
@@ -101,8 +101,7 @@ class Recorder:
         self._lengths += [lengths[part] for part in sorted(lengths)]
 
     def _steps(self, envs: EnvBatch) -> Iterator[tuple[Columns, Array | None, Array, Choice, Step]]:
-        if envs.games:
-            envs.games.outcomes.clear()
+        envs.outcomes.clear()
         while True:  # Ends with the reader's episode.
             seen, memory = envs.inputs, self._player.memory
             noise = self._player.draw_noise(np.full(envs.count, self._epsilon or 0.0))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from covey.actors.collector import collect
+from covey.actors.collect.envs import collect
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.actors.policies.fast import fast_forward

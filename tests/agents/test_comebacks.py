@@ -121,7 +121,7 @@ def test_each_life_is_an_episode_of_its_own(env, args, learners):
     ]
     assert played[:18] == [(0, 1, False), (1, 1, False), (2, 1, True)] * 6
     assert {steps.rows[row].finals[0]["observation"].item() for row in rows[2::3]} == {3}
-    assert envs.games.outcomes[0].mean_length == (3 if learners else (18 + 2 * args.get("gap", 2)) / 4)
+    assert envs.outcomes[0].mean_length == (3 if learners else (18 + 2 * args.get("gap", 2)) / 4)
 
 
 @pytest.mark.parametrize(("env", "learners"), [(Together, []), (InTurns, []), (InTurns, ["phoenix"])])

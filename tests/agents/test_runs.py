@@ -219,7 +219,7 @@ def test_a_rating_settles_where_its_score_says():
     pool, rival = Pool(), PolicySnapshot(0, 100.0, {})
     self_play = SelfPlay(RunConfig(), None, pool)
     for _ in range(100):
-        self_play.rate(rival, ActorReport(0, 0, 0, {}, {}, {}, {}, against_earlier=(1_000.0, 1_100)), {})
+        self_play.rate(rival, ActorReport(0, 0, 0, {}, {}, {}, {}, against_snapshot=(1_000.0, 1_100)), {})
     assert pool.elo == pytest.approx(500, abs=1)  # Odds of ten to one are 400 points.
 
 

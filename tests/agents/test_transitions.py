@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
-from covey.actors.collector import collect
+from covey.actors.collect.envs import collect
 from covey.actors.envs.agents.roster import Seating
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.probe import probe

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -15,10 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
+from covey.actors.collect.timing import StepCost
 from covey.cluster.hosting.resources import Demand, most_processes
-from covey.cluster.planning.layout import Room, StepCost, layout
+from covey.cluster.planning.layout import FreeResources, layout, processes_for
+from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.schedules.lockstep import Lockstep
-from covey.cluster.workers.runtime import FreeResources, InlineRuntime
+from covey.cluster.workers.runtime import InlineRuntime
 from tests.agents.games import SPREAD, TICTACTOE, Crowd
 from tests.helpers import FULL_DQN, FULL_PPO, log_of, series, status_once, stopped_at
 
@@ -61,7 +64,7 @@ def without_ray(monkeypatch):
     monkeypatch.setattr(InlineRuntime, "placement", AnyPlacement())
     for module in ("run", "verification"):
         monkeypatch.setattr(f"covey.cluster.{module}.connect", lambda *arguments: InlineRuntime())
-    for role in ("learner", "stepper"):
+    for role in ("learner", "actor"):
         monkeypatch.setattr(f"covey.cluster.workers.{role}.exempt_imports_from_collection", lambda: None)
 
 
@@ -239,6 +242,42 @@ def test_what_cannot_be_split_stays_whole_and_says_so(without_ray, train, settin
     assert (result.weights_sha256, result.exact) == (train(**settings).weights_sha256, True)
 
 
+class CountsOnDisk(CartPoleEnv):
+    """Its rewards would show the count only long after a first round."""
+
+    def __init__(self, file, method):
+        super().__init__()
+        self.file, self.method = Path(file), method
+
+    def count(self, method):
+        if method == self.method:
+            self.file.write_text(str(int(self.file.read_text()) + 1))
+
+    def reset(self, *, seed=None, options=None):
+        self.count("reset")
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        self.count("step")
+        return super().step(action)
+
+
+@pytest.mark.parametrize("method", ["reset", "step"])
+@pytest.mark.parametrize(
+    ("processes", "cause"), [(2, "splitting CountsOnDisk was tried"), ("auto", "timing")]
+)
+def test_a_counter_that_choosing_the_layout_has_advanced_is_named(
+    without_ray, train, tmp_path, method, processes, cause
+):
+    (file := tmp_path / "count").write_text("0")
+    settings = {"env": CountsOnDisk, "env_args": {"file": str(file), "method": method}, "actors": 1}
+    result = train(
+        **FULL_PPO | settings | {"steps": 8, "rollout_steps": 2}, inline=False, processes=processes
+    )
+    (reason,) = covey.status(result.dir)["inexact_because"]
+    assert cause in reason and "the file count" in reason and "One process steps" in log_of(result)
+
+
 def test_steering_reaches_every_share_in_order(without_ray, fresh):
     def steered(**settings):
         with covey.start(**fresh(**RUNS["dqn"], **settings)) as run:
@@ -276,7 +315,7 @@ def test_a_layout_has_every_env_once_and_uses_every_process(actors, envs, data):
     assert [[index for share in own for index in share.envs] for own in shares] == [
         list(range(envs))
     ] * actors
-    places = [(share.process, share.slot) for own in shares for share in own if share.envs]
+    places = [(share.process, actor) for actor, own in enumerate(shares) for share in own if share.envs]
     assert len(set(places)) == max(actors, processes) and {place[0] for place in places} == set(
         range(processes)
     )
@@ -294,8 +333,10 @@ def test_a_layout_has_every_env_once_and_uses_every_process(actors, envs, data):
     ],
 )
 def test_auto_takes_as_many_as_help_and_fit(room, seconds, core_share, expected):
-    room = Room(**{"cores": 1, "free_bytes": 2**34, "envs": 16, "rollout_steps": 64, "rounds": 10_000} | room)
-    assert room.processes_for(StepCost(seconds, core_share, 2**28)) == expected
+    room = {"cores": 1, "free_bytes": 2**34, "rounds": 10_000} | room
+    run, cost = RunConfig(envs_per_actor=16, rollout_steps=64), StepCost(seconds / 16, core_share, 2**28)
+    free = FreeResources(room["cores"], room["free_bytes"])
+    assert processes_for(run, 16, room["rounds"] * 16 * 64, cost, free) == expected
 
 
 @pytest.mark.parametrize(

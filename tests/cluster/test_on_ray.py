@@ -218,7 +218,7 @@ def test_a_slow_learner_holds_the_actors_back(fresh):
     with covey.start(**settings) as run:
         ahead, objects = [], []
         for report in run:
-            ahead.append(len(run._driver._schedule._ordered))
+            ahead.append(len(run._driver._schedule._unsettled))
             objects.append(len(ray._private.worker.global_worker.core_worker.get_all_reference_counts()))
             inserted = report.steps
     assert max(ahead) == 2

@@ -76,6 +76,13 @@ def test_a_counter_that_the_witness_has_advanced_is_caught(fresh, tmp_path, name
     assert half.exact and f"was played again, and {cause} was not as before" in reason
 
 
+def test_so_is_one_that_the_resume_advances_with_its_resets(fresh, tmp_path):
+    case = Case("self.x = 0", "", reset="FILE.write_text(str(int(FILE.read_text()) + 1))")
+    half = stopped_at(512, **fresh(**SMALL, env=with_file(case, tmp_path / "count"), witness=False))
+    (reason,) = covey.status(covey.resume(half.dir).dir)["inexact_because"]
+    assert "restoring Env changed the file count" in reason
+
+
 def test_logs_scratch_files_and_clocks_leave_no_trace(fresh, tmp_path):
     step = """
     self.began = time.time()
@@ -180,7 +187,7 @@ def test_envs_that_affect_each_other_stay_whole(shared_ray, fresh, tmp_path):
     settings = SMALL | {"env": Solver, "env_args": {"file": str(tmp_path / "job")}, "rollout_steps": 8}
     settings |= {"steps": 64, "log_every": 1, "eval_every": 16, "eval_episodes": 4}
     result = covey.train(**fresh(**settings, inline=False, processes=2))
-    assert "a round went another way in shares" in Path(result.dir, "experiment.log").read_text()
+    assert "a round went another way in slices" in Path(result.dir, "experiment.log").read_text()
     for tag in ("charts/episodic_return", "eval/episodic_return"):
         assert {value for _, value in series(result.dir, tag)} == {1.0}
     assert result.weights_sha256 == covey.train(**fresh(**settings)).weights_sha256
@@ -190,7 +197,7 @@ def test_envs_that_affect_each_other_stay_whole(shared_ray, fresh, tmp_path):
 def test_auto_leaves_them_whole_too(shared_ray, fresh, tmp_path):
     settings = SMALL | {"env": Solver, "env_args": {"file": str(tmp_path / "job")}, "rollout_steps": 8}
     result = stopped_at(128, **fresh(**settings | {"envs_per_actor": 8, "steps": 10**5}, inline=False))
-    assert "a round went another way in shares" in Path(result.dir, "experiment.log").read_text()
+    assert "a round went another way in slices" in Path(result.dir, "experiment.log").read_text()
     assert ({value for _, value in series(result.dir, "charts/episodic_return")}, result.exact) == (
         {1.0},
         True,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import covey
-from covey.actors.collector import collect
+from covey.actors.collect.envs import collect
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.player import Player
 from covey.actors.policies.memory.cells import GRU, LSTM

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.actors.envs.agents.games import BrokenRule, Game, Ledger, View
-from covey.actors.envs.agents.others import EARLIER, OPPONENT, TEAMMATE, Decision, Masks, Others
+from covey.actors.envs.agents.others import OPPONENT, SNAPSHOT, TEAMMATE, Decision, Masks, Others
 from covey.actors.envs.agents.roster import STATE, Roster, with_id
 from covey.actors.envs.calls import repeat
 from covey.actors.envs.entropy import Entropy
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
     mean_length: float
     score: float | None
     """1 for a win, 0.5 for a draw and 0 for a loss. None without an opponent."""
-    against_earlier: bool
+    against_snapshot: bool
 
 
 @dataclass
@@ -80,10 +80,14 @@ class AgentEnvs(SeededEnvs):
         once: bool,
         *,
         roster: Roster,
+        outcomes: list[Outcome],
         others: Others,
         locate: Callable[[int], str],
     ) -> None:
-        """`count` and `first_index` are of envs, not of columns. `locate` names an env."""
+        """`count` and `first_index` are of envs, not of columns. `locate` names an env.
+
+        Each game adds to `outcomes` when it ends. With `once`, one that has not ended does so on `close`.
+        """
         self._roster, self._spaces, self._masks, self._others = roster, spaces, masks, others
         super().__init__(make, count, seed, first_index, entropy)
         self.count, self._locate = count * roster.team_size, locate
@@ -95,8 +99,7 @@ class AgentEnvs(SeededEnvs):
         """What a column without an agent shows."""
         if spaces.state_size:
             self._blank[STATE] = np.zeros((1, spaces.state_size), np.float32)
-        self.outcomes: list[Outcome] = []
-        """Of the games that have ended, for the reader to clear."""
+        self._outcomes = outcomes
 
     def _seed_spaces(self, index: int, env: Any) -> None:
         for seat, agent in enumerate(self._roster.agents):
@@ -111,7 +114,7 @@ class AgentEnvs(SeededEnvs):
         roster, episode = self._roster, self._episode[index]
         learning = roster.learning_in(self._first_index + index + episode)
         generator = np.random.default_rng(self._derive(index, episode, "others"))
-        role = EARLIER if generator.random() < self._others.earlier_share else OPPONENT
+        role = SNAPSHOT if generator.random() < self._others.snapshot_share else OPPONENT
         columns = {seat: index * roster.team_size + place for place, seat in enumerate(learning)}
         return _Table(Game(roster), columns, generator, role)
 
@@ -121,11 +124,6 @@ class AgentEnvs(SeededEnvs):
         return np.array(
             [seat in table.game.ledger.to_move for table in self._tables for seat in table.columns]
         )
-
-    @property
-    def is_over(self) -> Array:
-        """By env, for those that play once."""
-        return np.array([table.is_over for table in self._tables])
 
     def where(self, index: int) -> str:
         return f"{self._locate(index)}, {self._tables[index].game.moment}"
@@ -251,7 +249,7 @@ class AgentEnvs(SeededEnvs):
         table.moves_after_leaving = table.moves_after_leaving + 1 if have_left else 0
         if not game.waiting or table.moves_after_leaving > MAX_MOVES_AFTER_LEAVING:
             table.is_over = True
-            self.outcomes.append(self.outcome(index))
+            self._outcomes.append(self._outcome(index))
             return not self._once
         goes_on = True
         for seat, view in game.waiting.items():
@@ -315,7 +313,12 @@ class AgentEnvs(SeededEnvs):
             raise BrokenRule(f"state() must give {self._spaces.state_size} finite numbers, not {state!r:.80}")
         return state
 
-    def outcome(self, index: int) -> Outcome:
+    def close(self) -> None:
+        unfinished = [index for index, table in enumerate(self._tables) if self._once and not table.is_over]
+        self._outcomes += map(self._outcome, unfinished)
+        super().close()
+
+    def _outcome(self, index: int) -> Outcome:
         """Of an env's game, as it stands."""
         table, roster = self._tables[index], self._roster
         ledger, side = table.game.ledger, roster.side_of(tuple(table.columns))
@@ -331,7 +334,7 @@ class AgentEnvs(SeededEnvs):
             mean_return=sum(ledger.returns[seat] for seat in own) / episodes,
             mean_length=sum(ledger.lengths[seat] for seat in own) / episodes,
             score=(0.5 + (lead > 1e-9) / 2 - (lead < -1e-9) / 2) if roster.opponents else None,
-            against_earlier=table.opponent_role == EARLIER,
+            against_snapshot=table.opponent_role == SNAPSHOT,
         )
 
     def get_state(self) -> State:
@@ -369,7 +372,7 @@ class AgentEnvs(SeededEnvs):
             table.generator.bit_generator.state, table.opponent_role = episode["generator"], episode["role"]
             table.chosen, table.memories = _by_seat(episode["chosen"]), _by_seat(episode["memories"])
             table.log = {seat: list(rows) for seat, rows in _by_seat(episode.get("actions", {})).items()}
-        self.outcomes.clear()
+        self._outcomes.clear()
         self._restart(lost, inputs)
         return [column for index in lost for column in self._tables[index].columns.values()], reasons
 

@@ -15,8 +15,8 @@ from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.state import Array
 
-TEAMMATE, OPPONENT, EARLIER = "teammate", "opponent", "earlier"
-"""Roles. In self-play, the opponent is the newest policy, and `EARLIER` one from the pool."""
+TEAMMATE, OPPONENT, SNAPSHOT = "teammate", "opponent", "earlier"
+"""Roles. In self-play, the opponent is the newest policy, and `SNAPSHOT` one from the pool, with that id."""
 
 
 @dataclass(slots=True)
@@ -37,8 +37,8 @@ class Decision:
 
 
 class Others(Protocol):
-    earlier_share: float
-    """Of the games whose opponent has the role `EARLIER`."""
+    snapshot_share: float
+    """Of the games whose opponent has the role `SNAPSHOT`."""
 
     def choose(self, decisions: Sequence[Decision], games: int) -> None:
         """`games` is the number of envs in the batch."""
@@ -47,7 +47,7 @@ class Others(Protocol):
 class RandomPlay:
     """Uniform among the legal actions."""
 
-    earlier_share = 0.0
+    snapshot_share = 0.0
 
     def __init__(self, roster: Roster) -> None:
         self._actions = [actions_of(space, 2) for space in roster.action_spaces]

@@ -1,4 +1,4 @@
-"""Playing some rows of a batch, to the same bits as when all are played.
+"""Playing a slice of a batch, to the same bits as when the whole batch is played.
 
 The last bits of a matrix product depend on the batch's size and on a row's place in it, and not on the other
 rows' values. So the policy always gets the whole batch's shape, with blanks for the rows that are elsewhere.
@@ -19,7 +19,7 @@ from covey.actors.spaces import Spaces
 from covey.common.state import Array, Columns, take
 
 
-class SomeRows:
+class SlicePlayer:
     """What `collect` needs of a `Player`. Noise is the whole batch's, and all else is of these rows."""
 
     def __init__(self, player: Player, rows: slice, size: int) -> None:
@@ -69,7 +69,7 @@ def mixes_rows(policy: Policy, inputs: Columns) -> bool:
 
     def results(rows: slice) -> list[Array]:
         whole = Player(policy, same_bits=True)
-        player = SomeRows(whole, rows, size)
+        player = SlicePlayer(whole, rows, size)
         choice = player.act(take(inputs, rows), noise)
         found = [choice.action, *(grid[0] for grid in player.extras([choice]).values())]
         seen = player.padded_inputs(take(inputs, rows))
