@@ -98,10 +98,13 @@ def play(
     with Globals(0).active(), closing(open_envs(recipe, entropy_seed)) as envs:
         envs.start()
         trace, deadline = [digest_of(envs.inputs.values())], time.monotonic() + MAX_SECONDS
-        for digest in random_play(recipe, envs, range(steps or MAX_STEPS)):
-            trace.append(digest)
-            if steps is None and time.monotonic() > deadline:
-                break
+        try:
+            for digest in random_play(recipe, envs, range(steps or MAX_STEPS)):
+                trace.append(digest)
+                if steps is None and time.monotonic() > deadline:
+                    break
+        except Exception as error:  # It is part of what the env does, and has to repeat like the rest.
+            trace.append(type(error).__name__)
     return Trial(trace, resumed, unrestored)
 
 

@@ -672,6 +672,12 @@ def test_without_a_hash_seed_only_code_that_reads_the_order_of_strings_is_inexac
         assert "depend on how strings hash" in finish(launch("-m", "covey", "check", env))
 
 
+def test_an_env_that_raises_alike_in_both_trials_is_reproducible(tmp_path, monkeypatch):
+    env = Case("self.x = {'a', 'b'}", "assert self.time < 9", "0").write(tmp_path)
+    monkeypatch.setattr(trial, "are_strings_pinned", lambda: False)
+    assert trial.OrderWatch(recipe_of(env)).look_at(started(env)) == []
+
+
 def test_the_order_of_a_set_of_objects_is_tried_and_named(fresh, tmp_path):
     env = SET_OF_OBJECTS.write(tmp_path)
     result = covey.train(**fresh(algorithm="ppo", env=env, steps=128, envs_per_actor=2, epochs=1))
