@@ -99,17 +99,16 @@ def _as_safetensors(
 
 def _as_onnx(trained: TrainedPolicy, stochastic: bool | None) -> bytes:
     from covey.actors.serving.graph import PolicyGraph
-    from covey.actors.serving.model import SAMPLES_KEY, SPACES_KEY, VERSION_KEY
+    from covey.actors.serving.model import SAMPLES_KEY, SPACES_KEY
     from covey.actors.serving.onnx_model import OnnxModel
     from covey.actors.serving.self_check import require_agreement, trial_inputs
     from covey.actors.serving.tracing import to_onnx
 
     is_unasked = stochastic is None and trained.stochastic
     graph, generator = PolicyGraph(trained._module, stochastic or is_unasked), derive_generator(0, "export")
-    spaces = graph.policy.spaces
     # The env's and the network's references stay out, since they can be paths.
     metadata = {
-        SPACES_KEY: json.dumps(spaces.to_json() | {VERSION_KEY: spaces.encoding.version}),
+        SPACES_KEY: json.dumps(graph.policy.spaces.to_json()),
         "covey.steps": str(trained.steps),
         "covey.weights_sha256": trained.weights_sha256,
         **({SAMPLES_KEY: "true"} if is_unasked else {}),

@@ -129,7 +129,8 @@ class Algorithm(Settings):
         "observation_outliers",
         "normalize_rewards",
         "raw_observations",
-        "numerics_version",
+        "any_observation_scale",
+        "shift_actions",
     )
     """The settings that saved state depends on, which a resume cannot change."""
     initial_settings: ClassVar[tuple[str, ...]] = ()
@@ -173,9 +174,11 @@ class Algorithm(Settings):
     raw_observations: bool = False
     """Give your own network the env's values in their own shape, with integers as int64: no scaling, no
     one-hot."""
-    numerics_version: Annotated[Count, Field(ge=1, le=2)] = 2
-    """1 scales observations, actions and rewards, and runs your own network, as covey 0.1.0 did. Its runs
-    and policies keep that."""
+    any_observation_scale: bool = True
+    """Standardize observations of any size and offset, and grids of whole numbers too. Off, that is done in
+    float32, and such grids stay as they are."""
+    shift_actions: bool = True
+    """Move a Box action that has one bound inside that bound. Off, it is only clipped to it."""
 
     def _check_each(self, settings: Mapping[str, Any]) -> None:
         for name in settings:
@@ -250,8 +253,7 @@ class Algorithm(Settings):
         return self
 
     def unused(self) -> dict[str, str]:
-        # Turning it off is always allowed, since that is what the runs of covey 0.1.0 have.
-        norm = ["layer_norm"] if self.layer_norm else []
+        norm = ["layer_norm"] if self.layer_norm else []  # Turning it off is always allowed.
         if self.network is None:
             return {} if self.hidden else dict.fromkeys(norm, "without hidden layers")
         return dict.fromkeys(["hidden", "activation", *norm], "with your own network")
@@ -289,10 +291,12 @@ class Algorithm(Settings):
 
 def encoded_for(algorithm: Algorithm, spaces: Spaces) -> Spaces:
     """`spaces` as this algorithm's policy takes them."""
-    version = algorithm.numerics_version
-    float64 = version > 1 and bool(algorithm.normalize_observations) and _takes_float64(type(algorithm))
+    any_scale = algorithm.any_observation_scale
+    float64 = any_scale and bool(algorithm.normalize_observations) and _takes_float64(type(algorithm))
     compress = algorithm.observation_outliers == "compress"
-    return spaces.encoded(Encoding(version, float64, algorithm.raw_observations, compress))
+    return spaces.encoded(
+        Encoding(any_scale, float64, algorithm.raw_observations, compress, algorithm.shift_actions)
+    )
 
 
 def adapted(algorithm: Algorithm, spaces: Spaces) -> tuple[Algorithm, Spaces]:

@@ -36,7 +36,7 @@ class PartEncoder(nn.Module):
         self._shape = part.encoded_shape
         self.normalizer = None
         if normalize and part.continuous:
-            self.normalizer = Normalizer(part.shape, encoding.version > 1, encoding.compress)
+            self.normalizer = Normalizer(part.shape, encoding.any_scale, encoding.compress)
         if part.sizes is not None and part.start is not None:
             sizes = part.sizes.ravel()
             offsets = np.cumsum(sizes) - sizes - part.start.ravel()

@@ -65,7 +65,7 @@ class Architecture:
         if group == "policy":
             return Encoder(spaces.parts, self.normalize_observations, spaces.encoding)
         state = Part((), (spaces.state_size,), np.dtype(np.float32), continuous=True)
-        return Encoder({STATE: state}, True, replace(spaces.encoding, version=1))
+        return Encoder({STATE: state}, True, replace(spaces.encoding, any_scale=False))
 
     def tower(self) -> Any:
         """A new network from the encoded parts to `width` features."""

@@ -151,7 +151,7 @@ def _at_most(bound: Array) -> Array:
 
 def _float32_losses(policy: Policy) -> Iterator[str]:
     """In words, each part that the policy tells apart more finely than float32 can."""
-    normalizers = policy.normalizers() if policy.spaces.encoding.version > 1 else {}
+    normalizers = policy.normalizers() if policy.spaces.encoding.any_scale else {}
     for name, part in policy.spaces.parts.items():
         if np.can_cast(part.dtype, FLOAT):
             continue

@@ -13,8 +13,6 @@ EPSILON, VALUE = "epsilon", "value"
 NEXT_MEMORY, PREVIOUS_REWARD = "next_memory", "previous_reward"
 SPACES_KEY = "covey.spaces"
 """The entry of an ONNX file's metadata that marks it as a policy."""
-VERSION_KEY = "numerics_version"
-"""Within that entry."""
 SAMPLES_KEY = "covey.stochastic"
 """The entry that marks a policy which has the input `EPSILON` unasked, since it is better when it samples."""
 

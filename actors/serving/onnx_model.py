@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.serving.model import SAMPLES_KEY, SPACES_KEY, VERSION_KEY, Specs, TensorSpec
+from covey.actors.serving.model import SAMPLES_KEY, SPACES_KEY, Specs, TensorSpec
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.observations import Encoding
 from covey.common.errors import CheckpointError, ConfigError, require_extra
 from covey.common.state import Columns
 
@@ -63,9 +62,6 @@ def _fixed_rows(inputs: list[Any], where: str) -> int | None:
 
 def _spaces(text: str | None, where: str) -> Spaces | None:
     try:
-        if text is None:
-            return None
-        saved = json.loads(text)
-        return Spaces.from_json(saved).encoded(Encoding(saved.get(VERSION_KEY, 1)))
+        return None if text is None else Spaces.from_json(json.loads(text))
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"In {where}, the metadata '{SPACES_KEY}' cannot be read: {error!r}.") from None

@@ -183,21 +183,21 @@ def flatten_mask(mask: Any, name: str = MASK) -> Array:
 class Continuous(Actions):
     """Box actions: the env gets `middle + reach * action`, clipped to its bounds.
 
-    [-1, 1] spans a dimension with two bounds. Any other is not stretched, but is moved inside its bound.
+    [-1, 1] spans a dimension with two bounds. Any other is not stretched; `shift` moves it inside its own.
     """
 
-    def __init__(self, space: spaces.Box, version: int = 2) -> None:
+    def __init__(self, space: spaces.Box, shift: bool = True) -> None:
         self.space = space
         self.size = self.width = space.low.size
         self.nbytes, self.choices, self.parts = 4 * self.size, None, (ActionPart.at((), self),)
         self.low, self.high = space.low.astype(np.float64), space.high.astype(np.float64)
-        self._is_whole, self._is_strict = space.low.dtype.kind != "f", version > 1
-        infinity = _stands_for_infinity(space.low.dtype) if version > 1 else 1e30
+        self._is_whole = space.low.dtype.kind != "f"
+        infinity = _stands_for_infinity(space.low.dtype) if shift else 1e30
         has_low, has_high = self.low > -infinity, self.high < infinity
         self.has_bounds = bool((has_low & has_high).all())
         low, high = np.where(has_low & has_high, self.low, -1.0), np.where(has_low & has_high, self.high, 1.0)
         self.middle, self.reach = (low + high) / 2, (high - low) / 2
-        if version > 1:
+        if shift:
             # Beside a large bound, a step of 1 would be lost to rounding.
             precision = 64 * float(np.finfo(np.float64 if self._is_whole else space.low.dtype).eps)
             for is_moved, bound, inward in (
@@ -207,15 +207,15 @@ class Continuous(Actions):
                 edge = np.where(is_moved, bound, 0)
                 self.reach = np.where(is_moved, np.maximum(1, precision * np.abs(edge)), self.reach)
                 self.middle = np.where(is_moved, edge + inward * self.reach, self.middle)
-            least, most = _castable_range(space.low.dtype)
-            self.low, self.high = self.low.clip(least, most), self.high.clip(least, most)
+        least, most = _castable_range(space.low.dtype)
+        self.low, self.high = self.low.clip(least, most), self.high.clip(least, most)
 
     def decode(self, actions: Array) -> Array:
         scaled = self.middle + self.reach * actions.reshape(len(actions), *self.space.shape)
         if self._is_whole:
             scaled = np.rint(scaled)
         decoded: Array = np.clip(scaled, self.low, self.high).astype(self.space.dtype)
-        if self._is_whole and self._is_strict:  # Float64 rounds bounds beyond 2**53.
+        if self._is_whole:  # Float64 rounds bounds beyond 2**53.
             decoded = np.clip(decoded, self.space.low, self.space.high)
         return decoded
 

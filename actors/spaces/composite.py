@@ -13,8 +13,8 @@ from covey.common.errors import ConfigError
 from covey.common.state import Array
 
 
-def actions_of(space: spaces.Space[Any], version: int) -> Actions:
-    return Composite(space, version) if isinstance(space, Nested) else _leaf_actions(space, (), version)
+def actions_of(space: spaces.Space[Any], shift: bool) -> Actions:
+    return Composite(space, shift) if isinstance(space, Nested) else _leaf_actions(space, (), shift)
 
 
 class Composite(Actions):
@@ -23,9 +23,9 @@ class Composite(Actions):
     Float32 holds every index, since there are at most `MAX_ACTIONS`.
     """
 
-    def __init__(self, space: Nested, version: int) -> None:
+    def __init__(self, space: Nested, shift: bool) -> None:
         self.space = space
-        own = {path: _leaf_actions(leaf, path, version) for path, leaf in leaves(space, ACTION).items()}
+        own = {path: _leaf_actions(leaf, path, shift) for path, leaf in leaves(space, ACTION).items()}
         if not own:
             raise ConfigError(f"The action space {space} is empty. Give it at least one part.")
         placed, (column, output, entry) = {}, (0, 0, 0)
@@ -104,11 +104,11 @@ class _AllChoices(Choices):
                 own.check_masks(masks[:, part.outputs], field)
 
 
-def _leaf_actions(space: spaces.Space[Any], path: Path, version: int) -> Choices | Continuous:
+def _leaf_actions(space: spaces.Space[Any], path: Path, shift: bool) -> Choices | Continuous:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return Choices(space, path)
     if isinstance(space, spaces.Box):
-        return Continuous(space, version)
+        return Continuous(space, shift)
     name = dotted(ACTION, path) if path else "The action space"
     raise ConfigError(
         f"{name} is a {type(space).__name__} space, which covey cannot act in. "

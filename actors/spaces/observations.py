@@ -33,14 +33,16 @@ def require(good: Array, field: str, problem: str, values: Array) -> None:
 class Encoding:
     """How a run turns its env's values into a policy's, and back. The algorithm's settings decide it."""
 
-    version: int = 2
-    """The algorithm's `numerics_version`."""
+    any_scale: bool = True
+    """Whether values that float32 would spoil are standardized in float64, and grids of integers at all."""
     float64: bool = False
     """Whether float64 parts stay so until they are standardized."""
     raw: bool = False
     """Whether the network gets the env's own values."""
     compress: bool = True
     """Whether standardized values far out are compressed, and not clipped."""
+    shift_actions: bool = True
+    """Whether an action with one bound is moved inside it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +159,7 @@ def _part(space: spaces.Space[Any], path: Path, stacked: bool, encoding: Encodin
         sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
         return Part(path, sizes.shape, sizes.dtype, sizes, np.asarray(space.start, np.int64))
     if isinstance(space, spaces.MultiBinary):
-        return Part(path, space.shape, np.dtype(np.int8), is_binary=encoding.version > 1)
+        return Part(path, space.shape, np.dtype(np.int8), is_binary=True)
     if not isinstance(space, spaces.Box):
         raise ConfigError(
             f"{dotted('observation', path)} is a {type(space).__name__} space, which covey cannot feed to a "
@@ -167,7 +169,7 @@ def _part(space: spaces.Space[Any], path: Path, stacked: bool, encoding: Encodin
     channel_axes = _channel_axes(space.shape, dtype, stacked)
     largest = max(abs(float(space.low.min())), abs(float(space.high.max())))
     is_pixels = (channel_axes is not None or dtype == np.uint8) and 0 < largest < 2**16
-    continuous = channel_axes is None or (not is_pixels and (dtype.kind == "f" or encoding.version > 1))
+    continuous = channel_axes is None or (not is_pixels and (dtype.kind == "f" or encoding.any_scale))
     if encoding.float64 and continuous and dtype.kind == "f" and space.low.itemsize > dtype.itemsize:
         dtype = np.dtype(np.float64)
     scale = 1 / largest if is_pixels else 1.0

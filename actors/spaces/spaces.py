@@ -32,7 +32,7 @@ class Spaces:
         self.parts = {
             part.name: part for part in parts_of(self.observation_space, frame_stack > 1, self.encoding)
         }
-        self.actions = actions_of(self.action_space, self.encoding.version)
+        self.actions = actions_of(self.action_space, self.encoding.shift_actions)
         if self.masked and self.actions.choices is None:
             raise ConfigError(
                 "The env gives info['action_mask'], which cannot apply to Box actions. "

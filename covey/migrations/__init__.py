@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from covey.common.errors import CheckpointError
 from covey.common.state import State
 from covey.migrations.envs import envs_from_1, envs_from_2
+from covey.migrations.learners import learner_from_2
 from covey.migrations.settings import policy_from_2
 
 Part = Literal["manifest", "learner", "actor", "schedule", "shard", "policy", "recording"]
@@ -50,6 +51,7 @@ _UPGRADES: dict[tuple[Part, int], Callable[[State], State]] = {
     ("manifest", 1): _manifest_from_1,
     ("actor", 1): envs_from_1,
     ("actor", 2): envs_from_2,
+    ("learner", 2): learner_from_2,
     ("policy", 2): policy_from_2,
 }
 """By part and format, what turns it into the next format. Where there is none, nothing changed."""

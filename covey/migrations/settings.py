@@ -13,10 +13,18 @@ _MAYBE_IGNORED = ("layer_norm", "central_value", "memory")
 def upgraded_settings(stored: Mapping[str, Any]) -> State:
     """A run's or a policy's settings. Those that its release lacked say what that release did."""
     older: State = {"observation_outliers": "clip"}  # Up to covey 0.2.0.
-    if "numerics_version" not in stored:  # Covey 0.1.0.
+    if not stored.keys() & {"numerics_version", "shift_actions"}:  # Covey 0.1.0.
         older |= {"raw_observations": False, "layer_norm": False, "numerics_version": 1}
         older |= {"compile": False} if "rollout_steps" in stored else {}
-    return {**older, **stored}
+    return with_todays_names({**older, **stored})
+
+
+def with_todays_names(settings: Mapping[str, Any]) -> State:
+    """Covey 0.2.0 wrote `numerics_version` into every config. Version 1 stood for the scaling of 0.1.0."""
+    renamed = dict(settings)
+    if (version := renamed.pop("numerics_version", None)) is None:
+        return renamed
+    return dict.fromkeys(("any_observation_scale", "shift_actions"), version != 1) | renamed
 
 
 def upgraded_config(

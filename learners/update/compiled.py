@@ -179,7 +179,7 @@ class CompiledUpdates:
         self._rates.setdefault(name, _Rate(torch.zeros_like(call.group.adam.step)))
         self._unwatched.add(id(call.group))
         trace, names = self._trace(call)
-        if self._has_own_layers and self._settings.numerics_version > 1:
+        if self._has_own_layers:
             self._require_repeatable(trace, call)
         span = Span(trace, call.minibatch, call.shared)
         self.inexact_reason = None
@@ -210,8 +210,7 @@ class CompiledUpdates:
             names[:] = outputs
             return list(outputs.values())
 
-        rewritten = self._settings.numerics_version > 1 and group.adam.weights.is_cpu
-        trace = graphs.trace(update, state, call.tensors, rewritten)
+        trace = graphs.trace(update, state, call.tensors)
         weights = group.adam.weights.untyped_storage().data_ptr()
         if any(tensor.untyped_storage().data_ptr() == weights for tensor in trace.fixed[len(state) :]):
             raise _NotCompilable(

@@ -25,7 +25,6 @@ class Trace:
     """The same tensors in every call, whose contents may change: the state, and all that was closed over."""
     outputs: list[Tensor]
     """Those of the traced call."""
-    rewritten: bool
 
     def is_same(self, other: "Trace") -> bool:
         return self.module.code == other.module.code and all(map(_is_same_input, self.fixed, other.fixed))
@@ -44,18 +43,16 @@ class _ForbidConversions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def trace(
-    function: Callable[..., list[Tensor]], state: Sequence[Tensor], own: Sequence[Tensor], rewritten: bool
-) -> Trace:
+def trace(function: Callable[..., list[Tensor]], state: Sequence[Tensor], own: Sequence[Tensor]) -> Trace:
     """Record `function(*state, *own)`, on copies. A branch on a tensor's value raises."""
-    outputs: list[Tensor] = []
+    outputs, is_cpu = list[Tensor](), own[0].is_cpu
 
     def keeping_outputs(*tensors: Tensor) -> list[Tensor]:
-        with rewrites.PlainTanh() if rewritten else nullcontext():
+        with rewrites.PlainTanh() if is_cpu else nullcontext():
             outputs[:] = function(*tensors)
         return outputs
 
-    record = torch_internals.tracer(keeping_outputs, rewrites.for_cpu() if rewritten else {})
+    record = torch_internals.tracer(keeping_outputs, rewrites.for_cpu() if is_cpu else {})
     devices = [tensor.device for tensor in state[:1] if tensor.is_cuda]
     draws = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices), _ForbidConversions():
@@ -79,10 +76,10 @@ def trace(
     for node in graph.nodes:
         node.meta.clear()  # The compiler would mistake the tracer's metadata for its own.
     tensors = [getattr(module, name).detach() for name in closed_over]
-    return Trace(fx.GraphModule(torch.nn.Module(), graph), [*state, *tensors], outputs, rewritten)
+    return Trace(fx.GraphModule(torch.nn.Module(), graph), [*state, *tensors], outputs)
 
 
-def compile_graph(module: fx.GraphModule, arguments: list[Tensor], rewritten: bool) -> Callable[..., Any]:
+def compile_graph(module: fx.GraphModule, arguments: list[Tensor]) -> Callable[..., Any]:
     """Torch keeps the code on disk, so a later run with the same graph only loads it."""
     options = {
         "cpp_wrapper": arguments[0].is_cpu,  # No Python between the kernels. A CUDA graph has none either.
@@ -92,6 +89,6 @@ def compile_graph(module: fx.GraphModule, arguments: list[Tensor], rewritten: bo
         "compile_threads": 1,  # More would leave a pool of processes behind.
         "fallback_random": True,  # Dropout draws from the generator that is checkpointed.
         "deterministic": True,  # No choice of kernels by timing them.
-    } | (rewrites.OPTIONS if rewritten else {})
+    } | (rewrites.OPTIONS if arguments[0].is_cpu else {})
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # They concern the compiler's internals.
         return torch_internals.compile_module(module, arguments, options)

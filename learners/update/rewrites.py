@@ -1,7 +1,4 @@
-"""Other forms of some operations, from which the compiler makes faster code for a CPU.
-
-They change the last bits, so runs of numerics_version 1 do without them.
-"""
+"""Other forms of some operations, from which the compiler makes faster code for a CPU."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -31,7 +31,7 @@ class Span:
         )
         self._fixed = [*trace.fixed, self._cursor, *self._minibatches, *self._outputs]
         module = _at_cursor(trace.module, len(trace.fixed), len(minibatch), len(trace.outputs))
-        update = graphs.compile_graph(module, [*self._fixed, *shared], trace.rewritten)
+        update = graphs.compile_graph(module, [*self._fixed, *shared])
         self._repeat = _CudaGraph(update, self._fixed) if self._cursor.is_cuda else _Loop(update, self._fixed)
 
     @torch.no_grad()

@@ -67,13 +67,12 @@ class Updater:
         watch: Callable[[Update], None] | None = None,
         compile: bool = False,
     ) -> None:
-        self._is_legacy = settings.numerics_version == 1
         self._with_modes: list[nn.Module] = []
         """What is in train mode during a step, but for its parts in `_kept_in_eval`."""
         self._kept_in_eval: list[nn.Module] = []
-        if settings.network is not None or (has_modes(policy) and not self._is_legacy):
+        if settings.network is not None or has_modes(policy):
             self._with_modes.append(policy)
-            self._kept_in_eval += [] if self._is_legacy else frozen_blocks(policy)
+            self._kept_in_eval += frozen_blocks(policy)
         self.policy = policy.eval()
         self.rate = settings.learning_rate
         self.updates = 0
@@ -143,11 +142,6 @@ class Updater:
         """Why the updates are not those of the run left alone, if they are not."""
         return self._compiled.inexact_reason if self._compiled else None
 
-    @property
-    def doubt(self) -> str | None:
-        """Another name for `inexact_reason`, which released code may use."""
-        return self.inexact_reason
-
     def upload(self, *groups: Mapping[str, Array]) -> list[Tensors]:
         """Each group of arrays as tensors on the policy's device, all in one transfer."""
         return transfer.upload(self.device, *groups)
@@ -179,8 +173,6 @@ class Updater:
         The tensors in `stacked`, and the outputs, are [updates, ...]. Compiled, this is faster than a loop
         over `step`.
         """
-        if type(self).step is not Updater.step:  # A subclass's own has to see every update.
-            return _one_by_one(self.step, loss_function, stacked, shared)
         return self._steps(self._groups[POLICY], 1.0, self.step, loss_function, stacked, shared)
 
     @contextmanager
@@ -192,8 +184,9 @@ class Updater:
         """
         before = self._kept_in_eval
         frozen = {part for block in before for part in block.modules()}
-        is_needed = self._with_modes and not self._is_legacy
-        layers = [layer for layer in batch_norms(self.policy) if layer not in frozen] if is_needed else []
+        layers = (
+            [layer for layer in batch_norms(self.policy) if layer not in frozen] if self._with_modes else []
+        )
         self._kept_in_eval = before + layers
         try:
             yield

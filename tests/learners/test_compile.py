@@ -335,12 +335,12 @@ def test_large_products_go_through_onednn_if_there_is_one_and_give_the_same_grad
         output = torch.nn.functional.linear(rows, weight, bias) @ head.t()
         return list(torch.autograd.grad(output.square().mean(), leaves))
 
-    module = graphs.trace(gradients, [], tensors, rewritten=True).module
+    module = graphs.trace(gradients, [], tensors).module
     assert module.code.count("covey.mm") == 3 * has_onednn
     assert module.code.count("aten.clone") == has_onednn  # The weight's gradient has a transposed left side.
     torch.testing.assert_close(module(*tensors), gradients(*tensors), rtol=1e-4, atol=1e-3)
     doubles = [tensor.double() for tensor in tensors]
-    assert "covey.mm" not in graphs.trace(gradients, [], doubles, rewritten=True).module.code
+    assert "covey.mm" not in graphs.trace(gradients, [], doubles).module.code
 
 
 def test_prefetching_keeps_the_order_and_passes_errors_on():

@@ -17,6 +17,8 @@ from tests.release.measures import COMPUTED, FITS, FIXTURES, LOCKSTEP_RUNS, QUIE
 POLICIES = json.loads((COMPUTED / "policies.json").read_text())
 # The release's values of the defaults that have changed. Only a new policy needs to be told them.
 RELEASED = {"dqn": {"loss": "huber", "target_every": 100}, "ppo": {"layer_norm": False}}
+# The release updated batch norm's statistics within PPO's epochs.
+TRAINED_ALIKE = [name for name in LOCKSTEP_RUNS if name != "batch-norm"]
 OWN_FIELDS = {"processes": 3, "memory_size": 4, "wrapper": "tanh", "track": 0.9}
 
 
@@ -58,7 +60,7 @@ def test_a_run_shows_the_status_that_it_was_left_in(copy_of, name):
     assert covey.status(folder)["weights_sha256"] == POLICIES[name]["weights_sha256"]
 
 
-@pytest.mark.parametrize("name", [*LOCKSTEP_RUNS, pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [*TRAINED_ALIKE, pytest.param("compiled", marks=pytest.mark.slow)])
 def test_a_resumed_run_computes_what_the_release_did(copy_of, name):
     if name == "compiled" and not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
@@ -68,7 +70,7 @@ def test_a_resumed_run_computes_what_the_release_did(copy_of, name):
 
 
 @pytest.mark.parametrize("moment", ["mean", "variance"])
-@pytest.mark.parametrize("name", LOCKSTEP_RUNS)
+@pytest.mark.parametrize("name", TRAINED_ALIKE)
 def test_the_comparison_notices_scrambled_adam_moments(copy_of, name, moment):
     folder = copy_of(name)
     checks.scramble(folder, "learner", f"optimizer/{moment}")
@@ -125,6 +127,11 @@ def assert_goes_on(folder, **settings):
     assert (result.state, result.exact) == ("finished", False)
     assert before["steps"] < reports[0].steps <= budget <= result.steps
     assert result.updates > before["updates"] and result.weights_sha256 != before["weights_sha256"]
+
+
+def test_a_run_with_batch_norm_goes_on_in_todays_way_and_says_that_it_is_not_exact(copy_of):
+    assert_goes_on(folder := copy_of("batch-norm"))
+    assert any(reason.startswith("covey was '0.1.0'") for reason in covey.status(folder)["inexact_because"])
 
 
 def test_an_async_run_goes_on_in_lockstep(copy_of):
