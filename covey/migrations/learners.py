@@ -1,12 +1,12 @@
 """The state of learners in checkpoints of earlier formats."""
 
-import copy
+import re
 
 from covey.common.state import State
 
 
 def learner_from_2(state: State) -> State:
-    optimizer = copy.copy(state["optimizer"])
+    optimizer = dict(state["optimizer"])
     if central := optimizer.get("optimizers", {}).get("central_value"):
         # The critic held the normalizer of the env's state, which is now in an encoder beside it.
         weights = {
@@ -17,4 +17,10 @@ def learner_from_2(state: State) -> State:
             **optimizer["optimizers"],
             "central_value": {**central, "weights": weights},
         }
+    if compiled := optimizer.get("compiled"):
+        # A graph's kind was "optimizer: Qualified.name[shapes]", and had no optimizer for the policy's.
+        kinds = [
+            re.sub(r"^(\w+: )?[^\[]*", lambda match: match[1] or "policy: ", one) for one in compiled["kinds"]
+        ]
+        optimizer["compiled"] = {"changes": 0, **compiled, "kinds": kinds}
     return {**state, "optimizer": optimizer}

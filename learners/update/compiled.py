@@ -19,8 +19,7 @@ from covey.common.garbage import collection_paused
 from covey.common.state import State
 from covey.learners.algorithm import Algorithm
 from covey.learners.losses import Loss
-from covey.learners.update import graphs, torch_internals
-from covey.learners.update.adam import Adam
+from covey.learners.update import graphs, stages, torch_internals
 from covey.learners.update.closures import identity, python_state, reachable, replace_tensors, signature
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
 from covey.learners.update.span import Span
@@ -39,6 +38,7 @@ class _NotCompilable(Exception):
 
 @dataclass
 class _Compiled:
+    kind: str
     trace: graphs.Trace
     span: Span
     names: list[str]
@@ -58,19 +58,6 @@ class _Call(NamedTuple):
     def tensors(self) -> list[Tensor]:
         """Those of one update, in the order of `arguments`."""
         return [*self.minibatch, *self.shared]
-
-
-@dataclass
-class _Rate:
-    """A learning rate as a tensor, so that it can change without a new graph."""
-
-    tensor: Tensor
-    value: float = 0.0
-
-    def set(self, value: float) -> None:
-        if value != self.value:
-            self.value = value
-            self.tensor.fill_(value)
 
 
 class _Calling(nn.Module):
@@ -104,10 +91,11 @@ class CompiledUpdates:
             isinstance(part, UserCell) for part in modules[POLICY].modules()
         )
         self._unwatched = {id(modules[POLICY]), id(settings), id(owner)}
-        self._rates: dict[str, _Rate] = {}
+        self._rates: dict[str, Tensor] = {}
+        """As tensors, so that they can change without a new graph."""
         self._compiled: dict[Any, _Compiled] = {}
         self._kinds: list[str] = []
-        """Each kind of call so far in the run. Unlike `_compiled`, it outlives a resume."""
+        """Each graph's optimizer and shapes, so far in the run. Unlike `_compiled`, it outlives a resume."""
         self._is_off, self._changes = False, 0
         self._checked: set[Any] = set()
         self.inexact_reason: str | None = None
@@ -144,7 +132,7 @@ class CompiledUpdates:
                 self._is_off = True
                 return None
             self._checked.add(key)
-        self._rates[group.name].set(rate)
+        self._rates[group.name].fill_(rate)
         compiled = self._compiled[key]
         outputs = compiled.span.run(len(stacks[0]) if stacks else 1, stacks, tensors)
         return dict(zip(compiled.names, outputs, strict=True))
@@ -163,37 +151,37 @@ class CompiledUpdates:
             self._require_unchanged(self._compiled[key], call)
             return
         name, shapes = call.group.name, [tuple(tensor.shape) for tensor in call.tensors]
-        kind = f"{'' if name == POLICY else f'{name}: '}{getattr(call.loss, '__qualname__', '')}{shapes}"
         if not shapes:
             raise _NotCompilable("it is given no tensors. Pass the batch to step, after the loss.")
-        if kind in self._kinds and len(self._compiled) < len(self._kinds):
+        kind = f"{name}: {shapes}"
+        if sum(one.kind == kind for one in self._compiled.values()) < self._kinds.count(kind):
             self.inexact_reason = "an update that was compiled before could not be compiled again"
-        self._kinds += [kind] * (kind not in self._kinds)
-        optimizers = {POLICY, name, *(known.partition(": ")[0] for known in self._kinds if ": " in known)}
-        if max(len(self._kinds), len(self._compiled) + 1) > MAX_GRAPHS * len(optimizers):
+        else:
+            self._kinds.append(kind)
+        if len(self._kinds) > MAX_GRAPHS * len({POLICY, *(one.partition(":")[0] for one in self._kinds)}):
             raise _NotCompilable(
                 "its arguments keep changing. Give it tensors of fixed shapes, padded with weights of 0."
             )
         started = time.perf_counter()
         torch_internals.require_cpp_compiler()
-        self._rates.setdefault(name, _Rate(torch.zeros_like(call.group.adam.step)))
+        self._rates.setdefault(name, torch.zeros_like(call.group.adam.step))
         self._unwatched.add(id(call.group))
         trace, names = self._trace(call)
         if self._has_own_layers:
             self._require_repeatable(trace, call)
         span = Span(trace, call.minibatch, call.shared)
         self.inexact_reason = None
-        self._compiled[key] = _Compiled(trace, span, names, self._closure(call.loss))
+        self._compiled[key] = _Compiled(kind, trace, span, names, self._closure(call.loss))
         log.info("Compiled the update in %.0f s.", time.perf_counter() - started)
 
     def _trace(self, call: _Call) -> tuple[graphs.Trace, list[str]]:
         group, calling = call.group, _Calling(self._modules.values())
         places, buffers, names = calling.places(), list(calling.buffers()), list[str]()
-        state = [*group.adam, self._rates[group.name].tensor, *buffers]
+        state = [*group.adam, self._rates[group.name], *buffers]
 
         def update(*arguments: Tensor) -> list[Tensor]:
             given = iter(arguments)
-            adam, rate = Adam(*(next(given) for _ in Adam._fields)), next(given)
+            adam, rate = stages.Adam(*(next(given) for _ in group.adam)), next(given)
             stand_ins = {buffer: next(given) for buffer in buffers}
             trained = [view.detach().requires_grad_() for view in group.views(adam.weights)]
             stand_ins |= zip(group.parameters, trained, strict=True)
@@ -203,10 +191,10 @@ class CompiledUpdates:
                 value, outputs = torch.func.functional_call(
                     calling, swapped, (call.loss, batch), tie_weights=False
                 )
-            gradients = torch.autograd.grad(value, trained, materialize_grads=True)
+            reduced = stages.reduce([stages.gradient(value, trained)], group.settings)
             outputs = {name: output.detach().clone() for name, output in outputs.items()}
-            gradient = torch.cat([gradient.reshape(-1) for gradient in gradients])
-            outputs[GRAD_NORM] = adam.descend_plainly(gradient, rate, group.settings)
+            outputs[GRAD_NORM] = reduced.norm
+            adam.apply_plainly(reduced, rate, group.settings)
             names[:] = outputs
             return list(outputs.values())
 
@@ -248,7 +236,6 @@ class CompiledUpdates:
         return {"is_off": self._is_off, "kinds": list(self._kinds), "changes": self._changes}
 
     def set_state(self, state: State) -> None:
-        self._is_off, self._kinds = state["is_off"], list(state["kinds"])
-        self._changes = state.get("changes", 0)
+        self._is_off, self._kinds, self._changes = state["is_off"], list(state["kinds"]), state["changes"]
         if self._is_off and self._changes <= MAX_CHANGES:
             log.info("This run could not compile its update, and stays eager.")

@@ -13,8 +13,7 @@ from covey.common.metrics import Tally
 from covey.common.state import State
 from covey.learners.algorithm import Algorithm
 from covey.learners.losses import Loss
-from covey.learners.update import torch_internals
-from covey.learners.update.adam import Adam
+from covey.learners.update import stages
 
 POLICY = "policy"
 """The name of the default group."""
@@ -35,7 +34,7 @@ class ParameterGroup:
         flat = torch.cat([torch.zeros(0, device=device), *(one.detach().reshape(-1) for one in parameters)])
         for parameter, view in zip(parameters, self.views(flat), strict=True):
             parameter.data = view
-        self.adam = Adam.of(flat)
+        self.adam = stages.Adam.of(flat)
         self.updates = self.skipped = self._streak = 0
         self.outputs: list[Tensors] = []
         """Those of this round's updates, in spans of [updates, ...]."""
@@ -48,10 +47,10 @@ class ParameterGroup:
     def step_eagerly(self, loss_function: Loss, batch: tuple[Any, ...], rate: float) -> Tensors:
         with torch.enable_grad():
             loss, outputs = loss_function(*batch)
-        gradient = torch_internals.flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+        reduced = stages.reduce([stages.gradient(loss, self.parameters)], self.settings)
         outputs = {name: output.detach() for name, output in outputs.items()}
-        outputs[GRAD_NORM] = self.adam.descend(gradient, rate, self.settings)
-        return outputs
+        self.adam.apply(reduced, rate, self.settings)
+        return outputs | {GRAD_NORM: reduced.norm}
 
     def finish_round(self) -> Tally:
         """The logged outputs of the updates that were not skipped. Raises if training has diverged."""
@@ -81,7 +80,8 @@ class ParameterGroup:
             columns = [span[name] for span in outputs if name in span]
             updates = sum(map(len, columns))
             tag = f"losses/{self.name}_grad_norm" if name == GRAD_NORM and self.name != POLICY else name
-            tally[tag] = (float(torch_internals.flatten(columns).float().mean()) * updates, updates)
+            mean = torch.cat([column.reshape(-1) for column in columns]).float().mean()
+            tally[tag] = (float(mean) * updates, updates)
         return tally
 
     def get_state(self) -> State:

@@ -70,7 +70,9 @@ def _mm_with_onednn(left: Tensor, right: Tensor) -> Any:
 def for_cpu() -> dict[Any, Any]:
     """By the operation that each takes the place of."""
     # On AMD's processors BLAS leaves AVX-512 unused, and oneDNN is twice as fast.
-    has_onednn = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch_internals.has_onednn_product()
+    has_onednn = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+        torch.ops.mkldnn, "_linear_pointwise"
+    )
     mm = _mm_with_onednn if has_onednn else _mm
     return {aten.tanh.default: tanh, aten.addmm.default: _addmm, aten.mm.default: mm}
 

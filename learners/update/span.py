@@ -102,7 +102,8 @@ class _CudaGraph:
             self._capture(self._shared)
             count -= 1
         else:
-            torch_internals.copy_each(self._shared, list(shared))
+            for own, given in zip(self._shared, shared, strict=True):
+                own.copy_(given)
         if self._graph is None:
             self._loop(count, self._shared)
         else:

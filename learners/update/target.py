@@ -4,11 +4,10 @@ import copy
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from covey.actors.policies.normalizer import Normalizer
 from covey.common.state import State
-from covey.learners.update import torch_internals
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -20,10 +19,7 @@ class TargetNetwork(Generic[Module]):
         self._online = online
         self.network = copy.deepcopy(online).requires_grad_(False).eval()
         self._normalizers = [part for part in self.network.modules() if isinstance(part, Normalizer)]
-        self._parameters: tuple[list[Tensor], list[Tensor]] = (
-            list(self.network.parameters()),
-            list(online.parameters()),
-        )
+        self._parameters = list(zip(self.network.parameters(), online.parameters(), strict=True))
         self._has_buffers = any(True for _ in online.buffers())
 
     def copy(self) -> None:
@@ -35,7 +31,8 @@ class TargetNetwork(Generic[Module]):
         """Move the parameters `rate` of the way to the online network's. Buffers are copied."""
         if not 0 <= rate <= 1:
             raise ValueError(f"The Polyak rate must be from 0 to 1, not {rate}.")
-        torch_internals.lerp_each(*self._parameters, rate)
+        for target, end in self._parameters:
+            target.lerp_(end, rate)
         if not self._has_buffers:
             return
         for own, online in zip(self.network.buffers(), self._online.buffers(), strict=True):

@@ -1,4 +1,4 @@
-"""The update step, which every algorithm's loss goes through: backward, clipping and Adam."""
+"""The optimizers, through which every algorithm's loss goes. `stages` has the arithmetic of an update."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,8 +37,8 @@ class Update:
 class Optimizer:
     """A named group of parameters with an Adam of its own. `Updater.add_optimizer` makes one."""
 
-    def __init__(self, updater: "Updater", group: ParameterGroup, rate_factor: float) -> None:
-        self._updater, self._group, self._rate_factor = updater, group, rate_factor
+    def __init__(self, updater: "Updater", group: ParameterGroup) -> None:
+        self._updater, self._group = updater, group
 
     @property
     def updates(self) -> int:
@@ -47,11 +47,11 @@ class Optimizer:
 
     def step(self, loss_function: Loss, *batch: Any) -> Tensors:
         """As `Updater.step`, but only this optimizer's parameters move."""
-        return self._updater._step(self._group, self._rate_factor, loss_function, batch)
+        return self._updater._step(self._group, loss_function, batch)
 
     def steps(self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = ()) -> Tensors:
         """As `Updater.steps`, but only this optimizer's parameters move."""
-        return self._updater._steps(self._group, self._rate_factor, self.step, loss_function, stacked, shared)
+        return self._updater._steps(self._group, self.step, loss_function, stacked, shared)
 
 
 class Updater:
@@ -114,7 +114,7 @@ class Updater:
         taken = set(parameters)
         rest = [parameter for parameter in self._groups[POLICY].parameters if parameter not in taken]
         self._groups[POLICY] = ParameterGroup(POLICY, rest, self._settings, self.device)
-        return Optimizer(self, self._groups[name], settings.learning_rate / self._settings.learning_rate)
+        return Optimizer(self, self._groups[name])
 
     def _require_addable(self, name: str, modules: tuple[nn.Module, ...]) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"\w+", name) or name in self._groups:
@@ -165,7 +165,7 @@ class Updater:
 
     def step(self, loss_function: Loss, *batch: Any) -> Tensors:
         """One update of the policy on `loss_function(*batch)`. Returns its further outputs."""
-        return self._step(self._groups[POLICY], 1.0, loss_function, batch)
+        return self._step(self._groups[POLICY], loss_function, batch)
 
     def steps(self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = ()) -> Tensors:
         """One update on `loss_function(*minibatch, *shared)` for each minibatch of `stacked`.
@@ -173,7 +173,7 @@ class Updater:
         The tensors in `stacked`, and the outputs, are [updates, ...]. Compiled, this is faster than a loop
         over `step`.
         """
-        return self._steps(self._groups[POLICY], 1.0, self.step, loss_function, stacked, shared)
+        return self._steps(self._groups[POLICY], self.step, loss_function, stacked, shared)
 
     @contextmanager
     def fixed_batch_norm(self, forward: Callable[[], object]) -> Iterator[None]:
@@ -196,11 +196,14 @@ class Updater:
         finally:
             self._kept_in_eval = before
 
-    def _step(self, group: ParameterGroup, rate_factor: float, loss: Loss, batch: tuple[Any, ...]) -> Tensors:
-        span = self._run_compiled(group, rate_factor, loss, (), batch)
+    def _rate_of(self, group: ParameterGroup) -> float:
+        return self.rate * (group.settings.learning_rate / self._settings.learning_rate)
+
+    def _step(self, group: ParameterGroup, loss: Loss, batch: tuple[Any, ...]) -> Tensors:
+        span = self._run_compiled(group, loss, (), batch)
         if span is None:
             with self._training(group):
-                outputs = group.step_eagerly(loss, batch, self.rate * rate_factor)
+                outputs = group.step_eagerly(loss, batch, self._rate_of(group))
             self._record(group, {name: output[None] for name, output in outputs.items()})
             return outputs
         return {name: column[0] for name, column in span.items()}
@@ -208,7 +211,6 @@ class Updater:
     def _steps(
         self,
         group: ParameterGroup,
-        rate_factor: float,
         step: Callable[..., Tensors],
         loss: Loss,
         stacked: Sequence[Any],
@@ -217,22 +219,21 @@ class Updater:
         count = _count_minibatches(stacked)
         if self._watch and self._compiled and count > 1:  # It sees the policy after each update.
             ones = (_minibatch(stacked, slice(row, row + 1)) for row in range(count))
-            spans = [self._steps(group, rate_factor, step, loss, one, shared) for one in ones]
+            spans = [self._steps(group, step, loss, one, shared) for one in ones]
             return {name: torch.cat([span[name] for span in spans]) for name in spans[0]}
-        span = self._run_compiled(group, rate_factor, loss, stacked, shared)
+        span = self._run_compiled(group, loss, stacked, shared)
         return span or _one_by_one(step, loss, stacked, shared)
 
     def _run_compiled(
         self,
         group: ParameterGroup,
-        rate_factor: float,
         loss: Loss,
         stacked: Sequence[Any],
         shared: Sequence[Any],
     ) -> Tensors | None:
         if self._compiled is None:
             return None
-        rate, modes = self.rate * rate_factor, len(self._kept_in_eval)
+        rate, modes = self._rate_of(group), len(self._kept_in_eval)
         with self._training(group):
             span = self._compiled.run(group, loss, stacked, shared, rate, modes)
         if span is not None:
@@ -338,7 +339,6 @@ def _minibatch(stacked: Sequence[Any], rows: int | slice) -> Any:
 def _one_by_one(
     step: Callable[..., Tensors], loss: Loss, stacked: Sequence[Any], shared: Sequence[Any]
 ) -> Tensors:
-    _count_minibatches(stacked)
     rows = zip(*(tensor.unbind() for tensor in tensors_of(stacked)), strict=True)
     outputs = [step(loss, *replace_tensors(stacked, iter(row)), *shared) for row in rows]
     return {name: torch.stack([one[name] for one in outputs]) for name in outputs[0]}

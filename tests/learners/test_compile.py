@@ -11,9 +11,9 @@ from torch import nn
 import covey
 from covey.cluster.planning.training import plan
 from covey.extend import Spaces, Updater
-from covey.learners.update import graphs, rewrites, span, torch_internals, transfer
-from covey.learners.update.adam import Adam
+from covey.learners.update import graphs, rewrites, span, transfer
 from covey.learners.update.compiled import MAX_GRAPHS
+from covey.learners.update.stages import Adam, reduce
 from tests.helpers import FULL, ROOT, WAREHOUSE, finish, launch, log_of, own_environment, stopped_at
 
 SLOW = pytest.mark.slow
@@ -68,8 +68,8 @@ def test_plain_adam_is_the_fused_one_and_skips_the_same_gradients(optimizer, lim
     gradients = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
     gradients[2, 7], gradients[4, 0] = np.nan, np.inf
     for gradient in gradients:
-        fused.descend(gradient.clone(), 0.01, settings)
-        plain.descend_plainly(gradient, torch.tensor(0.01), settings)
+        fused.apply(reduce([gradient.clone()], settings), 0.01, settings)
+        plain.apply_plainly(reduce([gradient / 2, gradient / 2], settings), torch.tensor(0.01), settings)
     assert plain.step == 4
     torch.testing.assert_close(plain, fused)
 
@@ -321,10 +321,9 @@ def test_the_compiled_tanh_is_precise_and_bounded():
 def test_large_products_go_through_onednn_if_there_is_one_and_give_the_same_gradients(
     monkeypatch, has_onednn
 ):
-    if has_onednn and not torch_internals.has_onednn_product():
+    if has_onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(torch_internals, "has_onednn_product", lambda: has_onednn)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512" if has_onednn else "AVX2")
     generator = torch.Generator().manual_seed(0)
     tensors = [
         torch.randn(shape, generator=generator) for shape in ((150, 130), (250, 130), (250,), (3, 250))

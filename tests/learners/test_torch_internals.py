@@ -1,24 +1,15 @@
 import ast
-import logging
 import re
-import sys
 
 import pytest
 import torch
 
 import covey
-from covey.learners.update import graphs, torch_internals
+from covey.learners.update import torch_internals
 from tests.helpers import ROOT, finish, launch
 from tests.learners.test_optimizers import INPUTS, Groups
 
 PRIVATE = re.compile(r"torch(\.\w+)*\.(_[A-Za-z]|fx\.experimental)")
-
-
-@pytest.fixture(autouse=True)
-def untried():
-    torch_internals._works.cache_clear()
-    yield
-    torch_internals._works.cache_clear()
 
 
 def trained(compile=False):
@@ -28,38 +19,14 @@ def trained(compile=False):
     groups.updater.step(lambda inputs: (groups.loss(inputs)[0] * torch.nan, {}), INPUTS)
     groups.round()
     target.polyak(0.3)
-    copies = [torch.zeros_like(weights) for weights in groups.weights()]
-    torch_internals.copy_each(copies, groups.weights())
-    return copies, target.get_state(), groups.updater.skipped
+    return groups.weights(), target.get_state(), groups.updater.skipped
 
 
 def break_it(monkeypatch, path, how):
     if how == "missing":
         monkeypatch.delattr(path)
     else:
-        monkeypatch.setattr(
-            path, (lambda *, renamed: None) if how == "signature" else lambda *a, **k: torch.ones(1)
-        )
-
-
-def test_this_torch_needs_no_fallback(caplog):
-    with caplog.at_level(logging.INFO, "covey"):
-        trained()
-    assert "slower way" not in caplog.text
-
-
-@pytest.mark.parametrize("how", ["missing", "signature", "meaning"])
-@pytest.mark.parametrize(
-    "path",
-    ["_fused_adam_", "_fused_adamw_", "_utils._flatten_dense_tensors", "_foreach_lerp_", "_foreach_copy_"],
-)
-def test_a_private_call_that_has_changed_gives_way_to_a_public_one(monkeypatch, caplog, path, how):
-    expected = trained()
-    torch_internals._works.cache_clear()
-    break_it(monkeypatch, f"torch.{path}", how)
-    with caplog.at_level(logging.INFO, "covey"):
-        torch.testing.assert_close(trained(), expected, atol=1e-5, rtol=0)
-    assert caplog.text.count("slower way") == 1
+        monkeypatch.setattr(path, lambda *, renamed: None)
 
 
 @pytest.mark.parametrize("how", ["missing", "signature"])
@@ -75,14 +42,6 @@ def test_a_compiler_that_has_changed_leaves_a_note_and_eager_updates(monkeypatch
 def test_an_option_that_the_compiler_has_dropped_is_named():
     with pytest.raises(RuntimeError, match=r"cannot use the compiler.*no_such_option"):
         torch_internals.compile_module(torch.fx.symbolic_trace(torch.nn.ReLU()), [], {"no_such_option": 1})
-
-
-def test_compiling_is_tried_even_if_torch_cannot_look_for_a_cpp_compiler(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "torch._inductor.cpp_builder", None)
-    monkeypatch.setattr(graphs, "compile_graph", lambda module, *_: module)
-    with caplog.at_level(logging.INFO, "covey"):
-        Groups(compile=True).round()
-    assert caplog.text.count("Compiled the update") == 3
 
 
 def dotted_names(tree):

@@ -32,3 +32,10 @@ def test_numerics_version_becomes_plain_settings(folder, is_on):
     config = read_run_config(open_run(folder))
     assert (config["any_observation_scale"], config["shift_actions"]) == (is_on, is_on)
     assert "numerics_version" not in config
+
+
+def test_the_kinds_of_compiled_graphs_lose_their_qualified_names():
+    kinds = ["PPOLearner._loss[(2, 3)]", "critics: Mine.learn.<locals>.loss[(4,), ()]"]
+    state = upgraded("learner", {"optimizer": {"compiled": {"is_off": False, "kinds": kinds}}}, 1)
+    expected = {"is_off": False, "changes": 0, "kinds": ["policy: [(2, 3)]", "critics: [(4,), ()]"]}
+    assert state["optimizer"]["compiled"] == expected
