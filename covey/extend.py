@@ -14,11 +14,10 @@ from covey.cluster.checkpoints.retention import Checkpoint
 from covey.cluster.observers.events import Observer, RunInfo
 from covey.common.metrics import Transition
 from covey.common.settings import Count, Real
-from covey.common.state import Array, Columns, State, concatenate, take
+from covey.common.state import Columns, State, concatenate, take
 from covey.learners.adders import NStepAdder, Segment, SegmentAdder
 from covey.learners.algorithm import Adder, Algorithm, FitSettings, Fraction, Learned, Learner, Progress
 from covey.learners.data.dataset import Dataset
-from covey.learners.losses import Loss
 from covey.learners.losses.ppo import clipped_surrogate
 from covey.learners.losses.q_learning import quantile_loss
 from covey.learners.memory import MemorySettings
@@ -42,7 +41,6 @@ __all__ = [
     "Adder",
     "Algorithm",
     "Architecture",
-    "Array",
     "Checkpoint",
     "Columns",
     "Count",
@@ -53,7 +51,6 @@ __all__ = [
     "Frames",
     "Learned",
     "Learner",
-    "Loss",
     "MemorySettings",
     "Moments",
     "NStepAdder",
