@@ -109,7 +109,8 @@ def _steered(run: SavedRun) -> str | None:
         return _described([command for command in commands if command.rounds < manifest.rounds])
     last = ""  # Its checkpoints may have been deleted, to make room.
     for digest in read_digests(run.storage, 0):
-        last = digest.commands
+        if digest.learner:  # A witness plays rounds that the run has not trained on.
+            last = digest.commands
     return f"yes ({last[:8]})" if last else None
 
 
