@@ -229,7 +229,7 @@ def _play_once(
     def unfinished() -> Array:
         if recipe.roster is None:
             return playing
-        return np.bincount([outcome.game for outcome in envs.outcomes], minlength=count) == 0
+        return np.logical_not(np.bincount([outcome.game for outcome in envs.outcomes], minlength=count))
 
     if look:
         look(envs.envs[0])

@@ -102,7 +102,7 @@ def _reopen(
     if not is_done:
         if "learning_rate" in changed:
             experiment = with_constant_rate(experiment, saved.steps)
-        steered = steered_settings(read_commands(storage, saved))
+        steered = steered_settings(read_commands(storage, saved, found.contents))
         in_force = {name: value for name, value in steered.items() if name not in changed}
         experiment = _learning_throughout(experiment, given, in_force)
     log.info("Resuming from step %s.", f"{saved.steps:,}")

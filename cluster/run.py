@@ -166,15 +166,15 @@ def _driving(opened: Opened, context: RunContext, retention: Retention | None) -
         try:
             driver.start()
             if not context.status.has_begun:  # It was stopped first, and its files are about to change.
-                context.go_back_to(driver.newest_checkpoint)
+                context.go_back_to(driver.saver.newest)
             with writing_to(storage, TrainingError):
                 if start:
                     start.write(storage)
                 if not opened.claim.is_new:  # Only now is it known that the new settings work.
                     write_run_config(storage, experiment.stored())
-                note_start(storage, experiment, driver.newest_checkpoint)
-                if driver.newest_checkpoint:
-                    publish(storage, driver.newest_checkpoint.manifest, experiment.run.storage_timeout)
+                note_start(storage, experiment, driver.saver.newest)
+                if driver.saver.newest:
+                    publish(storage, driver.saver.newest.manifest, experiment.run.storage_timeout)
             yield driver
         except Exception:
             driver.abandon()

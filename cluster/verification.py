@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.cluster.checkpoints.changes import changed_settings, require_resumable
-from covey.cluster.checkpoints.find import verified
+from covey.cluster.checkpoints.find import FoundCheckpoint, verified
 from covey.cluster.checkpoints.records import read_commands
 from covey.cluster.checkpoints.restore import restore
 from covey.cluster.checkpoints.start import Start
@@ -78,7 +78,9 @@ def verify_run(storage: Storage, given: Mapping[str, Any], from_step: int | None
         raise TrainingError(f"The run could not be verified, since {lost}. Try again.") from None
 
 
-def _stretch(storage: Storage, from_step: int | None, replay: bool) -> tuple[Manifest | None, Manifest]:
+def _stretch(
+    storage: Storage, from_step: int | None, replay: bool
+) -> tuple[FoundCheckpoint | None, Manifest]:
     """The checkpoint to begin at, None for the run's start, and the last one."""
     places = committed(storage)
     if not places:
@@ -90,13 +92,18 @@ def _stretch(storage: Storage, from_step: int | None, replay: bool) -> tuple[Man
         raise ConfigError(
             f"Step {from_step} is the run's last checkpoint. Give an earlier one, or 0 for the start."
         )
-    first = verified(storage, at_step(storage, from_step), replay).manifest if from_step else None
+    first = verified(storage, at_step(storage, from_step), replay) if from_step else None
     return first, last.manifest(storage)
 
 
 def _compare(
-    storage: Storage, experiment: Experiment, first: Manifest | None, last: Manifest, has_own_source: bool
+    storage: Storage,
+    experiment: Experiment,
+    found: FoundCheckpoint | None,
+    last: Manifest,
+    has_own_source: bool,
 ) -> Verification:
+    first = found.manifest if found else None
     recorded = {digest.round: digest for digest in read_digests(storage, first.rounds if first else 0)}
     final_weights = weights_sha256(last.policy.policy(storage).weights)
     stretch = (first.steps if first else 0, last.steps)
@@ -112,13 +119,14 @@ def _compare(
             runtime.placement.place(run.first_processes, 1, lambda: None) if runtime.placement else None,
         )
         stack.callback(fleet.dismiss, politely=True)
-        schedule = restore(experiment, fleet, storage, first, initial).schedule
+        schedule = restore(experiment, fleet, storage, found, initial).schedule
 
         def causes() -> tuple[str, ...]:
             known = dict.fromkeys([*doubts, *schedule.counters.inexact, *last.inexact])
             return tuple(reason for reason in known if not (first and reason in first.inexact))
 
-        steering = Steering(experiment, fleet, read_commands(storage, last))
+        steering = Steering(experiment, fleet)
+        steering.adopt(read_commands(storage, last))
         for digest in _play(schedule, steering, last.rounds):
             earlier = recorded.get(digest.round)
             if earlier and (worker := earlier.first_difference(digest)):

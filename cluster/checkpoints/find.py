@@ -5,10 +5,10 @@ The replay is large, so only its files' sizes are checked here. Its checksums ar
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from covey.cluster.rundir.manifest import (
-    BEST,
     MANIFEST,
     POLICY,
     REPLAY_FOLDER,
@@ -31,20 +31,21 @@ class FoundCheckpoint:
     manifest: Manifest
     is_chosen: bool = False
     """Whether the user asked for this very one, so that no other may stand in for it."""
+    contents: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """By path, the files that were read to verify it. The restore takes them out, so each is read once."""
 
 
 def verified(storage: Storage, place: CheckpointId, replay: bool) -> FoundCheckpoint:
     manifest = place.manifest(storage)
-    for file in manifest.files(replay=False):
-        if file.path.endswith((POLICY, BEST)):
-            file.read(storage)
-        else:
-            file.state(storage)
+    contents = {
+        file.path: file.policy(storage) if file in (manifest.policy, manifest.best) else file.state(storage)
+        for file in manifest.files(replay=False)
+    }
     if replay and manifest.shards:
         sizes = storage.sizes(place.folder) | storage.sizes(REPLAY_FOLDER)
         for file in manifest.files(replay=True):
             file.require_size(storage, sizes.get(file.path))
-    return FoundCheckpoint(place, manifest)
+    return FoundCheckpoint(place, manifest, contents=contents)
 
 
 def find_checkpoint(

@@ -1,7 +1,7 @@
 """A checkpoint's content as typed records, and how each is written to its file and read back."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,27 +10,13 @@ from covey.cluster.planning.experiment import Experiment, policy_file
 from covey.cluster.rundir.manifest import BEST, POLICY, File, Manifest, Piece, SavedShard
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.counters import SAVED_COUNTERS, Counters, EnvErrors
-from covey.cluster.schedules.evaluations import Candidate, Standings
-from covey.cluster.schedules.judging import Ledger, Training
+from covey.cluster.schedules.evaluations import Standings
 from covey.cluster.schedules.self_play import Pool
 from covey.cluster.workers.messages import ActorState, LearnerState, ShardState
 from covey.common.state import Columns, State, encode
 from covey.migrations import CHECKPOINT_FORMAT, Part, upgraded
 
 Record = TypeVar("Record", LearnerState, ActorState, ShardState)
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What the driver knows of the run besides its counters. The manifest has each under the same name."""
-
-    platform: dict[str, str]
-    sources: dict[str, dict[str, str]]
-    recoveries: int
-    chosen_until: int
-    passed: bool
-    by_clock: bool
-    awaits_score: bool
 
 
 @dataclass(frozen=True)
@@ -54,11 +40,13 @@ class Snapshot:
 def write_snapshot(
     snapshot: Snapshot,
     pieces: Sequence[list[Piece]],
-    facts: Facts,
+    facts: Mapping[str, Any],
     experiment: Experiment,
     write: Callable[[str, bytes], File],
 ) -> Manifest:
-    """Writes all files but the manifest, which it returns. `pieces` has each shard's saved rows."""
+    """Writes all files but the manifest, which it returns. `pieces` has each shard's saved rows,
+    and `facts` the manifest's fields that only the driver knows.
+    """
     counters, standings, best = snapshot.counters, snapshot.standings, snapshot.standings.best
     assert snapshot.weights is not None and snapshot.learner is not None
 
@@ -71,14 +59,7 @@ def write_snapshot(
     schedule = {
         "lagged_weights": snapshot.lagged_weights,
         "priorities": snapshot.priorities,
-        "evaluating": [vars(candidate) for candidate in standings.pending],
-        "best": best and {name: value for name, value in vars(best).items() if name != "weights"},
-        "task_since": standings.task_since,
-        "ledger": vars(standings.ledger),
-        "training": standings.training,
-        "totals": standings.totals,
-        "eval_episodes": standings.episodes,
-        "eval_env_errors": standings.env_errors,
+        **standings.to_state(),
         "commands": [command.to_state() for command in counters.commands],
         "pool": counters.pool.to_state(),
         "env_errors": counters.recurring.counts,
@@ -86,7 +67,8 @@ def write_snapshot(
     return Manifest(
         format=CHECKPOINT_FORMAT,
         **{name: getattr(counters, name) for name in SAVED_COUNTERS},
-        **vars(facts),
+        **facts,
+        sources=experiment.sources,
         born=counters.start_rounds,
         inexact=counters.inexact,
         inserted=counters.credit.inserted,
@@ -106,14 +88,21 @@ def write_snapshot(
     )
 
 
-def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Snapshot:
-    def read_state(part: Part, file: File) -> State:
-        return upgraded(part, file.state(storage), manifest.format)
+def read_snapshot(
+    storage: Storage, manifest: Manifest, with_replay: bool, contents: dict[str, Any] | None = None
+) -> Snapshot:
+    """A file that is among `contents` is taken out of it, and not read again."""
 
-    schedule, best = read_state("schedule", manifest.schedule), None
+    def take(file: File, read: Callable[[File, Storage], Any]) -> Any:
+        return (contents or {}).pop(file.path, None) or read(file, storage)
+
+    def read_state(part: Part, file: File) -> State:
+        return upgraded(part, take(file, File.state), manifest.format)
+
+    schedule = read_state("schedule", manifest.schedule)
     if manifest.best:
-        file = manifest.best.policy(storage)
-        best = _candidate({**schedule["best"], "steps": file.description.steps, "weights": file.weights})
+        file = take(manifest.best, File.policy)
+        schedule["best"] = {**schedule["best"], "steps": file.description.steps, "weights": file.weights}
     shards = manifest.shards if with_replay else []
     return Snapshot(
         counters=dataclasses.replace(
@@ -123,19 +112,10 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
             recurring=EnvErrors(dict(schedule.get("env_errors", {}))),
         ),
         updates=manifest.updates,
-        weights=manifest.policy.policy(storage).weights,
+        weights=take(manifest.policy, File.policy).weights,
         lagged_weights=schedule["lagged_weights"],
         priorities=schedule["priorities"],
-        standings=Standings(
-            tuple(map(_candidate, schedule["evaluating"])),
-            best,
-            schedule.get("task_since", 0),
-            Ledger(**schedule.get("ledger", {})),
-            _training(schedule),
-            tuple(schedule.get("totals", Standings.totals)),
-            schedule.get("eval_episodes", 0),
-            schedule.get("eval_env_errors", {}),
-        ),
+        standings=Standings.of(schedule),
         learner=_record(LearnerState, read_state("learner", manifest.learner)),
         actors=[_record(ActorState, read_state("actor", file)) for file in manifest.actors],
         shards=[_record(ShardState, read_state("shard", shard.file)) for shard in shards],
@@ -143,16 +123,10 @@ def read_snapshot(storage: Storage, manifest: Manifest, with_replay: bool) -> Sn
     )
 
 
-def _candidate(state: State) -> Candidate:
-    return Candidate(**{**state, "training": _training(state)})
-
-
-def _training(state: State) -> Training | None:
-    return Training(*saved) if (saved := state.get("training")) else None
-
-
-def read_commands(storage: Storage, manifest: Manifest) -> list[Command]:
-    return _commands(manifest.schedule.state(storage))
+def read_commands(
+    storage: Storage, manifest: Manifest, contents: Mapping[str, Any] | None = None
+) -> list[Command]:
+    return _commands((contents or {}).get(manifest.schedule.path) or manifest.schedule.state(storage))
 
 
 def _commands(schedule: State) -> list[Command]:

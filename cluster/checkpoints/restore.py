@@ -4,15 +4,16 @@ A resume and a rollback both come through here. So does a new run, whose snapsho
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from covey.actors.envs.restore.separately import is_separate
 from covey.cluster.checkpoints.changes import changed_settings, evaluates_another_task, platform_changes
+from covey.cluster.checkpoints.find import FoundCheckpoint
 from covey.cluster.checkpoints.records import Snapshot, read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay, capacities, route
 from covey.cluster.planning.commands import Command, env_calls, steered_settings, to_build_from, with_settings
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.asynchronous import Asynchronous
 from covey.cluster.schedules.lockstep import Lockstep
@@ -28,8 +29,6 @@ from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import envs_by_shard
 
 SCHEDULES: dict[str, type[Schedule]] = {"lockstep": Lockstep, "async": Asynchronous}
-
-
 _NEW_ENVS = {
     *("env", "env_args", "wrappers", "action_mask_from", "envs_per_actor", "native_envs", "schedule"),
     *("train_agents", "opponent"),
@@ -39,8 +38,7 @@ _NEW_LAYOUT = {"shards", "actors", "envs_per_actor", "lag", "schedule"}
 """After a change of one of these, the replay's rows are divided among the shards anew."""
 
 
-@dataclass(frozen=True)
-class Restored:
+class Restored(NamedTuple):
     schedule: Schedule
     platform: dict[str, str]
     """The device, processor and versions that the workers found."""
@@ -52,13 +50,15 @@ def restore(
     experiment: Experiment,
     fleet: Fleet,
     storage: Storage,
-    saved: Manifest | None,
+    found: FoundCheckpoint | None,
     initial: Columns | None,
     arrange: Callable[[int, bool], list[str]] = lambda steps, was_split: [],
 ) -> Restored:
-    """`initial` has the weights to start from if nothing is `saved`. `arrange` is `Sizing.arrange`."""
-    run, put = experiment.run, fleet.runtime.put
-    snapshot = read_snapshot(storage, saved, run.checkpoint_replay) if saved else Snapshot(weights=initial)
+    """`initial` has the weights to start from if nothing was `found`. `arrange` is `Sizing.arrange`."""
+    run, put, saved, snapshot = experiment.run, fleet.runtime.put, None, Snapshot(weights=initial)
+    if found:
+        saved = found.manifest
+        snapshot = read_snapshot(storage, saved, run.checkpoint_replay, found.contents)
     changed = changed_settings(saved, experiment) if saved else {}
     lacks_replay = bool(saved and fleet.shards and not snapshot.shards)
     states = _actor_states(snapshot, run.actors, changed, lacks_replay)
@@ -102,10 +102,7 @@ def restore(
         reasons.append("the replay was left out of the checkpoint, so it warms up again")
     if not run.deterministic and platform["device"] != "cpu":
         reasons.append("the GPU's kernels need not be deterministic")
-    if run.rules.inexact_because:  # Then no other reason is news.
-        counters.mark_inexact(run.rules.inexact_because)
-        reasons = []
-    for reason in reasons:
+    for reason in [run.rules.inexact_because] if run.rules.inexact_because else reasons:
         counters.mark_inexact(reason)
 
     in_flight = InFlight(

@@ -117,7 +117,7 @@ class Pruner:
     def pruning(self, evaluations: Evaluations) -> Callable[[], None]:
         """What to do once the checkpoint that is being saved now has been committed."""
         unscored_from = min((candidate.steps for candidate in evaluations.pending), default=math.inf)
-        best, since = evaluations.best, 0 if self._is_own else evaluations.task_since
+        best, since = evaluations.best, 0 if self._is_own else evaluations.standings.task_since
         if self._unseen_metric and (tags := self._reporter.metrics_at(math.inf)):
             if self._unseen_metric not in tags:
                 log.warning(

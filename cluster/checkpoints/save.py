@@ -1,17 +1,18 @@
-"""Saving a checkpoint: each worker's snapshot is ordered between two rounds, and a thread writes them."""
+"""Saving a checkpoint: each worker is asked for its snapshot between two rounds, and a thread writes them."""
 
 import copy
 import logging
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from covey.cluster.checkpoints.find import FoundCheckpoint
-from covey.cluster.checkpoints.records import Facts, Snapshot, write_snapshot
+from covey.cluster.checkpoints.records import Snapshot, write_snapshot
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.rundir.claim import Claim
 from covey.cluster.rundir.manifest import (
     BEST,
     FOLDER,
@@ -25,10 +26,8 @@ from covey.cluster.rundir.manifest import (
     attempted,
 )
 from covey.cluster.rundir.storage import Storage, with_retries
-from covey.cluster.schedules.counters import Counters
-from covey.cluster.schedules.evaluations import Standings
-from covey.cluster.schedules.schedule import InFlight, Schedule
-from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.schedules.schedule import Schedule
+from covey.cluster.workers.fleet import Fleet, Member
 from covey.cluster.workers.messages import ActorState
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.errors import TrainingError
@@ -36,31 +35,28 @@ from covey.common.state import encode
 
 log = logging.getLogger("covey")
 
+Gather = Callable[[], tuple[Snapshot, list[Any]]]
+"""Waits for the workers' snapshots. It also gives the spans that each shard has yet to save."""
+
 
 class ReplayFilesLost(OSError):
     """Someone deleted rows that earlier checkpoints had written. The next one writes them all again."""
-
-
-@dataclass(frozen=True)
-class _Ordered:
-    """A snapshot that has been ordered: each worker makes its part when it has finished the round."""
-
-    counters: Counters
-    facts: Facts
-    in_flight: InFlight
-    standings: Standings
-    learner: Task
-    actors: list[list[Task]]
-    shards: list[Task]
 
 
 class Checkpointer:
     """Writes one checkpoint at a time. Each builds on the replay pieces of the one before."""
 
     def __init__(
-        self, storage: Storage, experiment: Experiment, fleet: Fleet, committed: Callable[[int], None]
+        self,
+        experiment: Experiment,
+        fleet: Fleet,
+        claim: Claim,
+        found: FoundCheckpoint | None,
+        committed: Callable[[int], None],
     ) -> None:
-        self._storage, self._experiment, self._fleet, self._committed = storage, experiment, fleet, committed
+        self._experiment, self._fleet, self._claim, self._committed = experiment, fleet, claim, committed
+        storage = self._storage = claim.storage
+        self.newest, self.is_due = found, False
         places = attempted(storage) | attempted(storage, REPLAY_FOLDER)
         self._serial = max((place.serial for place in places), default=0)
         self._job: Future[None] | None = None
@@ -69,7 +65,6 @@ class Checkpointer:
         """For how long the last checkpoint held the actors up."""
         self._pieces: dict[Member, list[Piece]] = {}
         """The replay files of the newest checkpoint, by shard. A shard that replaced a lost one has none."""
-        self.newest: FoundCheckpoint | None = None
         # One thread for all: each new one would get a malloc arena of its own, and keep its buffers there.
         # It is a daemon, which an executor's threads are not: a second Ctrl-C must not wait for it.
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -83,34 +78,24 @@ class Checkpointer:
     def close(self) -> None:
         self._work.put(None)
 
-    def build_on(self, found: FoundCheckpoint | None, same_replay: bool) -> None:
-        self.newest = found
-        saved = found.manifest.shards if found and same_replay else []
+    def build_on(self, same_replay: bool) -> None:
+        """The workers have been restored from `newest`."""
+        saved = self.newest.manifest.shards if self.newest and same_replay else []
         self._pieces = {shard: own.pieces for shard, own in zip(self._fleet.shards, saved, strict=False)}
 
-    def save(self, schedule: Schedule, facts: Facts, prune: Callable[[], None]) -> None:
-        """Call between two rounds, and after `wait`. `prune` is called once the checkpoint is committed."""
+    def save(self, schedule: Schedule, facts: Mapping[str, Any], prune: Callable[[], None]) -> None:
+        """Call between two rounds, and after `finish`. `prune` is called once the checkpoint is committed."""
         assert self._job is None
-        fleet = self._fleet
-        shards = fleet.shards if self._experiment.run.checkpoint_replay else []
-        ordered = _Ordered(
-            copy.deepcopy(schedule.counters),
-            facts,
-            schedule.in_flight,
-            schedule.evaluations.standings,
-            fleet.submit(fleet.learner, "snapshot", payloads=1),
-            schedule.snapshot_actors(),
-            [
-                fleet.submit(shard, "snapshot", _saved_until(self._pieces.get(shard, [])), payloads=1)
-                for shard in shards
-            ],
-        )
-        self._serial += 1
-        job = self._job = Future()
+        shards = list(self._fleet.shards) if self._experiment.run.checkpoint_replay else []
+        facts, gather = {**facts, "passed": schedule.evaluations.passed}, self._submit(schedule, shards)
+        self._serial, self.is_due = self._serial + 1, False
+        place, job = CheckpointId(self._serial, schedule.counters.steps), Future[None]()
+        self._job = job
 
         def work() -> None:
             try:
-                self._commit(ordered, CheckpointId(self._serial, ordered.counters.steps), prune)
+                self._commit(place, shards, gather, facts)
+                prune()
             except BaseException as error:
                 job.set_exception(error)
             else:
@@ -122,7 +107,43 @@ class Checkpointer:
     def has_ended(self) -> bool:
         return self._job is not None and self._job.done()
 
-    def wait(self) -> None:
+    def finish(self, schedule: Schedule | None) -> None:
+        """Wait for the checkpoint in progress. If it has failed, training goes on where it can."""
+        try:
+            self._wait()
+        except ReplayFilesLost as error:
+            log.warning("The whole replay is saved again, since %s.", error)
+            self.is_due = True
+        except (OSError, WorkerLost) as error:
+            self._claim.require_held()
+            if isinstance(error, WorkerLost):
+                if schedule is None:
+                    raise
+                schedule.tolerate(error)
+            log.warning(
+                "A checkpoint could not be written: %s. Earlier ones are whole, and training goes on.", error
+            )
+
+    def insist(self, schedule: Schedule, save: Callable[[], None]) -> None:
+        """Call `save` and wait for its checkpoint, with a second try where that can help."""
+        save()
+        try:
+            try:
+                return self._wait()
+            except WorkerLost as lost:
+                schedule.tolerate(lost)
+                schedule.replace_lost_shards()
+            except ReplayFilesLost as error:
+                log.warning("The whole replay is saved again, since %s.", error)
+            save()
+            self._wait()
+        except OSError as error:
+            self._claim.require_held()
+            raise TrainingError(
+                f"Could not write a checkpoint to {self._storage.location}: {error}. Earlier ones are whole."
+            ) from None
+
+    def _wait(self) -> None:
         """Wait until the checkpoint in progress is committed. Raises its error if it failed."""
         if self._job is None:
             return
@@ -144,67 +165,70 @@ class Checkpointer:
         self._files_written += 1
         return File.of(path, data)
 
-    def _commit(self, ordered: _Ordered, place: CheckpointId, prune: Callable[[], None]) -> None:
+    def _submit(self, schedule: Schedule, shards: list[Member]) -> Gather:
+        """Each worker makes its snapshot when it has finished the round."""
+        fleet, fetch = self._fleet, self._fleet.fetch
+        counters, in_flight = copy.deepcopy(schedule.counters), schedule.in_flight
+        standings, actors = schedule.evaluations.standings, schedule.snapshot_actors()
+        learner = fleet.submit(fleet.learner, "snapshot", payloads=1)
+        of_shards = [
+            fleet.submit(shard, "snapshot", _saved_until(self._pieces.get(shard, [])), payloads=1)
+            for shard in shards
+        ]
+
+        def gather() -> tuple[Snapshot, list[Any]]:
+            updates, *_ = fleet.results([learner, *(slices := [task for own in actors for task in own])])
+            seconds = list(map(fleet.seconds_of, slices))
+            self.env_seconds = sum(seconds) if self._experiment.run.inline else max(seconds, default=0.0)
+            unsaved = fleet.results(of_shards)
+            *lagged_weights, weights = map(fetch, in_flight.weights)
+            pending = tuple(replace(one, weights=fetch(one.weights)) for one in standings.pending)
+            return Snapshot(
+                counters=counters,
+                updates=updates,
+                weights=weights,
+                lagged_weights=lagged_weights,
+                priorities=[None if due is None else fetch(due) for due in in_flight.priorities],
+                standings=replace(standings, pending=pending),
+                learner=fetch(learner.payloads[0]),
+                actors=[ActorState.join([fetch(task.payloads[0]) for task in own]) for own in actors],
+                shards=[fetch(task.payloads[0]) for task in of_shards],
+            ), unsaved
+
+        return gather
+
+    def _commit(
+        self, place: CheckpointId, shards: list[Member], gather: Gather, facts: Mapping[str, Any]
+    ) -> None:
+        def write(name: str, data: bytes) -> File:
+            return self._write(f"{place.folder}/{name}", data)
+
         try:
-            manifest = self._write_files(ordered, place)
-            self._write(f"{place.folder}/{MANIFEST}", manifest.to_bytes())
+            snapshot, unsaved = gather()
+            pieces = [
+                self._write_pieces(shard, place, state.live, new)
+                for shard, state, new in zip(shards, snapshot.shards, unsaved, strict=True)
+            ]
+            manifest = write_snapshot(snapshot, pieces, facts, self._experiment, write)
+            self._require_pieces(manifest)
+            write(MANIFEST, manifest.to_bytes())
         except (OSError, WorkerLost):
             self._discard(place)
             raise
-        self.newest = FoundCheckpoint(place, manifest)
-        self._pieces = {
-            task.member: own.pieces for task, own in zip(ordered.shards, manifest.shards, strict=True)
-        }
+        self.newest, self._pieces = FoundCheckpoint(place, manifest), dict(zip(shards, pieces, strict=True))
         publish(self._storage, manifest, self._experiment.run.storage_timeout)
         log.debug("Saved the checkpoint at step %d.", place.steps)
         self._committed(place.steps)
-        prune()
 
     def _discard(self, place: CheckpointId) -> None:
         """Give back the room that a failed checkpoint took, since the disk may be full."""
         try:
             self._storage.delete(f"{place.folder}/{MANIFEST}")
-            for name in [
-                place.folder,
-                *(name for name in self._storage.names(REPLAY_FOLDER) if CheckpointId.of(name) == place),
-            ]:
+            pieces = [name for name in self._storage.names(REPLAY_FOLDER) if CheckpointId.of(name) == place]
+            for name in [place.folder, *pieces]:
                 self._storage.delete(name)
         except OSError as error:
             log.debug("The unfinished %s stays until the next checkpoint: %s", place.folder, error)
-
-    def _write_files(self, ordered: _Ordered, place: CheckpointId) -> Manifest:
-        fetch = self._fleet.fetch
-        updates = self._fleet.result(ordered.learner)
-        self._fleet.results(slices := [task for own in ordered.actors for task in own])
-        seconds = list(map(self._fleet.seconds_of, slices))
-        self.env_seconds = sum(seconds) if self._experiment.run.inline else max(seconds, default=0.0)
-        unsaved = self._fleet.results(ordered.shards)
-        *lagged_weights, weights = map(fetch, ordered.in_flight.weights)
-        pending = tuple(replace(one, weights=fetch(one.weights)) for one in ordered.standings.pending)
-        snapshot = Snapshot(
-            counters=ordered.counters,
-            updates=updates,
-            weights=weights,
-            lagged_weights=lagged_weights,
-            priorities=[None if due is None else fetch(due) for due in ordered.in_flight.priorities],
-            standings=replace(ordered.standings, pending=pending),
-            learner=fetch(ordered.learner.payloads[0]),
-            actors=[ActorState.join([fetch(task.payloads[0]) for task in own]) for own in ordered.actors],
-            shards=[fetch(task.payloads[0]) for task in ordered.shards],
-        )
-        pieces = [
-            self._write_pieces(task.member, place, state.live, new)
-            for task, state, new in zip(ordered.shards, snapshot.shards, unsaved, strict=True)
-        ]
-        manifest = write_snapshot(
-            snapshot,
-            pieces,
-            ordered.facts,
-            self._experiment,
-            lambda name, data: self._write(f"{place.folder}/{name}", data),
-        )
-        self._require_pieces(manifest)
-        return manifest
 
     def _require_pieces(self, manifest: Manifest) -> None:
         sizes = self._storage.sizes(REPLAY_FOLDER) if manifest.pieces else {}

@@ -8,7 +8,6 @@ import collections
 import logging
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from covey.actors.moments import Moments
 from covey.cluster.planning.commands import env_calls, steered_settings, to_build_from
@@ -21,7 +20,6 @@ from covey.cluster.schedules.replay_feed import ReplayFeed
 from covey.cluster.schedules.schedule import InFlight, RoundResult
 from covey.cluster.schedules.self_play import SelfPlay
 from covey.cluster.workers.actors import Actors
-from covey.cluster.workers.building import build_evaluator
 from covey.cluster.workers.fleet import Fleet, Member, Task
 from covey.cluster.workers.messages import ActorReport, ActRequest, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
@@ -38,7 +36,7 @@ class Asynchronous:
         self, experiment: Experiment, fleet: Fleet, counters: Counters, in_flight: InFlight, updates: int
     ) -> None:
         self._experiment, self._fleet, self.counters = experiment, fleet, counters
-        self.evaluations: Evaluations = _PromptEvaluations(experiment, fleet)
+        self.evaluations = Evaluations(experiment, fleet, lag=None)
         self._weights, self._version, self._updates = in_flight.weights[-1], 0, updates
         self._actors, self._replay = Actors(experiment, fleet), experiment.algorithm.replay()
         self._pending, self._tally = Pending(fleet), Tally()
@@ -162,21 +160,3 @@ class Asynchronous:
         log.warning("A batch was lost on its way to the learner: %s.", lost)
         self._batches -= 1
         self.counters.lost_transitions += batch.lost_if_dropped
-
-
-class _PromptEvaluations(Evaluations):
-    """A result is read as soon as it is there, and training never waits for the evaluator."""
-
-    @property
-    def is_behind(self) -> bool:
-        return len(self.pending) >= 2
-
-    def _is_ready(self, ordered_in: int, tasks: list[Task], round_: int) -> bool:
-        return not tasks or bool(self._fleet.ended(tasks[-1:], wait=False))
-
-    def _wait_for(self, task: Task) -> Any:
-        return self._fleet.result_of_ended(*self._fleet.ended([task], wait=True))
-
-    def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
-        successor = self._fleet.replace(evaluator, lost)
-        successor.setup_tasks.append(build_evaluator(self._experiment, self._fleet, successor))

@@ -1,10 +1,9 @@
-"""Evaluation during training, and the best policy so far. A schedule decides when a result is read."""
+"""Evaluation during training, and the best policy so far."""
 
 import collections
 import logging
 import math
 import statistics
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,11 +19,13 @@ from covey.cluster.schedules.judging import (
     Training,
     Verdict,
 )
+from covey.cluster.workers.building import build_evaluator
 from covey.cluster.workers.episodes import RETURN_TAG as RETURN_TAG
 from covey.cluster.workers.episodes import Episodes, Request
-from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.fleet import Fleet, Task
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
+from covey.common.state import State
 
 log = logging.getLogger("covey")
 
@@ -61,20 +62,46 @@ class Standings:
     pending: tuple[Candidate, ...] = ()
     best: Candidate | None = None
     task_since: int = 0
+    """Scores up to this step were reported for another task, which a resume has changed."""
     ledger: Ledger = field(default_factory=Ledger)
     training: Training | None = None
     totals: tuple[float, float, float] = (0.0, 0.0, 0.0)
     """The return, the length and the number of the training episodes since the last evaluation began."""
-    episodes: int = 0
+    eval_episodes: int = 0
     """How many the evaluations have begun."""
-    env_errors: dict[str, int] = field(default_factory=dict)
+    eval_env_errors: dict[str, int] = field(default_factory=dict)
     """How many of those raised, by kind of error."""
+
+    _PLAIN = ("task_since", "training", "totals", "eval_episodes", "eval_env_errors")
+
+    def to_state(self) -> State:
+        """Without the best policy's weights, which have a file of their own."""
+        best = self.best and {name: value for name, value in vars(self.best).items() if name != "weights"}
+        plain = {name: getattr(self, name) for name in self._PLAIN}
+        return {
+            "evaluating": list(map(vars, self.pending)),
+            "best": best,
+            "ledger": vars(self.ledger),
+            **plain,
+        }
+
+    @classmethod
+    def of(cls, state: State) -> "Standings":
+        def typed(own: State) -> State:
+            return {**own, "training": Training(*own["training"]) if own.get("training") else None}
+
+        return cls(
+            tuple(Candidate(**typed(one)) for one in state["evaluating"]),
+            Candidate(**typed(state["best"])) if state.get("best") else None,
+            ledger=Ledger(**state.get("ledger", {})),
+            **typed({name: state[name] for name in cls._PLAIN if name in state}),
+        )
 
     def for_another_task(self, steps: int) -> "Standings":
         """The best policy has to earn its place again."""
         best, ledger = self.best, Ledger(stochastic=self.ledger.stochastic)
         best = best and Candidate(best.round, best.steps, best.weights, best.training, best.stochastic)
-        return replace(self, best=best, task_since=steps, ledger=ledger, episodes=0, env_errors={})
+        return replace(self, best=best, task_since=steps, ledger=ledger, eval_episodes=0, eval_env_errors={})
 
 
 @dataclass
@@ -96,19 +123,18 @@ class _Job:
         self.request, self.round = request, self.round + (not self.is_estimate)
 
 
-class Evaluations(ABC):
-    def __init__(self, experiment: Experiment, fleet: Fleet) -> None:
-        self._experiment, self._run, self._fleet = experiment, experiment.run, fleet
-        self._judge = Judge(self._run)
+class Evaluations:
+    def __init__(self, experiment: Experiment, fleet: Fleet, lag: int | None) -> None:
+        """A result is read `lag` rounds after it was asked for, however long that takes.
+
+        Without a lag it is read as soon as it is there, and a lost evaluator is replaced with no rollback.
+        """
+        self._experiment, self._run, self._fleet, self._lag = experiment, experiment.run, fleet, lag
+        self._judge, self._errors, self._kept = Judge(self._run), EnvErrors(), Standings()
         self._jobs: collections.deque[_Job] = collections.deque()
-        self._training: Training | None = None
-        self._totals = (0.0, 0.0, 0.0)
-        self._episodes, self._errors = 0, EnvErrors()
         self._estimated: int | None = None
         """The steps of the last best policy that was sent to play fresh episodes."""
         self.best: Candidate | None = None
-        self.task_since = 0
-        """Scores up to this step were reported for another task, which a resume has changed."""
         self.passed = False
         """Whether `best` has reached `stop_at_return`."""
         self.failure = ""
@@ -119,27 +145,19 @@ class Evaluations(ABC):
         return [job.candidate for job in self._jobs if not job.is_estimate]
 
     @property
-    def ledger(self) -> Ledger:
-        return self._judge.ledger
-
-    @property
     def standings(self) -> Standings:
-        pending = tuple(self.pending)
-        return Standings(
-            pending,
-            self.best,
-            self.task_since,
-            self.ledger,
-            self._training,
-            self._totals,
-            self._episodes,
-            dict(self._errors.counts),
+        pending, errors = tuple(self.pending), dict(self._errors.counts)
+        return replace(
+            self._kept, pending=pending, best=self.best, ledger=self._judge.ledger, eval_env_errors=errors
         )
 
     def restore(self, saved: Standings, round_: int) -> None:
-        self.best, self.task_since, self._judge.ledger = saved.best, saved.task_since, saved.ledger
-        self._training, self._totals = saved.training, saved.totals
-        self._episodes, self._errors = saved.episodes, EnvErrors(dict(saved.env_errors))
+        self._kept, self.best, self._judge.ledger = (
+            replace(saved, pending=(), best=None),
+            saved.best,
+            saved.ledger,
+        )
+        self._errors = EnvErrors(dict(saved.eval_env_errors))
         unranked = [saved.best] if saved.best and saved.best.score is None else []
         # A later checkpoint may have found that one both best and pending.
         for candidate in {one.steps: one for one in [*unranked, *saved.pending]}.values():
@@ -151,14 +169,17 @@ class Evaluations(ABC):
         """An actor's tally, as soon as it has acted: when a round is settled depends on the checkpoints."""
         earned, lasted = tally.get("charts/episodic_return"), tally.get("charts/episodic_length")
         if isinstance(earned, tuple) and isinstance(lasted, tuple):
-            before = self._totals
-            self._totals = (before[0] + earned[0], before[1] + lasted[0], before[2] + earned[1])
+            before = self._kept.totals
+            totals = (before[0] + earned[0], before[1] + lasted[0], before[2] + earned[1])
+            self._kept = replace(self._kept, totals=totals)
 
     def submit(self, round_: int, steps: int, weights: Any) -> None:
-        earned, length, count = self._totals
+        earned, length, count = self._kept.totals
         if count:
-            self._training, self._totals = Training(earned / count, length / count), (0.0, 0.0, 0.0)
-        self._begin(Candidate(round_, steps, weights, self._training))
+            self._kept = replace(
+                self._kept, training=Training(earned / count, length / count), totals=(0, 0, 0)
+            )
+        self._begin(Candidate(round_, steps, weights, self._kept.training))
 
     def estimate_best(self, round_: int) -> None:
         """Have the best policy play fresh episodes, unless it has."""
@@ -189,25 +210,25 @@ class Evaluations(ABC):
             job.tasks = [*shares, whole]
 
     @property
-    @abstractmethod
     def is_behind(self) -> bool:
         """Whether an evaluation that is due should be left out."""
+        return self._lag is None and len(self.pending) >= 2
 
-    @abstractmethod
-    def _is_ready(self, ordered_in: int, tasks: list[Task], round_: int) -> bool:
-        """Whether to read the result of these tasks in this round."""
+    def _is_ready(self, job: _Job, round_: int) -> bool:
+        if self._lag is not None:
+            return job.round + self._lag <= round_
+        return not job.tasks or bool(self._fleet.ended(job.tasks[-1:], wait=False))
 
-    @abstractmethod
-    def _wait_for(self, task: Task) -> Any: ...
-
-    @abstractmethod
-    def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
-        """Replace the evaluator, or raise `lost` for a rollback."""
+    def _wait_for(self, task: Task) -> Any:
+        if self._lag is None:
+            return self._fleet.result_of_ended(*self._fleet.ended([task], wait=True))
+        self._fleet.await_setup(task.member)
+        return self._fleet.result(task)
 
     def require_few_env_errors(self) -> None:
         """Call once training is done and saved, since an evaluation must not cost any training."""
         harm = "the scores leave out what leads there, though training is done and saved"
-        self._errors.require_rare(self._episodes, self._run.max_env_error_rate, True, harm)
+        self._errors.require_rare(self._kept.eval_episodes, self._run.max_env_error_rate, True, harm)
 
     def _result(self, job: _Job) -> Episodes | str:
         """The episodes, or why there are none."""
@@ -224,16 +245,22 @@ class Evaluations(ABC):
                         "Training goes on without evaluation: again %s. If it is slow, raise round_timeout.",
                         lost,
                     )
-                self._recover(tasks[-1].member, lost)
+                if self._lag is not None:
+                    raise
+                successor = fleet.replace(tasks[-1].member, lost)
+                successor.setup_tasks.append(build_evaluator(self._experiment, fleet, successor))
             return str(lost)
         fleet.evaluations_lost = 0
-        if isinstance(
-            result, Crash
-        ):  # It ended the evaluation, so only the first batch is sure to have begun.
-            self._episodes += min(job.request.episodes, self._run.eval_envs)
+        # An error ends the evaluation, so only its first batch is then sure to have begun.
+        begun = (
+            min(job.request.episodes, self._run.eval_envs)
+            if isinstance(result, Crash)
+            else len(result.returns)
+        )
+        self._kept = replace(self._kept, eval_episodes=self._kept.eval_episodes + begun)
+        if isinstance(result, Crash):
             self._errors.add([result], job.round)
             return result.message
-        self._episodes += job.request.episodes
         return result
 
     def read(self, round_: int | None) -> list[tuple[int, Episodes]]:
@@ -241,7 +268,7 @@ class Evaluations(ABC):
         results = []
         while self._jobs:
             job = self._jobs[0]
-            if not (self.passed or round_ is None or self._is_ready(job.round, job.tasks, round_)):
+            if not (self.passed or round_ is None or self._is_ready(job, round_)):
                 break
             verdict = self._advance(job, self._result(job))
             if verdict and job.is_estimate:
@@ -263,7 +290,7 @@ class Evaluations(ABC):
                 self.failure = result
                 job.go_on_with(job.playing.throw(EvaluationFailed(result)))
             elif result.cut and job.request.max_steps < self._judge.max_steps:
-                # Since it was ordered, episodes have turned out to be longer.
+                # Since it was submitted, episodes have turned out to be longer.
                 job.request = replace(job.request, max_steps=self._judge.max_steps)
             else:
                 job.go_on_with(job.playing.send(result))

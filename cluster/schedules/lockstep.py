@@ -19,7 +19,7 @@ from covey.cluster.schedules.evaluations import Evaluations
 from covey.cluster.schedules.schedule import InFlight, RoundResult
 from covey.cluster.schedules.self_play import PolicySnapshot, SelfPlay
 from covey.cluster.workers.actors import Actors
-from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.fleet import Fleet, Task
 from covey.cluster.workers.messages import ActorReport, ActRequest, LearnerReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
@@ -41,7 +41,7 @@ class Lockstep:
     ) -> None:
         self._run, self._replay, self._fleet = experiment.run, experiment.algorithm.replay(), fleet
         self.counters, self._actors = counters, Actors(experiment, fleet)
-        self.evaluations: Evaluations = _LaggedEvaluations(experiment, fleet)
+        self.evaluations = Evaluations(experiment, fleet, self._run.eval_lag)
         self._self_play = SelfPlay(self._run, fleet, counters.pool)
         # The payloads of the last lag+1 rounds, oldest first.
         lag = self._run.lag
@@ -172,21 +172,3 @@ def _digest(counters: Counters, reports: Sequence[ActorReport]) -> RoundDigest:
     traces = None if reports[0].traces is None else merged(report.traces or {} for report in reports)
     digests = [report.digest for report in reports]
     return RoundDigest(counters.rounds, counters.steps, digests, learner="", traces=traces)
-
-
-class _LaggedEvaluations(Evaluations):
-    """A result is read `eval_lag` rounds after it was ordered, however long that takes."""
-
-    @property
-    def is_behind(self) -> bool:
-        return False
-
-    def _is_ready(self, ordered_in: int, tasks: list[Task], round_: int) -> bool:
-        return ordered_in + self._run.eval_lag <= round_
-
-    def _wait_for(self, task: Task) -> Any:
-        self._fleet.await_setup(task.member)
-        return self._fleet.result(task)
-
-    def _recover(self, evaluator: Member, lost: WorkerLost) -> None:
-        raise lost

@@ -24,31 +24,30 @@ from covey.common.state import encode
 class Steering:
     """It outlives a rollback. `counters.commands` has those of its commands that the workers have had."""
 
-    def __init__(self, experiment: Experiment, fleet: Fleet, commands: Sequence[Command] = ()) -> None:
+    def __init__(self, experiment: Experiment, fleet: Fleet) -> None:
         self._experiment, self._fleet = experiment, fleet
         self._commands: list[Command] = []
         self._digests = [""]
         """Of no command, of the first, of the first two, and so on."""
         self.settings: dict[str, Any] = {}
         """The latest value of each setting that was changed."""
-        for command in commands:
-            self._note(command)
 
-    def _note(self, command: Command) -> None:
-        self._commands.append(command)
-        self._digests.append(
-            xxhash.xxh3_64_hexdigest(self._digests[-1].encode() + encode(command.to_state()))
-        )
-        self.settings |= command.settings
+    def adopt(self, commands: Sequence[Command]) -> None:
+        """Count these among the run's commands, without carrying them out."""
+        for command in commands:
+            self._commands.append(command)
+            chained = self._digests[-1].encode() + encode(command.to_state())
+            self._digests.append(xxhash.xxh3_64_hexdigest(chained))
+            self.settings |= command.settings
 
     def digest(self, round_: int) -> str:
         """Of the commands that came before this round."""
         return self._digests[bisect.bisect_right(self._commands, round_, key=lambda command: command.rounds)]
 
-    def give(self, command: Command, counters: Counters) -> list[Any]:
+    def give(self, counters: Counters, call: EnvCall | None, settings: dict[str, Any]) -> list[Any]:
         """Returns what the envs answered. A command that raises is not kept."""
-        results = self._carry_out(command, self.settings)
-        self._note(command)
+        results = self._carry_out(command := Command(counters.rounds, call, settings), self.settings)
+        self.adopt([command])
         counters.commands.append(command)
         return results
 

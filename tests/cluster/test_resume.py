@@ -7,7 +7,7 @@ from gymnasium import spaces
 import covey
 from covey.cluster.checkpoints.records import read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay
-from covey.cluster.rundir.manifest import committed
+from covey.cluster.rundir.manifest import File, committed
 from covey.cluster.rundir.storage import open_storage
 from tests.envs import Bandit, Counter, Faulty, GlobalDice, Unseeded, tiny_network
 from tests.helpers import FULL, FULL_DQN, FULL_PPO, ROOT, WAREHOUSE, log_of, series, stopped_at
@@ -281,3 +281,11 @@ def test_env_arguments_keep_their_types_and_stay_with_their_env(fresh):
     folder = stopped_at(1, **fresh(algorithm="ppo", env=Fussy, env_args=arguments, steps=2_000)).dir
     assert covey.resume(folder, env=Fussy, env_args={"pay": 7}).exact
     assert covey.evaluate(folder, Fussy).mean_return == 7
+
+
+def test_a_resume_reads_each_state_file_once(fresh, monkeypatch):
+    half, read, paths = stopped_at(400, **fresh(**FULL["dqn"], steps=500)), File.read, []
+    monkeypatch.setattr(File, "read", lambda file, storage: paths.append(file.path) or read(file, storage))
+    assert covey.resume(half.dir).exact
+    states = [path for path in paths if not path.endswith(("policy.safetensors", "best.safetensors"))]
+    assert len(states) == len(set(states)) >= 6
