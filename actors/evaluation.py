@@ -78,26 +78,27 @@ class Evaluation:
 
 @dataclass
 class Played:
-    """An evaluation's episodes, or a share of them, by their numbers."""
+    """An evaluation's episodes, or a slice of them, by their numbers."""
 
     results: dict[int, tuple[float, int]] = field(default_factory=dict)
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     cut: list[int] = field(default_factory=list)
     tally: Tally = field(default_factory=dict)
 
+    def add(self, other: "Played") -> None:
+        self.results |= other.results
+        self.outcomes |= other.outcomes
+        self.cut = sorted(self.cut + other.cut)
+        add_to(self.tally, other.tally)
 
-def summarize(shares: Sequence[Played]) -> Evaluation:
-    tally: Tally = {}
-    for share in shares:
-        add_to(tally, share.tally)
-    results, outcomes = (
-        [one for _, one in sorted(item for share in shares for item in getattr(share, name).items())]
-        for name in ("results", "outcomes")
-    )
-    returns, lengths = zip(*results, strict=True)
-    return Evaluation(
-        returns, lengths, sum(len(share.cut) for share in shares), means(tally), by_seat(outcomes)
-    )
+    def summary(self) -> Evaluation:
+        returns, lengths = zip(*(result for _, result in sorted(self.results.items())), strict=True)
+        scores: dict[str, list[float]] = {}
+        for _, game in sorted(self.outcomes.items()):
+            if game.score is not None:
+                scores.setdefault(game.seat, []).append(game.score)
+        by_seat = {seat: Outcomes.of(own) for seat, own in scores.items()}
+        return Evaluation(returns, lengths, len(self.cut), means(self.tally), by_seat)
 
 
 def run_episodes(
@@ -119,7 +120,7 @@ def run_episodes(
     may_end = played.cut and max_steps is None and limit < LAST_LIMIT
     if may_end and not playing(policy, recipe, played.cut[0] + 1, seed, LAST_LIMIT).cut:
         played = playing(policy, recipe, episodes, seed, LAST_LIMIT)
-    return summarize([played])
+    return played.summary()
 
 
 def play(
@@ -133,16 +134,16 @@ def play(
     at_once: int = ENVS_AT_ONCE,
     look: Look | None = None,
     opponent: Contestant | None = None,
-    share: tuple[int, int] = (0, 1),
+    piece: tuple[int, int] = (0, 1),
     seconds: float = math.inf,
 ) -> Played:
     """Each env plays one episode. Counting the first episodes to end would favour short ones.
 
-    Without an `opponent`, any agents that the policy was not trained for act at random. With a `share` of
-    (i, n), it plays the i-th of n parts of each batch, as that would go among the rest.
+    Without an `opponent`, any agents that the policy was not trained for act at random. With a `piece` of
+    (i, n), it plays the i-th of n slices of each batch, as that would go among the rest.
     """
     gauges = Gauges(metrics, ("action", "episode"), "eval/")
-    played, player, team, (part, parts) = Played(), Player(policy), recipe.team_size, share
+    played, player, team, (part, parts) = Played(), Player(policy), recipe.team_size, piece
     size, first, deadline = 0, 0, time.monotonic() + seconds
     while (first := first + size) < episodes:
         size = min(episodes - first, at_once)
@@ -196,11 +197,6 @@ def lineup_for(
     lineup.roles[TEAMMATE] = Contestant(policy, recipe.roster.seating.agent_id, epsilon)
     lineup.roles |= {OPPONENT: opponent} if opponent else {}
     return lineup
-
-
-def by_seat(outcomes: Sequence[Outcome]) -> dict[str, Outcomes]:
-    seats = dict.fromkeys(outcome.seat for outcome in outcomes if outcome.score is not None)
-    return {seat: Outcomes.of([one.score for one in outcomes if one.seat == seat]) for seat in seats}
 
 
 def _play_once(

@@ -39,22 +39,22 @@ class Rollout:
     episode's last step it has not yet been reset, so it goes with the true successor."""
 
     @classmethod
-    def join(cls, shares: Sequence["Rollout"]) -> "Rollout":
+    def join(cls, slices: Sequence["Rollout"]) -> "Rollout":
         """Those of neighbouring envs as one."""
         grids = ("action", "reward", "terminated", "truncated", "valid")
-        firsts = np.cumsum([0, *(len(share.continues) for share in shares)]).tolist()
-        memories = [share.memory for share in shares if share.memory is not None]
+        firsts = np.cumsum([0, *(len(one.continues) for one in slices)]).tolist()
+        memories = [one.memory for one in slices if one.memory is not None]
         return cls(
-            inputs=concatenate([share.inputs for share in shares], axis=1),
-            extras=concatenate([share.extras for share in shares], axis=1),
-            continues=np.concatenate([share.continues for share in shares]),
+            inputs=concatenate([one.inputs for one in slices], axis=1),
+            extras=concatenate([one.extras for one in slices], axis=1),
+            continues=np.concatenate([one.continues for one in slices]),
             finals={
                 (step, first + env): final
-                for first, share in zip(firsts, shares, strict=False)
-                for (step, env), final in share.finals.items()
+                for first, one in zip(firsts, slices, strict=False)
+                for (step, env), final in one.finals.items()
             },
             memory=np.concatenate(memories, axis=1) if memories else None,
-            **concatenate([{name: getattr(share, name) for name in grids} for share in shares], axis=1),
+            **concatenate([{name: getattr(one, name) for name in grids} for one in slices], axis=1),
         )
 
     @property

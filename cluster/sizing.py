@@ -30,8 +30,10 @@ class Sizing:
         run = self._run = experiment.run
         self._experiment, self._fleet, self._stop_reason = experiment, fleet, stop_reason
         self._name = experiment.recipe.source.name
-        self._wanted, self._core_share = run.first_processes, 1.0
-        self._placement = None if "processes" in run.rules.unused else fleet.runtime.placement
+        self._is_fixed = run.inline or "processes" in run.rules.unused
+        self._wanted, self._core_share = run.actors if self._is_fixed else run.first_processes, 1.0
+        self._placement = Placement() if self._is_fixed else fleet.runtime.placement
+        self.has_lost_node = self._placement.has_lost_node
         self._may_grow = run.processes == "auto" and run.witness and experiment.envs_in_actor > 1
         self._is_tried = False
         self._inexact_because: list[str] = []
@@ -44,17 +46,14 @@ class Sizing:
 
     def arrange(self, steps: int, was_split: bool) -> list[str]:
         """Size the fleet for a restore to `steps`. Returns why choosing the size has cost exactness."""
-        actors, placement, self._starts = self._run.actors, self._placement, self._starts + 1
-        if placement is None:
-            self._fleet.resize(actors)
-            return []
-        if self._place(placement) == actors and self._may_grow:
-            self._grow(placement, steps)
-        if self._place(placement) > actors and not (self._is_tried or was_split):
+        actors, self._starts = self._run.actors, self._starts + 1
+        if self._place() == actors and self._may_grow:
+            self._grow(steps)
+        if self._place() > actors and not (self._is_tried or was_split):
             if obstacle := self._try_slices():
                 self.keep_whole(obstacle)
             self._is_tried = True
-        if self._announced != (count := self._place(placement)):
+        if self._announced != (count := self._place()) and not self._is_fixed:
             lack = f", until there is room for {self._wanted}" if count < self._wanted else ""
             log.info("%s the envs%s.", f"{count} processes step" if count > 1 else "One process steps", lack)
             if (evaluators := len(self._fleet.having("evaluator"))) > 1:
@@ -62,14 +61,15 @@ class Sizing:
         self._announced = count
         return self._inexact_because
 
-    def _place(self, placement: Placement) -> int:
+    def _place(self) -> int:
+        placement = self._placement
         if not placement.is_placed(self._wanted, self._core_share):
             self._fleet.vacate(politely=not placement.has_lost_node())
         self._fleet.resize(placement.place(self._wanted, self._core_share, self._stop_reason))
         return len(self._fleet.actors)
 
-    def _grow(self, placement: Placement, steps: int) -> None:
-        run, free = self._run, placement.free_resources()
+    def _grow(self, steps: int) -> None:
+        run, free = self._run, self._placement.free_resources()
         if not (free and (cost := self._cost)):
             return
         count = processes_for(run, self._experiment.envs_in_actor, run.steps - steps, cost, free)
@@ -151,12 +151,7 @@ class Sizing:
 
     def reason_to_move(self) -> str | None:
         """Why the workers should be placed again now, from a checkpoint of this very round."""
-        if self._placement is None or not self._run.checkpoint_replay:
-            return None
-        return self._placement.reason_to_move(self._fleet.nodes)
-
-    def has_lost_node(self) -> bool:
-        return self._placement is not None and self._placement.has_lost_node()
+        return self._placement.reason_to_move(self._fleet.nodes) if self._run.checkpoint_replay else None
 
     def _interrupt(self) -> None:
         if self.has_lost_node():

@@ -113,11 +113,7 @@ def _compare(
         run = run.replace(processes=min(run.first_processes, run.actors)) if run.processes != "auto" else run
         runtime = connect(run)
         stack.callback(runtime.close)
-        fleet = Fleet(
-            runtime,
-            run,
-            runtime.placement.place(run.first_processes, 1, lambda: None) if runtime.placement else None,
-        )
+        fleet = Fleet(runtime, run, runtime.placement.place(run.first_processes, 1, lambda: None))
         stack.callback(fleet.dismiss, politely=True)
         schedule = restore(experiment, fleet, storage, found, initial).schedule
 

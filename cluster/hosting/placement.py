@@ -1,4 +1,4 @@
-"""A run's room over time: given up and taken again when nodes go, come or drain, or the run changes size."""
+"""A run's resources over time: given up and taken again when nodes go, come or drain, or the run resizes."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from covey.cluster.hosting.resources import Demand, most_processes, shortage, wi
 from covey.cluster.planning.layout import FreeResources
 from covey.cluster.planning.memory import machine_memory
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.workers.runtime import WorkerLost
+from covey.cluster.workers.runtime import Placement, WorkerLost
 
 log = logging.getLogger("covey")
 
@@ -24,17 +24,11 @@ POLL_SECONDS = 1.0
 MAX_WISHES = 64
 
 
-class FixedPlacement:
+class FixedPlacement(Placement):
     """On a private Ray, or in the caller's placement group. Only on the first may a run take more."""
 
     def __init__(self, run: RunConfig, reservation: Reservation, is_private: bool) -> None:
         self._run, self.reservation, self._is_private = run, reservation, is_private
-
-    def is_placed(self, processes: int, core_share: float) -> bool:
-        return True
-
-    def place(self, processes: int, core_share: float, stop_reason: Callable[[], str | None]) -> int:
-        return processes
 
     def free_resources(self) -> FreeResources | None:
         if not self._is_private or self.reservation.of_actor.keys() - {"CPU"}:
@@ -44,15 +38,6 @@ class FixedPlacement:
         free = min(memory.available, machine_memory() - sum(_own_sizes()))
         return FreeResources(max(1, cores) / self._run.actor_threads, free / 2)  # The replay has yet to fill.
 
-    def has_lost_node(self) -> bool:
-        return False
-
-    def reason_to_move(self, nodes: Collection[str]) -> str | None:
-        return None
-
-    def close(self) -> None:
-        """The reservation ends with the connection."""
-
 
 def _own_sizes() -> list[int]:
     family = {process.pid for process in psutil.Process().children(recursive=True)}
@@ -60,7 +45,7 @@ def _own_sizes() -> list[int]:
     return [one.info["memory_info"].rss for one in listed if one.pid in family and one.info["memory_info"]]
 
 
-class ElasticPlacement:
+class ElasticPlacement(Placement):
     """On a cluster. For each process that it lacks, a pending placement group tells an autoscaler so."""
 
     def __init__(self, run: RunConfig, reservation: Reservation, health: NodeHealth) -> None:
@@ -135,7 +120,6 @@ class ElasticPlacement:
         )
 
     def reason_to_move(self, nodes: Collection[str]) -> str | None:
-        """`nodes` has how the ids of the workers' nodes begin."""
         if time.monotonic() - self._polled < POLL_SECONDS:
             return None
         self._polled, reason = time.monotonic(), None

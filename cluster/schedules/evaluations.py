@@ -112,7 +112,7 @@ class _Job:
     round: int
     """The round from which its result is awaited."""
     tasks: list[Task] = field(default_factory=list)
-    """The shares, and last the whole. Empty once the evaluator is lost for good."""
+    """One for each slice, and a last one that joins them. Empty once the evaluator is lost for good."""
 
     @property
     def is_estimate(self) -> bool:
@@ -202,12 +202,12 @@ class Evaluations:
         fleet, given, job.tasks = self._fleet, (job.candidate.weights, job.request), []
         if fleet.evaluations_lost < MAX_LOST_IN_A_ROW:
             evaluators = fleet.having("evaluator")
-            shares = [
-                fleet.submit(one, "play_share", *given, one.index, len(evaluators), payloads=1)
+            slices = [
+                fleet.submit(one, "play_slice", *given, one.index, len(evaluators), payloads=1)
                 for one in (evaluators if len(evaluators) > 1 else [])
             ]
-            whole = fleet.submit(evaluators[0], "evaluate", *given, *(share.payloads[0] for share in shares))
-            job.tasks = [*shares, whole]
+            whole = fleet.submit(evaluators[0], "evaluate", *given, *(task.payloads[0] for task in slices))
+            job.tasks = [*slices, whole]
 
     @property
     def is_behind(self) -> bool:

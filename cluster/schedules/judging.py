@@ -145,7 +145,7 @@ class Judge:
         return request, (yield request)
 
     def _to_the_end(self, request: Request, played: Episodes, ledger: Ledger) -> Playing[Episodes]:
-        # A worker that misses its deadline is lost, and a share may have to be played twice.
+        # A worker that misses its deadline is lost, and a slice may have to be played twice.
         seconds = math.inf if self._run.inline else self._run.round_timeout / 3
         request = replace(request, max_steps=LAST_LIMIT)
         scout = yield replace(request, episodes=played.cut[0] + 1, seconds=seconds, films=False)

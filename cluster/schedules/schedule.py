@@ -62,7 +62,7 @@ class Schedule(Protocol):
         """The actors' part of the next rounds whose weights are known. No checkpoint can follow."""
 
     def prepare_checkpoint(self) -> list[RoundResult]:
-        """Wait until snapshots that are ordered now will agree with `counters` and `in_flight`."""
+        """Wait until snapshots that are asked for now will agree with `counters` and `in_flight`."""
 
     def tolerate(self, lost: WorkerLost) -> None:
         """A worker was lost while a checkpoint was written. Raises `lost` if that takes a rollback."""

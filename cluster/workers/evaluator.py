@@ -3,7 +3,7 @@
 import logging
 
 from covey.actors.envs.step import Crash
-from covey.actors.evaluation import Outcomes, Played, play, summarize
+from covey.actors.evaluation import Outcomes, Played, play
 from covey.actors.opponents import Contestant
 from covey.actors.rendering import render_video
 from covey.cluster.planning.experiment import Experiment
@@ -22,7 +22,7 @@ class EvaluatorWorker:
         with Globals(0).active():
             self._policy = experiment.algorithm.policy(experiment.spaces).eval()
 
-    def play_share(
+    def play_slice(
         self, weights: Columns, request: Request, part: int, parts: int
     ) -> tuple[None, Played | None]:
         """As the payload. It is None if the episodes might go another way among the rest, or have failed."""
@@ -33,15 +33,18 @@ class EvaluatorWorker:
             return None, None
         return None, None if generators.has_drawn else played
 
-    def evaluate(self, weights: Columns, request: Request, *shares: Played | None) -> Episodes | Crash:
+    def evaluate(self, weights: Columns, request: Request, *slices: Played | None) -> Episodes | Crash:
         """The episodes, or what they raised. A failure here must not cost any training."""
-        parts = [share for share in shares if share] if shares and all(shares) else []
+        played = Played()
+        for part in filter(None, slices):
+            played.add(part)
         try:
-            parts = parts or [self._play(weights, request, (0, 1))[0]]
+            if not (slices and all(slices)):
+                played, _ = self._play(weights, request, (0, 1))
         except Exception as error:
             log.warning("An evaluation failed, and has no result.", exc_info=True)
             return Crash.of(error, "an evaluation")
-        result, rates = summarize(parts), dict[str, float]()
+        result, rates = played.summary(), dict[str, float]()
         if result.outcomes:
             rates |= Outcomes(*map(sum, zip(*result.outcomes.values(), strict=True))).rates()
         for seat, outcomes in result.outcomes.items() if len(result.outcomes) > 1 else ():
@@ -49,7 +52,7 @@ class EvaluatorWorker:
         return Episodes(
             result.returns,
             result.lengths,
-            tuple(sorted(number for part in parts for number in part.cut)),
+            tuple(played.cut),
             result.metrics | {f"eval/{name}": rate for name, rate in rates.items()},
             self._film(request) if self._films and request.films else None,
         )
@@ -63,7 +66,7 @@ class EvaluatorWorker:
             self._policy, self._recipe, experiment.run.eval_opponent, experiment.eval_opponent
         )
 
-    def _play(self, weights: Columns, request: Request, share: tuple[int, int]) -> tuple[Played, Globals]:
+    def _play(self, weights: Columns, request: Request, piece: tuple[int, int]) -> tuple[Played, Globals]:
         run, seed = self._experiment.run, self._seed_of(request)
         generators = Globals(seed, run.actor_threads)
         self._policy.set_weights(weights)
@@ -81,7 +84,7 @@ class EvaluatorWorker:
                 request.stochastic,
                 run.eval_envs,
                 opponent=opponent,
-                share=share,
+                piece=piece,
                 seconds=request.seconds,
             ), generators
 

@@ -41,7 +41,7 @@ def name_of(role: str, index: int) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A call that has been made. Its reply has to be read, with `Fleet.result`."""
+    """A call that has been made. Its result has to be read, with `Fleet.result`."""
 
     member: Member
     call: Call
@@ -72,7 +72,7 @@ class Fleet:
         self._run = run
         self.members: list[Member] = []
         self.actors: list[Member] = []
-        """The processes that step envs. Which actors they host is `Actors`' matter."""
+        """The processes that step envs. `Actors` knows which actors they host."""
         self.shards: list[Member] = []
         self.resize(run.actors if processes is None else processes)
 
@@ -100,7 +100,7 @@ class Fleet:
 
     @property
     def nodes(self) -> set[str]:
-        """How the ids of the workers' nodes begin."""
+        """The beginnings of the ids of the workers' nodes."""
         return {member.identity["node"].rpartition("/")[2] for member in self.members if member.identity}
 
     def having(self, role: str) -> list[Member]:

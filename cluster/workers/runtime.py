@@ -45,7 +45,7 @@ class Reply:
 
 
 class Call(Protocol):
-    """Every call has a reply, which the caller must read. Payloads go to other workers as arguments."""
+    """The caller must read the result of every call. Payloads go to other workers as arguments."""
 
     @property
     def payloads(self) -> Sequence[Any]: ...
@@ -59,27 +59,38 @@ class Handle(Protocol):
         """With `payloads`, the method returns a tuple: the reply's value, then that many payloads."""
 
 
-class Placement(Protocol):
-    """The room that a run has. A `core_share` is how much of its CPUs a process needs, if its envs wait."""
+class Placement:
+    """The resources that a run holds. These defaults are for resources that never change, as inline.
+
+    A `core_share` is how much of its CPUs a process needs. It is below 1 if its envs mostly wait.
+    """
 
     def is_placed(self, processes: int, core_share: float) -> bool:
-        """If not, `place` will end every worker."""
+        """If not, every worker has to end before `place`."""
+        return True
 
     def place(self, processes: int, core_share: float, stop_reason: Callable[[], str | None]) -> int:
         """Returns for how many processes there is room. Raises `WorkerLost` if it waits in vain."""
+        return processes
 
     def free_resources(self) -> FreeResources | None:
         """None if the run has to keep to what it has."""
+        return None
 
-    def has_lost_node(self) -> bool: ...
+    def has_lost_node(self) -> bool:
+        return False
 
-    def reason_to_move(self, nodes: Collection[str]) -> str | None: ...
+    def reason_to_move(self, nodes: Collection[str]) -> str | None:
+        """`nodes` has the beginnings of the ids of the workers' nodes."""
+        return None
+
+    def close(self) -> None:
+        """Give the resources back."""
 
 
 class Runtime(Protocol):
     @property
-    def placement(self) -> Placement | None:
-        """None inline."""
+    def placement(self) -> Placement: ...
 
     def spawn(self, name: str, role: str) -> Handle: ...
 
@@ -99,7 +110,7 @@ class Runtime(Protocol):
 class Host:
     """Holds a process's workers. A recovery builds them anew, and calls from before it are then refused.
 
-    There is mostly one. A method such as "2:act" is for the one in slot 2.
+    A process may host several actors. A method such as "2:act" is for actor 2.
     """
 
     def __init__(self) -> None:
@@ -161,7 +172,7 @@ class _InlineHandle:
 class InlineRuntime:
     """A call runs at once, in this process, and a payload is the value itself."""
 
-    placement = None
+    placement = Placement()
 
     def spawn(self, name: str, role: str) -> Handle:
         return _InlineHandle()

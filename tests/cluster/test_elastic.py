@@ -21,7 +21,7 @@ from covey.cluster.hosting.resources import Demand, most_processes
 from covey.cluster.planning.layout import FreeResources, layout, processes_for
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.schedules.lockstep import Lockstep
-from covey.cluster.workers.runtime import InlineRuntime
+from covey.cluster.workers.runtime import InlineRuntime, Placement
 from tests.agents.games import SPREAD, TICTACTOE, Crowd
 from tests.helpers import FULL_DQN, FULL_PPO, log_of, series, status_once, stopped_at
 
@@ -39,23 +39,9 @@ RUNS = {
 RUNS["teams"] |= {"opponent": "self", "central_value": True, "memory": "gru", "memory_size": 8}
 
 
-class AnyPlacement:
-    """The placement of workers that are plain objects."""
-
-    def is_placed(self, processes, core_share):
-        return True
-
-    def place(self, processes, core_share, stop_reason):
-        return processes
-
+class AnyPlacement(Placement):
     def free_resources(self):
         return FreeResources(1, 2**40)
-
-    def has_lost_node(self):
-        return False
-
-    def reason_to_move(self, nodes):
-        return None
 
 
 @pytest.fixture
