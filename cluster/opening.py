@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from covey.cluster.checkpoints.changes import changed_settings, changes, require_resumable
@@ -17,12 +17,7 @@ from covey.cluster.lifecycle import open_log
 from covey.cluster.observers.trackers.tracker import require_trackers
 from covey.cluster.planning.commands import steered_settings
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.idle_steps import (
-    only_warms_up,
-    with_constant_rate,
-    with_live_schedules,
-    with_room_to_learn,
-)
+from covey.cluster.planning.idle_steps import learning_throughout, with_constant_rate
 from covey.cluster.planning.training import plan
 from covey.cluster.rundir.claim import Claim, claim_existing, claim_new
 from covey.cluster.rundir.manifest import committed
@@ -54,7 +49,7 @@ def open_training(
         raise ConfigError("resume needs dir, to know which run to continue.")
     if resume and is_run(storage := open_storage(given["dir"])):
         return _reopen(storage, given, from_step, metrics, stack)
-    experiment = _learning_throughout(plan(given, metrics=metrics), given)
+    experiment = learning_throughout(plan(given, metrics=metrics), given)
     start = Start.of(experiment)
     preflight(experiment)
     require_trackers(experiment.run.track)
@@ -83,7 +78,7 @@ def _reopen(
     found = find_checkpoint(storage, experiment.run.checkpoint_replay, from_step)
     if found is None:
         log.info("The run has no checkpoint yet, so it starts over.")
-        _warn(experiment := _learning_throughout(experiment, given))
+        _warn(experiment := learning_throughout(experiment, given))
         return Opened(experiment, claim, start=start_again(storage, experiment, before))
 
     saved, budget = found.manifest, experiment.run.steps
@@ -104,12 +99,11 @@ def _reopen(
             experiment = with_constant_rate(experiment, saved.steps)
         steered = steered_settings(read_commands(storage, saved, found.contents))
         in_force = {name: value for name, value in steered.items() if name not in changed}
-        experiment = _learning_throughout(experiment, given, in_force)
+        experiment = learning_throughout(experiment, given, in_force)
     log.info("Resuming from step %s.", f"{saved.steps:,}")
     for change in changed.values():
-        log.log(
-            logging.INFO if change.keeps_exact and change.name != "progress" else logging.DEBUG, "%s.", change
-        )
+        is_news = change.keeps_exact and change.name != "progress"  # The driver tells of the others.
+        log.log(logging.INFO if is_news else logging.DEBUG, "%s.", change)
     _warn(experiment)
     return Opened(experiment, claim, found=found)
 
@@ -130,18 +124,6 @@ def _require_same_algorithm(config: Mapping[str, Any], given: Mapping[str, Any])
         now = {"algorithm": algorithm_name(find_algorithm(given["algorithm"]))}
         for change in changes({"algorithm": config.get("algorithm")}, now).values():
             raise ConfigError(f"Cannot resume: {change}. Start a new run to change it.")
-
-
-def _learning_throughout(
-    experiment: Experiment, given: Mapping[str, Any], steered: Mapping[str, Any] | None = None
-) -> Experiment:
-    """`steered` is None for a run that starts from step 0. What was done is added to the warnings."""
-    experiment, stretched = with_live_schedules(experiment, given, steered or {})
-    experiment, cut = with_room_to_learn(experiment, given) if steered is None else (experiment, None)
-    unless = " unless the recorded transitions fill it" if experiment.run.prefill else ""
-    idle = f"The warm-up takes the whole budget, so nothing will be learned{unless}. Raise steps."
-    notes = filter(None, (stretched, cut, idle if only_warms_up(experiment) else None))
-    return replace(experiment, warnings=(*experiment.warnings, *notes))
 
 
 def _warn(experiment: Experiment) -> None:

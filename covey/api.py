@@ -14,10 +14,10 @@ from covey.actors.envs.adapters.wrappers import WrapperLike
 from covey.actors.envs.agents.roster import Seating
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
-from covey.actors.envs.registry import register_again
-from covey.actors.envs.source import EnvLike, EnvSource
+from covey.actors.envs.source import EnvLike
 from covey.actors.episode_limits import FIRST_LIMIT, LAST_LIMIT
 from covey.actors.spaces import Spaces
+from covey.cluster.planning.experiment import source_of
 from covey.cluster.planning.merging import given_settings, over_stored
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.seating import against_opponent, find_opponent, require_able
@@ -300,14 +300,9 @@ def recipe_for(
     named = {} if wrappers is None else {"wrappers": wrappers}
     given = given_settings(None, env, env_args=dict(env_args or {}), env_secrets=env_secrets, **named)
     chosen = over_stored(given, stored, "this policy's env")
-    register_again(chosen["env"], chosen.get("env_entry_point"), "this policy's env")
-    source = EnvSource.find(
-        chosen["env"],
-        chosen["env_args"],
-        _checked("wrappers", chosen["wrappers"]),
-        described.action_mask_from,
-        _checked("autoreset", autoreset or (described.autoreset if is_same else None)),
-    )
+    chosen |= {"action_mask_from": described.action_mask_from}
+    chosen |= {"autoreset": autoreset or (described.autoreset if is_same else None)}
+    source = source_of(chosen.pop("env"), RunConfig(**chosen))
     source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)
     seating = Seating(described.train_agents, agent_id=described.agent_id)
     found = probe(source, action_mask=described.action_mask, frame_stack=1, seating=seating)

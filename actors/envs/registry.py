@@ -19,9 +19,9 @@ from covey.actors.envs.adapters.pools import PoolMaker
 from covey.actors.envs.adapters.wrappers import parse_arguments
 from covey.actors.envs.agents.zoo import maker_of, registered_games
 from covey.common import references, trust
-from covey.common.code_identity import locate
 from covey.common.errors import ConfigError, require_extra, suggest
 from covey.common.secrets import secrets_in
+from covey.common.trust.identity import locate
 
 _EXTRAS = {
     "ale_py": ("atari", "ale_py", "cv2"),

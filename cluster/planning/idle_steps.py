@@ -22,16 +22,35 @@ def _spent(experiment: Experiment, steered: Mapping[str, Any], steps: int) -> st
     return "clip range" if steps >= horizon and getattr(algorithm, "anneal_clip_to", None) == 0 else None
 
 
-def with_live_schedules(
-    experiment: Experiment, given: Collection[str], steered: Mapping[str, Any]
-) -> tuple[Experiment, str | None]:
-    """Stretch schedules that would reach 0 within the budget. Also gives what to say of that.
+def learning_throughout(
+    experiment: Experiment, given: Collection[str], steered: Mapping[str, Any] | None = None
+) -> Experiment:
+    """With the changes that this takes, each among its warnings.
 
-    `given` names the settings that the user has just given, and `steered` has those that a loop had changed.
+    `given` names the settings that the user has just given. `steered` has those that a loop had changed, and
+    is None for a run that starts from step 0.
     """
+    experiment = _with_live_schedules(experiment, given, steered or {})
+    if steered is None and _only_warms_up(experiment):
+        experiment = _with_room_to_learn(experiment, given)
+    if not _only_warms_up(experiment):
+        return experiment
+    unless = " unless the recorded transitions fill it" if experiment.run.prefill else ""
+    warning = f"The warm-up takes the whole budget, so nothing will be learned{unless}. Raise steps."
+    return _saying(experiment, warning)
+
+
+def _saying(experiment: Experiment, warning: str) -> Experiment:
+    return replace(experiment, warnings=(*experiment.warnings, warning))
+
+
+def _with_live_schedules(
+    experiment: Experiment, given: Collection[str], steered: Mapping[str, Any]
+) -> Experiment:
+    """Stretches schedules that would reach 0 within the budget."""
     run = experiment.run
     if not (what := _spent(experiment, steered, run.steps - 1)):
-        return experiment, None
+        return experiment
     stretched = replace(experiment, run=run.replace(anneal_steps=run.steps))
     if _spent(stretched, steered, run.steps - 1):
         raise ConfigError(f"The {what} is 0 before the budget ends, so those steps would teach nothing.")
@@ -40,7 +59,7 @@ def with_live_schedules(
         raise ConfigError(
             f"{problem}, and the rest would teach nothing. Leave anneal_steps out, or anneal to more than 0."
         )
-    return stretched, f"{problem}, so the schedules now run to the end of the budget."
+    return _saying(stretched, f"{problem}, so the schedules now run to the end of the budget.")
 
 
 def with_constant_rate(experiment: Experiment, steps: int) -> Experiment:
@@ -52,18 +71,16 @@ def with_constant_rate(experiment: Experiment, steps: int) -> Experiment:
     return replace(experiment, algorithm=algorithm.replace(**ended))
 
 
-def with_room_to_learn(experiment: Experiment, given: Collection[str]) -> tuple[Experiment, str | None]:
-    """Cut a default warm-up that would take a new run's whole budget. Also gives what to say of that."""
-    algorithm, half = experiment.algorithm, experiment.run.steps // 2
+def _with_room_to_learn(experiment: Experiment, given: Collection[str]) -> Experiment:
+    """Cuts a default warm-up to half the budget, if that holds a minibatch."""
+    algorithm, half, replay = experiment.algorithm, experiment.run.steps // 2, experiment.algorithm.replay()
     may_cut = "warmup_steps" in type(algorithm).model_fields and "warmup_steps" not in given
-    if not (may_cut and only_warms_up(experiment) and (replay := algorithm.replay())):
-        return experiment, None
-    if half < replay.in_steps(replay.batch_size, 0)[0]:  # Too little for one minibatch.
-        return experiment, None
+    if not (may_cut and replay and half >= replay.in_steps(replay.batch_size, 0)[0]):
+        return experiment
     cut = replace(experiment, algorithm=algorithm.replace(warmup_steps=half))
-    return cut, f"The warm-up would take the whole budget, so it is cut to {half:,} steps."
+    return _saying(cut, f"The warm-up would take the whole budget, so it is cut to {half:,} steps.")
 
 
-def only_warms_up(experiment: Experiment) -> bool:
+def _only_warms_up(experiment: Experiment) -> bool:
     run, replay = experiment.run, experiment.algorithm.replay()
     return bool(replay and replay.warmup * replay.steps_per_insert >= run.steps)

@@ -132,21 +132,12 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     source = open_policy(str(given["init_from"]), replaced=given).description
     kind = find_algorithm(given.get("algorithm", source.algorithm))
-    kept = {
-        name: source.settings[name]
-        for name in (*kind.fixed_settings, "gamma", "network")
-        if name in source.settings
-    }
-    kept |= {"algorithm": kind, "action_mask": source.action_mask}
-    shaping: dict[str, Any] = {"wrappers": source.wrappers, "action_mask_from": source.action_mask_from}
-    shaping |= {"agent_id": True} if source.agent_id else {}
-    kept |= {name: value for name, value in shaping.items() if name not in kind.model_fields}
+    names = source.settings.keys() & {*kind.fixed_settings, "gamma", "network"}
+    of_run = {"action_mask", "action_mask_from", "wrappers", "agent_id"}
     if "env" not in given or references.is_named_by(given["env"], source.env):
-        kept |= {"env": source.env, "env_args": source.env_args}
-        kept |= {"env_entry_point": source.env_entry_point} if source.env_entry_point else {}
-        kept |= {"train_agents": source.train_agents} if source.train_agents else {}
-        kept |= {"autoreset": source.autoreset} if source.autoreset else {}
-    return kept
+        of_run |= {"env", "env_args", "env_entry_point", "train_agents", "autoreset"}
+    run = source.model_dump(include=of_run - kind.model_fields.keys(), exclude_none=True)
+    return {"algorithm": kind, **{name: source.settings[name] for name in names}, **run}
 
 
 def built_in_names() -> set[str]:

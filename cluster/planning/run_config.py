@@ -1,13 +1,15 @@
 """The settings of a run, whatever its algorithm."""
 
 import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from covey.cluster.planning.data_setting import as_prefill
-from covey.cluster.planning.schedule_rules import RULES, ScheduleRules
 from covey.common.settings import FIXED, Count, Items, Real, Settings, Trait, having
+from covey.learners.algorithm import Algorithm
 
 Positive = Annotated[Count, Field(ge=1, le=10**15)]
 Interval = Annotated[Count, Field(ge=0, le=10**15)]
@@ -27,6 +29,32 @@ NEEDS_REPLAY = Trait("It cannot apply to an algorithm without a replay.")
 NEEDS_EVALUATION = Trait("It cannot apply without evaluations during the run.")
 NEEDS_AGENTS = Trait("It cannot apply to an env with one agent.")
 NEEDS_SELF_PLAY = Trait("It cannot apply unless the opponent is the policy itself.", (NEEDS_AGENTS,))
+
+
+@dataclass(frozen=True)
+class ScheduleRules:
+    """What a schedule means for the settings. Planning asks these, and never for a schedule's name."""
+
+    unused: tuple[str, ...]
+    """The run settings that have no effect under it."""
+    unused_with_replay: Mapping[str, str]
+    """Those that have none if the algorithm has a replay, each with what to use instead."""
+    defaults: Callable[[type[Algorithm]], Mapping[str, Any]]
+    inexact_because: str | None
+    """Why no run under it is exact, if none is."""
+
+
+RULES = {
+    "lockstep": ScheduleRules(
+        unused=("sample_slack",), unused_with_replay={}, defaults=lambda kind: {}, inexact_because=None
+    ),
+    "async": ScheduleRules(
+        unused=("inline", "eval_lag", "deterministic", "processes", "min_processes"),
+        unused_with_replay={"lag": "sample_slack limits that"},
+        defaults=lambda kind: kind.async_defaults,
+        inexact_because="the async schedule depends on timing",
+    ),
+}
 
 
 def _preset_name(value: Any) -> Any:

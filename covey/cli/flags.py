@@ -93,7 +93,8 @@ class Parser(argparse.ArgumentParser):
         """A look at the flags, to find the algorithm, which says what the others are. Nothing is checked."""
         parser = Parser("", "", parents=[self], add_help=False)
         parser.prog = self.prog
-        for kind in (RunConfig, *BUILT_IN.values()):
+        parser.add_settings("", RunConfig, None)
+        for kind in BUILT_IN.values():
             parser.add_settings("", kind, None)
         return self._settled(parser.skim(arguments))
 

@@ -71,7 +71,7 @@ _BY_FORM: list[tuple[str, Callable[[str], Any]]] = [
     (r"(?:(?i:s3)://[^/\s:@?]*:|://[^/\s:?]*:(?!\d+[/?]))(?P<secret>[^\s@]+(?:@[^\s@/?]*)*)@", bool),
     (r"://(?!localhost)[\w-]+:(?P<secret>\d+/[^\s@/?]+)@", bool),
     (r"://(?P<secret>[^/\s:@?]{20,})@", bool),
-    (r"(?<![\w/:.-])[\w.-]+:(?!//)(?P<secret>\S+)@(?:(?:tcp\d?|unix)\(|/)", bool),  # Go's MySQL driver.
+    (r"(?<![\w/:.-])[\w.-]+:(?!//)(?P<secret>\S{1,99})@(?:(?:tcp\d?|unix)\(|/)", bool),  # Go's MySQL driver.
     (r"jdbc:oracle:\w+:\w+/(?P<secret>\S+)@", bool),
     (r"\b(?i:bearer) (?P<secret>[\w+/=.~-]{8,})", lambda text: re.search(r"[\d=]|[^\W_]{17}", text)),
     (r"""(?:^|['"])(?i:token) (?P<secret>[\w+/=.~-]{8,})(?=$|['"])""", lambda text: not _is_plain(text)),
@@ -94,27 +94,32 @@ _NAMED_IN_TEXT = (
     r"""(?m)(?:^|['"])(?P<name>[\w-]+(?=: )|\w+-[\w-]+|(?i:authorization)): *(?P<secret>[^\r\n'"]+)""",
     r"""(?<!\S)--(?P<name>[\w-]+) +['"]?(?P<secret>[^\s'"-][^\s'"]*)""",
 )
-_BARE_LOGIN = re.compile(r"[\w.]+[:/](?!/)(?P<secret>[^\s:]+)@\S+")
+_BARE_LOGIN = re.compile(r"""[\w.]+[:/](?!/)(?P<secret>[^\s:'"]{1,99})@\S+""")
 """As in ann/PASSWORD@db. A model's revision has the same form."""
 
 _known: dict[str, str] = {}
 """The secrets that this process has met, each with a label that says where. The newest comes last."""
 
 
-@functools.lru_cache(maxsize=4_096)
 def _words(name: str) -> str:
     return _STAGE.sub("", "_".join(_WORD.findall(name[-80:])).lower())
 
 
+@functools.lru_cache(maxsize=4_096)
+def _tests_for(name: str) -> list[Callable[[str], Any]] | None:
+    """None for a name that is known to be harmless."""
+    words = _words(name)
+    tests = [fits for names, fits in _BY_NAME if re.fullmatch(names, words)]
+    return None if _HARMLESS.fullmatch(words) else tests
+
+
 def is_secret(name: str, value: Any) -> bool:
     """Whether all of `value` is one. The end of its name tells: `max_tokens` and `key_position` are none."""
-    if not isinstance(value, str | int) or str(value).lower() in ("", "none", "true", "false"):
-        return False
-    if _HARMLESS.fullmatch(words := _words(name)):
+    if not (tests := _tests_for(name)) or str(value).lower() in ("", "none", "true", "false"):
         return False
     if isinstance(value, int):  # A flag's digits come as a number.
-        return bool(re.fullmatch(_PASSWORD, words)) and len(str(value)) >= SHORTEST
-    return any(re.fullmatch(names, words) and fits(value) for names, fits in _BY_NAME)
+        return bool(re.fullmatch(_PASSWORD, _words(name))) and len(str(value)) >= SHORTEST
+    return isinstance(value, str) and any(fits(value) for fits in tests)
 
 
 def redacted(value: Any, name: str = "") -> Any:
@@ -186,7 +191,7 @@ def _replaced(value: Any, names: tuple[str, ...], change: Callable[[str], str]) 
         return value if hidden == text else hidden if hidden == HIDDEN else hidden.encode(errors="replace")
     if not isinstance(value, str | int):
         return value
-    if not _HARMLESS.fullmatch(_words(names[-1])) and any(is_secret(name, value) for name in names):
+    if _tests_for(names[-1]) is not None and any(is_secret(name, value) for name in names):
         return change(str(value))
     return _replaced_in_text(value, names[-1], change) if isinstance(value, str) else value
 
@@ -198,15 +203,17 @@ def _named(items: list[Any], names: tuple[str, ...]) -> Iterator[tuple[Any, tupl
         yield from zip(items, [("user",), ("password",)], strict=True)
         return
     for before, item in zip([None, *items], items, strict=False):
-        is_value = isinstance(before, str) and not (isinstance(item, str) and item.startswith("-"))
-        # In a list of plain words, such as ["token", "position"], none names another.
-        is_named = is_value and ("-" in before or before.istitle() or not _is_plain(str(item)[:200]))
-        yield item, (before, *names) if is_named else names
+        if not isinstance(before, str) or not isinstance(item, str | int | bytes) or str(item)[:2] == "--":
+            yield item, names
+        elif "-" in before or before.istitle() or not _is_plain(str(item)):
+            yield item, (before, *names)
+        else:  # In a list of plain words, such as ["token", "position"], none names another.
+            yield item, names
 
 
 def _replaced_in_text(text: str, name: str, change: Callable[[str], str]) -> str:
-    if text.isalpha() and len(text) < 20:  # Quick, for a long list of words.
-        return text
+    if len(text) < 20 and not re.search(r"(?i)[:=@]|--|(bearer|token|basic) ", text):
+        return text  # Quickly, since it may be one of a long list.
     matches = [match for form, fits in _BY_FORM for match in re.finditer(form, text) if fits(match["secret"])]
     named = (match for form in _NAMED_IN_TEXT for match in re.finditer(form, text))
     matches += [match for match in named if is_secret(match["name"], match["secret"])]

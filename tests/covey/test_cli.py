@@ -26,7 +26,7 @@ def test_train_status_eval_and_resume(cli):
     flags = (
         "--env-arg size=4 --steps 2k --gamma=0.9 --hidden 16 8 --normalize_rewards --inline --eval-every 1e3"
     )
-    status, out, err = cli(f"train PPO {WAREHOUSE} {flags} --dir a")
+    status, out, err = cli(f"train PPO {WAREHOUSE} {flags} --no-eval-stochastic --dir a")
     assert (status, err) == (0, "The learner runs on the CPU.\n")
     assert "tensorboard --logdir a" in out
     config = tomllib.loads(Path("a/config.toml").read_text())
@@ -114,7 +114,7 @@ def test_a_retried_job_starts_or_continues(cli):
         ("train dqn Pendulum-v1", "Use PPO"),
         (
             "train dqn ALE/Pong-v5 --no-preset --replay-capacity 1e9",
-            "1,000,000,000 transitions of 7,096 bytes), and this machine has",
+            "1,000,000,000 transitions of 7,146 bytes), and this machine has",
         ),
         ("train ppo CartPole-v1 --actors 1e6", "less than or equal to 1024"),
         ("train ppo CartPole-v1 --envs-per-actor 10k --rollout-steps 100k", "the limits are"),

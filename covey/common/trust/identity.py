@@ -4,6 +4,7 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import os
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -35,16 +36,9 @@ def locate(reference: str) -> Path | None:
 
 def _find_below(name: str, folders: list[str]) -> importlib.machinery.ModuleSpec | None:
     """`PathFinder` would look for the parent among the imported modules."""
-    finders = [importlib.machinery.FileFinder(folder, *_LOADERS) for folder in folders]
+    finders = filter(None, map(pkgutil.get_importer, folders))
     specs = [spec for finder in finders if (spec := finder.find_spec(name))]
     return next((spec for spec in specs if spec.has_location), specs[0] if specs else None)
-
-
-_LOADERS = (
-    (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
-    (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
-    (importlib.machinery.SourcelessFileLoader, importlib.machinery.BYTECODE_SUFFIXES),
-)
 
 
 def identities_of(reference: str) -> dict[str, str]:

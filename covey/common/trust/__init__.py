@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from covey.common import references
-from covey.common.code_identity import identities_of, locate, runs_as_written
 from covey.common.config_file import ARGUMENT_TABLES, VARIABLE
 from covey.common.errors import ConfigError
 from covey.common.settings import spell
+from covey.common.trust.identity import identities_of, locate, runs_as_written
 
 log = logging.getLogger("covey")
 
