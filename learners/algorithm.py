@@ -22,8 +22,8 @@ from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Encoding
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
-from covey.common.foreign_names import counterpart, translate
-from covey.common.settings import RESERVED_NAMES, Count, Real, Settings
+from covey.common.settings import FIXED, RESERVED_NAMES, Count, Real, Settings
+from covey.common.settings.foreign_names import counterpart, translate
 from covey.common.state import Array, Columns, State
 from covey.learners.replay.spec import ReplaySpec
 
@@ -121,18 +121,8 @@ class Algorithm(Settings):
     """Defaults for run settings, such as `rollout_steps`."""
     async_defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults under the async schedule, for settings of the run or of the algorithm."""
-    fixed_settings: ClassVar[tuple[str, ...]] = (
-        "hidden",
-        "activation",
-        "layer_norm",
-        "normalize_observations",
-        "observation_outliers",
-        "normalize_rewards",
-        "raw_observations",
-        "any_observation_scale",
-        "shift_actions",
-    )
-    """The settings that saved state depends on, which a resume cannot change."""
+    fixed_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that saved state depends on, which a resume cannot change. `FIXED` fields join them."""
     initial_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that only say how a new policy starts, which `Run.change_settings` therefore refuses."""
     fit_settings: ClassVar[type[FitSettings] | None] = None
@@ -155,29 +145,29 @@ class Algorithm(Settings):
     """The term that keeps Adam's denominator from 0."""
     max_grad_norm: Annotated[Real, Field(ge=0)] = 0.5
     """Gradients are scaled down to this norm; 0 for no limit."""
-    hidden: _Widths = (64, 64)
+    hidden: Annotated[_Widths, FIXED] = (64, 64)
     """The widths of the hidden layers, which follow the CNN if there are images."""
-    activation: Literal["relu", "tanh", "elu", "silu"] = "tanh"
+    activation: Annotated[Literal["relu", "tanh", "elu", "silu"], FIXED] = "tanh"
     """The hidden layers' activation."""
-    layer_norm: bool = False
+    layer_norm: Annotated[bool, FIXED] = False
     """Normalize each hidden layer before its activation."""
     network: Annotated[Any, Field(description="Your own network, in place of the CNN and hidden layers.")] = (
         None
     )
-    normalize_observations: bool | None = None
+    normalize_observations: Annotated[bool | None, FIXED] = None
     """Standardize Box observations, other than pixels, by their running mean and variance. Default: on,
     unless the network is your own."""
-    observation_outliers: Literal["compress", "clip"] = "compress"
+    observation_outliers: Annotated[Literal["compress", "clip"], FIXED] = "compress"
     """Standardized values beyond 10 grow as their logarithm, and so stay distinct, or are clipped to 10."""
-    normalize_rewards: bool = False
+    normalize_rewards: Annotated[bool, FIXED] = False
     """Divide rewards by the running spread of the discounted return."""
-    raw_observations: bool = False
+    raw_observations: Annotated[bool, FIXED] = False
     """Give your own network the env's values in their own shape, with integers as int64: no scaling, no
     one-hot."""
-    any_observation_scale: bool = True
+    any_observation_scale: Annotated[bool, FIXED] = True
     """Standardize observations of any size and offset, and grids of whole numbers too. Off, that is done in
     float32, and such grids stay as they are."""
-    shift_actions: bool = True
+    shift_actions: Annotated[bool, FIXED] = True
     """Move a Box action that has one bound inside that bound. Off, it is only clipped to it."""
 
     def _check_each(self, settings: Mapping[str, Any]) -> None:

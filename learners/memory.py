@@ -10,37 +10,29 @@ from pydantic import Field, field_validator
 from covey.actors.spaces import Spaces
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
-from covey.common.settings import Count
+from covey.common.settings import FIXED, Count, Trait, having
 from covey.learners.algorithm import Algorithm, vouches_for
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Architecture
 
 CELLS = ("gru", "lstm")
+NEEDS_MEMORY = Trait("It has no effect without memory.")
 
 
 class MemorySettings(Algorithm):
     """An algorithm that takes `memory`. Its `architecture` then has towers with a recurrent cell."""
 
-    fixed_settings: ClassVar[tuple[str, ...]] = (
-        *Algorithm.fixed_settings,
-        "memory",
-        "memory_size",
-        "feed_previous",
-    )
-    memory_settings: ClassVar[tuple[str, ...]] = ("memory_size", "feed_previous", "sequence_length")
-    """Those that have no effect without memory."""
     supports_memory: ClassVar[bool] = False
     """Whether its policy, adder and learner do. A subclass with one of its own has to say so again."""
 
-    memory: Annotated[
-        Any, Field(description="A recurrent cell after the network: gru, lstm, or your own as file.py:Name.")
-    ] = None
-    memory_size: Annotated[Count, Field(ge=1, le=4_096)] = 64
+    memory: Annotated[Any, FIXED] = None
+    """A recurrent cell after the network: gru, lstm, or your own as file.py:Name."""
+    memory_size: Annotated[Count, Field(ge=1, le=4_096), FIXED, NEEDS_MEMORY] = 64
     """The width of the cell."""
-    feed_previous: bool = False
+    feed_previous: Annotated[bool, FIXED, NEEDS_MEMORY] = False
     """Also give the cell the previous action and reward."""
-    sequence_length: Annotated[Count, Field(ge=1, le=10_000)] = 32
+    sequence_length: Annotated[Count, Field(ge=1, le=10_000), NEEDS_MEMORY] = 32
     """Steps that the learner unrolls the cell over. No gradient reaches further back."""
 
     @field_validator("memory", mode="before")
@@ -60,7 +52,7 @@ class MemorySettings(Algorithm):
     def unused(self) -> dict[str, str]:
         if self.has_memory:
             return super().unused()
-        return super().unused() | dict.fromkeys(self.memory_settings, "without memory")
+        return super().unused() | dict.fromkeys(having(type(self), NEEDS_MEMORY), "without memory")
 
     def architecture(self, spaces: Spaces) -> Architecture:
         from covey.actors.policies.memory.core import Recurrence

@@ -8,11 +8,11 @@ from pydantic import Field
 
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
-from covey.common.settings import Count, Real
+from covey.common.settings import FIXED, Count, Real
 from covey.common.state import Array
 from covey.learners.adders import NStepAdder
 from covey.learners.algorithm import Adder, FitSettings, Fraction
-from covey.learners.memory import MemorySettings
+from covey.learners.memory import NEEDS_MEMORY, MemorySettings
 from covey.learners.replay.spec import ReplaySpec, Sequences
 from covey.learners.sequences import SequenceAdder
 
@@ -34,12 +34,7 @@ class ReplayFitSettings(FitSettings):
 class ReplaySettings(MemorySettings):
     """An algorithm that learns from a replay: of n-step transitions, or with memory, of sequences."""
 
-    fixed_settings: ClassVar[tuple[str, ...]] = (
-        *MemorySettings.fixed_settings,
-        *("gamma", "n_step", "prioritized", "quantiles", "sequence_length", "burn_in"),
-    )
-    memory_settings: ClassVar[tuple[str, ...]] = (*MemorySettings.memory_settings, "burn_in")
-
+    gamma: Annotated[float, FIXED] = 0.99  # The replay holds discounted sums.
     normalize_rewards: bool = True
     batch_size: Annotated[Count, Field(ge=1, le=65_536)] = 256
     """Transitions in one update."""
@@ -49,9 +44,9 @@ class ReplaySettings(MemorySettings):
     """How often a transition is replayed, on average. At batch_size, that is one update a step."""
     warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
     """Steps of random actions before learning starts. They count against the budget."""
-    n_step: Annotated[Count, Field(ge=1, le=1_000)] = 5
+    n_step: Annotated[Count, Field(ge=1, le=1_000), FIXED] = 5
     """The most rewards in a target. A sum ends before an action that the policy would not take."""
-    prioritized: bool = False
+    prioritized: Annotated[bool, FIXED] = False
     """Replay transitions in proportion to their TD error."""
     priority_exponent: Fraction = 0.6
     """How strongly priorities count; 0 is uniform."""
@@ -61,9 +56,9 @@ class ReplaySettings(MemorySettings):
     """Where importance_exponent has risen to after anneal_steps."""
     polyak_rate: Annotated[Real, Field(gt=0, le=1)] = 0.005
     """The share of the online weights that enters the target at each update."""
-    sequence_length: int = 40
+    sequence_length: Annotated[int, FIXED] = 40
     """Steps in a sequence of the replay, with its burn-in."""
-    burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 8
+    burn_in: Annotated[Count, Field(ge=0, le=10_000), FIXED, NEEDS_MEMORY] = 8
     """Steps at a sequence's start that only refresh the stored memory."""
 
     def unused(self) -> dict[str, str]:

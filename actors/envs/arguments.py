@@ -23,11 +23,11 @@ from typing import IO, Any
 import numpy as np
 
 from covey.common import references
-from covey.common.config_file import ARGUMENT_TABLES, VARIABLE
 from covey.common.digests import digest_of
 from covey.common.errors import ConfigError
 from covey.common.references import module_of
 from covey.common.secrets import is_redacted, keep_secret, redacted, secrets_in, unpacked
+from covey.common.settings.config_file import ARGUMENT_TABLES, VARIABLE
 
 _LITERAL, _PATH, _PLAIN = "$python", "$path", "$plain"
 _VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)

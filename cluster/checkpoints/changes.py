@@ -10,10 +10,10 @@ from covey.actors.spaces import Spaces
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import KEEPS_WEIGHTS, NEW_SCORE, RunConfig
 from covey.cluster.rundir.manifest import Manifest
-from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError
 from covey.common.references import is_unsaved, name_in, split_call
 from covey.common.settings import FIXED, having, plain
+from covey.common.settings.config_file import ARGUMENT_TABLES
 
 _NAMES = ("algorithm", "env", "network", "memory")
 

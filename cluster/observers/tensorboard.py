@@ -17,7 +17,7 @@ from covey.cluster.observers.events import Report, RunInfo
 from covey.cluster.observers.metrics_file import FileObserver
 from covey.cluster.rundir.journal import Journal
 from covey.cluster.rundir.storage import Storage
-from covey.common.config_file import format_config
+from covey.common.settings.config_file import format_config
 
 EVENTS = "events.out.tfevents."
 _HEADER, _FOOTER = 12, 4

@@ -18,8 +18,8 @@ from covey.cluster.planning.seating import require_several_agents, seating_of, w
 from covey.cluster.rundir.reading import is_fit
 from covey.common import references
 from covey.common.errors import ConfigError
-from covey.common.foreign_names import translate
 from covey.common.settings import Settings, having, plain, require_defaults
+from covey.common.settings.foreign_names import translate
 from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settings_of
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset

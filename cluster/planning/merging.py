@@ -25,13 +25,14 @@ from covey.cluster.rundir.reading import CONFIG, STATUS, open_policy
 from covey.cluster.rundir.storage import LocalStorage
 from covey.cluster.rundir.user_files import PATHS, relocated
 from covey.common import references, trust
-from covey.common.config_file import ARGUMENT_TABLES, read_config
 from covey.common.errors import ConfigError
-from covey.common.foreign_names import translate
 from covey.common.locations import Location
 from covey.common.settings import RESERVED_NAMES, Settings, require_known
+from covey.common.settings.config_file import ARGUMENT_TABLES, read_config
+from covey.common.settings.foreign_names import translate
 from covey.learners.algorithm import Algorithm
 from covey.learners.registry import BUILT_IN, find_algorithm
+from covey.migrations.settings import with_todays_names
 
 Kind = TypeVar("Kind", bound=Settings)
 
@@ -50,7 +51,7 @@ class ConfigFile:
     @classmethod
     def read(cls, location: Location) -> "ConfigFile":
         path = Path(location).expanduser()
-        folder, settings = LocalStorage(path.parent), read_config(path)
+        folder, settings = LocalStorage(path.parent), with_todays_names(read_config(path))
         # Any one sign will do, since a sender may have left out some of the files.
         is_stored = any(map(folder.exists, _STORED_BESIDE.get(path.name, ()))) or (
             path.name == CONFIG and bool(committed(folder) or settings.keys() >= _ALWAYS_STORED)

@@ -6,8 +6,8 @@ from typing import Any
 
 from covey.actors.envs.adapters.wrappers import NamedWrapper
 from covey.actors.envs.source import EnvSource
-from covey.common.config_file import parse_config
 from covey.common.errors import ConfigError, suggest
+from covey.common.settings.config_file import parse_config
 
 
 @dataclass(frozen=True)

@@ -327,6 +327,3 @@ class RunConfig(Settings):
     @property
     def total_envs(self) -> int:
         return self.actors * self.envs_per_actor
-
-
-LEAVE_WEIGHTS_ALONE = frozenset(having(RunConfig, KEEPS_WEIGHTS))

@@ -13,10 +13,10 @@ from covey.cluster.rundir.manifest import BEST, POLICY, at_step, committed
 from covey.cluster.rundir.storage import Storage, open_folder_of, open_storage, path_of
 from covey.cluster.rundir.user_files import relocated, remember_paths
 from covey.common import references, trust
-from covey.common.config_file import format_config, parse_config
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.locations import Location, as_argument, split_query, without_password
 from covey.common.settings import parse_count
+from covey.common.settings.config_file import format_config, parse_config
 from covey.learners.policy_file import PolicyFile, weights_sha256
 from covey.migrations.settings import upgraded_config
 

@@ -5,18 +5,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from covey.cluster.planning.run_config import LEAVE_WEIGHTS_ALONE, RunConfig
-from covey.common.config_file import VARIABLE
-from covey.common.settings import plain
+from covey.cluster.planning.run_config import IMMATERIAL, RunConfig
+from covey.common.settings import having, plain
+from covey.common.settings.config_file import VARIABLE
 from covey.common.text import showable
 from covey.learners.registry import BUILT_IN
-
-IMMATERIAL = frozenset(
-    {name for name in LEAVE_WEIGHTS_ALONE if not name.startswith("eval_")}
-    - {"steps", "init_from", "prefill", "stop_at_return"}
-    | {"eval_every", "eval_lag", "eval_video"}
-)
-"""Settings for where a run is placed and how it is logged. They change neither its weights nor its score."""
 
 _OF_THE_TASK = ("env_", "eval_", "wrappers", "train_agents")
 """Prefixes of the settings that turn one env into another task."""
@@ -49,7 +42,8 @@ def material(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = {"algorithm": None, "env": None, **defaults, **config}
     if settings["anneal_steps"] == settings["steps"]:
         del settings["anneal_steps"]
-    kept = {name: value for name, value in settings.items() if name not in {*IMMATERIAL, "seed"}}
+    ignored = {"seed", *having(RunConfig, IMMATERIAL)}
+    kept = {name: value for name, value in settings.items() if name not in ignored}
     return {name: value for name, value in flattened(kept).items() if value is not None}
 
 

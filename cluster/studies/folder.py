@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from covey.cluster.rundir.storage import Storage, path_of, read_json
-from covey.common.config_file import NONE, format_config, parse_config
 from covey.common.errors import ConfigError
+from covey.common.settings.config_file import NONE, format_config, parse_config
 
 SWEEP = "sweep.toml"
 STOPS = "stops.json"

@@ -11,10 +11,10 @@ import numpy as np
 from pydantic import Field
 
 from covey.cluster.studies.differences import flattened
-from covey.common.config_file import NONE
 from covey.common.errors import ConfigError
 from covey.common.seeding import derive_generator
 from covey.common.settings import Count, Settings, read_number, spell
+from covey.common.settings.config_file import NONE
 
 MAX_RUNS = 10_000
 LARGEST = 1e300

@@ -19,12 +19,13 @@ from covey.cluster.hosting.resources import total
 from covey.cluster.observers.events import RunInfo
 from covey.cluster.observers.trackers.tracker import Tracker
 from covey.cluster.planning.merging import with_inherited
+from covey.cluster.planning.run_config import IMMATERIAL, RunConfig
 from covey.cluster.rundir.claim import Claim, claim_existing, claim_folder, require_empty, writing_to
 from covey.cluster.rundir.lock import LOCK
 from covey.cluster.rundir.logs import logging_to
 from covey.cluster.rundir.storage import LocalStorage, Storage, open_storage
 from covey.cluster.studies.comparison import Comparison, compare_runs
-from covey.cluster.studies.differences import IMMATERIAL, flattened
+from covey.cluster.studies.differences import flattened
 from covey.cluster.studies.folder import LOG, STOPS, SWEEP, Stops, is_sweep, read_sweep, write_sweep
 from covey.cluster.studies.runs import SavedRun, read_runs
 from covey.cluster.studies.trials import SweepPlan, Trial, plan_sweep, trial_demands
@@ -32,7 +33,7 @@ from covey.common.errors import ConfigError, require_extra
 from covey.common.interrupts import Interrupter, Signals
 from covey.common.locations import as_argument, split_query
 from covey.common.metrics import Metric
-from covey.common.settings import plain
+from covey.common.settings import having, plain
 
 log = logging.getLogger("covey")
 
@@ -153,7 +154,7 @@ def _plan(storage: Storage, given: Mapping[str, Any], resume: bool, metrics: Seq
     )
     varied = {"varied": sorted(flattened(saved.get("vary", {})))}, {"varied": sorted(plan.vary)}
     for change in (changes(*varied) | changes(before, flattened(plan.shared))).values():
-        if change.name not in IMMATERIAL:
+        if change.name not in having(RunConfig, IMMATERIAL):
             raise ConfigError(
                 f"Cannot resume: {change}. A sweep can take more seeds, values and trials. For anything "
                 "else, start a new one, and give `covey compare` both."

@@ -18,11 +18,11 @@ from covey.cli import OPEN_STORED_CODE
 from covey.cluster.planning.merging import ConfigFile
 from covey.cluster.planning.run_config import RunConfig
 from covey.common import trust
-from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
-from covey.common.foreign_names import translate
 from covey.common.secrets import redacted
 from covey.common.settings import Items, Settings, spell
+from covey.common.settings.config_file import ARGUMENT_TABLES
+from covey.common.settings.foreign_names import translate
 from covey.learners.registry import BUILT_IN
 
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")

@@ -14,6 +14,7 @@ from covey.actors.envs.check import check_env
 from covey.actors.envs.probe import Probe, probe
 from covey.actors.envs.source import EnvSource
 from covey.cli.flags import Parser
+from covey.cli.training import ENV_HELP
 from covey.cluster.observers.display import duration, number, short_count, table
 from covey.cluster.planning.experiment import source_of
 from covey.cluster.planning.run_config import RunConfig
@@ -148,8 +149,8 @@ def _about_agents(roster: Roster) -> dict[str, str | None]:
 
 def run_check(arguments: Sequence[str]) -> int:
     parser = Parser("check", "Try an env with random actions. The exit status is 1 if it would stop a run.")
-    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id, module:Class or file.py:Class")
-    parser.add_settings("", RunConfig, None, skip=RunConfig.model_fields.keys() - _ENV_SETTINGS)
+    parser.add_argument("env", metavar="ENV", help=ENV_HELP)
+    parser.add_run_settings(_ENV_SETTINGS)
     given = parser.read(arguments)
     trust.remember(given)
     env = given.pop("env")

@@ -20,9 +20,9 @@ from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.training import plan
 from covey.cluster.studies.trials import plan_sweep
 from covey.common import references
-from covey.common.config_file import ARGUMENT_TABLES
 from covey.common.errors import ConfigError, suggest
 from covey.common.secrets import keep_secret, scrubbed
+from covey.common.settings.config_file import ARGUMENT_TABLES
 
 JOBS_FOLDER = "~/covey-jobs"
 _MAKE_RUNS = ("train", "sweep", "fit")
@@ -172,7 +172,7 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
     """The settings of a command that trains, as far as they can be known here."""
     name, *arguments = command
     if name in ("resume", "verify"):
-        given = training.peek(training.resume_parser(), arguments)
+        given = training.resume_parser().peek(arguments)
         if _is_relative(given.get("run", "")):
             raise ConfigError(
                 "Runs are not uploaded. Name the run as the cluster sees it: by a URI, or an absolute path."
@@ -185,7 +185,7 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
         return settings
     if name != "train":
         return {}
-    settings = training.with_config(training.peek(training.train_parser(), arguments))
+    settings = training.with_config(training.train_parser().peek(arguments))
     for setting in ("init_from", "opponent", "eval_opponent"):
         source = str(settings.get(setting, ""))
         is_path = setting == "init_from" or source.lower() not in ("random", "self")

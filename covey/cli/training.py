@@ -58,9 +58,6 @@ def asks_for_help(arguments: Sequence[str]) -> bool:
     return "-h" in arguments or "--help" in arguments
 
 
-peek = Parser.peek
-
-
 def with_config(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags, over the settings of their --config file."""
     rest = {name: value for name, value in flags.items() if name != "config"}

@@ -68,7 +68,7 @@ _BY_NAME: list[tuple[str, Callable[[str], Any]]] = [
 
 _BY_FORM: list[tuple[str, Callable[[str], Any]]] = [
     # An S3 secret can hold slashes. Anywhere else, a slash after HOST:PORT begins the path.
-    (r"(?:(?i:s3)://[^/\s:@?]*:|://[^/\s:?]*:(?!\d+[/?]))(?P<secret>[^\s@]+(?:@[^\s@/?]*)*)@", bool),
+    (r"(?:(?i:s3)://[^/\s:@?]*:|://[^/\s:?]*:(?!\d+[/?]))(?P<secret>[^\s@]{1,4096}+(?:@[^\s@/?]*)*)@", bool),
     (r"://(?!localhost)[\w-]+:(?P<secret>\d+/[^\s@/?]+)@", bool),
     (r"://(?P<secret>[^/\s:@?]{20,})@", bool),
     (r"(?<![\w/:.-])[\w.-]+:(?!//)(?P<secret>\S{1,99})@(?:(?:tcp\d?|unix)\(|/)", bool),  # Go's MySQL driver.

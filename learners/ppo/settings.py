@@ -11,7 +11,7 @@ from pydantic import Field
 
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
-from covey.common.settings import Count, Real
+from covey.common.settings import FIXED, INITIAL, Count, Real
 from covey.common.state import Array
 from covey.learners.adders import SegmentAdder
 from covey.learners.algorithm import FitSettings, Fraction, Learner
@@ -43,19 +43,13 @@ class PPO(MemorySettings):
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 200_000, "envs_per_actor": 16, "rollout_steps": 64}
     async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
-    fixed_settings: ClassVar[tuple[str, ...]] = (
-        *MemorySettings.fixed_settings,
-        "sequence_length",
-        "shared_tower",
-        "central_value",
-    )
-    initial_settings: ClassVar[tuple[str, ...]] = ("initial_std",)
     fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
     takes_float64: ClassVar[bool] = True
     supports_memory: ClassVar[bool] = True
 
     layer_norm: bool = True
     normalize_rewards: bool = True
+    sequence_length: Annotated[int, FIXED] = 32
     gae_lambda: Fraction = 0.95
     """How far advantages look ahead: 0 for one step, 1 for the whole return."""
     vtrace: bool = False
@@ -78,11 +72,11 @@ class PPO(MemorySettings):
     """Standardize the advantages of each round."""
     target_kl: Annotated[Real, Field(ge=0)] = 0.0
     """Skip a round's remaining epochs once an epoch's mean KL divergence is above this; 0 for never."""
-    shared_tower: bool = False
+    shared_tower: Annotated[bool, FIXED] = False
     """One network for the policy and the value, in place of one each."""
-    central_value: bool = False
+    central_value: Annotated[bool, FIXED] = False
     """In a PettingZoo env, take advantages from a critic that also sees the env's state(), as MAPPO does."""
-    initial_std: Annotated[Real, Field(gt=0, le=100)] = 1.0
+    initial_std: Annotated[Real, Field(gt=0, le=100), INITIAL] = 1.0
     """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds."""
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
-from covey.common.settings import Count, Real
+from covey.common.settings import FIXED, INITIAL, Count, Real
 from covey.learners.algorithm import FitSettings, Learner
 from covey.learners.replay_settings import ReplayFitSettings, ReplaySettings
 
@@ -37,7 +37,6 @@ class SAC(ReplaySettings):
     """Soft actor-critic from replay, for Box actions with bounds."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 50_000, "envs_per_actor": 4, "rollout_steps": 8}
-    initial_settings: ClassVar[tuple[str, ...]] = ("initial_temperature",)
     fit_settings: ClassVar[type[FitSettings] | None] = SACFitSettings
     takes_float64: ClassVar[bool] = True
     supports_memory: ClassVar[bool] = True
@@ -54,11 +53,11 @@ class SAC(ReplaySettings):
     burn_in: int = 4
     temperature: Annotated[Real, Field(ge=0)] | None = None
     """A fixed weight of the entropy bonus, in normalized rewards. Default: it is learned."""
-    initial_temperature: Annotated[Real, Field(gt=0)] = 0.02
+    initial_temperature: Annotated[Real, Field(gt=0), INITIAL] = 0.02
     """Where a learned temperature starts."""
     target_entropy: Real = -1.0
     """The entropy that a learned temperature aims for, for each dimension of the action. Below 0.68."""
-    quantiles: Annotated[Count, Field(ge=0, le=1_000)] = 0
+    quantiles: Annotated[Count, Field(ge=0, le=1_000), FIXED] = 0
     """Each critic learns so many quantiles of the return, as in TQC; 0 for its mean alone."""
     dropped_quantiles: Annotated[Count, Field(ge=0)] = 2
     """For each critic, how many of the highest quantiles a target leaves out."""

@@ -14,8 +14,8 @@ from covey.cli import main, submitting
 from covey.cli.flags import Parser
 from covey.cluster.planning.training import plan
 from covey.cluster.studies.trials import plan_sweep
-from covey.common.config_file import parse_config
 from covey.common.settings import parse_count
+from covey.common.settings.config_file import parse_config
 from covey.learners.registry import algorithm_name, find_algorithm
 from tests.helpers import ROOT
 

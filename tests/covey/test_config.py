@@ -2,7 +2,7 @@ import pytest
 
 import covey
 from covey.cluster.planning.training import plan
-from covey.common.config_file import read_config
+from covey.common.settings.config_file import read_config
 
 CLEAN = """algorithm = "ppo"
 env = "CartPole-v1"

@@ -10,7 +10,7 @@ import covey
 from covey.cli.flags import flag_of
 from covey.cluster.planning.merging import built_in_names
 from covey.cluster.planning.run_config import RunConfig
-from covey.common.foreign_names import COUNTERPARTS
+from covey.common.settings.foreign_names import COUNTERPARTS
 from tests.helpers import ROOT
 
 PAGE = (ROOT / "docs/migrating.md").read_text()

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from covey.common.config_file import VARIABLE
+from covey.common.settings.config_file import VARIABLE
 
 _NAMES = """
     .env .env.* .env-* .env_* *.env .envrc .flaskenv

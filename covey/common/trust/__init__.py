@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from covey.common import references
-from covey.common.config_file import ARGUMENT_TABLES, VARIABLE
 from covey.common.errors import ConfigError
 from covey.common.settings import spell
+from covey.common.settings.config_file import ARGUMENT_TABLES, VARIABLE
 from covey.common.trust.identity import identities_of, locate, runs_as_written
 
 log = logging.getLogger("covey")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import covey
-from covey.common.config_file import read_config
+from covey.common.settings.config_file import read_config
 from tests.cluster.hosting.loopback_cluster import LoopbackCluster
 from tests.helpers import FULL, FULL_DQN, QUIET, finish, flags, hash_of_a, launch, status_once, wait_until
 

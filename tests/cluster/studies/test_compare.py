@@ -10,7 +10,7 @@ from PIL import Image
 import covey
 from covey.cluster.studies import comparison
 from covey.cluster.studies.statistics import Curve, band, interval, t_quantile
-from covey.common.config_file import format_config
+from covey.common.settings.config_file import format_config
 from tests.helpers import ROOT
 
 EVAL = "eval/episodic_return"

@@ -17,7 +17,7 @@ import covey
 from covey.cli.experiments import read_sweep_flags
 from covey.cluster.studies.trials import plan_sweep
 from covey.cluster.studies.tuning import EarlyStopping
-from covey.common.config_file import read_config
+from covey.common.settings.config_file import read_config
 from tests.helpers import QUIET, ROOT, alive, finish, launch, own_environment, status_once, wait_until
 
 SLOW = pytest.mark.slow

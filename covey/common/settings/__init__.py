@@ -13,8 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, Valida
 from pydantic.fields import FieldInfo
 
 from covey.common.errors import ConfigError, suggest
-from covey.common.foreign_names import translate
 from covey.common.secrets import redacted
+from covey.common.settings.foreign_names import translate
 
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmb]?)")
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
@@ -91,6 +91,7 @@ class Trait:
 
 
 FIXED = Trait("Saved state depends on it, so a resume cannot change it.")
+INITIAL = Trait("It only says how a new policy starts, so steering cannot change it.")
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,14 @@ class Settings(BaseModel):
         }
         for name, field in cls.model_fields.items():
             if name in inherited and _only_sets_default(field, inherited[name]):
-                field.annotation, field.metadata = inherited[name].annotation, list(inherited[name].metadata)
+                field.annotation = inherited[name].annotation
+                field.metadata = [*inherited[name].metadata, *field.metadata]
             if name in inherited:
                 field.description = field.description or inherited[name].description
+        # A user's algorithm gives these two traits by extending a class variable.
+        for trait, listed in ((FIXED, "fixed_settings"), (INITIAL, "initial_settings")):
+            if hasattr(cls, listed):
+                setattr(cls, listed, tuple(dict.fromkeys([*having(cls, trait), *getattr(cls, listed)])))
 
     def __init__(self, **settings: Any) -> None:
         self._check_each(settings)
@@ -200,7 +206,8 @@ def require_defaults(settings: Settings, names: Iterable[str], complaint: str) -
 def _only_sets_default(field: FieldInfo, inherited: FieldInfo) -> bool:
     """False if the field has another type, its own limits, or a default that the inherited ones refuse."""
     declared = inherited.rebuild_annotation()
-    if field.metadata or declared == field.annotation or bare(declared) != field.annotation:
+    has_limits = not all(isinstance(mark, Trait) for mark in field.metadata)
+    if has_limits or declared == field.annotation or bare(declared) != field.annotation:
         return False
     try:
         TypeAdapter(declared).validate_python(field.default)
