@@ -22,7 +22,7 @@ from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Encoding
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
-from covey.common.settings import FIXED, RESERVED_NAMES, Count, Real, Settings
+from covey.common.settings import FIXED, RESERVED_NAMES, Count, Real, Settings, Trait
 from covey.common.settings.foreign_names import counterpart, translate
 from covey.common.state import Array, Columns, State
 from covey.learners.replay.spec import ReplaySpec
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from covey.learners.update.updater import Updater
 
 MAX_HIDDEN_WEIGHTS = 100_000_000
+OF_THE_RATE = Trait("It reaches the updates through `Algorithm.rate`, so steering it builds no worker again.")
 
 
 @dataclass(frozen=True)
@@ -133,9 +134,9 @@ class Algorithm(Settings):
 
     gamma: Fraction = 0.99
     """The discount per step."""
-    learning_rate: Annotated[Real, Field(gt=0, le=10)] = 1e-3
+    learning_rate: Annotated[Real, Field(gt=0, le=10), OF_THE_RATE] = 1e-3
     """The optimizer's step size at the start."""
-    anneal_rate_to: Fraction = 0.1
+    anneal_rate_to: Annotated[Fraction, OF_THE_RATE] = 0.1
     """The learning rate falls linearly to this fraction of itself over anneal_steps; 1 keeps it constant."""
     optimizer: Literal["adam", "adamw"] = "adam"
     """Adam, or AdamW with its decoupled weight decay."""
@@ -151,9 +152,8 @@ class Algorithm(Settings):
     """The hidden layers' activation."""
     layer_norm: Annotated[bool, FIXED] = False
     """Normalize each hidden layer before its activation."""
-    network: Annotated[Any, Field(description="Your own network, in place of the CNN and hidden layers.")] = (
-        None
-    )
+    network: Any = None
+    """Your own network, in place of the CNN and hidden layers."""
     normalize_observations: Annotated[bool | None, FIXED] = None
     """Standardize Box observations, other than pixels, by their running mean and variance. Default: on,
     unless the network is your own."""

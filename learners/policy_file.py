@@ -31,7 +31,7 @@ class Description(Stored):
     stochastic: bool = False
     """Whether it samples its actions unless told otherwise."""
     eval_stochastic: bool = False
-    """Whether its evaluations did. Before format 3, that did not make it sample anywhere else."""
+    """Whether its evaluations did."""
     eval_envs: int = 32
     info_metrics: list[str] = Field(default=[])
     agents: list[str] = Field(default=[])

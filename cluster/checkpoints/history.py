@@ -71,7 +71,7 @@ def _changes(saved: Manifest, experiment: Experiment) -> Iterator[str]:
         before, after = (short_digest(*sorted(own[name])) for own in (saved.sources, experiment.sources))
         if before != after:
             yield f"the {name}{'' if name == 'opponent' else ' code'} was {before}, and is now {after}"
-    yield from map(str, changes({"covey": _version(saved)}, {"covey": History().covey}).values())
+    yield from map(str, changes({"covey": saved.platform.get("covey")}, {"covey": History().covey}).values())
     if experiment.algorithm.replay() and not (saved.shards and experiment.run.checkpoint_replay):
         yield _LOST_REPLAY
 
@@ -113,9 +113,6 @@ def _from_manifests(manifests: list[Manifest]) -> History | None:
             for change in changes(earlier.config, without_secrets(later.config)).values()
             if change.name not in having(RunConfig, KEEPS_WEIGHTS)
         ]
-    return History(_version(newest), newest.sources, [Resume(changed)] if changed else [])
-
-
-def _version(manifest: Manifest) -> str:
-    """Covey 0.2.0 still called itself 0.1.0."""
-    return "0.2.0" if manifest.format == 2 else manifest.platform.get("covey", "0.1.0")
+    return History(
+        newest.platform.get("covey", "unknown"), newest.sources, [Resume(changed)] if changed else []
+    )

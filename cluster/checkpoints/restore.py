@@ -14,6 +14,7 @@ from covey.cluster.checkpoints.records import Snapshot, read_snapshot
 from covey.cluster.checkpoints.replay import SavedReplay, capacities, route
 from covey.cluster.planning.commands import Command, env_calls, steered_settings, to_build_from, with_settings
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.run_config import NEW_ENVS, NEW_LAYOUT, RunConfig
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.asynchronous import Asynchronous
 from covey.cluster.schedules.lockstep import Lockstep
@@ -23,19 +24,13 @@ from covey.cluster.workers.actors import Actors
 from covey.cluster.workers.building import build_evaluator, build_learner, build_shard
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.messages import ActorState
+from covey.common.settings import having
 from covey.common.state import Columns
 from covey.learners.replay.credit import Credit
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import envs_by_shard
 
 SCHEDULES: dict[str, type[Schedule]] = {"lockstep": Lockstep, "async": Asynchronous}
-_NEW_ENVS = {
-    *("env", "env_args", "wrappers", "action_mask_from", "envs_per_actor", "native_envs", "schedule"),
-    *("train_agents", "opponent"),
-}
-"""After a change of one of these, every env begins a new episode."""
-_NEW_LAYOUT = {"shards", "actors", "envs_per_actor", "lag", "schedule"}
-"""After a change of one of these, the replay's rows are divided among the shards anew."""
 
 
 class Restored(NamedTuple):
@@ -137,7 +132,7 @@ def _actor_states(
     snapshot: Snapshot, count: int, changed: Collection[str], lacks_replay: bool
 ) -> list[ActorState | None]:
     """None for an actor that begins with new envs."""
-    kept = snapshot.actors[:count] if _NEW_ENVS.isdisjoint(changed) else []
+    kept = snapshot.actors[:count] if {"env", *having(RunConfig, NEW_ENVS)}.isdisjoint(changed) else []
     if lacks_replay:  # Half-built items refer to frames that are gone.
         kept = [replace(state, adder=None) for state in kept]
     return [*kept, *[None] * (count - len(kept))]
@@ -151,7 +146,7 @@ def _restore_shards(
     if spec is None:
         return False
     count = len(fleet.shards)
-    is_same = sum(replay.capacities) == spec.capacity and _NEW_LAYOUT.isdisjoint(changed)
+    is_same = sum(replay.capacities) == spec.capacity and having(RunConfig, NEW_LAYOUT).isdisjoint(changed)
     if is_same:
         sizes, counters.shard_capacities = replay.own_sizes, replay.capacities
     else:

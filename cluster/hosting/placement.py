@@ -14,8 +14,8 @@ from covey.cluster.hosting.ray_internals import draining_nodes, free_resources_b
 from covey.cluster.hosting.reservation import RELEASE_SECONDS, Reservation, usable_nodes
 from covey.cluster.hosting.resources import Demand, most_processes, shortage, with_processes
 from covey.cluster.planning.layout import FreeResources
-from covey.cluster.planning.memory import machine_memory
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.sizes import machine_memory
 from covey.cluster.workers.runtime import Placement, WorkerLost
 
 log = logging.getLogger("covey")

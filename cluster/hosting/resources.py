@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from covey.cluster.planning.memory import gibibytes
 from covey.cluster.planning.run_config import RunConfig
+from covey.cluster.planning.sizes import gibibytes
 from covey.common.errors import ConfigError, suggest
 
 Resources = Mapping[str, float]

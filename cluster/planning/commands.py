@@ -9,12 +9,11 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.merging import build, require_applicable
 from covey.cluster.planning.run_config import RunConfig
 from covey.common.errors import CheckpointError, ConfigError
-from covey.common.settings import plain
+from covey.common.settings import having, plain
 from covey.common.state import State
-from covey.learners.algorithm import Algorithm
+from covey.learners.algorithm import OF_THE_RATE, Algorithm
 
-RATE_SETTINGS = frozenset({"learning_rate", "anneal_rate_to"})
-"""These reach the updates through `Algorithm.rate`, so no worker is built again for them."""
+RATE_SETTINGS = having(Algorithm, OF_THE_RATE)
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,7 @@ class Command:
 
     @classmethod
     def of(cls, state: State) -> "Command":
-        for name in sorted(
-            {"network", "memory"} & state["settings"].keys()
-        ):  # It would run without being trusted.
+        for name in state["settings"].keys() & {"network", "memory"}:  # It would run without being trusted.
             raise CheckpointError(f"The checkpoint says that the run's loop changed {name}, which none can.")
         return cls(state["rounds"], state["call"] and EnvCall(**state["call"]), dict(state["settings"]))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from covey.cluster.planning.layout import FreeResources
-from covey.cluster.planning.memory import explaining_memory
+from covey.cluster.planning.sizes import explaining_memory
 from covey.common import references
 from covey.common.errors import explaining_exits
 from covey.common.garbage import collection_paused

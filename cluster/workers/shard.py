@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.cluster.planning.memory import require_replay_fits
+from covey.cluster.planning.sizes import require_replay_fits
 from covey.cluster.workers.messages import ShardState
 from covey.common.state import State
 from covey.learners.replay.shard import Priorities, Shard, ShardSpec

@@ -47,8 +47,16 @@ def _manifest_from_1(fields: State) -> State:
     return {"lost_transitions": 0, "stale_transitions": 0, "sources": {}, **fields}
 
 
+def _manifest_from_2(fields: State) -> State:
+    """Covey 0.2.0 still called itself 0.1.0."""
+    if fields["format"] != 2 or not isinstance(fields.get("platform"), dict):
+        return fields
+    return {**fields, "platform": fields["platform"] | {"covey": "0.2.0"}}
+
+
 _UPGRADES: dict[tuple[Part, int], Callable[[State], State]] = {
     ("manifest", 1): _manifest_from_1,
+    ("manifest", 2): _manifest_from_2,
     ("actor", 1): envs_from_1,
     ("actor", 2): envs_from_2,
     ("learner", 2): learner_from_2,

@@ -39,6 +39,7 @@ SPECIAL_METHODS = {"__call__", "__enter__", "__exit__", "__getitem__", "__iter__
 BY_CHANCE = re.compile(
     r".*\.values|.*(Critic|Policy) returns|.*Table generator|.*(Table|Buffer) size|.*Push priorities"
     r"|.*Moments mean|.*Architecture (network|normalize_rewards|spaces)|.*Critic\.reward_scale"
+    r"|.*Recurrent\w+ covey.extend.(ActorCritic|QPolicy)"
 )
 """The pages have these words, but for something else."""
 

@@ -3,17 +3,33 @@
 import abc
 import argparse
 import dataclasses
+import re
 from typing import NamedTuple, Protocol
 
 import pytest
 
+import covey
+from tests.helpers import ROOT
 from tests.release import surface
 from tests.release.surface import class_surface, command_surface, losses, parameters_of
+
+GIVEN_UP = ("numerics_version",)
+
+
+def test_the_changelog_has_a_step_for_each_name_that_was_given_up():
+    steps = (ROOT / "CHANGELOG.md").read_text().partition("### What you must do")[2]
+    assert [name for name in GIVEN_UP if name not in steps] == []
+
+
+def test_each_public_name_is_on_a_page():
+    shown = set(re.findall(r"\w+", " ".join(surface.code_of_pages(ROOT))))
+    assert {*covey.__all__, *covey.extend.__all__, *covey.serve.__all__} - shown == set()
 
 
 def test_nothing_that_the_release_made_public_is_lost():
     released = surface.from_text(surface.SNAPSHOT.read_text())
     lost = losses(released, surface.current(released))
+    lost = [loss for loss in lost if not any(name in loss.replace("-", "_") for name in GIVEN_UP)]
     assert not lost, "Code written for the release would break:\n" + "\n".join(lost)
 
 

@@ -205,7 +205,7 @@ def test_a_learner_that_cannot_fit_is_refused_with_the_sizes(fresh, monkeypatch,
 def test_a_cap_on_the_process_counts_as_its_memory():
     script = (
         "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31));"
-        "from covey.cluster.planning.memory import machine_memory; print(machine_memory())"
+        "from covey.cluster.planning.sizes import machine_memory; print(machine_memory())"
     )
     assert int(finish(launch("-c", script))) == min(2**31, memory.machine_memory())
 
