@@ -13,7 +13,7 @@ from covey.common.errors import ConfigError
 from covey.common.state import Array
 
 
-def actions_of(space: spaces.Space[Any], shift: bool) -> Actions:
+def actions_of(space: spaces.Space[Any], shift: bool = True) -> Actions:
     return Composite(space, shift) if isinstance(space, Nested) else _leaf_actions(space, (), shift)
 
 

@@ -92,7 +92,7 @@ class AgentEnvs(SeededEnvs):
         super().__init__(make, count, seed, first_index, entropy)
         self.count, self._locate = count * roster.team_size, locate
         self._on_crash, self._watch, self._once = on_crash, watch, once
-        self._actions = [actions_of(space, 2) for space in roster.action_spaces]
+        self._actions = [actions_of(space) for space in roster.action_spaces]
         self._tables = [self._new_table(index) for index in range(count)]
         self._has_keys = isinstance(roster.observation_spaces[roster.learners[0]], Mapping)
         self._blank = spaces.blank(1)

@@ -50,7 +50,7 @@ class RandomPlay:
     snapshot_share = 0.0
 
     def __init__(self, roster: Roster) -> None:
-        self._actions = [actions_of(space, 2) for space in roster.action_spaces]
+        self._actions = [actions_of(space) for space in roster.action_spaces]
 
     def choose(self, decisions: Sequence[Decision], games: int = 1) -> None:
         for decision in decisions:
@@ -87,7 +87,7 @@ class Masks:
                 "mask in its observation or its info. Leave it out."
             )
         self._roster, self._use_mask = roster, use_mask
-        self._choices = [actions_of(space, 2).choices for space in roster.action_spaces]
+        self._choices = [actions_of(space).choices for space in roster.action_spaces]
         self._paths = []
         for seat, space in enumerate(roster.observation_spaces):
             is_like_learner = space == roster.observation_spaces[roster.learners[0]]

@@ -43,7 +43,7 @@ def spaces_of_game(env: Any, name: str, roster: Roster, masks: Masks, frame_stac
 def _random_move(game: Game, roster: Roster, masks: Masks, generator: np.random.Generator) -> dict[int, Any]:
     move = {}
     for seat, view in game.waiting.items():
-        actions, legal = actions_of(roster.action_spaces[seat], 2), masks.legal(seat, view)
+        actions, legal = actions_of(roster.action_spaces[seat]), masks.legal(seat, view)
         chosen = random_actions(actions, None if legal is None else legal[None], 1, generator)
         move[seat] = actions.unpack(actions.pack(chosen))[0]
     return move
