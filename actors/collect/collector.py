@@ -43,6 +43,8 @@ class CollectorSpec:
     """As for `Player`."""
     spare: EnvSource | None
     """Makes envs beside the run's own, to check them. Only one collector of a run has it."""
+    is_inline: bool
+    """If so, the probe has already made an env in this process, and filled any caches."""
     tries_sets: bool
     """Whether spare envs may be stepped, to try if the order of a set matters."""
 

@@ -69,7 +69,7 @@ class EnvCollector:
         self._memory: Array | None = None
         spare = spec.spare
         self._order = OrderWatch(replace(spec.recipe, source=spare)) if spare and spec.tries_sets else None
-        making = MakingWatch(spare) if spare else None
+        making = MakingWatch(spare) if spare and (spec.size > 1 or spec.is_inline) else None
         with tracing_files() as self._traces:  # They join those of the first round.
             self._envs = EnvBatch(
                 spec.recipe,
@@ -80,7 +80,7 @@ class EnvCollector:
                 self._gauges.watch if self._gauges.metrics else None,
                 others=others,
             )
-        self._reasons = making.reasons() if making else []
+        self._reasons = making.reasons(spec.size > 1) if making else []
         self.call, self.close = self._envs.call, self._envs.close
 
     @property

@@ -204,14 +204,16 @@ class MakingWatch:
             source.factory, [creator_of(source.factory), *(one.single for one in source.wrappers)]
         )
 
-    def reasons(self) -> list[str]:
-        """Why a run on these envs is not exact."""
-        if (before := self._shared()) == self._before:
-            return []
-        with Globals(0).active():  # The first env may only have filled a cache, so one more is made.
-            env = self._spare.make()
-            after = self._shared()
-            close_quietly(env)
+    def reasons(self, has_several: bool) -> list[str]:
+        """Why a run on these envs is not exact. An env that is alone may not bear a copy beside it."""
+        before, after = self._before, self._shared()
+        if (
+            has_several and after != before
+        ):  # The first env may only have filled a cache, so one more is made.
+            with Globals(0).active():
+                env = self._spare.make()
+                before, after = after, self._shared()
+                close_quietly(env)
         return [
             f"{self._spare.name} is not reproducible: {name} changes with each env that is made, and so "
             "depends on what else runs in the process. To tell copies apart, take an env_index argument"

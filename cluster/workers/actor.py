@@ -219,6 +219,7 @@ def _spec(experiment: Experiment, seed: int, actor: int, envs: range) -> Collect
         *(recipe, seed, actor, experiment.envs_in_actor, envs, experiment.metrics),
         same_bits=not run.compile,
         spare=None if actor or envs.start else spare,
+        is_inline=run.inline,
         tries_sets=run.witness,
     )
 

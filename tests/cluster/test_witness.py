@@ -104,7 +104,13 @@ def test_a_cache_that_the_first_env_fills_is_no_count(tmp_path):
     case = Case("Env.table = Env.table or [1, 2]", "", methods="table = None")
     watch = MakingWatch(source := EnvSource.find(case.write(tmp_path)))
     source.make()
-    assert watch.reasons() == []
+    assert watch.reasons(has_several=True) == []
+
+
+def test_no_other_copy_is_made_beside_an_env_that_is_alone(train, tmp_path):
+    methods = "live = False\ndef close(self): Env.live = False"
+    env = Case("assert not Env.live; Env.live = True; self.x = 0", "", methods=methods).write(tmp_path)
+    assert train(**SMALL | {"steps": 64, "envs_per_actor": 1}, env=env).state == "finished"
 
 
 def test_what_the_audit_finds_is_logged_at_once(fresh, tmp_path):
