@@ -13,7 +13,8 @@ INTRODUCTION = """# Settings
 
 A setting has one name as flag (`--rollout-steps`), TOML key and keyword. Flags and keywords win over the
 `--config` file, that over the env's [preset](results.md#presets), and that over the defaults below.
-A switch is turned off as in `--no-double`. A setting that cannot apply is an error.
+A switch is turned off as in `--no-double`. A setting that cannot apply is an error. A config file is
+TOML in UTF-8, so text needs quotes.
 
 ```toml
 algorithm = "dqn"

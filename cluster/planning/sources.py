@@ -9,7 +9,6 @@ import ast
 import enum
 import functools
 import hashlib
-import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,6 +21,7 @@ from gymnasium.envs.registration import EnvSpec
 from covey.actors.envs.source import EnvSource
 from covey.common import references
 from covey.common.references import module_of
+from covey.common.trust.identity import locate
 from covey.learners.algorithm import Algorithm
 from covey.learners.memory import cell_factory
 from covey.learners.policy_file import PolicyFile, weights_sha256
@@ -194,16 +194,10 @@ def _imported_by(file: Path) -> Iterator[Path]:
 
 
 def _files_of(parts: list[str]) -> Iterator[Path]:
-    """It imports nothing, and gives nothing of an installed library."""
-    try:
-        spec = None if parts[0] in _VERSIONED else importlib.util.find_spec(parts[0])
-    except (ImportError, ValueError):  # Made by code, and not from a file.
-        return
-    if spec and spec.origin and spec.origin.endswith(".py") and references.is_users(Path(spec.origin)):
-        yield Path(spec.origin)
-    for folder in map(Path, (spec and spec.submodule_search_locations) or ()):
-        if references.is_users(folder):
-            yield from _files_below(folder, parts[1:])
+    """The user's module of that name, and the packages above it. It imports nothing."""
+    for depth in range(len(parts) if parts[0] not in _VERSIONED else 0):
+        if (file := locate(".".join(parts[: depth + 1]) + ":")) and file.suffix == ".py":
+            yield file
 
 
 def _files_below(folder: Path, parts: list[str]) -> Iterator[Path]:

@@ -10,6 +10,7 @@ import pytest
 import covey
 from covey.cli import COMMANDS
 from covey.cluster.hosting.local_ray import environment
+from covey.common import references
 from tests.covey import manual
 from tests.helpers import QUIET, ROOT
 
@@ -114,7 +115,7 @@ def test_the_released_examples_still_load(released, monkeypatch):
     """The pages run most of them as well."""
     monkeypatch.syspath_prepend(released / "examples")
     for example in sorted(released.glob("examples/*.py")):
-        assert runpy.run_path(example)["__doc__"]
+        assert references.load_module(str(example)).__doc__
 
 
 @pytest.mark.parametrize(
