@@ -25,7 +25,7 @@ from covey.learners.replay.spec import Frames, Push, ReplaySpec, Sample, Sequenc
 from covey.learners.replay.table import Table
 from covey.learners.returns import discounted_sums, gae, n_step_returns, vtrace
 from covey.learners.rollout_buffer import RolloutBuffer
-from covey.learners.sequences import SequenceAdder
+from covey.learners.sequence_adder import SequenceAdder
 from covey.learners.sources.dataset import Fitter, ReplayFitter
 from covey.learners.sources.transitions import cut_sums
 from covey.learners.update.target import TargetNetwork

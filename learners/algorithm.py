@@ -300,17 +300,17 @@ def adapted(algorithm: Algorithm, spaces: Spaces) -> tuple[Algorithm, Spaces]:
 def _takes_float64(kind: type[Algorithm]) -> bool:
     """A subclass's own policy or learner may feed the inputs to float32 layers, whatever its base says."""
     parts = {"policy", "adder", "learner", "fitter", "appraise"}
-    return vouches_for(kind, "takes_float64", parts) and kind.takes_float64
+    return still_holds(kind, "takes_float64", parts) and kind.takes_float64
 
 
-def compiles_unasked(algorithm: Algorithm, steps: int) -> bool:
+def compiles_by_default(algorithm: Algorithm, steps: int) -> bool:
     """A subclass's own loss may have effects in Python, which a compiled update would skip."""
     parts = {"policy", "learner", "architecture"}
-    return vouches_for(type(algorithm), "repays_compiling", parts) and algorithm.repays_compiling(steps)
+    return still_holds(type(algorithm), "repays_compiling", parts) and algorithm.repays_compiling(steps)
 
 
-def vouches_for(kind: type[Algorithm], claim: str, parts: set[str]) -> bool:
-    """Whether no class has replaced one of `parts` since `claim` was last made."""
+def still_holds(kind: type[Algorithm], claim: str, parts: set[str]) -> bool:
+    """Whether the attribute `claim` was set no earlier in the class's ancestry than any of `parts`."""
     return claim in vars(next(base for base in kind.__mro__ if {claim, *parts} & vars(base).keys()))
 
 

@@ -11,7 +11,7 @@ from covey.actors.spaces import Spaces
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
 from covey.common.settings import FIXED, Count, Trait, having
-from covey.learners.algorithm import Algorithm, vouches_for
+from covey.learners.algorithm import Algorithm, still_holds
 
 if TYPE_CHECKING:
     from covey.actors.policies.policy import Architecture
@@ -81,7 +81,7 @@ def cell_factory(algorithm: Algorithm) -> Any:
     if cell is None:
         return None
     kind, parts = type(algorithm), {"policy", "adder", "learner", "replay"}
-    if not (vouches_for(kind, "supports_memory", parts) and getattr(kind, "supports_memory", False)):
+    if not (still_holds(kind, "supports_memory", parts) and getattr(kind, "supports_memory", False)):
         raise ConfigError(
             f"{kind.__name__} has a policy, adder, learner or replay of its own, which may not work with "
             "memory. Leave memory out, or if they do, set the class variable supports_memory = True."

@@ -14,7 +14,7 @@ from covey.learners.adders import NStepAdder
 from covey.learners.algorithm import Adder, FitSettings, Fraction
 from covey.learners.memory import NEEDS_MEMORY, MemorySettings
 from covey.learners.replay.spec import ReplaySpec, Sequences
-from covey.learners.sequences import SequenceAdder
+from covey.learners.sequence_adder import SequenceAdder
 
 if TYPE_CHECKING:
     from covey.learners.sources.replay import Minibatch

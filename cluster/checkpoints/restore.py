@@ -26,7 +26,7 @@ from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.messages import ActorState
 from covey.common.settings import having
 from covey.common.state import Columns
-from covey.learners.replay.credit import Credit
+from covey.learners.replay.rate_limiter import RateLimiter
 from covey.learners.replay.shard import ITEMS
 from covey.learners.replay.spec import envs_by_shard
 
@@ -154,7 +154,7 @@ def _restore_shards(
         counters.shard_capacities = capacities(spec.capacity, envs_by_shard(run.total_envs, count), sizes)
     counters.shard_sizes = list(map(min, sizes, counters.shard_capacities))
     if not replay.states:
-        counters.credit = Credit()
+        counters.limiter = RateLimiter()
     elif not is_same:
         replay = replay.with_priorities(snapshot.priorities, spec.priority_exponent or 0.0)
 

@@ -33,7 +33,7 @@ from covey.common.errors import ConfigError, explaining_exits
 from covey.common.metrics import Metric, metrics_of_info
 from covey.common.settings import having, require_defaults, require_known
 from covey.common.state import Columns
-from covey.learners.algorithm import Algorithm, adapted, compiles_unasked
+from covey.learners.algorithm import Algorithm, adapted, compiles_by_default
 from covey.learners.memory import MemorySettings, cell_factory, cell_of
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
@@ -239,7 +239,7 @@ def _derived_defaults(
         "clip_rewards": source.is_atari,
         "shards": 1 if replay else None,
         "learner_threads": min(cores, 8) if has_images or max(algorithm.hidden, default=0) >= 1_024 else 1,
-        "compile": compiles_unasked(algorithm, run.steps),
+        "compile": compiles_by_default(algorithm, run.steps),
         "eval_every": eval_every,
         "checkpoint_every": tenth // eval_every * eval_every or tenth,
         "checkpoint_share": 0.1 if run.checkpoint_every is None else 1.0,

@@ -13,7 +13,7 @@ from covey.cluster.workers.messages import ActorReport
 from covey.common.errors import EnvError
 from covey.common.metrics import Tally, add_to
 from covey.learners.algorithm import Progress
-from covey.learners.replay.credit import Credit
+from covey.learners.replay.rate_limiter import RateLimiter
 
 CLEAR_COUNT, CLEAR_ROUNDS = 20, 3
 """Before the end of a run, fewer may be one outage, or bad luck."""
@@ -72,7 +72,7 @@ class Counters:
     """Lost with a worker that was replaced without a rollback."""
     stale_transitions: int = 0
     """Dropped, since their policy was more than `lag` versions old."""
-    credit: Credit = field(default_factory=Credit)
+    limiter: RateLimiter = field(default_factory=RateLimiter)
     shard_sizes: list[int] = field(default_factory=list)
     shard_capacities: list[int] = field(default_factory=list)
     start_rounds: list[int] = field(default_factory=list)
@@ -90,7 +90,7 @@ class Counters:
             return cls()
         return cls(
             **{name: getattr(saved, name) for name in SAVED_COUNTERS},
-            credit=Credit(saved.inserted, saved.sample_credit),
+            limiter=RateLimiter(saved.inserted, saved.sample_credit),
             start_rounds=list(saved.born),
             inexact=list(saved.inexact),
         )

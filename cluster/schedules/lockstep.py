@@ -120,8 +120,8 @@ class Lockstep:
             for shard, count in report.inserts.items():
                 counters.insert(shard, count)
                 inserts += count
-        counters.credit.earn(replay, inserts)
-        updates = counters.credit.spend(replay, counters.shard_sizes)
+        counters.limiter.earn(replay, inserts)
+        updates = counters.limiter.spend(replay, counters.shard_sizes)
         tally["replay/fill"] = (sum(counters.shard_sizes) / replay.capacity, 1)
         tally["replay/samples_per_insert"] = replay.in_steps(updates * replay.batch_size, inserts)
         shares = apportion(replay.batch_size, [1] * len(fleet.shards))

@@ -11,7 +11,7 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.workers.fleet import Fleet
 from covey.learners.replay.spec import MAX_ENVS, shard_of
-from covey.learners.sequences import require_whole_adder, with_previous
+from covey.learners.sequence_adder import require_whole_adder, with_previous
 
 log = logging.getLogger("covey")
 
@@ -52,7 +52,7 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[st
         counters.insert(shard, items := len(push.items["stream"]))
         loaded[shard] += items
         steps += rollout.steps
-    counters.credit.inserted = held = sum(counters.shard_sizes)
+    counters.limiter.inserted = held = sum(counters.shard_sizes)
     held = round(steps * held / loaded.sum())
     log.info("The replay holds %s of the %s recorded transitions.", f"{held:,}", f"{steps:,}")
     return statistics.moments

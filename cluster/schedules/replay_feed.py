@@ -1,6 +1,6 @@
 """Ape-X's feed (Horgan et al., 2018): actors add to the shards at once, and a limiter holds the ratio.
 
-The limiter is the lockstep credit with a ceiling. The learner waits while it has less than a minibatch to
+The rate limiter is that of lockstep with a ceiling. The learner waits while it has less than a minibatch to
 spend, and the actors wait while another rollout would earn it more than `sample_slack`.
 """
 
@@ -19,7 +19,7 @@ from covey.cluster.workers.fleet import Fleet, Member, Task
 from covey.cluster.workers.messages import ActorReport
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally, add_to
-from covey.learners.replay.credit import Credit
+from covey.learners.replay.rate_limiter import RateLimiter
 from covey.learners.replay.spec import apportion, shard_of
 
 
@@ -45,7 +45,7 @@ class ReplayFeed:
 
     def admits(self, actor: int, batches: int) -> bool:
         is_ready = not any(self._fleet.shards[shard] in self._unconfirmed for shard in self._homes[actor])
-        return is_ready and self._counters.credit.samples <= self._ceiling
+        return is_ready and self._counters.limiter.samples <= self._ceiling
 
     def prepare(self, actor: Member) -> Deliver:
         shards = list(self._fleet.shards)
@@ -68,7 +68,7 @@ class ReplayFeed:
                 inserts += count
             else:
                 counters.lost_transitions += count * self._spec.steps_per_insert
-        counters.credit.earn(self._spec, inserts)
+        counters.limiter.earn(self._spec, inserts)
         self._tally["replay/fill"] = (sum(counters.shard_sizes) / self._spec.capacity, 1)
         add_to(
             self._tally,
@@ -85,7 +85,7 @@ class ReplayFeed:
         counters.lost_transitions += counters.shard_sizes[index] * self._spec.steps_per_insert
         counters.shard_sizes[index] = 0
         if sum(counters.shard_sizes) < max(1, min(self._spec.warmup, self._spec.capacity)):
-            counters.credit = Credit(inserted=sum(counters.shard_sizes))  # It warms up again.
+            counters.limiter = RateLimiter(inserted=sum(counters.shard_sizes))  # It warms up again.
         self._priorities.pop(shard, None)
         self._unconfirmed.discard(shard)
         self._outdated |= {actor for actor, homes in enumerate(self._homes) if index in homes}
@@ -109,13 +109,13 @@ class ReplayFeed:
             self._pending.advance()
 
     def has_batch(self, version: int) -> bool:
-        return self._counters.credit.samples >= self._spec.batch_size and any(self._counters.shard_sizes)
+        return self._counters.limiter.samples >= self._spec.batch_size and any(self._counters.shard_sizes)
 
     def fetch_batch(self, version: int, then: Callable[[LearnerInput | None], None]) -> None:
         """Shards share a minibatch by their sizes, so a new or a slowly fed one holds nobody up."""
-        fleet, credit, size = self._fleet, self._counters.credit, self._spec.batch_size
-        updates = min(self._most_updates, int(credit.samples // size))
-        credit.samples -= updates * size
+        fleet, limiter, size = self._fleet, self._counters.limiter, self._spec.batch_size
+        updates = min(self._most_updates, int(limiter.samples // size))
+        limiter.samples -= updates * size
         tasks = []
         for shard, share in zip(fleet.shards, apportion(size, self._counters.shard_sizes), strict=True):
             if share:
@@ -133,7 +133,7 @@ class ReplayFeed:
         def ended(task: Task, outcome: WorkerLost | None) -> None:
             awaited.remove(task)
             if outcome is not None:
-                credit.samples += 0 if failed else updates * size
+                limiter.samples += 0 if failed else updates * size
                 failed.append(task)
                 self._replace(task.member, outcome)
             if not awaited:

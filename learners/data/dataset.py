@@ -16,7 +16,7 @@ from covey.common.errors import ConfigError
 from covey.common.text import short_digest
 from covey.learners.algorithm import Algorithm
 from covey.learners.data import schema
-from covey.learners.sequences import with_previous
+from covey.learners.sequence_adder import with_previous
 
 if TYPE_CHECKING:
     from covey.learners.data.reading import Data

@@ -16,7 +16,7 @@ from covey.common.state import take
 from covey.learners.algorithm import Algorithm, Learned, Learner, Progress
 from covey.learners.data.dataset import Dataset
 from covey.learners.replay.shard import Shard, ShardSpec
-from covey.learners.sequences import require_whole_adder
+from covey.learners.sequence_adder import require_whole_adder
 from covey.learners.update.updater import Updater
 
 

@@ -14,7 +14,7 @@ from covey.actors.rollout import MEMORY, STARTS
 from covey.common.state import Array, Columns
 from covey.learners.replay.spec import Sample
 from covey.learners.replay_settings import ReplaySettings
-from covey.learners.sequences import SequenceAdder
+from covey.learners.sequence_adder import SequenceAdder
 from covey.learners.sources.replay import Minibatch, Objective, join_shards, rows_of
 from covey.learners.update.updater import Updater
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from covey.extend import NStepAdder, ReplaySpec, Sample, Table, importance_weights
 from covey.learners.replay import shard as shard_module
-from covey.learners.replay.credit import Credit
+from covey.learners.replay.rate_limiter import RateLimiter
 from covey.learners.replay.ring import Ring
 from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.replay.spec import shard_of
@@ -201,8 +201,8 @@ def test_a_snapshot_is_of_its_own_moment_and_costs_what_changed(monkeypatch):
 
 @given(st.lists(st.integers(0, 300), max_size=30), st.sampled_from([0.25, 1, 8]), st.integers(1, 64))
 def test_the_credit_keeps_the_replay_ratio(rounds, ratio, batch_size):
-    spec, credit, updates = ReplaySpec(1_000, batch_size, ratio, warmup=100), Credit(), 0
+    spec, limiter, updates = ReplaySpec(1_000, batch_size, ratio, warmup=100), RateLimiter(), 0
     for inserts in rounds:
-        credit.earn(spec, inserts)
-        updates += credit.spend(spec, [1])
+        limiter.earn(spec, inserts)
+        updates += limiter.spend(spec, [1])
     assert updates == max(0, sum(rounds) - 100) * ratio // batch_size

@@ -12,7 +12,7 @@ from covey.actors.player import Player
 from covey.common.seeding import Globals
 from covey.extend import SequenceAdder
 from covey.learners.replay.shard import Shard, ShardSpec
-from covey.learners.sequences import with_previous
+from covey.learners.sequence_adder import with_previous
 from covey.learners.sources.dataset import _with_memory
 from tests.helpers import FULL_DQN, ROOT, log_of, recipe_of, rollouts, stopped_at
 from tests.memory.memory_envs import Noisy, stacked

@@ -7,7 +7,7 @@ from covey.learners.replay.spec import ReplaySpec
 
 
 @dataclass
-class Credit:
+class RateLimiter:
     inserted: int = 0
     samples: float = 0.0
 
