@@ -95,4 +95,5 @@ def test_every_public_name_exists():
         for name in module.__all__:
             value = getattr(module, name)
             is_nameless = isinstance(value, str) or hasattr(value, "__origin__")  # A key, or a type alias.
-            assert is_nameless or value.__name__ == name
+            # Every policy can have memory, so the documented recurrent ones are the same classes.
+            assert is_nameless or value.__name__ == name.removeprefix("Recurrent")
