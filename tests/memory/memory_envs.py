@@ -45,3 +45,19 @@ class Leaky(torch.nn.Module):
 
     def forward(self, inputs, state):
         return self.mix(torch.cat([inputs, *state], 1)).tanh(), 0.9 * state[1] + inputs[:, :3]
+
+
+class Aim(gym.Env):
+    """The first observation shows a side. Push that way two steps later."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.time = float(self.np_random.choice([-1, 1])), 0
+        return np.float32([self.side, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        is_over = self.time > 2
+        return np.float32([0, self.time == 2]), is_over * self.side * float(action[0]), is_over, False, {}

@@ -1,11 +1,10 @@
 """Memory with SAC, with quantiles and Munchausen, and with recorded episodes."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
 import covey
-from covey.actors.collector import collect
+from covey.actors.collect.envs import collect
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
@@ -15,7 +14,7 @@ from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.sequence_adder import with_previous
 from covey.learners.sources.dataset import _with_memory
 from tests.helpers import FULL_DQN, ROOT, log_of, recipe_of, rollouts, stopped_at
-from tests.memory.memory_envs import Noisy, stacked
+from tests.memory.memory_envs import Aim, Noisy, stacked
 
 SLOW = pytest.mark.slow
 CUE = f"{ROOT}/examples/memory.py:Cue"
@@ -23,22 +22,6 @@ BOTH = {"quantiles": 4, "munchausen": True}
 SHORT = {"memory": "gru", "memory_size": 16, "hidden": [32], "sequence_length": 8}
 REPLAYED = SHORT | {"burn_in": 2, "batch_size": 96}
 SAC = REPLAYED | {"samples_per_insert": 24, "warmup_steps": 200, "learning_rate": 0.01, "polyak_rate": 0.05}
-
-
-class Aim(gym.Env):
-    """The first observation shows a side. Push that way two steps later."""
-
-    observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Box(-1, 1, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.side, self.time = float(self.np_random.choice([-1, 1])), 0
-        return np.float32([self.side, 0]), {}
-
-    def step(self, action):
-        self.time += 1
-        is_over = self.time > 2
-        return np.float32([0, self.time == 2]), is_over * self.side * float(action[0]), is_over, False, {}
 
 
 @pytest.mark.parametrize(
