@@ -47,6 +47,7 @@ RUNS = {
     "sac": SAC,
     "dqn-memory": FULL_DQN | MEMORY | {"sequence_length": 12, "burn_in": 2},
     "ppo-memory": FULL_PPO | MEMORY,
+    "sac-memory": SAC | MEMORY | {"hidden": (32,), "sequence_length": 8, "burn_in": 2},
     "dqn-images": FULL_DQN | IMAGES,
     "ppo-images": FULL_PPO | IMAGES,
 }

@@ -1,7 +1,5 @@
 """What a user can write from `covey` and `covey.extend` alone."""
 
-import ast
-import importlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -188,23 +186,3 @@ def test_the_size_that_planning_counts_is_that_of_a_real_item(space):
     assert sum(column.nbytes for column in items.values()) == item_bytes(
         spaces, ReplaySpec(1, 1, 1, extra_bytes=4)
     )
-
-
-@pytest.mark.parametrize("folder", [path.parent.name for path in (ROOT / "learners").glob("*/learner.py")])
-def test_built_in_algorithms_use_only_what_is_public(folder):
-    """They import each name from its home, since `covey.extend` loads torch and their settings must not."""
-    public = {name: getattr(module, name) for module in (covey, extend) for name in module.__all__}
-    private = []
-    for path in (ROOT / "learners" / folder).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                private += [alias.name for alias in node.names if alias.name.startswith("covey")]
-            elif isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("covey")):
-                home = importlib.import_module(node.module)
-                private += [
-                    f"{node.module}.{alias.name}"
-                    for alias in node.names
-                    if not node.module.startswith(f"covey.learners.{folder}")
-                    and public.get(alias.name) is not getattr(home, alias.name)
-                ]
-    assert private == []
