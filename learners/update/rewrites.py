@@ -1,6 +1,5 @@
 """Other forms of some operations, from which the compiler makes faster code for a CPU."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,31 +14,11 @@ aten = torch.ops.aten
 THIN = 8
 LARGE = 2**22
 """Multiplications in a product, from which oneDNN repays its longer start."""
-# tanh(x) = x P(x^2) / Q(x^2) on [-8, 8], with a relative error of 4e-7. The highest power is first.
-_P = (1.5292445e-08, 2.1939113e-05, 0.0035743127, 0.13446794, 1.0)
-_Q = (8.547688e-07, 0.00034157175, 0.0261748, 0.46780124, 1.0)
 
 OPTIONS = {
     "pattern_matcher": False,  # It would undo `_addmm`.
     "cpp.enable_floating_point_contract_flag": "fast",
 }
-
-
-def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
-    total = x * coefficients[0] + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
-    return total
-
-
-def tanh(values: Tensor) -> Any:
-    """Without an exponential, and more precise near 0 than the form that has one."""
-    if values.dtype != torch.float32:
-        return NotImplemented
-    values = values.clamp(-8, 8)
-    square = values * values
-    # Rounding could pass 1, where a user's log(1 - tanh^2) would be NaN.
-    return (values * _polynomial(_P, square) / _polynomial(_Q, square)).clamp(-1, 1)
 
 
 # The compiler takes oneDNN's product only with constant weights, but it calls an operator of ours as it is.
@@ -74,7 +53,7 @@ def for_cpu() -> dict[Any, Any]:
         torch.ops.mkldnn, "_linear_pointwise"
     )
     mm = _mm_with_onednn if has_onednn else _mm
-    return {aten.tanh.default: tanh, aten.addmm.default: _addmm, aten.mm.default: mm}
+    return {aten.addmm.default: _addmm, aten.mm.default: mm}
 
 
 class PlainTanh(TorchFunctionMode):

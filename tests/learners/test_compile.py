@@ -11,7 +11,7 @@ from torch import nn
 import covey
 from covey.cluster.planning.training import plan
 from covey.extend import Spaces, Updater
-from covey.learners.update import graphs, rewrites, span, transfer
+from covey.learners.update import graphs, span, transfer
 from covey.learners.update.compiled import MAX_GRAPHS
 from covey.learners.update.stages import Adam, reduce
 from tests.helpers import FULL, ROOT, WAREHOUSE, finish, launch, log_of, own_environment, stopped_at
@@ -307,14 +307,6 @@ def test_a_span_of_uneven_stacks_is_refused():
     updater, _ = updaters()
     with pytest.raises(covey.ConfigError, match="shared="):
         updater.steps(Pull(updater.policy).loss, INPUTS, torch.zeros(3))
-
-
-def test_the_compiled_tanh_is_precise_and_bounded():
-    sizes = torch.cat([torch.logspace(-20, 30, 5_000), torch.linspace(0.001, 10, 100_000)])
-    values = torch.cat([sizes, -sizes, torch.tensor([0, np.inf, np.nan])])
-    ours = rewrites.tanh(values)
-    torch.testing.assert_close(ours.double(), values.double().tanh(), rtol=6e-7, atol=0, equal_nan=True)
-    assert ours[:-1].abs().max() <= 1
 
 
 @pytest.mark.parametrize("has_onednn", [True, False])
