@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from covey.actors.policies.actor_critic import ActorCritic
 from covey.actors.policies.distributions import ILLEGAL, Gaussian
 from covey.actors.policies.encoder import PartEncoder
-from covey.actors.policies.networks import DefaultNetwork, ReLU, Tanh
+from covey.actors.policies.networks import DefaultNetwork, ReLU
 from covey.actors.policies.normalizer import FAR_OUT
 from covey.actors.policies.policy import Policy
 from covey.actors.policies.q_policy import QPolicy
@@ -142,7 +142,7 @@ def _numpy_layer(module: nn.Module) -> Callable[[Array], Any]:
     if isinstance(module, ReLU):
         zeros = functools.lru_cache(1)(lambda shape: np.zeros(shape, np.float32))
         return lambda values: np.maximum(values, zeros(values.shape), out=values)
-    if isinstance(module, Tanh):
+    if isinstance(module, nn.Tanh):
         return lambda values: np.tanh(values, values)
     if not isinstance(module, nn.Linear):
         layer = _torch_layer(module)

@@ -12,6 +12,7 @@ _MODELESS = (
     nn.ModuleList,
     nn.Flatten,
     nn.LayerNorm,
+    nn.Tanh,
     nn.ELU,
     nn.SiLU,
     nn.ParameterDict,

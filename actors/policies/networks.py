@@ -38,22 +38,6 @@ class Tower(nn.Module):
         return self.forward(encoded), NO_STATE
 
 
-class Tanh(nn.Module):
-    """Torch's own takes nine times as long as a sigmoid on AMD's processors, which large batches feel."""
-
-    def forward(self, values: Tensor) -> Tensor:
-        size = values.numel()  # No plain number in an export.
-        if values.is_cpu and isinstance(size, int) and size >= 16_384:
-            return tanh_by_sigmoid(values)
-        return values.tanh()
-
-
-def tanh_by_sigmoid(values: Tensor) -> Tensor:
-    if torch.overrides.has_torch_function_unary(values):  # A tracer may have a better way.
-        return torch.overrides.handle_torch_function(tanh_by_sigmoid, (values,), values)
-    return torch.rsub((values + values).sigmoid_(), -1, alpha=-2)
-
-
 class ReLU(nn.Module):
     """In place, and without the layers of Python in torch's own."""
 
@@ -68,7 +52,12 @@ class ChannelsLast(nn.Module):
         return images.permute(0, 2, 3, 1)
 
 
-ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": ReLU, "tanh": Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": ReLU,
+    "tanh": nn.Tanh,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+}
 
 
 def mlp(inputs: int, hidden: Sequence[int], activation: str, layer_norm: bool = False) -> nn.Sequential:

@@ -4,7 +4,6 @@ import pickle
 import random
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,14 +44,13 @@ class _ForbidConversions(TorchFunctionMode):
 
 def trace(function: Callable[..., list[Tensor]], state: Sequence[Tensor], own: Sequence[Tensor]) -> Trace:
     """Record `function(*state, *own)`, on copies. A branch on a tensor's value raises."""
-    outputs, is_cpu = list[Tensor](), own[0].is_cpu
+    outputs: list[Tensor] = []
 
     def keeping_outputs(*tensors: Tensor) -> list[Tensor]:
-        with rewrites.PlainTanh() if is_cpu else nullcontext():
-            outputs[:] = function(*tensors)
+        outputs[:] = function(*tensors)
         return outputs
 
-    record = torch_internals.tracer(keeping_outputs, rewrites.for_cpu() if is_cpu else {})
+    record = torch_internals.tracer(keeping_outputs, rewrites.for_cpu() if own[0].is_cpu else {})
     devices = [tensor.device for tensor in state[:1] if tensor.is_cuda]
     draws = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices), _ForbidConversions():

@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from covey.actors.policies.networks import tanh_by_sigmoid
 from covey.learners.update import torch_internals
 
 aten = torch.ops.aten
@@ -54,10 +52,3 @@ def for_cpu() -> dict[Any, Any]:
     )
     mm = _mm_with_onednn if has_onednn else _mm
     return {aten.addmm.default: _addmm, aten.mm.default: mm}
-
-
-class PlainTanh(TorchFunctionMode):
-    """Lets a trace see a tanh where an eager network would go through a sigmoid."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (torch.tanh if func is tanh_by_sigmoid else func)(*args, **(kwargs or {}))

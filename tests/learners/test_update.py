@@ -8,7 +8,6 @@ from gymnasium.spaces import Box, Discrete
 
 import covey
 from covey.actors.noise import NormalNoise
-from covey.actors.policies.networks import Tanh
 from covey.extend import Progress, Sample, Spaces, Updater
 from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.update import transfer
@@ -213,15 +212,6 @@ def test_epsilon_schedules_start_when_the_warm_up_ends():
         np.array([[1, 1, 1], [0.4, 0.4**4.5, 0.4**8]])
     )
     assert ladder.epsilon(steps, envs[:1], 1)[-1] == pytest.approx([0.4])
-
-
-@pytest.mark.parametrize("rows", [1, 512])
-def test_the_quick_tanh_is_torchs_in_value_and_slope(rows):
-    values = torch.linspace(-100, 100, rows * 64).pow(3).div(1e4).reshape(rows, 64).requires_grad_()
-    ours, theirs = Tanh()(values), values.tanh()
-    torch.testing.assert_close(ours, theirs, atol=3e-7, rtol=0)
-    slopes = (torch.autograd.grad(result.sum(), values)[0] for result in (ours, theirs))
-    torch.testing.assert_close(*slopes, atol=1e-6, rtol=0)
 
 
 def round_of(settings):
