@@ -45,6 +45,7 @@ COMMANDS_NOT_RUN = {
 BLOCKS_NOT_RUN = {
     ("docs/architecture.md", "driver (your command)"): "a diagram",
     ("docs/architecture.md", "actors    | act 0"): "a diagram",
+    ("docs/architecture.md", "actor     weights"): "a diagram",
     ("docs/format.md", "config.toml"): "a list of files",
     ("docs/export.md", "from ray.rllib"): "it needs the rllib extra, and test_export.py runs it",
 }

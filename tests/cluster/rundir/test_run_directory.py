@@ -13,7 +13,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 import covey
 from covey.cli import main
-from covey.cluster.planning import memory, sizes
+from covey.cluster.planning import sizes
 from tests.cluster.test_checkpoints import fill, small_disk  # noqa: F401
 from tests.envs import Counter
 from tests.helpers import ROOT, finish, launch, own_environment, stopped_at
@@ -207,7 +207,7 @@ def test_a_cap_on_the_process_counts_as_its_memory():
         "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31));"
         "from covey.cluster.planning.sizes import machine_memory; print(machine_memory())"
     )
-    assert int(finish(launch("-c", script))) == min(2**31, memory.machine_memory())
+    assert int(finish(launch("-c", script))) == min(2**31, sizes.machine_memory())
 
 
 def test_an_allocation_that_planning_cannot_foresee_is_explained(train):
