@@ -176,6 +176,10 @@ class Algorithm(Settings):
                 raise _not_its_setting(name, type(self))
         super()._check_each(settings)
 
+    def _is_chosen(self, name: str, built_in: type[Algorithm]) -> bool:
+        """Whether the user gave this setting, or their subclass of `built_in` has another default."""
+        return name in self.model_fields_set or getattr(self, name) != built_in.model_fields[name].default
+
     @abstractmethod
     def policy(self, spaces: Spaces) -> Policy: ...
 

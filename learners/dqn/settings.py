@@ -123,10 +123,10 @@ class DQN(ReplaySettings):
         derived = {}
         if self.epsilon_steps is None and self.epsilon_schedule != "ladder":
             derived["epsilon_steps"] = max(1, anneal_steps // 5)
-        if self.has_memory and not self._is_chosen("batch_size"):
+        if self.has_memory and not self._is_chosen("batch_size", DQN):
             derived["batch_size"] = 512
         fitted = self.replace(**derived) if derived else self
-        if self.target_update == "updates" and not self._is_chosen("target_every"):
+        if self.target_update == "updates" and not self._is_chosen("target_every", DQN):
             fitted = fitted.replace(target_every=fitted._target_period(anneal_steps))
         return super(DQN, fitted).fit(spaces, anneal_steps)
 
@@ -134,9 +134,6 @@ class DQN(ReplaySettings):
         """A value looks as little as one step further with each copy, and needs about 5 / (1 - gamma)."""
         updates = max(steps, DQN.run_defaults["steps"]) * self.samples_per_insert / self.batch_size
         return min(self.target_every, max(MIN_TARGET_PERIOD, round(updates * (1 - self.gamma) / 5)))
-
-    def _is_chosen(self, name: str) -> bool:
-        return name in self.model_fields_set or getattr(self, name) != DQN.model_fields[name].default
 
     def epsilon(self, steps: Array, envs: Array, total_envs: int) -> Array:
         since = np.maximum(0, steps - self.warmup_steps) / (self.epsilon_steps or 1)

@@ -38,6 +38,7 @@ class PPOLearner:
         if not (segment := source.segment).valid.any():
             return Learned()
         clip = settings.clip * progress.anneal(1.0, settings.anneal_clip_to)
+        early = settings.early_entropy(progress)
         inputs, values, (bootstrap, rows, plan) = self._upload_and_value(
             source,
             segment.bootstrap,
@@ -48,7 +49,9 @@ class PPOLearner:
                 "truncated": segment.truncated,
                 "truncated_rows": np.flatnonzero(segment.truncated),
                 "valid_rows": np.flatnonzero(segment.valid),
-                "clip": np.array(clip, np.float32),  # As a tensor, it can change under a compiled update.
+                # As tensors, these can change under a compiled update.
+                "clip": np.array(clip, np.float32),
+                "early": np.array(early, np.float32),
                 **source.shuffle(self._generator, settings.minibatch_size, settings.epochs),
             },
         )
@@ -63,7 +66,8 @@ class PPOLearner:
         if self._central:
             self._central.learn(plan["indices"].flatten(0, 1), plan["weights"].flatten(0, 1), inputs, rows)
         self._warn_of_spread()
-        return Learned({"charts/clip_range": clip, "losses/explained_variance": explained})
+        schedules = {"charts/clip_range": clip, "charts/entropy_weight": settings.entropy_weight + early}
+        return Learned({**schedules, "losses/explained_variance": explained})
 
     def _run_epochs(self, inputs: Tensors, rows: Tensors, plan: Tensors) -> None:
         settings = self._settings
@@ -75,7 +79,7 @@ class PPOLearner:
                 self._loss,
                 indices.flatten(0, 1),
                 weights.flatten(0, 1),
-                shared=(inputs, rows, plan["clip"]),
+                shared=(inputs, rows, plan["clip"], plan["early"]),
             )
             if settings.target_kl and float(outputs["losses/approx_kl"].mean()) > settings.target_kl:
                 break
@@ -157,7 +161,7 @@ class PPOLearner:
         return {"advantage": advantages, "return": returns, "value": values.view(-1)}, explained
 
     def _loss(
-        self, index: Tensor, weight: Tensor, inputs: Tensors, rows: Tensors, clip: Tensor
+        self, index: Tensor, weight: Tensor, inputs: Tensors, rows: Tensors, clip: Tensor, early: Tensor
     ) -> tuple[Tensor, Tensors]:
         """On the minibatch that `index` picks from the round's `inputs` and `rows`."""
         settings, inputs, batch = self._settings, select(inputs, index), select(rows, index)
@@ -172,6 +176,8 @@ class PPOLearner:
         loss = torch.add(policy_loss, value_loss, alpha=settings.value_weight)
         if settings.entropy_weight:
             loss = torch.sub(loss, entropy, alpha=settings.entropy_weight)
+        if settings.early_entropy_weight:
+            loss = loss - early * entropy
         change = ratio.detach() - 1
         return loss, {
             "losses/policy_loss": policy_loss,

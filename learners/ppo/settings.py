@@ -14,7 +14,7 @@ from covey.common.errors import ConfigError
 from covey.common.settings import FIXED, INITIAL, Count, Real
 from covey.common.state import Array
 from covey.learners.adders import SegmentAdder
-from covey.learners.algorithm import FitSettings, Fraction, Learner
+from covey.learners.algorithm import FitSettings, Fraction, Learner, Progress
 from covey.learners.memory import MemorySettings
 
 if TYPE_CHECKING:
@@ -25,10 +25,13 @@ if TYPE_CHECKING:
 
 UPDATES_TO_COMPILE = 20_000
 """By then compiled updates have won back a cold compile, even of the smallest network."""
+EARLY_ENTROPY_WEIGHT = 0.3
+EARLY_ENTROPY_STEPS = 100_000
+"""The longest that the early bonus lasts, so that a long run loses little of its budget to it."""
 
 
 class PPOFitSettings(FitSettings):
-    online_only: ClassVar[tuple[str, ...]] = ("target_kl", "vtrace", "central_value")
+    online_only: ClassVar[tuple[str, ...]] = ("target_kl", "vtrace", "central_value", "early_entropy_weight")
 
     clone_epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
     """Passes that clone the logged actions. Default: enough for 1,000 updates, from 2 to 200."""
@@ -68,6 +71,9 @@ class PPO(MemorySettings):
     """The weight of the value's squared error in the loss."""
     entropy_weight: Annotated[Real, Field(ge=0)] = 0.0
     """The weight of the entropy bonus."""
+    early_entropy_weight: Annotated[Real, Field(ge=0)] | None = None
+    """A further bonus that falls to 0 over half of anneal_steps, or 100k if that is less. Default: 0.3 for
+    discrete actions, unless you set entropy_weight or turn normalize_advantages off."""
     normalize_advantages: bool = True
     """Standardize the advantages of each round."""
     target_kl: Annotated[Real, Field(ge=0)] = 0.0
@@ -86,7 +92,15 @@ class PPO(MemorySettings):
             )
         if self.needs_state() and not spaces.state_size:
             raise ConfigError("central_value is for PettingZoo envs, which have a state(). Leave it out.")
+        is_open = self.early_entropy_weight is None and not self._is_chosen("entropy_weight", PPO)
+        if is_open and self.normalize_advantages and not spaces.actions.has_box:
+            return self.replace(early_entropy_weight=EARLY_ENTROPY_WEIGHT)
         return self
+
+    def early_entropy(self, progress: Progress) -> float:
+        """Without it, a policy settles on the first thing that pays, and never finds what pays more."""
+        length = min(progress.anneal_steps / 2, EARLY_ENTROPY_STEPS)
+        return (self.early_entropy_weight or 0.0) * max(0.0, 1 - progress.steps / length)
 
     def needs_state(self) -> bool:
         return self.central_value

@@ -88,7 +88,6 @@ def saved_with_schedule(folder, key):
 @pytest.fixture(scope="module")
 def self_played(tmp_path_factory):
     settings = PPO | {"envs_per_actor": 16, "hidden": [64], "learning_rate": 5e-3, "self_play_pool": 4}
-    settings["entropy_weight"] = 0.15
     quiet = {"dir": tmp_path_factory.mktemp("games") / "run", "inline": True, "progress": False}
     return covey.train(**settings, **quiet, env=TICTACTOE, steps=12_000, eval_every=6_000, agent_id=True)
 
@@ -111,8 +110,11 @@ def test_eval_reports_each_seat_against_any_opponent(self_played, command, train
         outcomes, 20
     )
     assert sum(result["returns"]) == sum(own["wins"] - own["losses"] for own in outcomes.values()) > 10
-    untrained = train(**PPO, env=TICTACTOE, steps=1)
-    assert covey.evaluate(untrained.dir, episodes=100, opponent=self_played.policy).mean_return < -0.1
+    returns = []
+    for seed in range(8):  # An untrained policy fills the board in one order, which may happen to be good.
+        untrained = train(**PPO | {"seed": seed}, env=TICTACTOE, steps=1)
+        returns += covey.evaluate(untrained.dir, episodes=20, opponent=self_played.policy).returns
+    assert np.mean(returns) < -0.1
     assert (
         f"As player_2, against {self_played.dir}: "
         in command(f"eval {untrained.dir} --opponent {self_played.dir}")[1]

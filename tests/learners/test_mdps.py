@@ -1,6 +1,7 @@
 """The defaults find the best policy of small random MDPs.
 
 `COVEY_MDPS=30 pytest -s tests/learners/test_mdps.py` draws 30 in place of one, and prints each one's score.
+`COVEY_FIRST_MDP` is the seed that they start from.
 """
 
 import os
@@ -8,9 +9,11 @@ import os
 import numpy as np
 import pytest
 
+import covey
 from tests.learners.mdps import GAMMA, MDP, TableEnv, draw
 
-SEEDS = range(int(os.environ.get("COVEY_MDPS", "1")))
+FIRST = int(os.environ.get("COVEY_FIRST_MDP", "0"))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("COVEY_MDPS", "1")))
 ALLOWED_MISSES = len(SEEDS) // 10
 pytestmark = pytest.mark.timeout(600 * len(SEEDS))
 
@@ -38,6 +41,32 @@ def test_dqn_finds_the_best_policy_and_its_value(train):
 @pytest.mark.slow
 def test_ppo_finds_the_best_policy(train):
     assert sum(scores(train, "ppo", seed)[0] < 0.95 for seed in SEEDS) <= ALLOWED_MISSES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [16, 21])
+def test_ppo_passes_up_an_exit_that_pays_sooner(train, seed):
+    assert scores(train, "ppo", seed)[0] >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "weights"),
+    [
+        ("MountainCar-v0", {}, [0.3, 0.18, 0.06, 0]),
+        ("MountainCar-v0", {"entropy_weight": 0}, [0] * 4),
+        ("MountainCar-v0", {"entropy_weight": 0.01}, [0.01] * 4),
+        ("MountainCar-v0", {"entropy_weight": 0.01, "early_entropy_weight": 0.1}, [0.11, 0.07, 0.03, 0.01]),
+        ("MountainCar-v0", {"normalize_advantages": False}, [0] * 4),
+        ("Pendulum-v1", {}, [0] * 4),
+    ],
+)
+def test_the_early_entropy_bonus_is_for_choices_and_gives_way_to_the_users(fresh, env, settings, weights):
+    small = {"preset": "off", "steps": 320, "envs_per_actor": 4, "rollout_steps": 16, "epochs": 1, "lag": 0}
+    with covey.start("ppo", env, **fresh(**small, **settings)) as run:
+        logged = [
+            report.metrics["charts/entropy_weight"] for report in run if "losses/entropy" in report.metrics
+        ]
+    assert logged == pytest.approx(weights)
 
 
 def test_the_solver_agrees_with_a_case_worked_by_hand():
