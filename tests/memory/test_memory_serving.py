@@ -8,7 +8,7 @@ import tract
 import covey
 from covey.serve import ConstantNoise, Inferer, MemoryTracker, NoiseInjector
 from tests.covey.serving.test_serve import echo
-from tests.policies import FLAT, MIXED, NESTED, THREE, named, random_policy, situations
+from tests.policies import FLAT, MIXED, NESTED, THREE, UNEVEN, named, random_policy, situations
 
 SMALL = {"hidden": [8], "memory_size": 5}
 
@@ -73,6 +73,7 @@ def test_a_policy_without_memory_has_a_player_too():
     [
         ("ppo", (FLAT, THREE, True), {"memory": "lstm", "feed_previous": True}),
         ("dqn", (FLAT, THREE, True), {"memory": "gru", "value_rescaling": True}),
+        pytest.param("dqn", (FLAT, THREE, True), {"memory": "gru", "quantiles": 4}, marks=pytest.mark.slow),
         pytest.param(
             "ppo", (NESTED, MIXED), {"memory": "gru", "feed_previous": True}, marks=pytest.mark.slow
         ),
@@ -104,6 +105,16 @@ def test_the_onnx_file_carries_the_memory_in_onnxruntime_and_tract(tmp_path, alg
                 actions[-1][0].tolist()
                 == np.asarray(action["more"][2] if len(actions) > 1 else action).tolist()
             )
+
+
+def test_recurrent_sac_is_exported_with_the_cells_of_its_actor_and_its_critic(tmp_path):
+    policy = random_policy("sac", FLAT, UNEVEN, memory="gru", feed_previous=True, **SMALL)
+    covey.export(policy, tmp_path / "sac.onnx")
+    served, cases = MemoryTracker(Inferer(tmp_path / "sac.onnx")), situations(policy, 4)
+    served.begin_agent(0)
+    for step, ((seen, _), (action, value)) in enumerate(zip(cases, episode(policy, cases), strict=True)):
+        answer = served.infer({0: {"observation": seen, "previous_reward": step}})[0]
+        np.testing.assert_allclose([*answer["action"], answer["value"]], [*action, value], atol=1e-3)
 
 
 @pytest.mark.parametrize("order", [1, -1])
