@@ -14,8 +14,8 @@ import numpy as np
 from covey.actors.collect.slices import SlicePlayer
 from covey.actors.envs.agents.backend import Outcome
 from covey.actors.envs.agents.others import OPPONENT, TEAMMATE
+from covey.actors.envs.backends.step import Step
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.step import Step
 from covey.actors.episode_limits import FIRST_LIMIT, LAST_LIMIT
 from covey.actors.noise import NormalNoise
 from covey.actors.opponents import EPSILON, Contestant, PolicyMapping

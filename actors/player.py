@@ -14,8 +14,8 @@ from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns
 
 if TYPE_CHECKING:
+    from covey.actors.envs.backends.step import Step
     from covey.actors.envs.batch import EnvBatch
-    from covey.actors.envs.step import Step
 
 
 class Choice(NamedTuple):

@@ -127,7 +127,7 @@ def _compare(
             earlier = recorded.get(digest.round)
             if earlier and (worker := earlier.first_difference(digest)):
                 return Verification(*stretch, digest.round, earlier.steps, worker, causes())
-        # This also covers rounds that have no digest, as those of format 1.
+        # This also covers rounds that have no digest.
         if weights_sha256(fleet.fetch(schedule.in_flight.weights[-1])) != final_weights:
             unrecorded = "some rounds have no digest, so the first difference may be earlier"
             return Verification(*stretch, last.rounds - 1, last.steps, "the learner", (*causes(), unrecorded))

@@ -12,11 +12,11 @@ import numpy as np
 
 from covey.actors.collect.traces import Traces, merged
 from covey.actors.envs.agents.backend import Outcome
+from covey.actors.envs.backends.step import Crash
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.calls import EnvCall
 from covey.actors.envs.restore.separately import join_states
 from covey.actors.envs.source import EnvSource
-from covey.actors.envs.step import Crash
 from covey.actors.noise import NoiseSource
 from covey.actors.rollout import Rollout
 from covey.common.metrics import Metric, Tally, add_to

@@ -11,11 +11,11 @@ import torch
 from covey.actors.collect.collector import LEARNING, Collected, CollectorSpec, CollectorState
 from covey.actors.collect.slices import SlicePlayer, mixes_rows
 from covey.actors.collect.traces import Traces, merged, saves_itself, tracing, tracing_files
+from covey.actors.envs.backends.step import Step
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.calls import EnvCall
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.envs.restore.separately import cut_state, is_separate
-from covey.actors.envs.step import Step
 from covey.actors.envs.trial import MakingWatch, OrderWatch
 from covey.actors.noise import NoiseSource
 from covey.actors.opponents import PolicyMapping

@@ -11,7 +11,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from covey.actors.envs.step import Step
+from covey.actors.envs.backends.step import Step
 from covey.actors.player import Choice, Player
 from covey.actors.policies.policy import Policy, device_of, to_tensors
 from covey.actors.rollout import MEMORY

@@ -13,16 +13,25 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from covey.actors.envs.agents.backend import AgentEnvs, Outcome
 from covey.actors.envs.agents.others import Masks, Others, RandomPlay
 from covey.actors.envs.agents.roster import Roster
+from covey.actors.envs.backends.plain import PlainEnvs
+from covey.actors.envs.backends.step import (
+    Backend,
+    Crash,
+    Resuming,
+    Setup,
+    Step,
+    Steps,
+    Watch,
+    running_totals,
+)
+from covey.actors.envs.backends.vector import VectorEnvs
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.plain import PlainEnvs
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import Saved
 from covey.actors.envs.restore.separately import SEPARATE, SeparateRestorer, is_separate, shared_among
 from covey.actors.envs.restore.snapshots import Snapshots
 from covey.actors.envs.source import EnvSource
-from covey.actors.envs.step import Backend, Crash, Step, Steps, Watch, running_totals
-from covey.actors.envs.vector import VectorEnvs
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
@@ -126,28 +135,18 @@ class EnvBatch:
             return recipe.source.make(count, recipe.native, own_seed, env_index)
 
         first = [make_new()]
-        common = (recipe.spaces, seed, first_index, recipe.use_mask, self._crashed, watch, self.entropy)
+        spaces, use_mask = recipe.spaces, recipe.use_mask
+        setup = Setup(spaces, seed, first_index, use_mask, self._crashed, watch, self.entropy, self._once)
 
         def make(index: int = 0) -> Any:
             return first.pop() if first else make_new(index)
 
         if roster := recipe.roster:
-            self._games = AgentEnvs(
-                make,
-                count,
-                recipe.spaces,
-                seed,
-                first_index,
-                Masks(roster, recipe.source.mask_from, recipe.use_mask),
-                self._crashed,
-                watch,
-                self.entropy,
-                self._once,
-                roster=roster,
-                outcomes=self.outcomes,
-                others=self._others or RandomPlay(roster),
-                locate=lambda index: f"{recipe.source.name}, env {index} of {self._owner}",
+            masks, others = (
+                Masks(roster, recipe.source.mask_from, use_mask),
+                self._others or RandomPlay(roster),
             )
+            self._games = AgentEnvs(make, count, setup, masks, roster, self.outcomes, others, self._env_name)
             return self._games
         if type(vector := first[0]) is SyncVectorEnv:
             # Taken out of the vector, its envs can be seeded by episode, and replayed.
@@ -158,10 +157,10 @@ class EnvBatch:
                 env = made.pop(index, None)
                 return makers(index) if env is None else env
 
-            return PlainEnvs(make_own, len(made), *common, self._once)
+            return PlainEnvs(make_own, len(made), setup)
         if isinstance(vector, VectorEnv):
-            return VectorEnvs(make, *common, recipe.source.autoreset)
-        return PlainEnvs(make, count, *common, self._once)
+            return VectorEnvs(make, setup, recipe.source.autoreset)
+        return PlainEnvs(make, count, setup)
 
     def start(self, calls: Sequence[EnvCall] = ()) -> list[str]:
         """Returns why a run on these envs is not exact, if that is plain already.
@@ -330,6 +329,9 @@ class EnvBatch:
     def _located(self, bad: BadValue, ahead: int) -> EnvError:
         return EnvError.in_env(self._where(bad.row, ahead), bad)
 
+    def _env_name(self, index: int) -> str:
+        return f"{self._recipe.source.name}, env {index} of {self._owner}"
+
     def _where(self, index: int | None, ahead: int = 1) -> str:
         name = self._recipe.source.name
         if self._games:
@@ -337,7 +339,7 @@ class EnvBatch:
         if index is None:
             return f"{name}, the vector env of {self._owner}, at step {self._steps.max() + ahead}"
         return (
-            f"{name}, env {index} of {self._owner}, at step {self._steps[index] + ahead} "
+            f"{self._env_name(index)}, at step {self._steps[index] + ahead} "
             f"(step {self.lengths[index] + ahead} of its episode)"
         )
 
@@ -397,9 +399,8 @@ class EnvBatch:
             restorer, saved = Restorer(self.snapshots), Saved.of(state["backend"]["snapshot"])
             resumed = [(self.snapshots, saved)]
         with self._locating(ahead=0), self.entropy:
-            restarted, reasons = self._backend.set_state(
-                state["backend"], restorer, saved, opening, self.inputs, self.returns
-            )
+            resuming = Resuming(restorer, saved, opening, self.inputs, self.returns)
+            restarted, reasons = self._backend.set_state(state["backend"], resuming)
             self._recipe.spaces.check(self.inputs)
         self.returns[restarted] = self.lengths[restarted] = 0
         for snapshots, own in resumed:

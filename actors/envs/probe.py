@@ -14,8 +14,8 @@ from covey.actors.envs.agents.others import Masks
 from covey.actors.envs.agents.probing import spaces_of_game
 from covey.actors.envs.agents.roster import Roster, Seating
 from covey.actors.envs.agents.zoo import is_game
-from covey.actors.envs.autoreset import TRIAL_ENVS, declared_mode, find_mode, mode_of
-from covey.actors.envs.episodes import close_quietly
+from covey.actors.envs.backends.autoreset import TRIAL_ENVS, declared_mode, find_mode, mode_of
+from covey.actors.envs.backends.seeded import close_quietly
 from covey.actors.envs.source import AnyEnv, EnvSource
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK

@@ -12,13 +12,13 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from covey.actors.envs.adapters.atari import is_atari, make_atari
 from covey.actors.envs.adapters.foreign import drops_steps, refuse_foreign
 from covey.actors.envs.adapters.masks import INFO, with_mask_in_info
 from covey.actors.envs.adapters.pools import with_seeded_pool
 from covey.actors.envs.adapters.wrappers import NamedWrapper, WrapperLike, naming_missing_packages
 from covey.actors.envs.agents.zoo import is_game, without_checks
 from covey.actors.envs.arguments import ArgumentCopier, read_argument
-from covey.actors.envs.atari import is_atari, make_atari
 from covey.actors.envs.registry import creator_of, find_maker
 from covey.common import references
 from covey.common.errors import ConfigError, suggest

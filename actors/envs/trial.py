@@ -19,8 +19,8 @@ import cloudpickle
 import numpy as np
 
 from covey.actors.envs.agents import others
+from covey.actors.envs.backends.seeded import close_quietly
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.episodes import close_quietly
 from covey.actors.envs.registry import creator_of
 from covey.actors.envs.restore.audit import filled_caches, shared_digests, title
 from covey.actors.envs.restore.objects.sets import Hashing

@@ -72,7 +72,7 @@ def _edits(manifest: Manifest, experiment: Experiment) -> dict[str, Change]:
     edits, now = {}, experiment.stored()
     for name, digests in experiment.sources.items():
         before, after = manifest.config.get(name), now.get(name)
-        if name not in manifest.sources:  # Format 1 has only the file's name to go by.
+        if name not in manifest.sources:  # Its code is not known, so the file's name has to tell.
             if (
                 ".py:" in str(before)
                 and ".py:" in str(after)
@@ -87,7 +87,7 @@ def _edits(manifest: Manifest, experiment: Experiment) -> dict[str, Change]:
 
 
 def platform_changes(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """What an older format did not record is not compared."""
+    """What the checkpoint did not record is not compared."""
     return [str(change) for name, change in changes(saved, now).items() if name in saved]
 
 

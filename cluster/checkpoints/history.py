@@ -36,7 +36,7 @@ class Resume:
     changes: list[str]
     steps: int | None = None
     serial: int = 0
-    """Of the checkpoint that it went on from. A covey before 0.3.0 noted neither."""
+    """Of the checkpoint that it went on from. Neither is known without `history.json`."""
 
 
 @dataclass(frozen=True)

@@ -108,8 +108,8 @@ def read_snapshot(
         counters=dataclasses.replace(
             Counters.of(manifest),
             commands=_commands(schedule),
-            pool=Pool.of(schedule.get("pool")),
-            recurring=EnvErrors(dict(schedule.get("env_errors", {}))),
+            pool=Pool.of(schedule["pool"]),
+            recurring=EnvErrors(dict(schedule["env_errors"])),
         ),
         updates=manifest.updates,
         weights=take(manifest.policy, File.policy).weights,
@@ -126,11 +126,12 @@ def read_snapshot(
 def read_commands(
     storage: Storage, manifest: Manifest, contents: Mapping[str, Any] | None = None
 ) -> list[Command]:
-    return _commands((contents or {}).get(manifest.schedule.path) or manifest.schedule.state(storage))
+    schedule = (contents or {}).get(manifest.schedule.path) or manifest.schedule.state(storage)
+    return _commands(upgraded("schedule", schedule, manifest.format))
 
 
 def _commands(schedule: State) -> list[Command]:
-    return [Command.of(state) for state in schedule.get("commands", [])]
+    return [Command.of(state) for state in schedule["commands"]]
 
 
 def _record(kind: type[Record], state: State) -> Record:

@@ -62,7 +62,7 @@ class SavedReplay:
         if len(counted) == len(self.states):
             yield from ((np.arange(len(counts)), counts) for counts in counted)
             return
-        for spans in self.pieces():  # Format 1 has no counts, so its rows have to be read for them.
+        for spans in self.pieces():  # Without counts, the rows have to be read for them.
             yield from ((span["rows"]["stream"], 1) for span in spans if span["ring"] == ITEMS)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from covey.actors.diagnosis import require_stacked
 from covey.actors.envs.adapters.masks import described_origin
 from covey.actors.envs.arguments import read_argument, what_is_hidden
-from covey.actors.envs.autoreset import NEXT_STEP
+from covey.actors.envs.backends.autoreset import NEXT_STEP
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import Probe, probe
 from covey.actors.envs.source import EnvSource

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from covey.actors.envs.step import Crash
+from covey.actors.envs.backends.step import Crash
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import EnvErrors
 from covey.cluster.schedules.judging import (
@@ -92,8 +92,8 @@ class Standings:
 
         return cls(
             tuple(Candidate(**typed(one)) for one in state["evaluating"]),
-            Candidate(**typed(state["best"])) if state.get("best") else None,
-            ledger=Ledger(**state.get("ledger", {})),
+            Candidate(**typed(state["best"])) if state["best"] else None,
+            ledger=Ledger(**state["ledger"]),
             **typed({name: state[name] for name in cls._PLAIN if name in state}),
         )
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from covey.actors.envs.step import Crash
+from covey.actors.envs.backends.step import Crash
 from covey.actors.evaluation import Outcomes, Played, play
 from covey.actors.opponents import Contestant
 from covey.actors.rendering import render_video

@@ -9,7 +9,7 @@ from typing import Any
 
 from covey.actors.collect.collector import CollectorState
 from covey.actors.collect.traces import Traces
-from covey.actors.envs.step import Crash
+from covey.actors.envs.backends.step import Crash
 from covey.actors.moments import Moments
 from covey.common.metrics import Tally
 from covey.common.state import Array, State

@@ -54,11 +54,17 @@ def _manifest_from_2(fields: State) -> State:
     return {**fields, "platform": fields["platform"] | {"covey": "0.2.0"}}
 
 
+def _schedule_from_2(state: State) -> State:
+    absent: State = {"best": None, "commands": [], "pool": None, "env_errors": {}, "ledger": {}}
+    return absent | state
+
+
 _UPGRADES: dict[tuple[Part, int], Callable[[State], State]] = {
     ("manifest", 1): _manifest_from_1,
     ("manifest", 2): _manifest_from_2,
     ("actor", 1): envs_from_1,
     ("actor", 2): envs_from_2,
+    ("schedule", 2): _schedule_from_2,
     ("learner", 2): learner_from_2,
     ("policy", 2): policy_from_2,
 }

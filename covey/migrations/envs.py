@@ -32,6 +32,8 @@ def envs_from_1(actor: State) -> State:
 
 def envs_from_2(actor: State) -> State:
     backend = actor["envs"]["backend"]
+    if "envs" in backend:
+        actor = _with_backend(actor, {"envs": [{"called_at": [], **episode} for episode in backend["envs"]]})
     if "snapshot" in backend:
         return _with_backend(actor, {"snapshot": _snapshot_from_2(backend["snapshot"])})
     return _with_backend(actor, {"snapshots": list(map(_snapshot_from_2, backend["snapshots"]))})

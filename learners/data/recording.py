@@ -8,8 +8,8 @@ from contextlib import closing
 
 import numpy as np
 
+from covey.actors.envs.backends.step import Step
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.step import Step
 from covey.actors.evaluation import Evaluation, lineup_for
 from covey.actors.noise import NormalNoise
 from covey.actors.opponents import Contestant

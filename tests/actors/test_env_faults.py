@@ -11,8 +11,8 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 import covey
+from covey.actors.envs.backends.step import Crash
 from covey.actors.envs.calls import EnvCall, repeat
-from covey.actors.envs.step import Crash
 from covey.cluster.planning.training import plan
 from covey.cluster.schedules.counters import EnvErrors
 from tests.actors.test_adapters import FLAGS, SMALL, Strict, StrictBits, vector_of

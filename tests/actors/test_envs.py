@@ -8,8 +8,8 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import covey
+from covey.actors.envs.backends.vector import VectorEnvs
 from covey.actors.envs.source import EnvSource
-from covey.actors.envs.vector import VectorEnvs
 from covey.common.seeding import Globals
 from tests.envs import Counter, Faulty, GlobalDice, SameArray, SimulatorError, vector_of
 from tests.helpers import WAREHOUSE, rollouts, started

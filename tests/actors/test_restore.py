@@ -7,9 +7,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from covey.actors.envs import plain
+from covey.actors.envs.backends import plain
+from covey.actors.envs.backends.seeded import TOO_LONG
 from covey.actors.envs.batch import EnvBatch
-from covey.actors.envs.episodes import TOO_LONG
 from covey.actors.envs.trial import random_actions
 from covey.common.seeding import Globals
 from covey.common.state import decode, encode

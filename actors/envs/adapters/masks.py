@@ -11,7 +11,13 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from gymnasium.vector.utils import iterate
 
 from covey.actors.envs.adapters.wrappers import layers_of, wrap_each
-from covey.actors.envs.vector_info import info_of, last_info, last_observation, last_observations, own_info
+from covey.actors.envs.backends.vector_info import (
+    info_of,
+    last_info,
+    last_observation,
+    last_observations,
+    own_info,
+)
 from covey.actors.spaces.actions import MASK, Choices, flatten_mask
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError

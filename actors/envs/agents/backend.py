@@ -16,13 +16,9 @@ import numpy as np
 from covey.actors.envs.agents.games import BrokenRule, Game, Ledger, View
 from covey.actors.envs.agents.others import OPPONENT, SNAPSHOT, TEAMMATE, Decision, Masks, Others
 from covey.actors.envs.agents.roster import STATE, Roster, with_id
+from covey.actors.envs.backends.seeded import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
+from covey.actors.envs.backends.step import Resuming, Setup, Step
 from covey.actors.envs.calls import repeat
-from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.episodes import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
-from covey.actors.envs.restore.restoring import Restorer
-from covey.actors.envs.restore.saved import Saved
-from covey.actors.envs.step import OnCrash, Step, Watch
-from covey.actors.spaces import Spaces
 from covey.actors.spaces.composite import actions_of
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import EnvError
@@ -70,15 +66,8 @@ class AgentEnvs(SeededEnvs):
         self,
         make: Callable[[int], Any],
         count: int,
-        spaces: Spaces,
-        seed: int,
-        first_index: int,
+        setup: Setup,
         masks: Masks,
-        on_crash: OnCrash,
-        watch: Watch | None,
-        entropy: Entropy,
-        once: bool,
-        *,
         roster: Roster,
         outcomes: list[Outcome],
         others: Others,
@@ -88,10 +77,9 @@ class AgentEnvs(SeededEnvs):
 
         Each game adds to `outcomes` when it ends. With `once`, one that has not ended does so on `close`.
         """
-        self._roster, self._spaces, self._masks, self._others = roster, spaces, masks, others
-        super().__init__(make, count, seed, first_index, entropy)
+        self._roster, self._masks, self._others, spaces = roster, masks, others, setup.spaces
+        super().__init__(make, count, setup)
         self.count, self._locate = count * roster.team_size, locate
-        self._on_crash, self._watch, self._once = on_crash, watch, once
         self._actions = [actions_of(space) for space in roster.action_spaces]
         self._tables = [self._new_table(index) for index in range(count)]
         self._has_keys = isinstance(roster.observation_spaces[roster.learners[0]], Mapping)
@@ -353,18 +341,10 @@ class AgentEnvs(SeededEnvs):
         }
         return state | ({"actions": _by_name(table.log)} if ledger.moves <= MAX_LOGGED_ACTIONS else {})
 
-    def set_state(
-        self,
-        state: State,
-        restorer: Restorer,
-        saved: Saved,
-        opening: Columns,
-        inputs: Columns,
-        returns: Array,
-    ) -> tuple[list[int], list[str]]:
-        episodes = state["envs"]
+    def set_state(self, state: State, resuming: Resuming) -> tuple[list[int], list[str]]:
+        episodes, inputs = state["envs"], resuming.inputs
         lost, reasons = self._restore(
-            state, restorer, saved, lambda index, is_reset: self._replay(index, episodes[index], inputs)
+            state, resuming, lambda index, is_reset: self._replay(index, episodes[index], inputs)
         )
         for index, episode in enumerate(episodes):
             table = self._tables[index] = self._new_table(index)

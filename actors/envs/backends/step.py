@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from covey.actors.envs.calls import EnvCall
+from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.restore.restoring import Restorer
 from covey.actors.envs.restore.saved import Saved
+from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.common.state import Array, Columns, State
 
@@ -83,6 +85,32 @@ class Crash(NamedTuple):
         return cls(kind, where, trace, f"{type(error).__name__}: {error}")
 
 
+@dataclass(frozen=True)
+class Setup:
+    """What every backend is built with."""
+
+    spaces: Spaces
+    seed: int
+    first_index: int
+    """Of its first env, among all of the run's."""
+    use_mask: bool
+    on_crash: OnCrash
+    watch: Watch | None
+    entropy: Entropy
+    once: bool
+
+
+class Resuming(NamedTuple):
+    restorer: Restorer
+    saved: Saved
+    opening: Columns
+    """What `start` has just given."""
+    inputs: Columns
+    """What the envs showed when they were saved."""
+    returns: Array
+    """What their episodes had earned by then."""
+
+
 class Backend(Protocol):
     count: int
     calls: list[EnvCall]
@@ -104,19 +132,9 @@ class Backend(Protocol):
     def get_state(self) -> State:
         """All but the state of `envs`."""
 
-    def set_state(
-        self,
-        state: State,
-        restorer: Restorer,
-        saved: Saved,
-        opening: Columns,
-        inputs: Columns,
-        returns: Array,
-    ) -> tuple[list[int], list[str]]:
-        """Put the envs back where they showed `inputs` and had earned `returns`.
+    def set_state(self, state: State, resuming: Resuming) -> tuple[list[int], list[str]]:
+        """Envs that cannot be put back begin a new episode, and their rows of `inputs` are overwritten.
 
-        `start` has just given `opening`.
-        Envs that cannot be put back begin a new episode, and their rows of `inputs` are overwritten.
         Returns those envs, and every reason why the restore is not known to be exact.
         """
 

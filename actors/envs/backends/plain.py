@@ -8,13 +8,9 @@ import gymnasium as gym
 import numpy as np
 
 from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
+from covey.actors.envs.backends.seeded import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
+from covey.actors.envs.backends.step import Resuming, Setup, Step
 from covey.actors.envs.calls import repeat
-from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.episodes import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
-from covey.actors.envs.restore.restoring import Restorer
-from covey.actors.envs.restore.saved import Saved
-from covey.actors.envs.step import OnCrash, Step, Watch
-from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
 from covey.common.state import Array, Columns, State, take
@@ -37,23 +33,9 @@ def _bad_result(result: Any, index: int) -> BadValue:
 
 
 class PlainEnvs(SeededEnvs):
-    def __init__(
-        self,
-        make: Callable[[int], Env],
-        count: int,
-        spaces: Spaces,
-        seed: int,
-        first_index: int,
-        use_mask: bool,
-        on_crash: OnCrash,
-        watch: Watch | None,
-        entropy: Entropy,
-        once: bool,
-    ) -> None:
-        super().__init__(make, count, seed, first_index, entropy)
-        self.count, self._spaces = count, spaces
-        self._mask_key = MASK if use_mask else None
-        self._on_crash, self._watch, self._once = on_crash, watch, once
+    def __init__(self, make: Callable[[int], Env], count: int, setup: Setup) -> None:
+        super().__init__(make, count, setup)
+        self.count, self._mask_key = count, MASK if setup.use_mask else None
         self._playing = list(range(count))
         self._clock = 0
         self._began = [0] * count
@@ -183,22 +165,14 @@ class PlainEnvs(SeededEnvs):
             envs.append(episode)
         return {"envs": envs}
 
-    def set_state(
-        self,
-        state: State,
-        restorer: Restorer,
-        saved: Saved,
-        opening: Columns,
-        inputs: Columns,
-        returns: Array,
-    ) -> tuple[list[int], list[str]]:
-        episodes = state["envs"]
+    def set_state(self, state: State, resuming: Resuming) -> tuple[list[int], list[str]]:
+        episodes, inputs = state["envs"], resuming.inputs
 
         def play_again(index: int, is_reset: bool) -> str | None:
-            shown = take(opening, [index]) if is_reset else None
-            return self._replay(index, episodes[index], shown, inputs, float(returns[index]))
+            shown = take(resuming.opening, [index]) if is_reset else None
+            return self._replay(index, episodes[index], shown, inputs, float(resuming.returns[index]))
 
-        restarted, reasons = self._restore(state, restorer, saved, play_again)
+        restarted, reasons = self._restore(state, resuming, play_again)
         self._clock = max(episode["length"] for episode in episodes)
         self._began = [self._clock - episode["length"] for episode in episodes]
         for index in restarted:

@@ -12,14 +12,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
-from covey.actors.envs.autoreset import Vector, declared_mode, mode_of
+from covey.actors.envs.backends.autoreset import Vector, declared_mode, mode_of
+from covey.actors.envs.backends.seeded import close_quietly
+from covey.actors.envs.backends.step import Resuming, Setup, Step, Watch
+from covey.actors.envs.backends.vector_info import info_of, last_info, last_observation, own_info
 from covey.actors.envs.calls import EnvCall, repeat
-from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.episodes import close_quietly
-from covey.actors.envs.restore.restoring import Restorer
-from covey.actors.envs.restore.saved import WAY_OUT, Saved
-from covey.actors.envs.step import OnCrash, Step, Watch
-from covey.actors.envs.vector_info import info_of, last_info, last_observation, own_info
+from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
@@ -29,10 +27,7 @@ from covey.common.state import Array, Columns, State, take
 
 
 class _CopiesItsLast(gym.Wrapper[Any, Any, Any, Any]):
-    """Copies an episode's last observation and mask, which SAME_STEP autoreset would let a reset overwrite.
-
-    Checkpoints hold this class's name.
-    """
+    """Copies an episode's last observation and mask, which a SAME_STEP reset could overwrite."""
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -61,21 +56,10 @@ def _reuses_memory(env: gym.Env[Any, Any], spaces: Spaces) -> bool:
 
 
 class VectorEnvs:
-    def __init__(
-        self,
-        make: Callable[[], Vector],
-        spaces: Spaces,
-        seed: int,
-        first_index: int,
-        use_mask: bool,
-        on_crash: OnCrash,
-        watch: Watch | None,
-        entropy: Entropy,
-        autoreset: str | None,
-    ) -> None:
-        self._entropy = entropy
-        self._make, self._spaces, self._seed, self._first_index = make, spaces, seed, first_index
-        self._use_mask, self._on_crash, self._watch = use_mask, on_crash, watch
+    def __init__(self, make: Callable[[], Vector], setup: Setup, autoreset: str | None) -> None:
+        self._make, self._seed, self._first_index = make, setup.seed, setup.first_index
+        self._spaces, self._entropy, self._use_mask = setup.spaces, setup.entropy, setup.use_mask
+        self._on_crash, self._watch = setup.on_crash, setup.watch
         self._env = self._build()
         self.count, self._mode = self._env.num_envs, mode_of(self._env, autoreset)
         self._starts = 0
@@ -223,16 +207,9 @@ class VectorEnvs:
     def get_state(self) -> State:
         return {"starts": self._starts, "resetting": self._resetting.copy()}
 
-    def set_state(
-        self,
-        state: State,
-        restorer: Restorer,
-        saved: Saved,
-        opening: Columns,
-        inputs: Columns,
-        returns: Array,
-    ) -> tuple[list[int], list[str]]:
+    def set_state(self, state: State, resuming: Resuming) -> tuple[list[int], list[str]]:
         """A vector env has no seed for each episode, so nothing of it can be replayed."""
+        restorer, saved, inputs = resuming.restorer, resuming.saved, resuming.inputs
         self._starts = state["starts"]
         self._resetting = np.array(state["resetting"]) & (self._mode is AutoresetMode.NEXT_STEP)
         self._remember(inputs)

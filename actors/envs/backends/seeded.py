@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from covey.actors.envs.backends.step import Resuming, Setup
 from covey.actors.envs.calls import EnvCall, repeat
-from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.restore.restoring import Restorer, changed_numbers
-from covey.actors.envs.restore.saved import WAY_OUT, Saved
+from covey.actors.envs.restore.restoring import changed_numbers
+from covey.actors.envs.restore.saved import WAY_OUT
 from covey.common.seeding import derive_seed
 from covey.common.state import State
 
@@ -23,10 +23,10 @@ WENT_ANOTHER_WAY = "its seed and actions did not lead to the same observation an
 class SeededEnvs(ABC):
     """Makes, seeds, replaces and restores the envs. A subclass steps them, and logs their actions."""
 
-    def __init__(
-        self, make: Callable[[int], Any], copies: int, seed: int, first_index: int, entropy: Entropy
-    ) -> None:
-        self._make, self._seed, self._first_index, self._entropy = make, seed, first_index, entropy
+    def __init__(self, make: Callable[[int], Any], copies: int, setup: Setup) -> None:
+        self._make, self._seed, self._first_index = make, setup.seed, setup.first_index
+        self._spaces, self._entropy, self._once = setup.spaces, setup.entropy, setup.once
+        self._on_crash, self._watch = setup.on_crash, setup.watch
         self._episode = [-1] * copies
         self._envs = [self._build(index) for index in range(copies)]
         self.calls: list[EnvCall] = []
@@ -87,15 +87,15 @@ class SeededEnvs(ABC):
         }
 
     def _restore(
-        self, state: State, restorer: Restorer, saved: Saved, play_again: Callable[[int, bool], str | None]
+        self, state: State, resuming: Resuming, play_again: Callable[[int, bool], str | None]
     ) -> tuple[list[int], list[str]]:
         """Returns the envs that have to begin a new episode, and why the restore is not known to be exact.
 
         `play_again` takes an env's index, and whether it has been reset for its episode. It returns what went
         wrong, if anything.
         """
-        episodes = state["envs"]
-        self._called_at = [list(episode.get("called_at", ())) for episode in episodes]
+        episodes, restorer, saved = state["envs"], resuming.restorer, resuming.saved
+        self._called_at = [list(episode["called_at"]) for episode in episodes]
         mismatches: dict[int, str | None] = {}
 
         def replay(index: int, is_reset: bool = False) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from covey.actors.envs.agents.others import random_actions
-from covey.actors.envs.vector_info import info_of, last_observations
+from covey.actors.envs.backends.vector_info import info_of, last_observations
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.common.errors import ConfigError

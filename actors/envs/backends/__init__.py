@@ -1,0 +1,1 @@
+"""The ways to step a batch of Gymnasium envs: one after another, or as a vector env."""
