@@ -71,7 +71,7 @@ class Recovery:
             status.end("stopped", f"{reason}, and {lost}")
             return
         if isinstance(lost, CannotSplit):
-            self.sizing.keep_whole(str(lost))
+            self.sizing.give_up_slices(lost)
         if isinstance(lost, Rearrange) or is_same_loss:
             return
         if newest and newest.place.steps > self._furthest_saved:

@@ -14,7 +14,7 @@ from covey.cluster.workers.actors import Actors
 from covey.cluster.workers.building import ACTOR, LEARNER
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.messages import ActorReport, ActRequest
-from covey.cluster.workers.runtime import CannotSplit, Placement, WorkerLost
+from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, Placement, WorkerLost
 from covey.learners.algorithm import Progress
 
 log = logging.getLogger("covey")
@@ -107,6 +107,8 @@ class Sizing:
                 obstacles, sliced = self._play(whole=False)
                 if not obstacles and not _difference(whole, sliced):
                     return None
+            except EnvsInterfere as found:
+                log.debug("In the trial of slices, %s.", found)
             except CannotSplit as refusal:
                 obstacles = [str(refusal)]
             except WorkerLost:
@@ -139,6 +141,12 @@ class Sizing:
         acting = [actors.act(actor, request) for actor in range(run.actors)]
         reports: list[ActorReport] = [self._fleet.results(tasks)[-1] for tasks in acting]
         return obstacles + [reason for report in reports for reason in report.inexact_because], reports
+
+    def give_up_slices(self, refusal: CannotSplit) -> None:
+        if isinstance(refusal, EnvsInterfere):
+            self.envs_interfere = True
+            self._inexact_because.append(f"{self._name} was split, and {refusal}. Give each env its own file")
+        self.keep_whole(str(refusal))
 
     def keep_whole(self, obstacle: str) -> None:
         if self._wanted > self._run.actors:

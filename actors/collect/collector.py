@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from covey.actors.collect.files import FileUse
 from covey.actors.collect.traces import Traces, merged
 from covey.actors.envs.agents.backend import Outcome
 from covey.actors.envs.backends.step import Crash
@@ -63,6 +64,8 @@ class Collected:
     tally: Tally
     inexact_because: list[str]
     traces: Traces
+    files: FileUse | None = None
+    """Of a slice."""
 
     @classmethod
     def join(cls, slices: Sequence["Collected"]) -> "Collected":

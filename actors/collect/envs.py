@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from covey.actors.collect.collector import LEARNING, Collected, CollectorSpec, CollectorState
+from covey.actors.collect.files import using_files
 from covey.actors.collect.slices import SlicePlayer, mixes_rows
 from covey.actors.collect.traces import Traces, merged, saves_itself, tracing, tracing_files
 from covey.actors.envs.backends.step import Step
@@ -67,6 +68,7 @@ class EnvCollector:
         self._rows = slice(spec.envs.start * team, spec.envs.stop * team)
         self._gauges = Gauges(spec.metrics, ("action", "episode"), "train/")
         self._memory: Array | None = None
+        self._ever_read: set[str] = set()
         spare = spec.spare
         self._order = OrderWatch(replace(spec.recipe, source=spare)) if spare and spec.tries_sets else None
         making = MakingWatch(spare) if spare and (spec.size > 1 or spec.is_inline) else None
@@ -123,7 +125,10 @@ class EnvCollector:
         if self._others:  # All explore as much as the learning agents do, so that their games are fair.
             self._others.seat(player.policy, weights, epsilon[0, :: self._spec.recipe.team_size])
         acting = SlicePlayer(player, self._rows, epsilon.shape[1]) if self._spec.is_slice else player
-        with tracing(envs.envs) if is_traced else nullcontext(Traces()) as traces:
+        with (
+            using_files(self._ever_read) if self._spec.is_slice else nullcontext() as files,
+            tracing(envs.envs) if is_traced else nullcontext(Traces()) as traces,
+        ):
             rollout = collect(envs, acting, epsilon)
         traces, self._traces, self._memory = merged([self._traces, traces]), {}, player.memory
         reasons = envs.audit() + (self._order.look_at(envs) if self._order and envs.was_audited else [])
@@ -131,7 +136,7 @@ class EnvCollector:
         # A game that ended before the agent's first turn has no transition, but it has a return.
         unplayed = [(outcome.mean_return, 0) for outcome in outcomes if not outcome.mean_length]
         finished, crashes, envs.finished, envs.crashes = envs.finished + unplayed, envs.crashes, [], []
-        return Collected(rollout, finished, outcomes, crashes, self._gauges.take(), reasons, traces)
+        return Collected(rollout, finished, outcomes, crashes, self._gauges.take(), reasons, traces, files)
 
     def snapshot(self) -> CollectorState:
         memory = self._memory
@@ -139,7 +144,7 @@ class EnvCollector:
 
     def cannot_split(self) -> str | None:
         if shared := self._envs.shared_object():
-            return f"its envs hold one and the same {shared}"
+            return f"its envs hold one and the same object, in {shared}"
         with Globals(0, torch.get_num_threads()).active():  # The envs' generators stay where they are.
             is_mixing = mixes_rows(self._policy, self._envs.inputs)
         return "the policy's output for one env depends on the others in the batch" if is_mixing else None

@@ -7,22 +7,21 @@ may be readings of a clock.
 """
 
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
+from covey.actors.collect.files import DATABASE, reads, stamp, watching_files
 from covey.actors.envs.restore.objects.kinds import has_state_dict
 
 Traces = dict[str, int]
 """A digest for each file or attribute, by its name in a message."""
 
 _BYTES_OF_A_FILE = 2**20
-_open = open
+_open, _listdir = open, os.listdir
 
 
 def merged(parts: Iterable[Mapping[str, int]]) -> Traces:
@@ -81,39 +80,32 @@ def _whole_numbers(envs: Sequence[Any]) -> dict[tuple[int, str], int]:
 def tracing_files() -> Iterator[Traces]:
     """A log, which is never read, leaves no trace. Nor does a scratch file, which is first overwritten."""
     first: dict[str, int | None] = {}
-    read: set[str] = set()
-    thread: int | None = threading.get_ident()
+    read: dict[str, str] = {}
 
-    def watching(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if args and isinstance(args[0], str | os.PathLike) and threading.get_ident() == thread:
-                path, mode = os.path.abspath(args[0]), str(args[1] if args[1:] else kwargs.get("mode", "r"))
-                if path not in first:
-                    first[path] = None if {"w", "x"} & set(mode) else _content(path)
-                read.update([path] if {"r", "+"} & set(mode) else [])
-            return function(*args, **kwargs)
-
-        return call
+    def note(path: str, mode: str) -> None:
+        if path not in first:
+            first[path] = None if {"w", "x"} & set(mode) else _content(path, mode)
+        if reads(mode):
+            read.setdefault(path, mode)
 
     traces: Traces = {}
-    with ExitStack() as stack:  # An audit hook could not be removed, and would slow the user's process down.
-        for name in ("builtins.open", "io.open"):
-            stack.enter_context(mock.patch(name, watching(_open)))
-        stack.enter_context(mock.patch("os.path.getsize", watching(os.path.getsize)))
-        try:
-            yield traces
-        finally:
-            thread = None  # A module that was imported meanwhile may have kept one of them.
+    with watching_files(note):
+        yield traces
     traces |= merged(
-        {f"the file {os.path.basename(path)}": content}
-        for path in sorted(read)
-        if (content := first[path]) is not None and os.path.isfile(path) and content != _content(path)
+        {f"the {'folder' if os.path.isdir(path) else 'file'} {os.path.basename(path)}": content}
+        for path, mode in sorted(read.items())
+        if (content := first[path]) is not None and os.path.exists(path) and content != _content(path, mode)
     )
 
 
-def _content(path: str) -> int:
-    size = os.stat(path).st_size if os.path.isfile(path) and os.access(path, os.R_OK) else 0
-    if not size:  # A pipe, or a file under /proc, has no size either.
+def _content(path: str, mode: str) -> int:
+    if not os.path.exists(path) or not os.access(path, os.R_OK):
+        return 0
+    if os.path.isdir(path):  # The names in it may be temporary ones.
+        return digest_of(b"folder", len(_listdir(path)))
+    if mode == DATABASE:  # Closing its file would drop the locks of every connection in this process.
+        return digest_of(repr(stamp(path)).encode())
+    if not (size := os.stat(path).st_size):  # A pipe, or a file under /proc, has no size either.
         return 0
     with _open(path, "rb") as file:
         return digest_of(file.read(_BYTES_OF_A_FILE), size)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 
 from covey.actors.collect.collector import LEARNING, Collected, Collector, CollectorSpec, CollectorState
 from covey.actors.collect.envs import EnvCollector
+from covey.actors.collect.files import shared_file
 from covey.actors.envs.agents.others import OPPONENT, SNAPSHOT, TEAMMATE
 from covey.actors.envs.agents.roster import SELF
 from covey.actors.envs.calls import EnvCall, Kind, kind_of
@@ -23,7 +25,7 @@ from covey.actors.rollout import Rollout
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.machine import describe_platform, device_for, exempt_imports_from_collection
 from covey.cluster.workers.messages import ActorReport, ActorState, ActRequest
-from covey.cluster.workers.runtime import CannotSplit, Handle, WorkerLost
+from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, Handle, WorkerLost
 from covey.common.digests import digest_of
 from covey.common.metrics import Tally
 from covey.common.seeding import Globals, derive_seed
@@ -146,6 +148,8 @@ class ActorWorker:
 
     def act(self, request: ActRequest, slices: Sequence[Collected]) -> tuple[ActorReport, Any]:
         """One rollout of the whole actor. Its items are the payload, unless they go to the shards."""
+        if path := shared_file([one.files for one in slices if one.files]):
+            raise EnvsInterfere(f"one of its envs reads {os.path.basename(path)} while another changes it")
         with self._globals.active():
             collected = Collected.join(slices) if slices else self._collect(request)
             rollout = (

@@ -32,6 +32,10 @@ class CannotSplit(Rearrange):
     """Says why an actor's envs have to stay in one process."""
 
 
+class EnvsInterfere(CannotSplit):
+    """Slices have affected each other, through something that no rollback undoes."""
+
+
 class StaleCall(Exception):
     """A call from before a recovery."""
 

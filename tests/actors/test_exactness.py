@@ -305,6 +305,10 @@ SAME = ROWS | {
 }
 
 SAME |= {
+    "a C function without state": Case("", "", "LIBC.abs(-n)", "import ctypes\nLIBC = ctypes.CDLL(None)"),
+    "a picture that stays as it is": Case(
+        "self.x = Image.new('RGB', (4, 4), 'red')", "", "self.x.getpixel((n % 4, 0))", "from PIL import Image"
+    ),
     "names that Gymnasium's envs draw with": Case(
         "self.clock, self.window = 0, collections.deque(maxlen=50); del self.observation_space",
         "self.clock += 1; self.window.append(n)",
@@ -347,6 +351,21 @@ TIDIES = "def close(self): self.metadata.pop('n', None)"
 UNSETS = "def close(self): os.environ.pop('N', None)"
 PRIVATE = "__calls = 0\ndef count():\n    global __calls\n    __calls += 1"
 
+SINGLETON = """
+class Single(type):
+    made = {}
+    def __call__(cls): return cls.made.setdefault(cls, super().__call__())
+class World(metaclass=Single):
+    ore = 0
+"""
+COUNTED_JOBS = {
+    kind: f"import {kind}\n{head}\n    id: int = {field}=itertools.count().__next__)"
+    for kind, head, field in [
+        ("dataclasses", "@dataclasses.dataclass\nclass Job:", "dataclasses.field(default_factory"),
+        ("pydantic", "class Job(pydantic.BaseModel):", "pydantic.Field(default_factory"),
+    ]
+}
+PAINTS = "self.x.putpixel((0, 0), self.x.getpixel((0, 0)) + n)"
 FIBONACCI = """
 def fibonacci(a=0, b=1):
     while True:
@@ -450,6 +469,35 @@ HONEST |= {
         "Env.seen changes",
     ),
     "a module's private number": (Case("", "count()", "0", PRIVATE), "__calls"),
+    "a singleton of a metaclass": (
+        Case("World()", "World().ore -= n", "0", SINGLETON),
+        "Single.made changes",
+    ),
+    **{
+        f"a counter in a default factory of {kind}": (
+            Case("", "Job()", "0", module),
+            "Job.id (default factory)",
+        )
+        for kind, module in COUNTED_JOBS.items()
+    },
+    "the size of a cache": (
+        Case("", "cost(n)", "cost.cache_info().currsize > 999", "@functools.cache\ndef cost(n): return n"),
+        "the cache_info() of cost()",
+    ),
+    "a picture that it draws on": (
+        Case("self.x = Image.new('I', (1, 1))", PAINTS, "0", "from PIL import Image"),
+        "Env.x",
+    ),
+    "a connection to a database in a file": (
+        Case(
+            "self.x = sqlite3.connect(f'{__file__}.{uuid.uuid4()}'); self.x.execute('create table sold(n)')",
+            "self.x.execute('insert into sold values (?)', [n])",
+            "0",
+            "import sqlite3",
+            methods="def close(self): self.x.close()",
+        ),
+        "Env.x (it holds a Connection)",
+    ),
 }
 # These may come back, or else be named.
 EITHER = {

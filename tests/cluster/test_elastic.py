@@ -213,7 +213,7 @@ class Centered(torch.nn.Module):
         ({"env": DrawsGlobally, "env_args": {"after": 70}}, "draws from the global generators"),
         ({"native_envs": True}, "native vector form"),
         ({"env": lambda: gym.make_vec("CartPole-v1", 4, "sync")}, "it is a vector env"),
-        ({"env": Sharing}, "one and the same Sharing.common"),
+        ({"env": Sharing}, "one and the same object, in Sharing.common"),
         ({"network": Centered}, "depends on the others in the batch"),
         ({"network": Centered, "env": StartsAtZero}, "depends on the others in the batch"),
         ({"network": Centered, "algorithm": "dqn"}, "depends on the others in the batch"),
@@ -226,6 +226,30 @@ def test_what_cannot_be_split_stays_whole_and_says_so(without_ray, train, settin
     result = train(**settings, inline=False, processes=5)
     assert reason in log_of(result) and re.findall(r"(\d) processes step", log_of(result))[-1] == "2"
     assert (result.weights_sha256, result.exact) == (train(**settings).weights_sha256, True)
+
+
+class KeepsNotes(CartPoleEnv):
+    """From its 70th step on, which is after the trial of slices, it reads and rewrites a file."""
+
+    def __init__(self, file, env_index, is_shared):
+        super().__init__()
+        self.file, self.steps = Path(f"{file}{'' if is_shared else env_index}"), 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps > 70:
+            self.file.write_text(str(self.steps))
+            self.file.read_text()
+        return super().step(action)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_file_that_slices_begin_to_share_late_ends_the_split(without_ray, train, tmp_path, is_shared):
+    settings = {"env": KeepsNotes, "env_args": {"file": str(tmp_path / "notes"), "is_shared": is_shared}}
+    result = train(**FULL_PPO | PLAIN | settings, inline=False, processes=4)
+    assert re.findall(r"(\d) processes step", log_of(result)) == (["4", "2"] if is_shared else ["4"])
+    assert (result.state, result.exact) == ("finished", not is_shared)
+    assert ("one of its envs reads notes while another changes it" in log_of(result)) == is_shared
 
 
 class CountsOnDisk(CartPoleEnv):

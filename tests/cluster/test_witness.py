@@ -60,20 +60,49 @@ LATE = {
     "an attribute": Case(
         "", "os.truncate(FILE, FILE.stat().st_size + 1); self.x = FILE.stat().st_size", "self.x > 900"
     ),
+    "a shelf": Case(
+        "", "with shelve.open(f'{FILE}s') as s: count = s['n'] = s.get('n', 0) + 1", "count > 900"
+    ),
+    "a folder": Case("", "FILE.with_name(str(uuid.uuid4())).touch()", "len(os.listdir(FILE.parent)) > 900"),
+    "a database": Case(
+        "",
+        "with contextlib.closing(sqlite3.connect(f'{FILE}.db')) as db:\n"
+        "    db.execute('pragma synchronous = off')\n"
+        "    (count,) = db.execute('pragma user_version').fetchone()\n"
+        "    db.execute(f'pragma user_version = {count + 1}')",
+        "count > 900",
+    ),
+    "an HDF5 file": Case(
+        "",
+        "with h5py.File(f'{FILE}.h5', 'a') as file: file.attrs['n'] = file.attrs.get('n', 0) + 1\n"
+        "with h5py.File(f'{FILE}.h5') as file: count = file.attrs['n']",
+        "bool(count > 900)",
+    ),
 }
 """Counters on disk, which the rewards show only after the witnessed rounds."""
 
 
 def with_file(case, file):
     file.write_text("0")
-    return replace(case, module=f"FILE = pathlib.Path({str(file)!r})").write(file.parent)
+    return replace(
+        case, module=f"import contextlib, h5py, shelve, sqlite3\nFILE = pathlib.Path({str(file)!r})"
+    ).write(file.parent)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("a file", "the file count"), ("an attribute", "Env.x")])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("a file", "the file count"),
+        ("an attribute", "Env.x"),
+        ("a shelf", "the file counts"),
+        ("a folder", "the folder "),
+        ("a database", "the file count.db"),
+    ],
+)
 def test_a_counter_that_the_witness_has_advanced_is_caught(fresh, tmp_path, name, cause):
     half = stopped_at(512, **fresh(**SMALL, env=with_file(LATE[name], tmp_path / "count")))
     (reason,) = covey.status(covey.resume(half.dir).dir)["inexact_because"]
-    assert half.exact and f"was played again, and {cause} was not as before" in reason
+    assert half.exact and re.search(f"was played again, and {cause}\\S* was not as before", reason)
 
 
 def test_so_is_one_that_the_resume_advances_with_its_resets(fresh, tmp_path):
@@ -81,6 +110,12 @@ def test_so_is_one_that_the_resume_advances_with_its_resets(fresh, tmp_path):
     half = stopped_at(512, **fresh(**SMALL, env=with_file(case, tmp_path / "count"), witness=False))
     (reason,) = covey.status(covey.resume(half.dir).dir)["inexact_because"]
     assert "restoring Env changed the file count" in reason
+
+
+def test_and_one_in_an_hdf5_file(fresh, tmp_path):
+    half = stopped_at(512, **fresh(**SMALL, env=with_file(LATE["an HDF5 file"], tmp_path / "count")))
+    (reason,) = covey.status(covey.resume(half.dir).dir)["inexact_because"]
+    assert half.exact and "restoring Env changed the file count.h5" in reason
 
 
 def test_logs_scratch_files_and_clocks_leave_no_trace(fresh, tmp_path):

@@ -82,7 +82,9 @@ class Audit:
                 "evaluations too. Keep it on the env, or if it is a cache, use functools.cache"
             )
         before, self._results = self._results, {}
-        caches = filled_caches(self._scope.met(), self._scope)
+        caches = list(filled_caches(self._scope.met(), self._scope))
+        for name, _ in caches if self._scope.uses("cache_info") else ():
+            self._add(f"it reads the cache_info() of {name}(). {_SHARED}. Count on the env")
         results = [(f"{name}()", result) for name, cache in caches for result in self._watched(name, cache)]
         for name, result in (*results, *now.cached):
             digest = digest_of_value(result, self._scope)

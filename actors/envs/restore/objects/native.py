@@ -71,13 +71,13 @@ def _polars_digest(column: Any) -> int:
 
 
 def _sqlite(connection: Any) -> Reading:
-    """Only a database in memory is read. A file may be huge, and outlives the process."""
+    """Only a database in memory is read. A file may be huge, so its changed rows are only counted."""
     sqlite = sys.modules["sqlite3"]
     try:
         cursor = sqlite.Cursor(connection)
         cursor.row_factory = None
         if any(file for _, _, file in cursor.execute("PRAGMA database_list").fetchall()):
-            return Visibility.HIDDEN, []
+            return Visibility.HIDDEN, [connection.total_changes]
         rows = []
         for (table,) in cursor.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
             quoted = table.replace('"', '""')
@@ -85,6 +85,12 @@ def _sqlite(connection: Any) -> Reading:
     except sqlite.Error:  # It is closed, or belongs to another thread.
         return Visibility.HIDDEN, []
     return Visibility.FULL, [digest_of(ascii(rows).encode())]
+
+
+def _pixels(core: Any) -> Reading:
+    image = sys.modules["PIL.Image"].new(core.mode, core.size)
+    image.im = core
+    return Visibility.FULL, [core.mode, core.size, digest_of(image.tobytes())]
 
 
 _READERS: dict[str, Callable[[Any], Reading]] = {
@@ -97,6 +103,12 @@ _READERS: dict[str, Callable[[Any], Reading]] = {
         [ale.getRAM().tobytes(), ale.getEpisodeFrameNumber()],
     ),
     "pygame.Surface": lambda surface: (Visibility.FULL, [surface.get_size(), surface.get_buffer().raw]),
+    "builtins.ImagingCore": _pixels,
+    "h5py.FileID": lambda file: (Visibility.HIDDEN, [file.valid and file.get_filesize()]),
+    "ctypes.CDLL": lambda library: (
+        Visibility.HIDDEN,
+        [],
+    ),  # Its attributes fill as its functions are called.
     "pandas.DataFrame": _frame,
     "pandas.Series": _frame,
     "pandas.Index": lambda index: (Visibility.FULL, [np.asarray(index)]),

@@ -130,8 +130,8 @@ class Scope:
         elif issubclass(type(item), type):
             label = self.name_of(item)
             self._classes[label if label not in self._classes else f"{label}#{len(self._classes)}"] = item
-            yield from item.__mro__[1:]
-            for member in list(vars(item).values()):
+            yield from (*item.__mro__[1:], type(item))
+            for member in [*vars(item).values(), *_default_factories(item).values()]:
                 yield from _functions_in(member) or [member]
 
     def _take_function(self, function: types.FunctionType) -> Iterator[Any]:
@@ -239,6 +239,15 @@ def _class_variables(cls: type, caches: set[str]) -> Iterator[tuple[str, Any]]:
             continue  # `variables` adds the last one in another form.
         elif kind_of(member).family != "native" or not hasattr(type(member), "__get__"):
             yield name, member
+    yield from _default_factories(cls).items()
+
+
+def _default_factories(cls: type) -> dict[str, Any]:
+    """Of a dataclass or a pydantic model, by field. One may count the instances."""
+    own = vars(cls)
+    fields = {**own.get("__dataclass_fields__", {}), **own.get("__pydantic_fields__", {})}
+    found = {name: field.default_factory for name, field in fields.items()}
+    return {f"{name} (default factory)": factory for name, factory in found.items() if callable(factory)}
 
 
 def _is_generated(name: str, method: types.FunctionType) -> bool:
