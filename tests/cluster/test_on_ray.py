@@ -257,6 +257,7 @@ def test_the_tune_example_finds_the_rate_that_learns(tmp_path):
 @SLOW
 def test_an_evaluation_that_keeps_crashing_is_given_up_and_training_goes_on(train, tmp_path):
     settings = {"env_args": {"fault": "exit", "at": 20}, "envs_per_actor": 1, "rollout_steps": 5, "steps": 10}
+    settings["witness"] = False  # Its rounds would reach the step that ends the process.
     with pytest.raises(covey.TrainingError, match=r"done and saved, but .* the evaluator was lost"):
         train("ppo", Faulty, **settings, eval_every=5, inline=False, dir=tmp_path / "run")
     result = covey.resume(tmp_path / "run", eval_every=0, inline=True, progress=False)
