@@ -187,10 +187,11 @@ def orthogonal(module: nn.Module, gain: float) -> None:
 
 
 def offset_first_layer(layers: nn.Sequential) -> None:
-    """Give a normalized first layer biases three times as large as its weights.
+    """Give a normalized first layer biases, against which an input's size shows.
 
-    With biases of 0, layer norm leaves only an input's direction, so that 1 and 2 in it look the same.
-    Smaller biases leave too little of the difference between values that are far out.
+    With biases of 0, layer norm leaves only an input's direction, so that 1 and 2 in it look the same. Values
+    far out take as much to stand against as nine other inputs give, so the biases make up for those missing.
     """
     if len(layers) > 1 and isinstance(first := layers[0], nn.Linear) and isinstance(layers[1], nn.LayerNorm):
-        nn.init.normal_(first.bias, std=3 * float(first.weight.detach().square().mean().sqrt()))
+        missing = max(1, 10 - first.in_features)
+        nn.init.normal_(first.bias, std=float((missing * first.weight.detach().square().mean()).sqrt()))
