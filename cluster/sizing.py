@@ -145,7 +145,9 @@ class Sizing:
     def give_up_slices(self, refusal: CannotSplit) -> None:
         if isinstance(refusal, EnvsInterfere):
             self.envs_interfere = True
-            self._inexact_because.append(f"{self._name} was split, and {refusal}. Give each env its own file")
+            self._inexact_because.append(
+                f"{self._name} was split, and {refusal}. Give each env files and folders of its own"
+            )
         self.keep_whole(str(refusal))
 
     def keep_whole(self, obstacle: str) -> None:

@@ -7,11 +7,15 @@ may be readings of a clock.
 """
 
 import os
+import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import psutil
 from xxhash import xxh3_64_intdigest as digest_of
 
 from covey.actors.collect.files import DATABASE, reads, stamp, watching_files
@@ -20,7 +24,9 @@ from covey.actors.envs.restore.objects.kinds import has_state_dict
 Traces = dict[str, int]
 """A digest for each file or attribute, by its name in a message."""
 
-_BYTES_OF_A_FILE = 2**20
+_BYTES_OF_A_FILE, _ROWS_OF_A_DATABASE = 2**20, 100_000
+_CLOCK_TICK = 0.01
+"""By so much a file's time may lag behind the clock."""
 _open, _listdir = open, os.listdir
 
 
@@ -80,32 +86,56 @@ def _whole_numbers(envs: Sequence[Any]) -> dict[tuple[int, str], int]:
 def tracing_files() -> Iterator[Traces]:
     """A log, which is never read, leaves no trace. Nor does a scratch file, which is first overwritten."""
     first: dict[str, int | None] = {}
-    read: dict[str, str] = {}
+    read: set[str] = set()
+    databases: dict[str, Any] = {}
+    began = time.time() - _CLOCK_TICK
 
     def note(path: str, mode: str) -> None:
-        if path not in first:
-            first[path] = None if {"w", "x"} & set(mode) else _content(path, mode)
-        if reads(mode):
-            read.setdefault(path, mode)
+        if mode == DATABASE:
+            databases.setdefault(path, stamp(path))
+        elif path not in first:
+            first[path] = None if {"w", "x"} & set(mode) else _content(path)
+        read.update([path] if reads(mode) else [])
 
     traces: Traces = {}
     with watching_files(note):
         yield traces
+    found = {
+        path: content
+        for path in read - databases.keys()
+        if (content := first[path]) is not None
+        and os.path.exists(path)
+        and (content != _content(path) or (os.path.getmtime(path) > began and _is_open_for_writing(path)))
+    }
+    found |= {path: _rows(path) for path, before in databases.items() if stamp(path) not in (before, None)}
     traces |= merged(
-        {f"the {'folder' if os.path.isdir(path) else 'file'} {os.path.basename(path)}": content}
-        for path, mode in sorted(read.items())
-        if (content := first[path]) is not None and os.path.exists(path) and content != _content(path, mode)
+        {f"the {'folder' if os.path.isdir(path) else 'file'} {os.path.basename(path)}": digest}
+        for path, digest in sorted(found.items())
     )
 
 
-def _content(path: str, mode: str) -> int:
-    if not os.path.exists(path) or not os.access(path, os.R_OK):
+def _is_open_for_writing(path: str) -> bool:
+    """Such a file may have changed before the env opened it once more."""
+    held = psutil.Process().open_files()
+    return any(file.path == os.path.realpath(path) and file.mode != "r" for file in held)
+
+
+def _content(path: str) -> int:
+    if not os.access(path, os.R_OK):
         return 0
     if os.path.isdir(path):  # The names in it may be temporary ones.
         return digest_of(b"folder", len(_listdir(path)))
-    if mode == DATABASE:  # Closing its file would drop the locks of every connection in this process.
-        return digest_of(repr(stamp(path)).encode())
     if not (size := os.stat(path).st_size):  # A pipe, or a file under /proc, has no size either.
         return 0
     with _open(path, "rb") as file:
         return digest_of(file.read(_BYTES_OF_A_FILE), size)
+
+
+def _rows(path: str) -> int:
+    """What a database holds afterwards, since nothing tells beforehand whether the env will clear it."""
+    sqlite = sys.modules["sqlite3"]
+    with suppress(sqlite.Error), closing(sqlite.connect(path, timeout=0)) as database:
+        rows = [*database.execute("PRAGMA user_version"), *islice(database.iterdump(), _ROWS_OF_A_DATABASE)]
+        if len(rows) <= _ROWS_OF_A_DATABASE:
+            return digest_of(ascii(rows).encode())
+    return digest_of(repr(stamp(path)).encode())  # It is large or locked, and so counts as never the same.

@@ -305,6 +305,10 @@ SAME = ROWS | {
 }
 
 SAME |= {
+    "a shared space that is only seeded": Case("", "", "n", reset="self.action_space.seed(seed)"),
+    "a cache of seeded draws": Case(
+        "", "", "height(n % 3)", "@functools.cache\ndef height(k): return np.random.default_rng(k).random()"
+    ),
     "a C function without state": Case("", "", "LIBC.abs(-n)", "import ctypes\nLIBC = ctypes.CDLL(None)"),
     "a picture that stays as it is": Case(
         "self.x = Image.new('RGB', (4, 4), 'red')", "", "self.x.getpixel((n % 4, 0))", "from PIL import Image"
@@ -480,6 +484,18 @@ HONEST |= {
         )
         for kind, module in COUNTED_JOBS.items()
     },
+    "a shared space that each reset seeds again": (
+        Case("", "self.time == 19 and self.action_space.sample()", "0", reset="self.action_space.seed(seed)"),
+        "Env.action_space changes",
+    ),
+    "a cache of draws that shows late": (
+        Case("", "height(n % 3)", "0", "@functools.cache\ndef height(k): return np.random.rand()"),
+        "the cache of height(), which holds random draws",
+    ),
+    "C's generator": (
+        Case("", "LIBC.rand()", "0", "import ctypes\nLIBC = ctypes.CDLL(None)"),
+        "LIBC changes",
+    ),
     "the size of a cache": (
         Case("", "cost(n)", "cost.cache_info().currsize > 999", "@functools.cache\ndef cost(n): return n"),
         "the cache_info() of cost()",

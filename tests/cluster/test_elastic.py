@@ -4,7 +4,9 @@ import functools
 import os
 import re
 import signal
+import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -250,6 +252,27 @@ def test_a_file_that_slices_begin_to_share_late_ends_the_split(without_ray, trai
     assert re.findall(r"(\d) processes step", log_of(result)) == (["4", "2"] if is_shared else ["4"])
     assert (result.state, result.exact) == ("finished", not is_shared)
     assert ("one of its envs reads notes while another changes it" in log_of(result)) == is_shared
+
+
+class KeepsBooks(CartPoleEnv):
+    def __init__(self, folder, env_index):
+        super().__init__()
+        self.file = f"{folder}/{env_index}.db"
+        self.execute("drop table if exists books; create table books(action)")
+
+    def execute(self, script):
+        with closing(sqlite3.connect(self.file)) as database:
+            database.executescript(f"pragma synchronous = off; {script}")
+
+    def step(self, action):
+        self.execute(f"insert into books values ({action})")
+        return super().step(action)
+
+
+def test_envs_that_each_begin_a_database_of_their_own_are_split(without_ray, train, tmp_path):
+    settings = {"env": KeepsBooks, "env_args": {"folder": str(tmp_path)}, "steps": 300}
+    result = train(**FULL_PPO | PLAIN | settings, inline=False, processes=4)
+    assert result.exact and re.findall(r"(\d) processes step", log_of(result)) == ["4"]
 
 
 class CountsOnDisk(CartPoleEnv):

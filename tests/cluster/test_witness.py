@@ -63,6 +63,12 @@ LATE = {
     "a shelf": Case(
         "", "with shelve.open(f'{FILE}s') as s: count = s['n'] = s.get('n', 0) + 1", "count > 900"
     ),
+    "an open log": Case(
+        "self.log = FILE.with_name(f'log{uuid.uuid4().hex}').open('w', buffering=1)",
+        "self.log.write('.\\n')",
+        "len(pathlib.Path(self.log.name).read_text()) > 9_000",
+        methods="def close(self): self.log.close()",
+    ),
     "a folder": Case("", "FILE.with_name(str(uuid.uuid4())).touch()", "len(os.listdir(FILE.parent)) > 900"),
     "a database": Case(
         "",
@@ -95,6 +101,7 @@ def with_file(case, file):
         ("a file", "the file count"),
         ("an attribute", "Env.x"),
         ("a shelf", "the file counts"),
+        ("an open log", "the file log"),
         ("a folder", "the folder "),
         ("a database", "the file count.db"),
     ],

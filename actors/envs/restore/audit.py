@@ -44,6 +44,7 @@ class Audit:
         self._before: dict[tuple[str, str], int] = {}
         self._results: dict[int, tuple[Any, int]] = {}
         self._environ: dict[str, str] = {}
+        self._unsampled: list[tuple[tuple[str, str], Any]] = []
         self._looks = 0
         self.look_at(start)
         for label, members in start.members.items():
@@ -76,6 +77,10 @@ class Audit:
                 variable, digest = (SHARED + label, name), now.digests[SHARED + label][name]
                 if self._before.setdefault(variable, digest) != digest and variable not in self.changed:
                     self.changed.append(variable)
+        for variable, bits in self._unsampled:  # A reset may have given the space a new one since.
+            if has_been_drawn_from(bits) and variable not in self.changed:
+                self.changed.append(variable)
+        self._unsampled = [one for one in now.unsampled if one[0][0].startswith(SHARED)]
         for variable in sorted(self.changed):
             self._add(
                 f"{title(*variable)} changes while the env runs. All envs in a process share it, those of "
@@ -129,6 +134,17 @@ def filled_caches(values: Iterable[Any], scope: Scope) -> Iterator[tuple[str, An
     for value in values:
         if type(value) is _CACHE and scope.follows(value.__module__) and value.cache_info().currsize:
             yield str(vars(value).get("__qualname__")).rpartition("<locals>.")[2], value
+
+
+def draws_at_random(cache: Any) -> bool:
+    """Whether a cache's function draws from a generator that it has not seeded itself."""
+    names = set(getattr(getattr(cache.__wrapped__, "__code__", None), "co_names", ()))
+    return bool(names & {"random", "np_random"}) and not names & {
+        "seed",
+        "default_rng",
+        "RandomState",
+        "Random",
+    }
 
 
 def _holds_no_objects(result: Any) -> bool:

@@ -85,6 +85,8 @@ class Fingerprint:
         """For each attribute that holds sets, what their order depends on."""
         self.cached: list[tuple[str, Any]] = []
         """The `cached_property` values of shared objects, which fill late and so are left to the audit."""
+        self.unsampled: list[tuple[tuple[str, str], Any]] = []
+        """The generators of shared spaces that have not been drawn from, and so are left to it too."""
         self._scope, self._with_cached = scope, with_cached
         self._waiting: list[str] = []
         self._layers = [0] * len(envs)
@@ -180,7 +182,9 @@ class Fingerprint:
                 self.code[id(cls)] = cls
                 attributes = kind.attributes(value)
                 if not owner and issubclass(cls, gym.Space) and not _has_been_sampled(attributes):
-                    attributes.pop("_np_random", None)  # Every env that shares a space seeds it again.
+                    unused = attributes.pop("_np_random", None)  # Every env that shares a space seeds it.
+                    if unused and "spaces" not in attributes:
+                        self.unsampled.append((self._attribute, unused.bit_generator))
                 if kind.cached and self._label.startswith(SHARED) and not self._with_cached:
                     filled = kind.cached & attributes.keys()
                     self.cached += [(f"{cls.__name__}.{name}", attributes.pop(name)) for name in filled]

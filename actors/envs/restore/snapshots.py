@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from covey.actors.envs.restore.audit import Audit, filled_caches, title
+from covey.actors.envs.restore.audit import Audit, draws_at_random, filled_caches, title
 from covey.actors.envs.restore.fingerprint import (
     SHARED,
     TABLES,
@@ -39,6 +39,7 @@ class Snapshots:
             self._drop(unfit)
             self.start = self.walk(envs)
         self._known_at_start = set(self.scope.known)
+        self._misses = {id(cache): cache.cache_info().misses for _, cache in self._caches(self.start)}
         self.audit = Audit(self.scope, self.start)
 
     def walk(self, envs: Sequence[Any], with_cached: bool = False) -> Fingerprint:
@@ -47,6 +48,14 @@ class Snapshots:
             walk = Fingerprint(envs, scope.variables(), self._tables, scope, with_cached)
             if not scope.extend(walk.code.values()):
                 return walk
+
+    def _caches(self, walk: Fingerprint) -> list[tuple[str, Any]]:
+        return list(filled_caches(itertools.chain(self.scope.met(), *walk.members.values()), self.scope))
+
+    def _has_grown_for_good(self, cache: Any) -> bool:
+        """Whether it may hold results of earlier episodes, which no replay computes again."""
+        lasts = id(cache) in self.start.addresses and not self.scope.uses("cache_clear")
+        return lasts and cache.cache_info().misses != self._misses.get(id(cache))
 
     def _drop(self, tables: Sequence[str]) -> None:
         self._tables = {name: table for name, table in self._tables.items() if name not in tables}
@@ -124,10 +133,16 @@ class Snapshots:
         scope = self.scope
         saving = {owner.env for owner in now.owners.values() if owner.saves_itself}
         is_new_code = any(scope.name_of(code) not in self._known_at_start for code in now.code.values())
-        has_caches = any(filled_caches(itertools.chain(scope.met(), *now.members.values()), scope))
+        caches = self._caches(now)
+        drawn = {
+            f"a resume empties the cache of {name}(), which holds random draws. Keep them on the env"
+            for name, cache in caches
+            if draws_at_random(cache) and self._has_grown_for_good(cache)
+        }
         for index, env in enumerate(envs):
             if index not in saving:
-                env.replay = is_new_code or has_caches or bool(scope.libraries or scope.compiled)
+                env.faults += sorted(drawn)
+                env.replay = is_new_code or bool(caches or scope.libraries or scope.compiled)
                 env.hidden = next(
                     (f"it calls {name}, which is compiled" for name in sorted(scope.compiled)), None
                 )

@@ -93,6 +93,11 @@ def _pixels(core: Any) -> Reading:
     return Visibility.FULL, [core.mode, core.size, digest_of(image.tobytes())]
 
 
+def _c_library(library: Any) -> Reading:
+    """It gains an attribute for each function that is called. C's own generators are known to keep state."""
+    return Visibility.HIDDEN, sorted(vars(library).keys() & {"rand", "random", "drand48", "lrand48"})
+
+
 _READERS: dict[str, Callable[[Any], Reading]] = {
     "mujoco.MjData": _mujoco_data,
     "mujoco.MjModel": lambda model: (Visibility.SIMULATOR, [model.__getstate__()]),
@@ -105,10 +110,7 @@ _READERS: dict[str, Callable[[Any], Reading]] = {
     "pygame.Surface": lambda surface: (Visibility.FULL, [surface.get_size(), surface.get_buffer().raw]),
     "builtins.ImagingCore": _pixels,
     "h5py.FileID": lambda file: (Visibility.HIDDEN, [file.valid and file.get_filesize()]),
-    "ctypes.CDLL": lambda library: (
-        Visibility.HIDDEN,
-        [],
-    ),  # Its attributes fill as its functions are called.
+    "ctypes.CDLL": _c_library,
     "pandas.DataFrame": _frame,
     "pandas.Series": _frame,
     "pandas.Index": lambda index: (Visibility.FULL, [np.asarray(index)]),
