@@ -72,8 +72,8 @@ class PPO(MemorySettings):
     entropy_weight: Annotated[Real, Field(ge=0)] = 0.0
     """The weight of the entropy bonus."""
     early_entropy_weight: Annotated[Real, Field(ge=0)] | None = None
-    """A further bonus that falls to 0 over half of anneal_steps, or 100k if that is less. Default: 0.3 for
-    discrete actions, unless you set entropy_weight or turn normalize_advantages off."""
+    """A further bonus that falls to 0 over a quarter of anneal_steps, or 100k if that is less. Default: 0.3
+    for discrete actions, unless you set entropy_weight or turn normalize_advantages off."""
     normalize_advantages: bool = True
     """Standardize the advantages of each round."""
     target_kl: Annotated[Real, Field(ge=0)] = 0.0
@@ -99,7 +99,7 @@ class PPO(MemorySettings):
 
     def early_entropy(self, progress: Progress) -> float:
         """Without it, a policy settles on the first thing that pays, and never finds what pays more."""
-        length = min(progress.anneal_steps / 2, EARLY_ENTROPY_STEPS)
+        length = min(progress.anneal_steps / 4, EARLY_ENTROPY_STEPS)
         return (self.early_entropy_weight or 0.0) * max(0.0, 1 - progress.steps / length)
 
     def needs_state(self) -> bool:

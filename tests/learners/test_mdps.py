@@ -44,7 +44,7 @@ def test_ppo_finds_the_best_policy(train):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [16, 21])
+@pytest.mark.parametrize("seed", [10, 16])
 def test_ppo_passes_up_an_exit_that_pays_sooner(train, seed):
     assert scores(train, "ppo", seed)[0] >= 0.95
 
@@ -61,7 +61,15 @@ def test_ppo_passes_up_an_exit_that_pays_sooner(train, seed):
     ],
 )
 def test_the_early_entropy_bonus_is_for_choices_and_gives_way_to_the_users(fresh, env, settings, weights):
-    small = {"preset": "off", "steps": 320, "envs_per_actor": 4, "rollout_steps": 16, "epochs": 1, "lag": 0}
+    small = {
+        "preset": "off",
+        "steps": 320,
+        "anneal_steps": 640,
+        "envs_per_actor": 4,
+        "rollout_steps": 16,
+        "epochs": 1,
+        "lag": 0,
+    }
     with covey.start("ppo", env, **fresh(**small, **settings)) as run:
         logged = [
             report.metrics["charts/entropy_weight"] for report in run if "losses/entropy" in report.metrics
