@@ -492,6 +492,15 @@ HONEST |= {
         Case("", "height(n % 3)", "0", "@functools.cache\ndef height(k): return np.random.rand()"),
         "the cache of height(), which holds random draws",
     ),
+    "a method's cache of draws": (
+        Case(
+            "",
+            "self.height(n % 3)",
+            "0",
+            methods="@functools.cache\ndef height(self, k): return random.random()",
+        ),
+        "the cache of Env.height(), which holds random draws",
+    ),
     "C's generator": (
         Case("", "LIBC.rand()", "0", "import ctypes\nLIBC = ctypes.CDLL(None)"),
         "LIBC changes",

@@ -39,6 +39,7 @@ class Snapshots:
             self._drop(unfit)
             self.start = self.walk(envs)
         self._known_at_start = set(self.scope.known)
+        self._at_start = {*self.start.addresses, *map(id, self.scope.met())}
         self._misses = {id(cache): cache.cache_info().misses for _, cache in self._caches(self.start)}
         self.audit = Audit(self.scope, self.start)
 
@@ -54,7 +55,7 @@ class Snapshots:
 
     def _has_grown_for_good(self, cache: Any) -> bool:
         """Whether it may hold results of earlier episodes, which no replay computes again."""
-        lasts = id(cache) in self.start.addresses and not self.scope.uses("cache_clear")
+        lasts = id(cache) in self._at_start and not self.scope.uses("cache_clear")
         return lasts and cache.cache_info().misses != self._misses.get(id(cache))
 
     def _drop(self, tables: Sequence[str]) -> None:
