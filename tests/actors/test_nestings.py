@@ -41,6 +41,13 @@ def test_any_nesting_of_plain_things_comes_back(env):
 
 @examples
 @given(envs(OPAQUE_LEAVES | LEAVES, OPAQUE_HOLDERS | HOLDERS))
+@example(
+    {
+        "plans": [("spooled file", ["yields"])],
+        "spare": ("thread's own", ["root", "yields", "shared"]),
+        "stops": [30],
+    }
+)
 def test_no_nesting_goes_another_way_unnoticed(env):
     is_same, reasons = resume(ENV, **env)
     event(f"the same: {is_same}, exact: {not reasons}")

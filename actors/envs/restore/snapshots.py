@@ -76,11 +76,13 @@ class Snapshots:
         saved.opaque = [(*attribute, what) for attribute, (_, what) in now.opaque.items()]
         self._plan_replays(now, saved.envs)
 
-        constants = (SHARED, TABLES)
+        constants, changed = (SHARED, TABLES), {".".join(variable) for variable in self.audit.changed}
 
         def constant_at(value: Any) -> Address | None:
             address = now.addresses.get(id(value))
-            return address if address and address[0].startswith(constants) else None
+            if not address or (address[0] in changed and address[1]):  # A new process has others there.
+                return None
+            return address if address[0].startswith(constants) else None
 
         saver = Saver(
             constant_at, self.scope, now.addresses.keys() - now.met_again - self.start.addresses.keys()
