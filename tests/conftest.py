@@ -2,9 +2,11 @@ import gc
 import itertools
 import os
 import shlex
+import shutil
 import signal
 import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 # Before NumPy and torch load. Their threads would take the cores of pytest's other workers.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
@@ -25,7 +27,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DI
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 # As for the `covey` command. Pytest's workers inherit it, and then need not try each env that has a set.
 os.environ.setdefault("PYTHONHASHSEED", "0")
-# Where covey notes the code that its user has named. Each of pytest's processes begins with none.
+# Where covey notes the code that its user has named. Each file of tests begins with none.
 _state = tempfile.TemporaryDirectory(prefix="covey-state-")
 os.environ["XDG_STATE_HOME"] = _state.name
 # Ray's workers are nice by default, and would get no time beside another test.
@@ -78,6 +80,13 @@ def pytest_runtest_teardown(nextitem):
 
 def pytest_sessionfinish():
     _shared_ray.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _nothing_trusted():
+    """Or a test's result would depend on which files the same worker has run before."""
+    for folder in Path(_state.name).iterdir():
+        shutil.rmtree(folder)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.feeds import RolloutFeed
 from covey.cluster.workers import fleet
 from covey.cluster.workers.messages import ActorReport
+from covey.common.trust import trusting
 from covey.extend import NStepAdder
 from covey.learners.replay.shard import Shard, ShardSpec
 from covey.learners.replay.spec import MAX_ENVS
@@ -100,7 +101,8 @@ def test_frames_of_ended_streams_give_their_memory_back_as_their_items_go():
 
 def test_defaults_follow_a_resume_that_changes_the_schedule_or_the_fleet():
     def resumed(algorithm, before, now):
-        return plan(now, plan({"algorithm": algorithm, "env": Counter, **before}).stored()).run
+        with trusting(True):
+            return plan(now, plan({"algorithm": algorithm, "env": Counter, **before}).stored()).run
 
     assert resumed("ppo", {}, {"schedule": "async"}).lag == 4
     assert resumed("ppo", {"schedule": "async"}, {"schedule": "lockstep"}).lag == 1

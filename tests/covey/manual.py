@@ -80,9 +80,9 @@ def keep_small(monkeypatch):
     def small_record(*args, **settings):
         return record(*args, **settings | at_most(EPISODES, settings, "episodes"))
 
-    def small_sweep(supervisor, trials, is_judging):
+    def small_sweep(supervisor, earlier):
         """Only the first trial trains, and without Ray."""
-        for trial in trials:
+        for trial in supervisor.plan.trials:
             if not supervisor.finished:
                 api.train(**trial.settings, dir=Path(supervisor.location, trial.name), resume=True)
             supervisor.finished.add(trial.name)

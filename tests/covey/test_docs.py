@@ -46,6 +46,7 @@ BLOCKS_NOT_RUN = {
     ("docs/architecture.md", "driver (your command)"): "a diagram",
     ("docs/architecture.md", "actors    | act 0"): "a diagram",
     ("docs/architecture.md", "actor     weights"): "a diagram",
+    ("docs/architecture.md", "policy    observation group"): "a diagram",
     ("docs/format.md", "config.toml"): "a list of files",
     ("docs/export.md", "from ray.rllib"): "it needs the rllib extra, and test_export.py runs it",
 }

@@ -397,7 +397,8 @@ def test_a_job_trains_after_its_files_are_deleted_and_a_new_job_resumes_it(
     status = covey.status(folder)
     assert (status["state"], status["exact"]) == ("finished", True)
     assert "say where it is now" in ended(command("eval", folder), 2)
-    assert "Mean return" in ended(command("eval", folder, "--episodes", 1, cwd=project))
+    limited = ["--env-arg", "max_episode_steps=100"]  # The maze has no limit, and may be balanced for good.
+    assert "Mean return" in ended(command("eval", folder, "--episodes", 1, *limited, cwd=project))
     monkeypatch.chdir(project)
     monkeypatch.syspath_prepend(project)
     assert status["weights_sha256"] == inline_twin(folder)
