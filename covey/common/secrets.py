@@ -251,9 +251,9 @@ def _any_text(value: Any, test: Callable[[str], bool], depth: int = 6) -> bool:
         if value.dtype.kind in "SU":
             return any(_any_text(item, test) for item in value.ravel().tolist())
         value = value.tobytes() if value.ndim == 1 and value.dtype.char in "bB" else None
-    if isinstance(value, bytes | bytearray):
+    if issubclass(type(value), bytes | bytearray):  # `isinstance` would ask the env's object for its class.
         return test(value.decode(errors="surrogateescape"))
-    return isinstance(value, str) and test(value)
+    return issubclass(type(value), str) and test(value)
 
 
 def _pieces(text: str) -> list[str]:

@@ -573,6 +573,11 @@ def test_what_is_plain_comes_back(name, tmp_path):
     assert resume(SAME[name].write(tmp_path)) == (True, [])
 
 
+def test_looking_for_a_secret_runs_none_of_the_envs_code(tmp_path):
+    case = SAME["objects that raise"]
+    assert resume(case.write(tmp_path), api_key="sk-0123456789abcdef") == (True, [])
+
+
 @pytest.mark.parametrize("name", HONEST)
 def test_what_does_not_come_back_is_named(name, tmp_path):
     case, cause = HONEST[name]

@@ -89,13 +89,13 @@ def test_ppo_unrolls_what_the_actor_played_and_bootstraps_with_the_right_memory(
     learner = algorithm.learner(updater, np.random.default_rng(0))
     updater.rate, loss_at = 0.0, learner._loss
 
-    def watched(index, weight, inputs, rows, clip):
+    def watched(index, weight, inputs, rows, *schedules):
         log_prob, _, value = policy.assess(select(inputs, index), rows["action"][index.flatten()])
         for place, row in enumerate(index.flatten().tolist()):
             if weight[place]:
                 assert log_prob[place].item() == pytest.approx(rows["log_prob"][row].item(), abs=1e-4)
                 seen.append((*divmod(row, ENVS), value[place].item(), rows["return"][row].item()))
-        return loss_at(index, weight, inputs, rows, clip)
+        return loss_at(index, weight, inputs, rows, *schedules)
 
     learner._loss = watched
     for number, rollout in enumerate(rollouts):
