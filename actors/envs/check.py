@@ -100,7 +100,10 @@ def _try_again(recipe: EnvRecipe, first: _Played, findings: Findings) -> None:
     steps, is_pinned = len(first.trace) - 1, trial.are_strings_pinned()
     own_seed = int(os.environ.get("PYTHONHASHSEED", 0)) if is_pinned else 0
     try:
-        again = trial.play_elsewhere(own_seed ^ 1, recipe, steps, first.stop)
+        for other in (1, *(trial.HASH_SEEDS if first.sets else ())):
+            again = trial.play_elsewhere(own_seed ^ other, recipe, steps, first.stop)
+            if again.trace != first.trace:
+                break
         if again.trace != first.trace and is_pinned:
             again = trial.play_elsewhere(own_seed, recipe, steps, first.stop)
             if again.trace == first.trace:

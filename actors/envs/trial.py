@@ -38,6 +38,8 @@ ENVS = 2
 MAX_STEPS = 2_000
 MAX_SECONDS = 1.5
 TIMEOUT = 600.0
+HASH_SEEDS = (2, 3, 4, 5)
+"""Several are tried, since two strings have the same order under every other one."""
 
 
 class TrialFailed(TrainingError):
@@ -179,7 +181,8 @@ class OrderWatch:
         self._has_tried = True
         try:
             first = play_elsewhere(1, self._recipe).trace
-            if play_elsewhere(1 if is_pinned else 2, self._recipe, len(first) - 1).trace == first:
+            seeds = (1,) if is_pinned else HASH_SEEDS
+            if all(play_elsewhere(seed, self._recipe, len(first) - 1).trace == first for seed in seeds):
                 return []
             reason = f"in another process it went another way. {advice_on(sets, is_pinned)}"
         except TrialFailed as failure:

@@ -720,7 +720,7 @@ def test_a_faulty_state_dict_is_named(old, new, cause, tmp_path):
         (Case("self.x = {'a', 'b', 'c'}", "", "list(self.x)"), True),
         (Case("self.x = list({'a', 'b', 'c'})", ""), True),
         (Case("self.x = NAMES", "", module="RAW = 'a b c'.split()\nNAMES = list(set(RAW))"), True),
-        (Case("self.names = ['a', 'b']", "left = set(self.names) - {'a'}", "[k for k in left]"), True),
+        (Case("self.names = list('abcde')", "left = set(self.names) - {'a'}", "[k for k in left]"), True),
         (Case("self.x = set()", "self.x.add(str(n))", "self.x.pop()"), True),
         (Case("self.x = {1: {'a', 'b'}}", "", "[*self.x[1]]"), True),
         (Case("self.x = {Key.A, Key.B}", "", "tuple(self.x)", "Key = enum.Enum('Key', 'A B')"), True),

@@ -37,6 +37,8 @@ class Saver:
         `alone` has the ids of the objects that are held in one place only.
         """
         self._alone = alone
+        self.is_replayed = False
+        """If so, a restore has to find each object in the place where the replay has put it."""
         self._first_of_size: dict[int, int] = {}
         self.nodes: list[Node] = []
         self.data = bytearray()
@@ -87,6 +89,8 @@ class Saver:
         levels, others = tables.pack(
             items, self._alone, self._bytes, lambda text: not secrets.holds_secret(text)
         )
+        if self.is_replayed and others and len(levels) > 1:  # A nested table does not tell places.
+            return {key: self._all(items)}
         return {key: self._all(others), f"{key} table": levels}
 
     def _bytes(self, data: Any) -> list[int]:

@@ -89,6 +89,7 @@ class Snapshots:
         )
         try:
             for env, saved_env in zip(envs, saved.envs, strict=True):
+                saver.is_replayed = saved_env.replay
                 saved_env.root = saver.add(env, self.start.addresses)
         except TooLarge as reason:
             saver = Saver(constant_at, self.scope)
