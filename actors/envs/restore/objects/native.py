@@ -93,6 +93,12 @@ def _pixels(core: Any) -> Reading:
     return Visibility.FULL, [core.mode, core.size, digest_of(image.tobytes())]
 
 
+def _surface(surface: Any) -> Reading:
+    """The process's one window shows whichever env has drawn last."""
+    is_window = surface is sys.modules["pygame"].display.get_surface()
+    return Visibility.FULL, [] if is_window else [surface.get_size(), surface.get_buffer().raw]
+
+
 def _c_library(library: Any) -> Reading:
     """It gains an attribute for each function that is called. C's own generators are known to keep state."""
     return Visibility.HIDDEN, sorted(vars(library).keys() & {"rand", "random", "drand48", "lrand48"})
@@ -107,7 +113,7 @@ _READERS: dict[str, Callable[[Any], Reading]] = {
         Visibility.SIMULATOR,
         [ale.getRAM().tobytes(), ale.getEpisodeFrameNumber()],
     ),
-    "pygame.Surface": lambda surface: (Visibility.FULL, [surface.get_size(), surface.get_buffer().raw]),
+    "pygame.Surface": _surface,
     "builtins.ImagingCore": _pixels,
     "h5py.FileID": lambda file: (Visibility.HIDDEN, [file.valid and file.get_filesize()]),
     "ctypes.CDLL": _c_library,
