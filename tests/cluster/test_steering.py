@@ -122,6 +122,7 @@ def test_every_env_is_called_with_arguments_of_its_own(steered):
 @pytest.mark.parametrize("losses", [4, pytest.param(60, marks=pytest.mark.slow)])
 def test_a_lost_worker_changes_neither_the_reports_nor_the_bits(steered, monkeypatch, losses):
     settings = {"checkpoint_every": 3 * ROUND, "eval_every": 2 * ROUND, "eval_episodes": 1, "eval_lag": 2}
+    settings["witness"] = False  # A loss in its rounds comes after the run, and needs no recovery.
     read, reads, fatal = Fleet.result, [], set()
 
     def read_or_lose(fleet, order, timeout=None):

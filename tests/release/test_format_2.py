@@ -198,7 +198,8 @@ def test_a_sweep_is_compared_as_it_was():
 def test_a_sweep_takes_another_seed_and_leaves_its_trials_alone(copy_of, shared_ray):
     result = covey.sweep(dir=(folder := copy_of("sweep")), resume=True, seeds=[1, 2, 3], progress=False)
     assert result.state == "finished"
-    assert [list(group.seeds) for group in result.comparison.groups] == [[1, 2, 3]] * 2
+    # Two releases do not train alike, so their runs are not pooled.
+    assert sorted(list(group.seeds) for group in result.comparison.groups) == [[1, 2], [1, 2], [3], [3]]
     for name in (name for name in POLICIES if name.startswith("sweep/")):
         assert covey.status(folder.parent / name)["weights_sha256"] == POLICIES[name]["weights_sha256"]
 
