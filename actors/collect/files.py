@@ -13,6 +13,9 @@ from unittest import mock
 DATABASE = "r+ database"
 """The mode of a file that SQLite opens."""
 
+_KERNELS = ("/proc/", "/sys/")
+"""These change by themselves, and psutil lists them."""
+
 _OPENERS: dict[str, tuple[int, str | None]] = {
     **dict.fromkeys(("builtins.open", "io.open"), (0, None)),
     **dict.fromkeys(("os.path.getsize", "os.listdir", "os.scandir"), (0, "r")),
@@ -35,7 +38,9 @@ def watching_files(note: Callable[[str, str], None]) -> Iterator[None]:
         def call(*args: Any, **kwargs: Any) -> Any:
             path, mode, *_ = (*args[place:], None, None)
             if isinstance(path, str | bytes | os.PathLike) and threading.get_ident() == thread:
-                note(os.path.abspath(os.fsdecode(path)), fixed_mode or str(mode or kwargs.get("mode", "r")))
+                path = os.path.abspath(os.fsdecode(path))
+                if not f"{path}/".startswith(_KERNELS):
+                    note(path, fixed_mode or str(mode or kwargs.get("mode", "r")))
             return function(*args, **kwargs)
 
         return call

@@ -3,7 +3,9 @@
 import os
 import re
 import signal
+import subprocess
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 
 import covey
+from covey.actors.collect.traces import tracing_files
 from covey.actors.envs.source import EnvSource
 from covey.actors.envs.trial import MakingWatch
 from covey.cluster import driver
@@ -133,6 +136,13 @@ def test_logs_scratch_files_and_clocks_leave_no_trace(fresh, tmp_path):
     """
     half = stopped_at(512, **fresh(**SMALL, env=with_file(Case("", step), tmp_path / "data")))
     assert covey.resume(half.dir).exact and covey.status(half.dir)["witnessed"]
+
+
+def test_nor_does_a_look_at_the_machines_processes():
+    with ExitStack() as stack, tracing_files() as traces:
+        os.listdir("/proc")
+        stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+    assert traces == {}
 
 
 @pytest.mark.parametrize("envs", [1, 2])
