@@ -380,7 +380,7 @@ def test_a_compiled_run_agrees_with_an_eager_one_and_resumes_exactly(train, fres
     assert log_of(whole).count("Compiled the update") == 1  # Whatever the schedules do.
     assert "cannot be compiled" not in log_of(whole)
     for name, tensor in weights_of(train(**settings)).items():
-        assert weights_of(whole)[name] == pytest.approx(tensor, abs=2e-4, rel=1e-7), name
+        assert weights_of(whole)[name] == pytest.approx(tensor, abs=2e-4), name
     resumed = covey.resume(stopped_at(600, **fresh(**settings, compile=True)).dir)
     assert (resumed.weights_sha256, resumed.exact) == (whole.weights_sha256, True)
 
