@@ -79,7 +79,7 @@ def connect(
         if caller_has_ray():
             pass
         elif address := cluster_address(run):
-            stack.enter_context(joined(address))
+            stack.enter_context(joined(address, stop_reason))
         else:
             stack.enter_context(_private_ray(run, advice))
             # They inherit the variables. A runtime env would start each process anew.

@@ -5,7 +5,7 @@ import os
 import re
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -48,13 +48,15 @@ def require_address(address: str) -> None:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[None]:
+def joined(address: str, stop_reason: Callable[[], str | None] = lambda: None) -> Iterator[None]:
     import ray
+
+    from covey.cluster.hosting.node_health import NodeHealth
 
     with ExitStack() as stack:
         stack.enter_context(without_death_notices())
-        stack.callback(ray.shutdown)
-        with impatiently(), tempfile.TemporaryDirectory() as folder:
+        with impatiently(), tempfile.TemporaryDirectory() as folder, ExitStack() as on_failure:
+            on_failure.callback(ray.shutdown)
             # A job's workers get the covey of its driver through the job's own runtime env, or the image.
             shipped = None if is_job() else {"py_modules": stage_covey(Path(folder))}
             try:
@@ -69,6 +71,8 @@ def joined(address: str) -> Iterator[None]:
                     f"Cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. Give the address "
                     "that `ray start --head` printed, or --address local to train on this machine."
                 ) from None
+            stack.callback(NodeHealth("", stop_reason).leave)
+            on_failure.pop_all()
         if is_job():
             ask_for_time_to_stop()
         yield

@@ -1,10 +1,13 @@
 """Noticing that Ray has died on the driver's node, before Ray's native code ends the driver for it."""
 
+import atexit
 import socket
+import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import ray
@@ -15,6 +18,8 @@ from covey.common.errors import TrainingError
 POLL_SECONDS = 0.1
 CONNECT_SECONDS = 2.0
 
+T = TypeVar("T")
+
 
 class NodeHealth:
     """Watches this node's raylet, and the GCS server if the driver started it."""
@@ -22,7 +27,7 @@ class NodeHealth:
     def __init__(self, advice: str, stop_reason: Callable[[], str | None]) -> None:
         """`advice` ends the error's message."""
         self._advice, self._stop_reason, self._polled = advice, stop_reason, 0.0
-        self._processes = _vital_processes()
+        self._processes, self._head = _vital_processes(), str(ray.get_runtime_context().gcs_address)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that reaches a worker, inside a handle, watches nothing."""
@@ -32,8 +37,33 @@ class NodeHealth:
         return next((name for name, process in self._processes.items() if not _is_alive(process)), None)
 
     def is_gone(self) -> bool:
-        """Whether to skip clearing up, which would wait a minute for the head and then end the driver."""
-        return bool(self.dead_process() or (self._stop_reason() and _head_refuses()))
+        return bool(self.dead_process() or (self._stop_reason() and _refuses(self._head)))
+
+    def ask_head(self, call: Callable[[], T], patience: float = 0.0) -> T | None:
+        """Gives None once Ray has been gone for `patience` seconds.
+
+        Ray would wait a minute for a dead head, deaf to signals, and then end the driver. The head may die
+        during the call, so a thread makes it. With a living head, Ray's own deadline ends the wait.
+        """
+        if not patience and self.is_gone():
+            return None
+        answer = futures.Future[T]()
+
+        def run() -> None:
+            try:
+                answer.set_result(call())
+            except BaseException as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()  # An executor's thread would hold up the exit.
+        while not futures.wait([answer], POLL_SECONDS).done:
+            if self.is_gone() and not futures.wait([answer], patience).done:
+                return None
+        return answer.result()
+
+    def leave(self) -> None:
+        if not self.ask_head(lambda: ray.shutdown() or True, CONNECT_SECONDS):
+            atexit.unregister(ray.shutdown)  # It would wait for the call that was given up.
 
     def check(self) -> None:
         if name := self.dead_process():
@@ -51,8 +81,8 @@ class NodeHealth:
             self._polled = time.monotonic()
 
 
-def _head_refuses() -> bool:
-    host, _, port = str(ray.get_runtime_context().gcs_address).rpartition(":")
+def _refuses(address: str) -> bool:
+    host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
     except OSError as error:

@@ -58,7 +58,7 @@ class ElasticPlacement(Placement):
         self._wish_for_rest()
 
     def has_lost_node(self) -> bool:
-        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+        alive = {node["NodeID"] for node in self._health.ask_head(ray.nodes) or () if node["Alive"]}
         return bool(self.reservation.nodes() & self._nodes - alive)
 
     def is_placed(self, processes: int, core_share: float) -> bool:
@@ -122,22 +122,21 @@ class ElasticPlacement(Placement):
     def reason_to_move(self, nodes: Collection[str]) -> str | None:
         if time.monotonic() - self._polled < POLL_SECONDS:
             return None
-        self._polled, reason = time.monotonic(), None
-        if any(node.startswith(tuple(nodes)) for node in draining_nodes()):
-            wanted = with_processes(self._first, self._least, self._asked[1])
-            if most_processes(wanted, list(usable_nodes().values())) >= self._least:
-                reason = "a node is being drained"
-        elif self._wishes and self._wishes[0].wait(0.01):
-            reason = "there is room for more processes"
+        self._polled, reason = time.monotonic(), self._health.ask_head(lambda: self._reason_to_move(nodes))
         self._is_move_due |= reason is not None
         return reason
 
+    def _reason_to_move(self, nodes: Collection[str]) -> str | None:
+        if any(node.startswith(tuple(nodes)) for node in draining_nodes()):
+            wanted = with_processes(self._first, self._least, self._asked[1])
+            fits = most_processes(wanted, list(usable_nodes().values())) >= self._least
+            return "a node is being drained" if fits else None
+        return "there is room for more processes" if self._wishes and self._wishes[0].wait(0.01) else None
+
     def close(self) -> None:
         wishes, self._wishes = self._wishes, []
-        if not self._health.is_gone():
-            self.reservation.release()
-            for wish in wishes:
-                ray.util.remove_placement_group(wish)
+        self._health.ask_head(self.reservation.release)
+        self._health.ask_head(lambda: list(map(ray.util.remove_placement_group, wishes)))
 
 
 def _free(nodes: Collection[str]) -> list[dict[str, float]]:

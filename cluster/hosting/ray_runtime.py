@@ -122,10 +122,10 @@ class Worker:
     def call(self, recovery: int, method: str, payloads: int, *args: Any) -> Any:
         try:
             reply, *rest = self._host.call(recovery, method, payloads, *args)
-        except (Exception, SystemExit) as error:
+        except Exception as error:
             pickled = b""
             with contextlib.suppress(Exception):  # The traceback's text then stands in for it.
-                pickled = cloudpickle.dumps(error) if isinstance(error, Exception) else b""
+                pickled = cloudpickle.dumps(error)
             raise _WorkerError(self._name, pickled, traceback.format_exc()) from None
         if method == "reset":  # A host can hold several nodes.
             node = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
@@ -225,8 +225,7 @@ class RayRuntime:
         return _RayHandle(name, placed.remote(name, self._code), self._health)
 
     def kill(self, handle: _RayHandle) -> None:
-        if not self._health.is_gone():
-            ray.kill(handle.actor)
+        self._health.ask_head(lambda: ray.kill(handle.actor))
 
     def put(self, value: Any) -> Any:
         self._health.poll()

@@ -135,8 +135,7 @@ def reserved(
         reservation.note_nodes()
         yield reservation
     finally:
-        if not health.is_gone():
-            reservation.release()
+        health.ask_head(reservation.release)
 
 
 def _await(

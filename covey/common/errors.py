@@ -56,6 +56,8 @@ def explaining_exits() -> Iterator[None]:
     try:
         yield
     except SystemExit as exit_:
+        if hasattr(exit_, "ray_terminate_msg"):  # Ray is ending the worker, which is then lost like any.
+            raise
         frame = traceback.extract_tb(exit_.__traceback__)[-1]
         raise TrainingError(
             f"{frame.filename}, line {frame.lineno}, called sys.exit({exit_.code!r}). An env ends an "

@@ -269,6 +269,39 @@ def test_where_the_signal_ends_a_ray_that_is_not_coveys_the_run_still_stops_at_o
     assert covey.resume(tmp_path, steps=covey.status(tmp_path)["steps"] + 1, inline=True, address=None).exact
 
 
+class Terminated(Counter):
+    """One of its steps is under way when its process gets SIGTERM."""
+
+    def __init__(self, flag):
+        super().__init__()
+        self.flag = flag
+
+    def step(self, action):
+        if "ray::" in psutil.Process().name():
+            with suppress(FileNotFoundError):
+                os.remove(self.flag)
+                signal.raise_signal(signal.SIGTERM)
+        return super().step(action)
+
+
+@SLOW
+def test_a_worker_that_a_cluster_terminates_in_mid_call_is_recovered(tmp_path):
+    (flag := tmp_path / "flag").touch()
+    settings = FULL["ppo"] | {"env": f"{__name__}:Terminated", "actors": 1, "steps": 256, "eval_every": 0}
+    cluster = LoopbackCluster()
+    try:
+        cluster.start(workers=1, cpus=4)
+        words = [*flags(settings), "--env-arg", f"flag={flag}", "--dir", tmp_path / "run"]
+        process = launch(
+            "-m", "covey", "train", *words, "--address", cluster.address, env=cluster.environment, cwd=ROOT
+        )
+        output = finish(process, timeout=180)
+    finally:
+        cluster.close()
+    assert process.returncode == 0, output
+    assert covey.status(tmp_path / "run")["recoveries"] == 1
+
+
 class Simulated(Counter):
     def __init__(self):
         super().__init__()
