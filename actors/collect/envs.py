@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from covey.actors.collect.collector import LEARNING, Collected, CollectorSpec, CollectorState
-from covey.actors.collect.files import using_files
+from covey.actors.collect.files import Leftovers, using_files
 from covey.actors.collect.slices import SlicePlayer, mixes_rows
 from covey.actors.collect.traces import Traces, merged, saves_itself, tracing, tracing_files
 from covey.actors.envs.backends.step import Step
@@ -72,7 +72,11 @@ class EnvCollector:
         spare = spec.spare
         self._order = OrderWatch(replace(spec.recipe, source=spare)) if spare and spec.tries_sets else None
         making = MakingWatch(spare) if spare and (spec.size > 1 or spec.is_inline) else None
-        with tracing_files() as self._traces:  # They join those of the first round.
+        self._leftovers, self._watches_files = Leftovers(), False
+        with (
+            tracing_files() as self._traces,
+            self._leftovers.watching(),
+        ):  # They join those of the first round.
             self._envs = EnvBatch(
                 spec.recipe,
                 len(spec.envs) * team,
@@ -105,9 +109,10 @@ class EnvCollector:
             if self._spec.is_slice
             else state.envs
         )
-        with tracing_files() as traces:
+        with tracing_files() as traces, self._leftovers.watching():
             reasons = envs.set_state(own, calls)
         changed, self._traces = {**self._traces, **traces}, {}
+        self._watches_files = not changed and not saves_itself(envs.envs)
         if changed and not saves_itself(envs.envs):  # An undisturbed run would have left them alone.
             reasons.append(
                 f"restoring {self._spec.recipe.source.name} changed {min(changed)}, which it reads. {WAY_OUT}"
@@ -128,10 +133,14 @@ class EnvCollector:
         with (
             using_files(self._ever_read) if self._spec.is_slice else nullcontext() as files,
             tracing(envs.envs) if is_traced else nullcontext(Traces()) as traces,
+            self._leftovers.watching() if self._watches_files else nullcontext(),
         ):
             rollout = collect(envs, acting, epsilon)
         traces, self._traces, self._memory = merged([self._traces, traces]), {}, player.memory
         reasons = envs.audit() + (self._order.look_at(envs) if self._order and envs.was_audited else [])
+        if (names := self._leftovers.take()) and self._watches_files and not is_traced:  # Or traces judge it.
+            self._watches_files, env = False, self._spec.recipe.source.name
+            reasons.append(f"{env} changes and reads {names[0]}, which no checkpoint holds. {WAY_OUT}")
         outcomes, envs.outcomes[:] = envs.outcomes[:], []
         # A game that ended before the agent's first turn has no transition, but it has a return.
         unplayed = [(outcome.mean_return, 0) for outcome in outcomes if not outcome.mean_length]

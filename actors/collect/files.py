@@ -25,6 +25,9 @@ _OPENERS: dict[str, tuple[int, str | None]] = {
 """Each with the place of the path among its arguments, and its mode if that does not follow the path."""
 
 
+_listdir = os.listdir
+
+
 def reads(mode: str) -> bool:
     return "r" in mode or "+" in mode
 
@@ -88,6 +91,46 @@ def using_files(ever_read: set[str]) -> Iterator[FileUse]:
     ever_read |= use.read
     use.changed.update(path for path, earlier in before.items() if stamp(path) != earlier)
     use.read.update(use.changed & ever_read)
+
+
+class Leftovers:
+    """Files that restored envs find, add to and read. They hold the rounds after the checkpoint too."""
+
+    def __init__(self) -> None:
+        self._found: set[str] = set()
+        self._first: dict[str, tuple[int, int] | None] = {}
+        """None for a file that is new, or that was overwritten before it was read."""
+        self._read: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        used = set[str]()
+
+        def note(path: str, mode: str) -> None:
+            if path not in self._first:
+                self._first[path] = None if _is_empty(path) else stamp(path)
+                if stamp(path) is None and not reads(mode):
+                    note(os.path.dirname(path), "a")
+            if "w" in mode and path not in self._read:
+                self._first[path] = None
+            self._read.update([path] if reads(mode) else [])
+            used.add(path)
+
+        with watching_files(note):
+            yield
+        self._found |= {path for path in used & self._read if self._first[path] not in (None, stamp(path))}
+
+    def take(self) -> list[str]:
+        """The names of those that were found since the last call."""
+        found, self._found = self._found, set()
+        self._first |= dict.fromkeys(found)
+        return sorted(map(os.path.basename, found))
+
+
+def _is_empty(path: str) -> bool:
+    if os.path.isdir(path) and os.access(path, os.R_OK):
+        return not _listdir(path)
+    return not (stamp(path) or [0])[0]
 
 
 def shared_file(uses: Sequence[FileUse]) -> str | None:

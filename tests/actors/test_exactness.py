@@ -1,10 +1,13 @@
 """Whatever an env holds, a resume gives the same run, or says that it is not exact and names the cause."""
 
 import dataclasses
+import decimal
 import json
+import os
 import sys
 import threading
 import tomllib
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -501,6 +504,18 @@ HONEST |= {
         ),
         "the cache of Env.height(), which holds random draws",
     ),
+    "a cached array that it writes to only once": (
+        Case("grid(1)[0] += 1", "", "0", "@functools.cache\ndef grid(k): return np.zeros(2)"),
+        "a cached result of grid() changes",
+    ),
+    "a library's generator": (
+        Case("pl.set_random_seed(1)", "", "0", "import polars as pl"),
+        "polars.set_random_seed() seeds a global generator",
+    ),
+    "the same, imported by name": (
+        Case("set_random_seed(1)", "", "0", "from polars import set_random_seed"),
+        "polars.set_random_seed() seeds a global generator",
+    ),
     "C's generator": (
         Case("", "LIBC.rand()", "0", "import ctypes\nLIBC = ctypes.CDLL(None)"),
         "LIBC changes",
@@ -571,6 +586,48 @@ SET_OF_OBJECTS = Case(
 @pytest.mark.parametrize("name", SAME)
 def test_what_is_plain_comes_back(name, tmp_path):
     assert resume(SAME[name].write(tmp_path)) == (True, [])
+
+
+def test_objects_that_an_env_holds_weakly_end_when_it_drops_them(tmp_path):
+    case = Case(
+        "self.herd = [Cell()]; self.tagged = weakref.WeakSet()",
+        "self.herd = [Cell()]; self.tagged.add(self.herd[0])",
+        "0",
+        f"import weakref\n{CELL}",
+        reset="self.tagged.add(self.herd[0])",
+    )
+    envs = started(case.write(tmp_path), count=1)
+    for _ in range(3):
+        envs.step(np.zeros(1, np.int64))
+        assert len(envs.envs[0].unwrapped.tagged) == 1
+        envs.get_state()
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        ("os.environ['MAZE_STAGE'] = '2'", "os.environ['MAZE_STAGE'] changes"),
+        ("decimal.getcontext().prec = 4", "decimal.getcontext() changes"),
+    ],
+)
+def test_what_an_env_sets_once_for_the_whole_process_is_named(step, cause, tmp_path):
+    with mock.patch.dict(os.environ), decimal.localcontext():
+        envs = started(Case("", step, "0").write(tmp_path), count=1)
+        envs.step(np.zeros(1, np.int64))
+        reasons = envs.audit()
+    assert any(cause in reason for reason in reasons), reasons
+
+
+def test_a_default_argument_that_changes_is_pointed_to(tmp_path):
+    case = Case("", "count()", "0", "def count(seen=[]): seen.append(1)")
+    assert any("default arguments" in reason for reason in resume(case.write(tmp_path))[1])
+
+
+def test_a_librarys_function_that_all_envs_hold_does_not_keep_them_together(tmp_path):
+    envs = EnvBatch(recipe_of(Case("self.x = heapq.merge", "", "0").write(tmp_path)), 2, 0, "actor 0")
+    envs.saves_separately = True
+    envs.start()
+    assert envs.shared_object() is None
 
 
 def test_looking_for_a_secret_runs_none_of_the_envs_code(tmp_path):

@@ -128,6 +128,22 @@ def test_and_one_in_an_hdf5_file(fresh, tmp_path):
     assert half.exact and "restoring Env changed the file count.h5" in reason
 
 
+@pytest.mark.parametrize(
+    ("step", "shown", "name"),
+    [
+        ("with open(FILE, 'a') as log: log.write('.')", "len(FILE.read_text())", "count"),
+        ("FILE.with_name(uuid.uuid4().hex).open('w').close()", "len(os.listdir(FILE.parent))", "envs"),
+    ],
+    ids=["a log", "a folder"],
+)
+def test_what_is_first_read_back_after_the_witnessed_rounds_is_caught(fresh, tmp_path, step, shown, name):
+    (tmp_path / "envs").mkdir()
+    case = Case("self.steps = 0", f"self.steps += 1\n{step}", f"self.steps > 450 and {shown}")
+    half = stopped_at(512, **fresh(**SMALL, env=with_file(case, tmp_path / "envs" / "count")))
+    (reason,) = covey.status(covey.resume(half.dir).dir)["inexact_because"]
+    assert half.exact and f"changes and reads {name}" in reason
+
+
 def test_logs_scratch_files_and_clocks_leave_no_trace(fresh, tmp_path):
     step = """
     self.began = time.time()

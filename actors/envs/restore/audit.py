@@ -4,7 +4,8 @@ import functools
 import gc
 import marshal
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,11 @@ from covey.actors.envs.restore.fingerprint import (
 )
 from covey.actors.envs.restore.objects import kinds
 from covey.actors.envs.restore.objects.scope import Scope
+from covey.actors.envs.restore.objects.values import SCALARS
+from covey.actors.envs.restore.readers import LARGE_BYTES
 from covey.actors.envs.restore.saved import Saved
 from covey.common.references import module_of
+from covey.common.seeding import Globals
 
 _CACHE = type(functools.cache(int))
 _WATCHED_RESULTS = 32
@@ -72,7 +76,8 @@ class Audit:
         return is_due
 
     def look_at(self, now: Fingerprint) -> None:
-        for label, variables in self._scope.variables().items():
+        shared = self._scope.variables()
+        for label, variables in shared.items():
             for name in variables.keys() & now.digests.get(SHARED + label, {}).keys():
                 variable, digest = (SHARED + label, name), now.digests[SHARED + label][name]
                 if self._before.setdefault(variable, digest) != digest and variable not in self.changed:
@@ -81,24 +86,32 @@ class Audit:
             if has_been_drawn_from(bits) and variable not in self.changed:
                 self.changed.append(variable)
         self._unsampled = [one for one in now.unsampled if one[0][0].startswith(SHARED)]
-        for variable in sorted(self.changed):
+        for label, name in sorted(self.changed):
+            is_function = type(shared.get(label.removeprefix(SHARED), {}).get(name)) is FunctionType
+            where = ", in its default arguments, closure or attributes" * is_function
             self._add(
-                f"{title(*variable)} changes while the env runs. All envs in a process share it, those of "
-                "evaluations too. Keep it on the env, or if it is a cache, use functools.cache"
+                f"{title(label, name)} changes while the env runs{where}. {_SHARED}, those of evaluations "
+                "too. Keep it on the env, or if it is a cache, use functools.cache"
             )
         before, self._results = self._results, {}
         caches = list(filled_caches(self._scope.met(), self._scope))
         for name, _ in caches if self._scope.uses("cache_info") else ():
             self._add(f"it reads the cache_info() of {name}(). {_SHARED}. Count on the env")
+        for name in sorted(self._scope.seeders):
+            self._add(f"{name}() seeds a global generator. {_SHARED}. Draw from self.np_random")
         results = [(f"{name}()", result) for name, cache in caches for result in self._watched(name, cache)]
+        new = {id(result) for _, result in results} - before.keys()
+        for _, cache in () if self._scope.uses("cache_clear") else caches:
+            before |= {id(result): (result, digest) for result, digest in self._as_computed(cache, new)}
         for name, result in (*results, *now.cached):
             digest = digest_of_value(result, self._scope)
             self._results[id(result)] = result, digest
             if id(result) in before and before[id(result)][1] != digest:
                 self._add(f"a cached result of {name} changes while the env runs. {_SHARED}. Copy it first")
         earlier, self._environ = self._environ, dict(os.environ) if self._scope.uses("environ") else {}
-        for name, text in earlier.items():  # A library may set one of its own, but it does so once.
-            if self._environ.get(name, text) != text:
+        for name, text in self._environ.items() if earlier else ():
+            # A library may set one of its own, but it does so once.
+            if earlier.get(name, None if name in self._scope.texts else text) != text:
                 self._add(f"os.environ['{name}'] changes while the env runs. {_SHARED}. Keep it on the env")
 
     def _watched(self, name: str, cache: Any) -> Iterator[Any]:
@@ -109,7 +122,22 @@ class Audit:
         objects = [] if "." in name else [item for item in held if self._is_users(item)]
         yield from objects[:_WATCHED_RESULTS]
         plain = [item for item in held if type(item) in (list, dict, set, tuple, np.ndarray)]
-        yield from filter(_holds_no_objects, plain[:_WATCHED_RESULTS])
+        yield from filter(_plain_size, plain[:_WATCHED_RESULTS])
+
+    def _as_computed(self, cache: Any, new: Collection[int]) -> Iterator[tuple[Any, int]]:
+        """Small new results, each with the digest of a fresh one: the env may have changed it already."""
+        tables = [item for item in gc.get_referents(cache) if type(item) is dict and item is not vars(cache)]
+        for key in list(tables[-1])[:_WATCHED_RESULTS]:  # A bounded one refers to its results first.
+            arguments = key if type(key) is tuple else (key,)
+            if all(type(one) in SCALARS for one in arguments) and not cache.cache_parameters()["typed"]:
+                result = cache(*arguments)
+                if id(result) in new and 0 < _plain_size(result) < LARGE_BYTES:
+                    try:
+                        with Globals(0).active():
+                            fresh = cache.__wrapped__(*arguments)
+                    except Exception as error:  # After a resume it would not give that result either.
+                        fresh = type(error)
+                    yield result, digest_of_value(fresh, self._scope)
 
     def _is_users(self, value: Any) -> bool:
         return kinds.kind_of(value).family != "code" and self._scope.follows(module_of(type(value)))
@@ -147,11 +175,12 @@ def draws_at_random(cache: Any) -> bool:
     }
 
 
-def _holds_no_objects(result: Any) -> bool:
+def _plain_size(result: Any) -> int:
+    """In bytes, and 0 if it holds objects."""
     try:
-        return type(result) is np.ndarray or bool(marshal.dumps(result, 2))
+        return int(result.nbytes) if type(result) is np.ndarray else len(marshal.dumps(result, 2))
     except ValueError:
-        return False
+        return 0
 
 
 def _is_unseeded_and_used(value: Any) -> bool:

@@ -12,6 +12,7 @@ import os
 import pathlib
 import random
 import sys
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ from covey.actors.envs.restore.objects.sets import Hashing
 from covey.actors.envs.restore.objects.values import SCALARS
 from covey.actors.envs.restore.readers import LARGE_BYTES, LARGE_LENGTH, Readers
 from covey.actors.envs.restore.tables import LEAST_ITEMS, NUMPY_SCALARS
+from covey.common.references import module_of
 
 MAX_VALUES = 2_000_000
 """In one attribute, not counting those in tables of plain numbers and strings."""
@@ -111,6 +113,19 @@ class Fingerprint:
         for label in self._waiting:  # It grows on the way.
             self._owner = self.owners[label]
             self._hash_all(label, self._owner.attributes)
+        del self._readers  # That cycle would keep the envs' objects alive until some later collection.
+
+    def release_weakly_held(self) -> None:
+        """Let go of the user's objects that the envs hold weakly, so that they can end as they would."""
+        for label, members in list(self.members.items()):
+            watched = [item for item in members if weakref.getweakrefcount(item)]
+            if label[0].isdigit() and any(map(_is_users_part, watched)):
+                for member in self.members.pop(label):
+                    self.addresses.pop(id(member), None)
+                owner, _, name = label.rpartition(".")
+                self.owners.pop(label, None)
+                if owner in self.owners:
+                    self.owners[owner].attributes.pop(name, None)
 
     def _add_layer(self, env: Any, index: int) -> str:
         label = f"{index}/{self._layers[index]}/{type(env).__name__}"
@@ -261,6 +276,10 @@ def _numpy_types(level: list[Any]) -> Any:
         bytes(map(numbers.__getitem__, types)),
         [time.dtype.str for time in times],
     )
+
+
+def _is_users_part(value: Any) -> bool:
+    return _has_own_names(kind_of(value)) and not kinds.is_installed(module_of(type(value)))
 
 
 def _has_own_names(kind: Kind) -> bool:

@@ -1,6 +1,7 @@
 """Envs that are saved one by one, so that a batch's state can be cut up and joined in any way."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 from covey.actors.envs.restore.audit import title
@@ -39,7 +40,11 @@ def shared_among(snapshots: Sequence[Snapshots]) -> str | None:
     held: set[int] = set()
     for own in snapshots:
         addresses = own.start.addresses
+        functions = [
+            one for members in own.start.members.values() for one in members if type(one) is FunctionType
+        ]
         private = {key for key, (label, _) in addresses.items() if not _is_constant(label)}
+        private -= set(map(id, filter(own.scope.is_library_function, functions)))
         if common := held & private:
             return min(title(addresses[key][0]) for key in common)
         held |= private

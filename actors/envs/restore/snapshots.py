@@ -42,6 +42,7 @@ class Snapshots:
         self._at_start = {*self.start.addresses, *map(id, self.scope.met())}
         self._misses = {id(cache): cache.cache_info().misses for _, cache in self._caches(self.start)}
         self.audit = Audit(self.scope, self.start)
+        self.start.release_weakly_held()
 
     def walk(self, envs: Sequence[Any], with_cached: bool = False) -> Fingerprint:
         scope = self.scope

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import decimal
 import dis
 import enum
 import fractions
@@ -58,6 +59,10 @@ class Scope:
         """Other libraries that the code calls. They may keep its state, as pybullet does."""
         self.compiled: set[str] = set()
         """Those of them that are compiled modules."""
+        self.seeders: set[str] = set()
+        """Their functions that the code calls to seed a global generator, such as `cv2.setRNGSeed`."""
+        self.texts: set[str] = set()
+        """The strings in the code."""
         self._globals: dict[str, dict[str, Mapping[str, Any]]] = {}
         self._classes: dict[str, type] = {}
         self._library_envs: dict[str, type] = {}
@@ -144,11 +149,13 @@ class Scope:
         for body in _bodies_in(function.__code__):
             self.bodies.setdefault(self.local(kinds.function_name(body, namespace)), (body, namespace))
             self._names.update(body.co_names)
+            self.texts.update(constant for constant in body.co_consts if type(constant) is str)
             used, imports = _uses(body)
             for name in used:
                 self._globals.setdefault(self.local(kinds.module_label(module)), {}).setdefault(
                     name, namespace
                 )
+                self._note_seeder(name, namespace.get(name), None)
                 yield namespace.get(name)
             for name in imports:
                 if not name.startswith(".") or namespace.get("__package__"):
@@ -164,6 +171,14 @@ class Scope:
                 yield item
             elif is_class_or_module and package_of(name_of(item)) == package_of(name_of(module)):
                 yield item
+            else:
+                self._note_seeder(name, item, namespace.get("__name__"))
+
+    def _note_seeder(self, name: str, item: Any, module: Any) -> None:
+        if "seed" in name.lower() and type(item) in (types.FunctionType, types.BuiltinFunctionType):
+            module = module or item.__module__
+            if module and package_of(module) not in _STATELESS and not self.follows(module):
+                self.seeders.add(f"{package_of(module)}.{name}")
 
     def _note_library(self, module: Any) -> None:
         package = package_of(module)
@@ -195,6 +210,9 @@ class Scope:
                 own = {"metadata": vars(cls).get("metadata")} if label in self._classes else vars(cls)
                 texts = {name: _as_text(item) for name, item in own.items() if not _is_pythons(name)}
                 found[label] = found.get(label, {}) | {name: text for name, text in texts.items() if text}
+        if self.uses("getcontext") or self.uses("setcontext"):
+            context = decimal.getcontext()
+            found["decimal"] = {"getcontext()": (context.prec, context.rounding)}
         return dict(sorted(found.items())) | self._factory
 
     def _read_options(self, script: str, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
