@@ -7,59 +7,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from covey.actors.evaluation import Evaluation
-    from covey.api import evaluate, load_policy, resume, start, status, train, verify
-    from covey.cluster.observers.events import Report, Result
-    from covey.cluster.run import Run
-    from covey.cluster.studies.comparison import Comparison
-    from covey.cluster.studies.sweep import SweepResult
-    from covey.cluster.verification import Verification
-    from covey.common.errors import CheckpointError, ConfigError, CoveyError, EnvError, TrainingError
-    from covey.common.interrupts import Interrupter
-    from covey.common.metrics import Metric
-    from covey.experiments import compare, sweep
-    from covey.exporting import export, to_rllib
-    from covey.learners.dqn.settings import DQN
-    from covey.learners.playing import PolicyPlayer
-    from covey.learners.ppo.settings import PPO
-    from covey.learners.sac.settings import SAC
-    from covey.learners.trained import TrainedPolicy
-    from covey.offline import fit, record
-
-__all__ = [
-    "DQN",
-    "PPO",
-    "SAC",
-    "CheckpointError",
-    "Comparison",
-    "ConfigError",
-    "CoveyError",
-    "EnvError",
-    "Evaluation",
-    "Interrupter",
-    "Metric",
-    "PolicyPlayer",
-    "Report",
-    "Result",
-    "Run",
-    "SweepResult",
-    "TrainedPolicy",
-    "TrainingError",
-    "Verification",
-    "compare",
-    "evaluate",
-    "export",
-    "fit",
-    "load_policy",
-    "record",
-    "resume",
-    "start",
-    "status",
-    "sweep",
-    "to_rllib",
-    "train",
-    "verify",
-]
+    from covey.actors.evaluation import Evaluation as Evaluation
+    from covey.api import evaluate as evaluate
+    from covey.api import load_policy as load_policy
+    from covey.api import resume as resume
+    from covey.api import start as start
+    from covey.api import status as status
+    from covey.api import train as train
+    from covey.api import verify as verify
+    from covey.cluster.observers.events import Report as Report
+    from covey.cluster.observers.events import Result as Result
+    from covey.cluster.run import Run as Run
+    from covey.cluster.studies.comparison import Comparison as Comparison
+    from covey.cluster.studies.sweep import SweepResult as SweepResult
+    from covey.cluster.verification import Verification as Verification
+    from covey.common.errors import CheckpointError as CheckpointError
+    from covey.common.errors import ConfigError as ConfigError
+    from covey.common.errors import CoveyError as CoveyError
+    from covey.common.errors import EnvError as EnvError
+    from covey.common.errors import TrainingError as TrainingError
+    from covey.common.interrupts import Interrupter as Interrupter
+    from covey.common.metrics import Metric as Metric
+    from covey.experiments import compare as compare
+    from covey.experiments import sweep as sweep
+    from covey.exporting import export as export
+    from covey.exporting import to_rllib as to_rllib
+    from covey.learners.dqn.settings import DQN as DQN
+    from covey.learners.playing import PolicyPlayer as PolicyPlayer
+    from covey.learners.ppo.settings import PPO as PPO
+    from covey.learners.sac.settings import SAC as SAC
+    from covey.learners.trained import TrainedPolicy as TrainedPolicy
+    from covey.offline import fit as fit
+    from covey.offline import record as record
 
 # Every worker imports this package, so nothing is loaded until it is asked for.
 _HOMES = {
@@ -84,6 +63,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> Any:
         if name in ("extend", "serve"):
