@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from covey.actors.envs.adapters.masks import INFO
 from covey.actors.envs.agents.roster import RANDOM, SELF
@@ -25,25 +25,10 @@ from covey.learners.algorithm import Algorithm
 from covey.learners.policy_file import FORMAT, Description, PolicyFile
 from covey.learners.registry import algorithm_name, stored_settings
 
+if TYPE_CHECKING:
+    from covey.cluster.planning.fitting import FitPlan
 
-class Plan(Protocol):
-    """What training and fitting have in common."""
-
-    @property
-    def algorithm(self) -> Algorithm: ...
-
-    @property
-    def run(self) -> RunConfig: ...
-
-    @property
-    def spaces(self) -> Spaces: ...
-
-    @property
-    def agents(self) -> Sequence[str]:
-        """Their names, if the env has several."""
-
-    def stored(self) -> dict[str, Any]:
-        """The resolved settings as plain values: the content of `config.toml`."""
+Plan: TypeAlias = "Experiment | FitPlan"
 
 
 @dataclass(frozen=True)
@@ -90,6 +75,7 @@ class Experiment:
         return replace(self.recipe, source=source, roster=roster)
 
     def stored(self) -> dict[str, Any]:
+        """The resolved settings as plain values: the content of `config.toml`."""
         names = {"algorithm": algorithm_name(type(self.algorithm)), "env": self.recipe.source.reference}
         return names | stored_run_settings(self.run, self.algorithm) | stored_settings(self.algorithm)
 

@@ -23,7 +23,7 @@ from covey.common.settings.foreign_names import translate
 from covey.learners.algorithm import Algorithm, FitSettings, adapted, fit_settings_of
 from covey.learners.data import schema
 from covey.learners.data.dataset import Dataset
-from covey.learners.data.reading import Data, column_names, describe, recordings_in
+from covey.learners.data.reading import Data, column_names, describe, paths_in, recordings_in
 from covey.learners.memory import cell_factory
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 from covey.migrations.settings import fit_data
@@ -62,8 +62,7 @@ class FitPlan:
 
 
 def _stored_data(data: Data) -> str | list[str]:
-    items = [data] if isinstance(data, str | os.PathLike) else data
-    if not all(isinstance(item, str | os.PathLike) for item in items):
+    if (items := paths_in(data)) is None:
         return describe(data)
     paths = [stored_path(os.fspath(item)) for item in items]
     return paths[0] if len(paths) == 1 and ", " not in paths[0] else paths

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,6 @@ from covey.common.errors import ConfigError
 from covey.common.locations import Location, open_uri, split_query, without_password
 from covey.common.state import Array
 from covey.learners.data import schema
-from covey.learners.data.validation import NOT_NUMBERS, require_columns
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -66,7 +65,7 @@ class File:
         # A folder's name may stand for the column, as in `eps_id=7/part-0.parquet`.
         partitions = re.findall(rf"/{schema.EPISODE}=([^/]+)(?=/)", self.path)
         episode = partitions[-1] if partitions and schema.EPISODE not in names else None
-        require_columns([*names, schema.EPISODE] if episode else names, schema.REQUIRED, self.where)
+        schema.require_columns([*names, schema.EPISODE] if episode else names, schema.REQUIRED, self.where)
         wanted = [name for name in schema.COLUMNS if name in names]
         first_row = 0
         with self._opened() as file:
@@ -110,7 +109,7 @@ def _naturally(name: str) -> tuple[list[str | int], str]:
 class ArrowRows:
     def __init__(self, rows: Any, where: str, first_row: int) -> None:
         self._rows, self.where, self.first_row = rows, where, first_row
-        self.names: Collection[str] = rows.schema.names
+        self.names = rows.schema.names
 
     def numbers(self, column: str, shape: tuple[int, ...] = (), path: tuple[Any, ...] = ()) -> Array:
         values = self._plain(self._rows[column], column)
@@ -154,7 +153,7 @@ class ArrowRows:
     def _plain(self, values: Any, field: str) -> Any:
         values = self._present(values, field)
         if re.match("(large_|fixed_size_)?(string|binary)", str(values.type)):
-            raise BadValue(field, NOT_NUMBERS)
+            raise BadValue(field, schema.NOT_NUMBERS)
         return values
 
 

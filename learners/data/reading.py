@@ -48,7 +48,7 @@ def read_rollouts(
 
 def describe(data: Data) -> str:
     """For messages and settings: without a password."""
-    paths = _paths(data)
+    paths = paths_in(data)
     return "the trajectories" if paths is None else ", ".join(map(without_password, paths))
 
 
@@ -62,7 +62,8 @@ def recordings_in(data: Data) -> list[schema.Recording]:
     return [found for part in _parts(data) if (found := part.recording())]
 
 
-def _paths(data: Data) -> list[Any] | None:
+def paths_in(data: Data) -> list[Any] | None:
+    """None for trajectories."""
     if isinstance(data, str | os.PathLike):
         return [data]
     if not isinstance(data, Sequence):  # An iterator would be spent after one epoch.
@@ -75,7 +76,7 @@ def _paths(data: Data) -> list[Any] | None:
 
 
 def _parts(data: Data) -> Iterator[File | MinariData | Trajectory]:
-    if (paths := _paths(data)) is None:
+    if (paths := paths_in(data)) is None:
         for index, trajectory in enumerate(cast(Sequence[Any], data)):
             yield Trajectory(trajectory, f"trajectory {index}")
     for path in paths or ():

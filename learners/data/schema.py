@@ -2,12 +2,13 @@
 
 import json
 import math
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import Field
 
 from covey.actors.spaces import Spaces
-from covey.common.errors import ConfigError
+from covey.common.errors import ConfigError, suggest
 from covey.migrations import NEWEST, Stored, parse_stored
 
 FORMAT = NEWEST["recording"]
@@ -25,6 +26,11 @@ COLUMNS = (*REQUIRED, STEP, LOG_PROB, UNCLIPPED, MASKS, NEW_MASKS)
 
 NEXT = "next:"
 """The prefix of an input's name for its value after the step."""
+
+NOT_NUMBERS = (
+    "holds text or bytes, not numbers. Covey never unpickles data; have RLlib record with "
+    "output_compress_columns=[] and output_write_episodes=False"
+)
 
 
 class Recording(Stored):
@@ -55,6 +61,16 @@ class Recording(Stored):
         except ValueError as error:
             raise ConfigError(f"The 'covey' metadata of {where} is not JSON: {error}.") from None
         return parse_stored(cls, "recording", fields, where)
+
+
+def require_columns(names: Collection[str], needed: Collection[str], where: str) -> None:
+    others = [str(name) for name in names if name not in COLUMNS]
+    for name in needed:
+        if name not in names:
+            raise ConfigError(
+                f"{where} has no column '{name}'.{suggest(name, others).replace('Did you mean', 'Is it')} "
+                f"Each step needs {', '.join(needed)}."
+            )
 
 
 def rows_per_batch(spaces: Spaces) -> int:

@@ -1,7 +1,7 @@
 """Trajectories in memory as batches of rows. Each is a dict of columns, or a list of steps."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -12,7 +12,6 @@ from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.state import Array
 from covey.learners.data import schema
-from covey.learners.data.validation import NOT_NUMBERS, require_columns
 
 _NEEDED = (schema.OBS, schema.ACTIONS, schema.REWARDS, schema.TERMINATEDS)
 
@@ -38,7 +37,7 @@ def _columns_of(trajectory: Any, where: str) -> dict[str, Sequence[Any]]:
     has_steps = any(len(column) > (name == schema.OBS) for name, column in columns.items())
     if not columns or (schema.ACTIONS in columns and not has_steps):
         return {}
-    require_columns(columns, _NEEDED, where)
+    schema.require_columns(columns, _NEEDED, where)
     steps = len(columns[schema.ACTIONS])
     if schema.NEW_OBS not in columns:
         if len(columns[schema.OBS]) != steps + 1:
@@ -89,7 +88,7 @@ class ListRows:
     def __init__(self, columns: Mapping[str, Sequence[Any]], where: str, first_row: int, size: int) -> None:
         self._columns = {name: column[first_row : first_row + size] for name, column in columns.items()}
         self.where, self.first_row = where, first_row
-        self.names: Collection[str] = columns.keys()
+        self.names = columns.keys()
 
     def numbers(self, column: str, shape: tuple[int, ...] = (), path: tuple[Any, ...] = ()) -> Array:
         field = dotted(column, path)
@@ -120,7 +119,7 @@ def _leaf(value: Any, path: tuple[Any, ...], shape: tuple[int, ...], field: str,
     if leaf.dtype.kind == "O" and all(isinstance(item, Decimal) for item in leaf.flat):
         leaf = leaf.astype(np.float64)
     if leaf.dtype.kind in "SU":
-        raise BadValue(field, NOT_NUMBERS, row)
+        raise BadValue(field, schema.NOT_NUMBERS, row)
     if leaf.dtype.kind not in "biuf":
         raise BadValue(field, "is null" if value is None else f"is not numeric ({value!r:.60})", row)
     if leaf.shape != shape and (leaf.ndim > 1 or leaf.size != math.prod(shape)):

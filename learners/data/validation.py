@@ -1,48 +1,21 @@
 """Checks a batch of recorded rows, and converts its observations and actions to a policy's form."""
 
-from collections.abc import Collection
-from typing import Any, Protocol
-
 import numpy as np
 
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, ActionPart, Choices
 from covey.actors.spaces.nesting import dotted
 from covey.actors.spaces.observations import BadValue, Part, require
-from covey.common.errors import ConfigError, suggest
+from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns
 from covey.learners.data import schema
 from covey.learners.data.encoding import BoxScale, encode_choices
+from covey.learners.data.files import ArrowRows
 from covey.learners.data.schema import NEXT
+from covey.learners.data.trajectories import ListRows
 
-NOT_NUMBERS = (
-    "holds text or bytes, not numbers. Covey never unpickles data; have RLlib record with "
-    "output_compress_columns=[] and output_write_episodes=False"
-)
-
-
-class Rows(Protocol):
-    """Consecutive rows of one file or trajectory."""
-
-    where: str
-    first_row: int
-    names: Collection[str]
-
-    def numbers(self, column: str, shape: tuple[int, ...] = (), path: tuple[Any, ...] = ()) -> Array:
-        """[rows, *shape] of the leaf at `path`, or `BadValue`."""
-
-    def episodes(self) -> Array:
-        """Each row's episode, as a string."""
-
-
-def require_columns(names: Collection[str], needed: Collection[str], where: str) -> None:
-    others = [str(name) for name in names if name not in schema.COLUMNS]
-    for name in needed:
-        if name not in names:
-            raise ConfigError(
-                f"{where} has no column '{name}'.{suggest(name, others).replace('Did you mean', 'Is it')} "
-                f"Each step needs {', '.join(needed)}."
-            )
+Rows = ArrowRows | ListRows
+"""Consecutive rows of a file or trajectory. `numbers` gives a leaf as [rows, *shape], or `BadValue`."""
 
 
 def transitions(batch: Rows, spaces: Spaces) -> Columns:
