@@ -162,24 +162,18 @@ def load_policy(
 
 
 def as_trained(
-    policy: TrainedPolicy | Location,
-    checkpoint: str | int = "last",
-    network: Any = None,
-    algorithm: Any = None,
-    memory: Any = None,
-    trust: bool = False,
+    policy: TrainedPolicy | Location, trust: bool, checkpoint: str | int = "last", **code: Any
 ) -> TrainedPolicy:
+    """`code` is what the user has given of `network`, `algorithm` and `memory`."""
     if isinstance(policy, str | os.PathLike):
-        return load_policy(
-            policy, checkpoint, network=network, algorithm=algorithm, memory=memory, trust=trust
-        )
+        return load_policy(policy, checkpoint, trust=trust, **code)
     from covey.learners.trained import TrainedPolicy
 
     if not isinstance(policy, TrainedPolicy):
         raise ConfigError(
             f"Give a run, a policy file or a policy such as result.policy, not a {type(policy).__name__}."
         )
-    if checkpoint != "last" or any(given is not None for given in (network, algorithm, memory)):
+    if checkpoint != "last" or code:
         raise ConfigError(
             "checkpoint, network, algorithm and memory have no effect on a policy that is already loaded. "
             "Leave them out, or give the run's directory."

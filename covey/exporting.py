@@ -49,11 +49,13 @@ def export(
         require_extra("Export to ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
     elif stochastic:
         raise ConfigError("stochastic has no effect on a .safetensors file, which can sample. Leave it out.")
-    trained = as_trained(policy, checkpoint, network, algorithm, memory, trust)
+    own = {"network": network, "algorithm": algorithm, "memory": memory}
+    code = {name: value for name, value in own.items() if value is not None}
+    trained = as_trained(policy, trust, checkpoint, **code)
     if is_onnx:
         data = _as_onnx(trained, stochastic)
     else:
-        data = _as_safetensors(trained, network, algorithm, memory, is_greedy=stochastic is False)
+        data = _as_safetensors(trained, code, is_greedy=stochastic is False)
     try:
         storage.write(name, data)
     except OSError as error:
@@ -82,18 +84,15 @@ def _destination(path: Location) -> tuple[Storage, str]:
     return storage, name
 
 
-def _as_safetensors(
-    trained: TrainedPolicy, network: Any, algorithm: Any, memory: Any, is_greedy: bool
-) -> bytes:
+def _as_safetensors(trained: TrainedPolicy, code: dict[str, Any], is_greedy: bool) -> bytes:
     """References that had to be given are written into the file, so that it loads without them."""
     described = trained._file.description
-    given = {"network": network, "memory": memory}
-    named = {name: references.refer(value) for name, value in given.items() if value is not None}
+    named = {name: references.refer(value) for name, value in code.items() if name != "algorithm"}
     changes = without_secrets(described.model_dump()) | {"settings": described.settings | named}
     if is_greedy:
         changes |= {"stochastic": False, "eval_stochastic": False}
-    if algorithm is not None:
-        changes["algorithm"] = algorithm_name(find_algorithm(algorithm))
+    if "algorithm" in code:
+        changes["algorithm"] = algorithm_name(find_algorithm(code["algorithm"]))
     return replace(trained._file, description=described.model_copy(update=changes)).to_bytes()
 
 

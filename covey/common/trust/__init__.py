@@ -26,10 +26,6 @@ _unwritten: set[Path] = set()
 """The marks that could not be written. They hold for this process."""
 
 
-class Untrusted(ConfigError):
-    """A stored file names code that the user has not."""
-
-
 @contextmanager
 def trusting(trust: bool) -> Iterator[None]:
     """With `trust`, what is opened within may name any code."""
@@ -66,7 +62,7 @@ def require_trusted(settings: Mapping[str, Any], where: str) -> None:
     unknown = {} if trusts_all() else {ref: role for role, ref in _named_in(settings) if not _is_known(ref)}
     if unknown:
         listed = "".join(f"\n  {role}: {_shown(reference)}" for reference, role in unknown.items())
-        raise Untrusted(
+        raise ConfigError(
             f"Opening {where} would run or read what you have not named yourself:{listed}\n"
             "If you trust it, pass --trust (in Python, trust=True), or name it in a command of your own."
         )
