@@ -1,7 +1,6 @@
 """Comparing each round that is played again, after a rollback or a resume, with the first time."""
 
 from covey.actors.collect.traces import first_difference
-from covey.cluster.observers.events import Observer
 from covey.cluster.observers.hub import Hub
 from covey.cluster.rundir.digests import DigestFile, RoundDigest, read_digests
 from covey.cluster.rundir.storage import Storage
@@ -21,7 +20,7 @@ class RepeatCheck:
         self.is_witnessed = False
         """Whether this resume has compared a round with what an earlier process left."""
         self._checked = -1
-        self._writer = Hub([_Writer(DigestFile(storage))], stop=lambda reason: None)
+        self._writer = Hub([DigestFile(storage)], stop=lambda reason: None)  # An upload can be slow.
 
     def is_pending(self, rounds: int) -> bool:
         """Whether any of the first `rounds` rounds has been played before, and has yet to be compared."""
@@ -43,21 +42,21 @@ class RepeatCheck:
         digest = digest._replace(exact=not counters.inexact)
         if digest.exact:
             self._earlier[digest.round] = digest
-        self._writer.send("on_digest", digest)
+        self._writer.send("append", digest)
 
     def leave(self, witness: RoundDigest) -> None:
         """For the next resume. A round that was played in full says more."""
         known = self._earlier.get(witness.round)
         if not (known and known.commands == witness.commands):
-            self._writer.send("on_digest", witness)
+            self._writer.send("append", witness)
 
     def forget_before(self, round_: int) -> None:
         """No rollback will go that far back. It also has the digests so far uploaded."""
         self._earlier = {number: digest for number, digest in self._earlier.items() if number >= round_}
-        self._writer.send("on_checkpoint", 0)
+        self._writer.send("flush")
 
     def close(self) -> None:
-        self._writer.send("on_checkpoint", 0)
+        self._writer.send("flush")
         self._writer.close(hurry=False)
 
 
@@ -74,16 +73,3 @@ def _difference(first: RoundDigest, again: RoundDigest) -> str | None:
         f"{name} was not as before, so the env keeps state that no checkpoint holds. Give it state_dict() "
         "and load_state_dict() methods that cover that, or train with --no-witness"
     )
-
-
-class _Writer(Observer):
-    """On an observer's thread, since an upload can be slow."""
-
-    def __init__(self, file: DigestFile) -> None:
-        self._file = file
-
-    def on_digest(self, digest: RoundDigest) -> None:
-        self._file.append(digest)
-
-    def on_checkpoint(self, steps: int) -> None:
-        self._file.flush()

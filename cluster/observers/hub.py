@@ -18,6 +18,7 @@ MAX_BACKLOG = 10_000
 CLOSE_TIMEOUT = 30.0
 
 ObserverLike = Observer | Callable[[Report], Any]
+_Call = tuple[str, tuple[Any, ...]]
 
 
 class _Callback(Observer):
@@ -47,17 +48,17 @@ def file_observers(storage: Storage, tensorboard: bool) -> list[Observer]:
 
 
 class _ObserverThread(threading.Thread):
-    def __init__(self, observer: Observer, stop: Callable[[str], None]) -> None:
+    def __init__(self, observer: object, stop: Callable[[str], None]) -> None:
         source = observer.function if isinstance(observer, _Callback) else observer
         self.label = getattr(source, "__name__", type(source).__name__)
         super().__init__(name=f"covey-{self.label}", daemon=True)
         self._observer, self._stop_run = observer, stop
-        self._events: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._has_dropped = False
         self._failed: set[str] = set()
         self.start()
 
-    def send(self, event: tuple[str, Any] | None) -> None:
+    def send(self, event: _Call | None) -> None:
         if event and event[0] == "on_report" and self._events.qsize() >= MAX_BACKLOG:
             if not self._has_dropped:
                 log.warning(
@@ -68,9 +69,9 @@ class _ObserverThread(threading.Thread):
             self._events.put(event)
 
     def run(self) -> None:
-        for method, argument in iter(self._events.get, None):
+        for method, arguments in iter(self._events.get, None):
             try:
-                answer = getattr(self._observer, method)(argument)
+                answer = getattr(self._observer, method)(*arguments)
             except SystemExit:
                 answer = True
             except Exception:
@@ -94,12 +95,12 @@ def _is_true(answer: Any) -> bool:
 
 
 class Hub:
-    def __init__(self, observers: Iterable[Observer], stop: Callable[[str], None]) -> None:
+    def __init__(self, observers: Iterable[object], stop: Callable[[str], None]) -> None:
         self._threads = [_ObserverThread(observer, stop) for observer in observers]
 
-    def send(self, method: str, argument: Any) -> None:
+    def send(self, method: str, *arguments: Any) -> None:
         for thread in self._threads:
-            thread.send((method, argument))
+            thread.send((method, arguments))
 
     def close(self, hurry: bool) -> None:
         timeout = 1.0 if hurry else CLOSE_TIMEOUT
