@@ -15,14 +15,13 @@ from covey.cluster.observers.events import Observer, Result, RunInfo
 from covey.cluster.observers.hub import Hub, file_observers
 from covey.cluster.observers.metrics_file import read_reports
 from covey.cluster.observers.reporter import Reporter
-from covey.cluster.observers.run_status import RunStatus
+from covey.cluster.observers.run_status import RunStatus, StatusFile
 from covey.cluster.observers.trackers.tracker import Tracker
 from covey.cluster.planning.experiment import Plan
 from covey.cluster.rundir.claim import Claim, writing_to
 from covey.cluster.rundir.logs import logging_to
 from covey.cluster.rundir.manifest import BEST, POLICY, Manifest
 from covey.cluster.rundir.reading import CONFIG, how_to_go_on, read_policy, read_written_status
-from covey.cluster.rundir.status import StatusFile
 from covey.cluster.rundir.storage import Storage, path_of
 from covey.common.errors import ConfigError, TrainingError
 from covey.common.interrupts import Interrupter, Signals

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -43,18 +42,6 @@ class Summary(NamedTuple):
     last: Point
     lowest: Point
     highest: Point
-
-
-def summarize(reports: Iterable[Report]) -> dict[str, Summary]:
-    series: dict[str, list[Point]] = {}
-    for report in reports:
-        for tag, value in report.metrics.items():
-            if not isinstance(value, str) and math.isfinite(value):
-                series.setdefault(tag, []).append(Point(value, report.steps))
-    return {
-        tag: Summary(points[-1], min(points), max(points, key=lambda point: point.value))
-        for tag, points in series.items()
-    }
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """From settled rounds and evaluations to reports, and the history of those."""
 
 import collections
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from covey.cluster.observers.events import Report, Summary, summarize
+from covey.cluster.observers.events import Point, Report, Summary
 from covey.cluster.schedules.schedule import RoundResult
 from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG, Episodes
 from covey.cluster.workers.fleet import Fleet
@@ -97,4 +98,12 @@ class Reporter:
         }
 
     def summary(self) -> dict[str, Summary]:
-        return summarize(self._history)
+        series: dict[str, list[Point]] = {}
+        for report in self._history:
+            for tag, value in report.metrics.items():
+                if not isinstance(value, str) and math.isfinite(value):
+                    series.setdefault(tag, []).append(Point(value, report.steps))
+        return {
+            tag: Summary(points[-1], min(points), max(points, key=lambda point: point.value))
+            for tag, points in series.items()
+        }

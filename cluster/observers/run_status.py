@@ -1,18 +1,25 @@
-"""Where a run stands: the content of `status.json`."""
+"""`status.json`: where a run stands."""
 
+import json
+import logging
 import math
 import os
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from covey.cluster.observers.events import Report, RunState
 from covey.cluster.rundir.manifest import Manifest
+from covey.cluster.rundir.reading import STATUS
+from covey.cluster.rundir.storage import LocalStorage, NotOurs, Storage
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.evaluations import Candidate
 from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG
 from covey.cluster.workers.fleet import Fleet
 from covey.common.secrets import scrubbed
+
+log = logging.getLogger("covey")
 
 _HEADLINES = {"charts/episodic_return": "train_return", "charts/SPS": "steps_per_second"}
 _OF_EVALUATION = {RETURN_TAG: "eval_return", CUT_TAG: "eval_cut_return"}
@@ -105,3 +112,45 @@ class RunStatus:
             "workers": [worker for worker in listed if worker["role"] != "evaluator"],
             "evaluator": next((worker for worker in listed if worker["role"] == "evaluator"), None),
         }
+
+
+class StatusFile:
+    """Keeps the file fresh, off the training path."""
+
+    def __init__(self, storage: Storage, current: Callable[[], dict[str, Any]]) -> None:
+        self._storage, self._current = storage, current
+        self._written: dict[str, Any] | None = None
+        self._is_failing = False
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        self.write()
+        threading.Thread(target=self._keep_fresh, name="covey-status", daemon=True).start()
+
+    def _keep_fresh(self) -> None:
+        while not self._closed.wait(0.5 if isinstance(self._storage, LocalStorage) else 5):
+            self.write()
+
+    def write(self) -> None:
+        with self._lock:
+            status = self._current()
+            if status == self._written or self._closed.is_set():
+                return
+            try:
+                self._storage.write(
+                    STATUS, json.dumps(status, indent=1).encode(), durable=status["state"] != "running"
+                )
+            except NotOurs:  # The run reports that itself.
+                return
+            except OSError as error:
+                if not self._is_failing:
+                    log.warning("Could not write %s, and will try again: %s", STATUS, error)
+                self._is_failing = True
+            else:
+                self._written, self._is_failing = status, False
+
+    def close(self, last: dict[str, Any] | None = None) -> None:
+        """`last` is written in place of the current status."""
+        if last is not None:
+            self._current = lambda: last
+        self.write()
+        self._closed.set()
