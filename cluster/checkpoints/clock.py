@@ -15,12 +15,10 @@ class CheckpointClock:
     def restart(self) -> None:
         """All work so far is in a checkpoint."""
         self._saved_at = self._round_ended_at = monotonic()
-        self._round_seconds: float | None = None
 
     def end_round(self) -> None:
         now = monotonic()
-        self._round_seconds, self._round_ended_at = now - self._round_ended_at, now
-        self.last_round_seconds = self._round_seconds
+        self.last_round_seconds, self._round_ended_at = now - self._round_ended_at, now
 
     def affords(self, cost: float) -> bool:
         """Whether one more checkpoint of so many seconds fits the share. Half is kept for the last one."""
@@ -29,9 +27,9 @@ class CheckpointClock:
 
     def is_due_within(self, share: float) -> bool:
         """Whether another round like the last would leave more than that share of the time unsaved."""
-        if self._round_seconds is None:
+        if self._round_ended_at == self._saved_at:  # No round has ended since.
             return False
-        return monotonic() - self._saved_at + self._round_seconds >= share * self._seconds
+        return monotonic() - self._saved_at + self.last_round_seconds >= share * self._seconds
 
     @property
     def is_due(self) -> bool:

@@ -14,9 +14,8 @@ from covey.cluster.checkpoints.find import FoundCheckpoint
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import KEEPS_WEIGHTS, RunConfig
 from covey.cluster.planning.sources import Sources
-from covey.cluster.rundir.manifest import Manifest, committed
+from covey.cluster.rundir.manifest import Manifest, readable_manifests
 from covey.cluster.rundir.storage import Storage, path_of
-from covey.common.errors import CheckpointError
 from covey.common.secrets import redacted
 from covey.common.settings import having
 from covey.common.text import short_digest
@@ -85,16 +84,7 @@ def read_history(storage: Storage) -> History | None:
         pass
     except (ValueError, TypeError, KeyError):
         log.warning("%s is damaged, so the run's checkpoints are read instead.", path_of(storage, HISTORY))
-    return _from_manifests(list(readable_manifests(storage)))
-
-
-def readable_manifests(storage: Storage) -> Iterator[Manifest]:
-    """The newest first."""
-    for place in reversed(committed(storage)):
-        try:
-            yield place.manifest(storage)
-        except CheckpointError as error:
-            log.warning("%s", error)
+    return _from_manifests([manifest for _, manifest in readable_manifests(storage)])
 
 
 def _from_manifests(manifests: list[Manifest]) -> History | None:

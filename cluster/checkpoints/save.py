@@ -223,10 +223,10 @@ class Checkpointer:
     def _discard(self, place: CheckpointId) -> None:
         """Give back the room that a failed checkpoint took, since the disk may be full."""
         try:
-            self._storage.delete(f"{place.folder}/{MANIFEST}")
-            pieces = [name for name in self._storage.names(REPLAY_FOLDER) if CheckpointId.of(name) == place]
-            for name in [place.folder, *pieces]:
-                self._storage.delete(name)
+            place.delete(self._storage)
+            for name in self._storage.names(REPLAY_FOLDER):
+                if CheckpointId.of(name) == place:
+                    self._storage.delete(name)
         except OSError as error:
             log.debug("The unfinished %s stays until the next checkpoint: %s", place.folder, error)
 

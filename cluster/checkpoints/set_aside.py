@@ -15,7 +15,7 @@ from covey.cluster.checkpoints.find import FoundCheckpoint
 from covey.cluster.observers.metrics_file import read_reports
 from covey.cluster.rundir.digests import DIGESTS
 from covey.cluster.rundir.lock import LOCK
-from covey.cluster.rundir.manifest import FOLDER, MANIFEST, POLICY, REPLAY_FOLDER, attempted, committed
+from covey.cluster.rundir.manifest import FOLDER, POLICY, REPLAY_FOLDER, attempted, committed
 from covey.cluster.rundir.reading import CONFIG, STATUS, read_policy
 from covey.cluster.rundir.storage import LocalStorage, Storage, with_retries
 from covey.cluster.rundir.user_files import PATHS
@@ -70,8 +70,7 @@ def give_up_after(storage: Storage, found: FoundCheckpoint | None) -> None:
         storage.delete(DIGESTS)
     for later in committed(storage):
         if found and later > found.place:
-            storage.delete(f"{later.folder}/{MANIFEST}")
-            storage.delete(later.folder)
+            later.delete(storage)
 
 
 def _free_folder(storage: Storage) -> str:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import logging
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,8 @@ from covey.common.state import State, decode
 from covey.learners.policy_file import PolicyFile
 from covey.migrations import Stored, parse_stored
 from covey.migrations.settings import upgraded_config
+
+log = logging.getLogger("covey")
 
 FOLDER = "checkpoints"
 REPLAY_FOLDER = "replay"
@@ -158,8 +162,10 @@ class CheckpointId:
         )
         return manifest.model_copy(update={"config": config})
 
-    def policy(self, storage: Storage) -> PolicyFile:
-        return self.manifest(storage).policy.policy(storage)
+    def delete(self, storage: Storage) -> None:
+        """The manifest goes first, so that half a checkpoint is never taken for one."""
+        storage.delete(f"{self.folder}/{MANIFEST}")
+        storage.delete(self.folder)
 
 
 def attempted(storage: Storage, folder: str = FOLDER) -> set[CheckpointId]:
@@ -171,6 +177,15 @@ def committed(storage: Storage) -> list[CheckpointId]:
     """The checkpoints that have a manifest, oldest first."""
     places = (CheckpointId.of(name) for name in storage.names(FOLDER) if name.endswith(f"/{MANIFEST}"))
     return sorted(place for place in places if place)
+
+
+def readable_manifests(storage: Storage) -> Iterator[tuple[CheckpointId, Manifest]]:
+    """The newest first."""
+    for place in reversed(committed(storage)):
+        try:
+            yield place, place.manifest(storage)
+        except CheckpointError as error:
+            log.warning("%s", error)
 
 
 def at_step(storage: Storage, steps: int) -> CheckpointId:

@@ -10,7 +10,7 @@ from typing import Any
 from covey.actors.envs.arguments import secret_flags, without_secrets
 from covey.cluster.rundir.lock import is_held
 from covey.cluster.rundir.manifest import BEST, POLICY, at_step, committed
-from covey.cluster.rundir.storage import Storage, open_folder_of, open_storage, path_of
+from covey.cluster.rundir.storage import Storage, holds, open_folder_of, open_storage, path_of
 from covey.cluster.rundir.user_files import relocated, remember_paths
 from covey.common import references, trust
 from covey.common.errors import CheckpointError, ConfigError
@@ -36,10 +36,7 @@ NOT_STARTED: dict[str, Any] = {
 
 
 def is_run(storage: Storage) -> bool:
-    try:
-        return storage.exists(CONFIG)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {storage.location}: {error}") from None
+    return holds(storage, CONFIG)
 
 
 def is_fit(config: Mapping[str, Any]) -> bool:
@@ -151,7 +148,7 @@ def read_policy(storage: Storage, checkpoint: str | int = "last") -> PolicyFile:
     name = {"last": POLICY, "best": BEST}.get(str(checkpoint).lower())
     if name is None:
         steps = parse_count(checkpoint, "checkpoint is 'last', 'best' or a step")
-        return _relocated(storage, at_step(storage, steps).policy(storage))
+        return _relocated(storage, at_step(storage, steps).manifest(storage).policy.policy(storage))
     if not storage.exists(name):
         when = (
             "with the first checkpoint" if name == POLICY else "with the first checkpoint after an evaluation"

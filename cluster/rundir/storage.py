@@ -96,6 +96,13 @@ def path_of(storage: Storage, name: str) -> str:
     return f"{base.rstrip('/')}/{name}{query}"
 
 
+def holds(storage: Storage, name: str) -> bool:
+    try:
+        return storage.exists(name)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {storage.location}: {error}") from None
+
+
 def read_json(storage: Storage, name: str, kind: type[T], without_it: str) -> T | None:
     """None if there is no such file. `without_it` tells the user what deleting a damaged one would mean."""
     try:

@@ -12,7 +12,7 @@ from covey.cluster.observers.display import TRAINING_TAG, duration, number, shor
 from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.cluster.studies.differences import differing, identity, label, show
 from covey.cluster.studies.plot import Line, draw
-from covey.cluster.studies.runs import SavedRun, natural_order
+from covey.cluster.studies.runs import SavedRun
 from covey.cluster.studies.statistics import Curve, band, interval, thinned
 from covey.cluster.studies.traits import traits_of
 from covey.cluster.workers.episodes import CUT_TAG
@@ -181,7 +181,6 @@ def _line(group: Group, metric: str, x: str) -> Line:
         panel=label(runs[0].config["env"]),
         axis="seconds" if x == "time" else "epochs" if runs[0].is_fit else "steps",
         settings=settings or {"algorithm": label(runs[0].config["algorithm"])},
-        order=natural_order(" ".join(settings.values())),
         seeds=len(runs),
         band=band(curves, group.finished),
     )

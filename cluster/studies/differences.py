@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from covey.cluster.planning.run_config import IMMATERIAL, RunConfig
+from covey.common.errors import ConfigError
 from covey.common.settings import having, plain
 from covey.common.settings.config_file import VARIABLE
 from covey.common.text import showable
@@ -26,10 +27,12 @@ def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def unflattened(flat: Mapping[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+def unflattened(flat: Mapping[str, Any], over: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    settings = dict(over or {})
     for name, value in flat.items():
         setting, _, key = name.partition(".")
+        if key and not isinstance(settings.get(setting, {}), Mapping):
+            raise ConfigError(f"{setting} is no table, so it has no key '{key}'.")
         settings[setting] = {**settings.get(setting, {}), key: value} if key else value
     return settings
 

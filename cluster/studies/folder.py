@@ -4,8 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from covey.cluster.rundir.storage import Storage, path_of, read_json
-from covey.common.errors import ConfigError
+from covey.cluster.rundir.storage import Storage, holds, path_of, read_json
 from covey.common.settings.config_file import NONE, format_config, parse_config
 
 SWEEP = "sweep.toml"
@@ -14,10 +13,7 @@ LOG = "sweep.log"
 
 
 def is_sweep(storage: Storage) -> bool:
-    try:
-        return storage.exists(SWEEP)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {storage.location}: {error}") from None
+    return holds(storage, SWEEP)
 
 
 def read_sweep(storage: Storage) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey.cluster.observers.display import short_count
 from covey.cluster.rundir.storage import open_folder_of
+from covey.cluster.studies.runs import natural_order
 from covey.cluster.studies.statistics import Band
 from covey.common.errors import ConfigError, require_extra
 from covey.common.locations import Location, split_query, without_password
@@ -51,8 +52,6 @@ class Line:
     axis: str
     """What x counts: steps, epochs or seconds."""
     settings: dict[str, str]
-    order: list[Any]
-    """Its place in the legend."""
     seeds: int
     band: Band
 
@@ -84,9 +83,8 @@ def draw(lines: Sequence[Line], y_title: str, path: Location) -> None:
         panels.setdefault((line.panel, line.axis), []).append(line)
     by_rank = filter(None, itertools.chain(*itertools.zip_longest(*panels.values())))
     best = list({line.label: line for line in by_rank}.values())[: len(_COLORS)]
-    colors = {
-        line.label: _COLORS[place] for place, line in enumerate(sorted(best, key=lambda line: line.order))
-    }
+    best.sort(key=lambda line: natural_order(" ".join(line.settings.values())))
+    colors = {line.label: color for line, color in zip(best, _COLORS, strict=False)}
     columns, rows = min(COLUMNS, len(panels)), math.ceil(len(panels) / COLUMNS)
     image = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from covey.cluster.checkpoints.history import History, Resume, read_history, readable_manifests
+from covey.cluster.checkpoints.history import History, Resume, read_history
 from covey.cluster.checkpoints.records import read_commands
 from covey.cluster.checkpoints.start import Start
 from covey.cluster.planning.commands import Command
 from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.digests import read_digests
+from covey.cluster.rundir.manifest import readable_manifests
 from covey.cluster.studies.differences import identity, material, show
 from covey.cluster.studies.runs import SavedRun
 from covey.common.errors import CheckpointError
@@ -100,7 +101,7 @@ def _resumed(resumes: Sequence[Resume]) -> str | None:
 
 
 def _steered(run: SavedRun) -> str | None:
-    for manifest in readable_manifests(run.storage):
+    for _, manifest in readable_manifests(run.storage):
         try:
             commands = read_commands(run.storage, manifest)
         except CheckpointError as error:

@@ -86,7 +86,7 @@ def plan_sweep(given: Mapping[str, Any], metrics: Sequence[Metric] = (), is_sent
 
     def checked(cell: Mapping[str, Any]) -> tuple[dict[str, Any], Experiment]:
         try:
-            settings = _with_cell(shared, cell)
+            settings = unflattened(cell, over=shared)
             return settings, _checked(settings, config, metrics, is_sent)
         except ConfigError as error:
             values = ", ".join(f"{name} = {show(value)}" for name, value in cell.items())
@@ -159,16 +159,6 @@ def _require_consistent(config: SweepConfig, space: Space) -> None:
         raise ConfigError("seeds names a seed twice. Remove one.")
     for name in space.keys() & {*OF_THE_SWEEP, *SweepConfig.model_fields}:
         raise ConfigError(f"{name} holds for the whole sweep, and cannot be varied.")
-
-
-def _with_cell(shared: Mapping[str, Any], cell: Mapping[str, Any]) -> dict[str, Any]:
-    settings = dict(shared)
-    for name, value in cell.items():
-        setting, _, key = name.partition(".")
-        if key and not isinstance(settings.get(setting, {}), Mapping):
-            raise ConfigError(f"{setting} is no table, so it has no key '{key}'.")
-        settings[setting] = {**settings.get(setting, {}), key: value} if key else value
-    return settings
 
 
 def _checked(
