@@ -10,7 +10,6 @@ from gymnasium.vector import AsyncVectorEnv
 
 from covey.actors.envs.adapters.wrappers import layers_of
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.trial import random_actions
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Part
 from covey.common.errors import ConfigError
@@ -70,10 +69,10 @@ def require_stacked(recipe: EnvRecipe) -> None:
     """Raise unless a few random steps each shift the observation by one frame, as `frame_stack` declares."""
     spaces, generator = recipe.spaces, np.random.default_rng(0)
     with Globals(0).active(), closing(EnvBatch(recipe, 1, 0, "the check of frame_stack")) as envs:
-        envs.start()
+        envs.reset()
         for _ in range(STACK_TRIAL_STEPS):
             before = envs.inputs
-            step = envs.step(random_actions(spaces, before, envs.count, generator))
+            step = envs.step(envs.random_actions(generator))
             rows = step.valid & ~(step.terminated | step.truncated)
             for name in spaces.parts:
                 if not np.array_equal(before[name][rows, 1:], step.inputs[name][rows, :-1]):

@@ -164,7 +164,7 @@ def play(
             share_start=start,
         )
         with closing(envs):
-            envs.start()
+            envs.reset()
             if envs.count < count:  # A factory of vector envs has a size of its own.
                 size = stop = count = envs.count
             player.memory, rows = None, size * team if count < size else envs.count

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from covey.actors.envs.agents.games import BrokenRule
-from covey.actors.envs.agents.others import Decision, RandomPlay
+from covey.actors.envs.agents.others import Decision, Others
 from covey.actors.envs.agents.roster import Roster, with_id
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
@@ -87,15 +87,15 @@ class Contestant:
         player.reward(rewards)
 
 
-class PolicyMapping:
+class PolicyMapping(Others):
     """Which policy plays each role. A role without one is played at random."""
 
     def __init__(
         self, roster: Roster, snapshot_share: float = 0.0, place: tuple[int, int] | None = None
     ) -> None:
         """For a slice, `place` has the index of its first env and the size of the whole batch."""
-        self._roster, self._random, self._place = roster, RandomPlay(roster), place
-        self.snapshot_share = snapshot_share
+        super().__init__(roster, snapshot_share)
+        self._place = place
         self.roles: dict[str, Contestant] = {}
         self.ids: dict[str, str] = {}
         """By role, the id of the policy that `seat` gives it."""
@@ -117,6 +117,6 @@ class PolicyMapping:
             groups.setdefault(self.roles.get(decision.role), []).append(decision)
         for contestant, own in groups.items():
             if contestant is None:
-                self._random.choose(own)
+                super().choose(own, games)
             else:
                 contestant.choose(own, *(self._place or (0, games)), self._roster)

@@ -11,8 +11,9 @@ import psutil
 
 import covey
 from covey.actors.collect.envs import collect
-from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
+from covey.actors.envs.resumable import ResumableBatch
 from covey.actors.envs.source import EnvSource
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
@@ -64,7 +65,7 @@ def recipe_of(env, native=False, **args):
 
 
 def started(env, count=2, seed=0, native=False, first_index=0, **args):
-    envs = EnvBatch(recipe_of(env, native, **args), count, seed, "actor 0", first_index)
+    envs = ResumableBatch(recipe_of(env, native, **args), count, seed, "actor 0", first_index)
     envs.start()
     return envs
 
@@ -73,7 +74,7 @@ def rollouts(env, lengths, count=2, seed=0, **args):
     """Rollouts of the given lengths, with random actions, and the env's spaces."""
     recipe = recipe_of(env, **args)
     with Globals(seed).active():
-        envs = EnvBatch(recipe, count, seed, "actor 0")
+        envs = ResumableBatch(recipe, count, seed, "actor 0")
         envs.start()
         player = Player(covey.DQN(hidden=[4]).policy(recipe.spaces), NormalNoise(seed))
         return [collect(envs, player, np.ones((length, count))) for length in lengths], recipe.spaces

@@ -17,6 +17,7 @@ from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.calls import EnvCall
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.envs.restore.separately import cut_state, is_separate
+from covey.actors.envs.resumable import ResumableBatch
 from covey.actors.envs.trial import MakingWatch, OrderWatch
 from covey.actors.noise import NoiseSource
 from covey.actors.opponents import PolicyMapping
@@ -77,7 +78,7 @@ class EnvCollector:
             tracing_files() as self._traces,
             self._leftovers.watching(),
         ):  # They join those of the first round.
-            self._envs = EnvBatch(
+            self._envs = ResumableBatch(
                 spec.recipe,
                 len(spec.envs) * team,
                 spec.seed,

@@ -11,7 +11,6 @@ import psutil
 
 from covey.actors.collect.traces import tracing_files
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
-from covey.actors.envs.trial import random_actions
 from covey.common.seeding import Globals
 
 log = logging.getLogger("covey")
@@ -35,19 +34,19 @@ def time_env(recipe: EnvRecipe, threads: int) -> tuple[StepCost | None, list[str
     with Globals(0, threads).active(), tracing_files() as changed:
         try:
             with closing(EnvBatch(recipe, recipe.team_size, 0, "the probe", tolerant=False)) as envs:
-                cost: StepCost | None = _time_steps(recipe, envs)
+                cost: StepCost | None = _time_steps(envs)
         except Exception as error:  # Training has its own rules for errors, and meets any that matter.
             log.warning("%s could not be timed, since it raised %r.", recipe.source.name, error)
             cost = None
     return cost, list(changed)
 
 
-def _time_steps(recipe: EnvRecipe, envs: EnvBatch) -> StepCost:
-    envs.start()
+def _time_steps(envs: EnvBatch) -> StepCost:
+    envs.reset()
     children = psutil.Process().children(recursive=True)  # A simulator may be a process of its own.
     generator, seconds, busy = np.random.default_rng(0), list[float](), list[float]()
     while len(seconds) < (3 if sum(seconds) > ENOUGH_SECONDS else STEPS):
-        actions = random_actions(recipe.spaces, envs.inputs, envs.count, generator)
+        actions = envs.random_actions(generator)
         before, started = _processor_time(children), time.perf_counter()
         envs.step(actions)
         seconds.append(time.perf_counter() - started)

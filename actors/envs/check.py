@@ -62,9 +62,7 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
         for share in (0.5, 1):
             with worker.active():
                 started = time.perf_counter()
-                for digest in trial.random_play(
-                    recipe, envs, range(len(trace) - 1, int(share * trial.MAX_STEPS))
-                ):
+                for digest in trial.random_play(envs, range(len(trace) - 1, int(share * trial.MAX_STEPS))):
                     seconds += time.perf_counter() - started
                     trace.append(digest)
                     shown = take(envs.inputs, envs.is_present)

@@ -18,21 +18,19 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from covey.actors.envs.agents import others
 from covey.actors.envs.backends.seeded import close_quietly
-from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.registry import creator_of
 from covey.actors.envs.restore.audit import filled_caches, shared_digests, title
 from covey.actors.envs.restore.objects.sets import Hashing
+from covey.actors.envs.resumable import ResumableBatch
 from covey.actors.envs.source import EnvSource
-from covey.actors.spaces import Spaces
-from covey.actors.spaces.actions import MASK
 from covey.common import references
 from covey.common.digests import digest_of
 from covey.common.errors import TrainingError
 from covey.common.secrets import scrubbed
 from covey.common.seeding import Globals
-from covey.common.state import Array, Columns, decode
+from covey.common.state import decode
 
 ENVS = 2
 MAX_STEPS = 2_000
@@ -63,22 +61,15 @@ class Trial:
     unrestored: list[str]
 
 
-def random_actions(env_spaces: Spaces, inputs: Columns, count: int, generator: np.random.Generator) -> Array:
-    """Legal ones, in the form that a policy gives."""
-    return others.random_actions(env_spaces.actions, inputs.get(MASK), count, generator)
-
-
-def open_envs(recipe: EnvRecipe, entropy_seed: int = 0) -> EnvBatch:
+def open_envs(recipe: EnvRecipe, entropy_seed: int = 0) -> ResumableBatch:
     count = ENVS * recipe.team_size
-    return EnvBatch(recipe, count, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed)
+    return ResumableBatch(recipe, count, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed)
 
 
-def random_play(recipe: EnvRecipe, envs: EnvBatch, steps: range) -> Iterator[str]:
+def random_play(envs: ResumableBatch, steps: range) -> Iterator[str]:
     """The digest of each step. Its actions depend on its number alone."""
     for number in steps:
-        step = envs.step(
-            random_actions(recipe.spaces, envs.inputs, envs.count, np.random.default_rng(number))
-        )
+        step = envs.step(envs.random_actions(np.random.default_rng(number)))
         yield digest_of([*step.inputs.values(), step.reward, step.terminated, step.truncated])
 
 
@@ -94,14 +85,14 @@ def play(
             unrestored = envs.set_state(saved["envs"])
         worker.set_state(saved["globals"])
         with worker.active(), closing(envs):
-            resumed = list(random_play(recipe, envs, range(stop.steps, steps)))
+            resumed = list(random_play(envs, range(stop.steps, steps)))
         for _, cache in caches_of(envs):
             cache.cache_clear()
     with Globals(0).active(), closing(open_envs(recipe, entropy_seed)) as envs:
         envs.start()
         trace, deadline = [digest_of(envs.inputs.values())], time.monotonic() + MAX_SECONDS
         try:
-            for digest in random_play(recipe, envs, range(steps or MAX_STEPS)):
+            for digest in random_play(envs, range(steps or MAX_STEPS)):
                 trace.append(digest)
                 if steps is None and time.monotonic() > deadline:
                     break
@@ -110,7 +101,7 @@ def play(
     return Trial(trace, resumed, unrestored)
 
 
-def caches_of(envs: EnvBatch) -> list[tuple[str, Any]]:
+def caches_of(envs: ResumableBatch) -> list[tuple[str, Any]]:
     scope, members = envs.snapshots.scope, envs.snapshots.walk(envs.envs).members.values()
     return list(filled_caches([*scope.met(), *itertools.chain.from_iterable(members)], scope))
 
@@ -158,7 +149,7 @@ def are_strings_pinned() -> bool:
     return not sys.flags.hash_randomization or (is_set and int(os.environ["PYTHONHASHSEED"]) != 0)
 
 
-def unsteady_sets(envs: EnvBatch, is_pinned: bool) -> list[str]:
+def unsteady_sets(envs: ResumableBatch, is_pinned: bool) -> list[str]:
     """The attributes that hold a set whose order can differ between processes."""
     least, sets = Hashing.ADDRESS if is_pinned else Hashing.HASH_SEED, envs.snapshots.walk(envs.envs).sets
     return sorted({title(*place) for place, hashing in sets.items() if hashing >= least})
@@ -170,7 +161,7 @@ class OrderWatch:
     def __init__(self, recipe: EnvRecipe) -> None:
         self._recipe, self._has_tried = replace(recipe, native=False), False
 
-    def look_at(self, envs: EnvBatch) -> list[str]:
+    def look_at(self, envs: ResumableBatch) -> list[str]:
         """Returns why a run on them is not exact, if this look finds that."""
         is_pinned, scope = are_strings_pinned() and not envs.has_other_hashes, envs.snapshots.scope
         if self._has_tried:

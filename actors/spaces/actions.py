@@ -74,6 +74,10 @@ class Actions(ABC):
     def decode(self, actions: Array) -> Any:
         """Batched as a vector env takes them."""
 
+    @abstractmethod
+    def random(self, legal: Array | None, count: int, generator: np.random.Generator) -> Array:
+        """Uniform among the legal actions, in the form that a policy gives."""
+
     def decode_parts(self, actions: Array) -> list[Array]:
         return [part.actions.decode(own) for part, own in zip(self.parts, self.split(actions), strict=True)]
 
@@ -126,6 +130,10 @@ class Choices(Actions):
     def decode(self, actions: Array) -> Array:
         decoded: Array = actions.reshape(len(actions), *self.start.shape) + self.start
         return decoded.astype(self.space.dtype, copy=False)
+
+    def random(self, legal: Array | None, count: int, generator: np.random.Generator) -> Array:
+        scores = (1 + generator.random((count, self.size))) * (True if legal is None else legal)
+        return np.stack([part.argmax(1) for part in np.split(scores, self.offsets[1:], axis=1)], axis=1)
 
     def read_mask(self, mask: Any) -> Array:
         """A mask in Gymnasium's form, or flat, as one flag per choice."""
@@ -218,6 +226,9 @@ class Continuous(Actions):
         if self._is_whole:  # Float64 rounds bounds beyond 2**53.
             decoded = np.clip(decoded, self.space.low, self.space.high)
         return decoded
+
+    def random(self, legal: Array | None, count: int, generator: np.random.Generator) -> Array:
+        return generator.uniform(-1, 1, (count, self.size)).astype(np.float32)
 
 
 def _stands_for_infinity(dtype: np.dtype[Any]) -> float:

@@ -58,6 +58,11 @@ class Composite(Actions):
     def decode(self, actions: Array) -> Any:
         return self.nest(self.decode_parts(actions))
 
+    def random(self, legal: Array | None, count: int, generator: np.random.Generator) -> Array:
+        masks = [None if legal is None else legal[..., part.outputs] for part in self.parts]
+        pairs = zip(self.parts, masks, strict=True)
+        return self.join([part.actions.random(mask, count, generator) for part, mask in pairs])
+
     def pack(self, actions: Array) -> Array:
         return actions
 

@@ -60,7 +60,7 @@ def our_rollout(workload: str, seed: int) -> Callable[[], object]:
     source = EnvSource.find(ENV, {})
     recipe, own = EnvRecipe(source, probe(source).spaces, native), Globals(seed)
     envs = EnvBatch(recipe, count, seed, "the actor")
-    envs.start()
+    envs.reset()
     policy = covey.DQN(hidden=[128, 128], dueling=False).policy(recipe.spaces).eval()
     player, weights = Player(policy, NormalNoise(seed)), policy.get_weights()
 

@@ -57,7 +57,7 @@ class Recorder:
             others=self._others,
         )
         with closing(envs):
-            envs.start()
+            envs.reset()
             rows = (row for _ in range(episodes) for row in self._episode(envs, max_steps))
             while batch := list(itertools.islice(rows, rows_per_batch(self._recipe.spaces))):
                 yield stack(batch)
@@ -92,7 +92,7 @@ class Recorder:
                     yield row
             if is_capped:
                 self._capped += int((step.valid[:team] & ~has_ended).sum())
-                envs.start()
+                envs.reset()
                 self._player.memory = None
             if is_over or is_capped:
                 break

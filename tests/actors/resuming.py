@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.actors.envs.batch import EnvBatch
-from covey.actors.envs.trial import random_actions
+from covey.actors.envs.resumable import ResumableBatch
 from covey.common.seeding import Globals
 from covey.common.state import decode, encode
 from tests.helpers import recipe_of
@@ -79,7 +78,7 @@ def anew(env):
 def play(envs, recipe, steps, seed):
     generator, seen = np.random.default_rng(seed), []
     for _ in range(steps):
-        step = envs.step(random_actions(recipe.spaces, envs.inputs, envs.count, generator))
+        step = envs.step(envs.random_actions(generator))
         seen.append([column.tobytes() for column in (*step.inputs.values(), step.reward, step.terminated)])
     return seen
 
@@ -89,7 +88,7 @@ def resume(env, stops=(47, 25), more=50, count=2, native=False, **arguments):
 
     def opened():
         recipe = recipe_of(anew(env), native, **arguments)
-        return closing(EnvBatch(recipe, count, 0, "actor 0", tolerant=False)), recipe
+        return closing(ResumableBatch(recipe, count, 0, "actor 0", tolerant=False)), recipe
 
     stretches = list(enumerate((*stops, more)))
     with Globals(0).active():

@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 import covey
-from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.probe import probe
+from covey.actors.envs.resumable import ResumableBatch
 from covey.actors.envs.source import EnvSource
 from covey.cluster.planning.training import plan
 from tests.envs import Counter, GlobalDice
@@ -256,6 +256,6 @@ def test_no_transition_of_phys2d_stands_still():
 
 def test_a_checkpoint_of_a_vector_env_goes_on_with_single_envs():
     state = started("CartPole-v1", native=True).get_state()
-    envs = EnvBatch(recipe_of("CartPole-v1"), 2, 0, "actor 0")
+    envs = ResumableBatch(recipe_of("CartPole-v1"), 2, 0, "actor 0")
     (reason,) = envs.set_state(state)
     assert "it was a vector env" in reason and envs.step(np.zeros(2, int)).valid.all()

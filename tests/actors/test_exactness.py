@@ -15,9 +15,9 @@ import pytest
 
 import covey
 from covey.actors.envs import arguments, trial
-from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.check import check_env
 from covey.actors.envs.restore import fingerprint, save
+from covey.actors.envs.resumable import ResumableBatch
 from covey.actors.envs.source import EnvSource
 from covey.common.state import decode, encode
 from tests.actors.resuming import Case, anew, resume
@@ -624,7 +624,7 @@ def test_a_default_argument_that_changes_is_pointed_to(tmp_path):
 
 
 def test_a_librarys_function_that_all_envs_hold_does_not_keep_them_together(tmp_path):
-    envs = EnvBatch(recipe_of(Case("self.x = heapq.merge", "", "0").write(tmp_path)), 2, 0, "actor 0")
+    envs = ResumableBatch(recipe_of(Case("self.x = heapq.merge", "", "0").write(tmp_path)), 2, 0, "actor 0")
     envs.saves_separately = True
     envs.start()
     assert envs.shared_object() is None
@@ -747,7 +747,7 @@ def test_so_does_a_vector_envs(tmp_path):
 
 def test_an_env_that_saves_itself_keeps_its_own_constants(tmp_path):
     env = class_of(OWN, tmp_path)
-    old, new = started(env), EnvBatch(recipe_of(env), 2, 0, "actor 0")
+    old, new = started(env), ResumableBatch(recipe_of(env), 2, 0, "actor 0")
     port = new._backend.envs[0].port
     assert new.set_state(old.get_state()) == []
     assert new._backend.envs[0].port == port != old._backend.envs[0].port
@@ -932,6 +932,6 @@ def test_a_checkpoint_cannot_bring_in_a_class_that_the_env_does_not_know(named, 
     snapshot["graph"] = np.frombuffer(
         snapshot["graph"].tobytes().replace(b'"Item"', b'"%s"' % named.encode()), "u1"
     )
-    reasons = EnvBatch(recipe_of(env), 2, 0, "actor 0").set_state(state)
+    reasons = ResumableBatch(recipe_of(env), 2, 0, "actor 0").set_state(state)
     assert f"knows no class {named}" in reasons[0]
     assert "wave" not in sys.modules

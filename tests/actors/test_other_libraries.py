@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import covey
-from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.registry import _PACKAGES
+from covey.actors.envs.resumable import ResumableBatch
 from covey.cluster.planning.training import plan
 from covey.common.seeding import derive_seed
 from tests.helpers import finish, launch, recipe_of, stopped_at
@@ -102,7 +102,7 @@ def test_envpool_gives_each_actor_seed_and_evaluation_other_episodes_and_repeats
         found = []
         for seed in (1, 2):
             for own_seed, first in ((seed, 0), (seed, 2), (derive_seed(seed, "eval"), 0)):
-                envs = EnvBatch(recipe_of(env), 2, own_seed, "a test", first)
+                envs = ResumableBatch(recipe_of(env), 2, own_seed, "a test", first)
                 envs.start()
                 found += map(tuple, envs.inputs["observation"])
                 envs.close()

@@ -9,8 +9,7 @@ import pytest
 
 from covey.actors.envs.backends import plain
 from covey.actors.envs.backends.seeded import TOO_LONG
-from covey.actors.envs.batch import EnvBatch
-from covey.actors.envs.trial import random_actions
+from covey.actors.envs.resumable import ResumableBatch
 from covey.common.seeding import Globals
 from covey.common.state import decode, encode
 from tests.envs import Alternating, Counter, GlobalDice, Unseeded
@@ -20,7 +19,7 @@ TAXI = next(name for name in gym.registry if name.startswith("Taxi"))
 
 
 def restored(envs, recipe):
-    twin = EnvBatch(recipe, envs.count, 0, "actor 0")
+    twin = ResumableBatch(recipe, envs.count, 0, "actor 0")
     return twin, twin.set_state(decode(encode(envs.get_state()), "a test"))
 
 
@@ -29,7 +28,7 @@ def go_on_alike(recipe, episodes, count=4, stretch=37):
     generator = np.random.default_rng(0)
     ours, theirs = Globals(1), Globals(1)
     with ours.active():
-        original = twin = EnvBatch(recipe, count, 0, "actor 0")
+        original = twin = ResumableBatch(recipe, count, 0, "actor 0")
         original.start()
     while len(original.finished) < episodes:
         with Globals(1).active():
@@ -37,7 +36,7 @@ def go_on_alike(recipe, episodes, count=4, stretch=37):
         assert doubts == []
         theirs.set_state(ours.get_state())
         for _ in range(stretch):
-            actions = random_actions(recipe.spaces, original.inputs, count, generator)
+            actions = original.random_actions(generator)
             with ours.active():
                 expected = original.step(actions)
             with theirs.active():

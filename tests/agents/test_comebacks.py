@@ -112,7 +112,7 @@ CASES = [
 def test_each_life_is_an_episode_of_its_own(env, args, learners):
     recipe = recipe_of(env, Seating(learners), **args)
     envs = EnvBatch(recipe, recipe.team_size, 0, "actor 0", tolerant=False)
-    envs.start()
+    envs.reset()
     steps = envs.run(30, lambda seen: np.zeros(envs.count, int))
     rows = np.flatnonzero(steps.valid[:, 0])
     played = [

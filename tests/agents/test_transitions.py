@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import covey
 from covey.actors.collect.envs import collect
 from covey.actors.envs.agents.roster import Seating
-from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
+from covey.actors.envs.resumable import ResumableBatch
 from covey.actors.envs.source import EnvSource
-from covey.actors.envs.trial import random_actions
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
 from covey.common.state import decode, encode
@@ -60,7 +60,7 @@ def stored_transitions(envs, spaces, lengths):
 def test_stored_transitions_are_those_that_the_env_wrote_down(kind, agents, seating, games, lengths, seed):
     recipe = recipe_of(kind, seating, agents=agents, keeps_diary=True)
     DIARY.clear()
-    with closing(EnvBatch(recipe, games * recipe.team_size, seed, "actor 0", tolerant=False)) as envs:
+    with closing(ResumableBatch(recipe, games * recipe.team_size, seed, "actor 0", tolerant=False)) as envs:
         envs.start()
         stored = stored_transitions(envs, recipe.spaces, lengths)
         shown = {tuple(seen[:2]): seen[2] for seen in envs.inputs["observation"].tolist()}
@@ -83,7 +83,7 @@ def test_stored_transitions_are_those_that_the_env_wrote_down(kind, agents, seat
 def test_the_scripted_turns_have_every_case():
     recipe = recipe_of(Turns, keeps_diary=True)
     DIARY.clear()
-    with closing(EnvBatch(recipe, 4, 0, "actor 0")) as envs:
+    with closing(ResumableBatch(recipe, 4, 0, "actor 0")) as envs:
         envs.start()
         stored = stored_transitions(envs, recipe.spaces, [40])
     gaps = {after[2] - seen[2] for seen, (_, _, after, _) in stored.items()}
@@ -104,13 +104,13 @@ def test_the_scripted_turns_have_every_case():
 )
 def test_restored_games_go_on_as_the_originals_do(env, seating):
     recipe, generator = recipe_of(env, seating), np.random.default_rng(0)
-    original = EnvBatch(recipe, 3 * recipe.team_size, 5, "actor 0", tolerant=False)
+    original = ResumableBatch(recipe, 3 * recipe.team_size, 5, "actor 0", tolerant=False)
     assert original.start() == []
     for length in (2, 11, 17):
-        twin = EnvBatch(recipe, original.count, 5, "actor 0", tolerant=False)
+        twin = ResumableBatch(recipe, original.count, 5, "actor 0", tolerant=False)
         assert twin.set_state(decode(encode(original.get_state()), "a test")) == []
         for _ in range(length):
-            actions = random_actions(recipe.spaces, original.inputs, original.count, generator)
+            actions = original.random_actions(generator)
             one, other = original.step(actions), twin.step(actions)
             np.testing.assert_equal(
                 (one.inputs, one.reward, one.valid), (other.inputs, other.reward, other.valid)
@@ -156,7 +156,7 @@ def _pay_after_leaving(env, observations, rewards, terminations, *rest):
 )
 def test_a_broken_rule_names_the_agent_and_the_step(seating, change, message):
     recipe = recipe_of(lambda: Faulty(change), seating)
-    envs = EnvBatch(recipe, 2, 0, "actor 0")
+    envs = ResumableBatch(recipe, 2, 0, "actor 0")
     envs.start()
     with pytest.raises(covey.EnvError, match=f"env 0 of actor 0, at {message}"):
         stored_transitions(envs, recipe.spaces, [6])
@@ -173,7 +173,7 @@ class Hoarding(Turns):
 def test_rewards_that_last_would_pay_twice_are_refused():
     with pytest.raises(covey.EnvError, match=r"last\(\) gives 'agent_.' a reward of .* set its _cumulative"):
         recipe = recipe_of(Hoarding)
-        envs = EnvBatch(recipe, 2, 0, "actor 0")
+        envs = ResumableBatch(recipe, 2, 0, "actor 0")
         envs.start()
         stored_transitions(envs, recipe.spaces, [30])
 
@@ -184,7 +184,7 @@ def test_an_env_that_raises_is_rebuilt_and_only_its_own_agents_lose_a_step():
             raise RuntimeError("boom")
 
     recipe = recipe_of(lambda: Faulty(explode))
-    envs = EnvBatch(recipe, 8, 0, "actor 0")
+    envs = ResumableBatch(recipe, 8, 0, "actor 0")
     envs.start()
     doomed = envs.inputs["observation"][:, 0] % 2 == 1
     steps = envs.run(4, lambda seen: seen["action_mask"].argmax(1))

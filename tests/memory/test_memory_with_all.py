@@ -104,7 +104,7 @@ def test_a_fit_finds_the_memories_that_the_actor_had(kind, env, feed_previous):
     recipe, algorithm = recipe_of(env), kind(memory="lstm", hidden=[5], feed_previous=feed_previous)
     with Globals(0).active():
         policy, envs = algorithm.policy(recipe.spaces), EnvBatch(recipe, 1, 0, "actor 0")
-        envs.start()
+        envs.reset()
         played = collect(envs, Player(policy, NormalNoise(0)), np.zeros((40, 1)))
     recorded = with_previous(type(played)(**vars(played) | {"memory": None}), recipe.spaces, algorithm)
     assert played.ended.sum() > 2

@@ -53,7 +53,7 @@ def played(kind, case, **settings):
         for parameter in policy.parameters():
             parameter.data.normal_(0, 0.7)
         envs = EnvBatch(recipe, ENVS, 0, "actor 0")
-        envs.start()
+        envs.reset()
         player = Player(policy)
         return algorithm, policy, [collect(envs, player, np.zeros((STEPS, ENVS))) for _ in range(ROUNDS)]
 

@@ -19,7 +19,6 @@ from covey.actors.envs.agents.roster import STATE, Roster, with_id
 from covey.actors.envs.backends.seeded import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
 from covey.actors.envs.backends.step import Resuming, Setup, Step
 from covey.actors.envs.calls import repeat
-from covey.actors.spaces.composite import actions_of
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import EnvError
 from covey.common.state import Array, Columns, State
@@ -80,7 +79,6 @@ class AgentEnvs(SeededEnvs):
         self._roster, self._masks, self._others, spaces = roster, masks, others, setup.spaces
         super().__init__(make, count, setup)
         self.count, self._locate = count * roster.team_size, locate
-        self._actions = [actions_of(space) for space in roster.action_spaces]
         self._tables = [self._new_table(index) for index in range(count)]
         self._has_keys = isinstance(roster.observation_spaces[roster.learners[0]], Mapping)
         self._blank = spaces.blank(1)
@@ -188,7 +186,7 @@ class AgentEnvs(SeededEnvs):
             self._begin(index)
 
     def _for_env(self, seat: int, packed: Array) -> Any:
-        return self._actions[seat].unpack(np.array([packed]))[0]  # A copy, which the env may change.
+        return self._roster.actions[seat].unpack(np.array([packed]))[0]  # A copy, which the env may change.
 
     def _play_until_turns(self, indices: Sequence[int], step: Step) -> None:
         """Until a learning agent is to act in each env. Those who act along with it have then chosen."""

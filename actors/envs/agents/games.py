@@ -11,7 +11,7 @@ import numpy as np
 from covey.actors.envs.agents.roster import Roster
 from covey.common.state import State
 
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+LARGEST_REWARD = float(np.finfo(np.float32).max)
 _FIVE = ("observations", "rewards", "terminations", "truncations", "infos")
 
 
@@ -140,7 +140,7 @@ class Game:
                 reward = math.nan
             if not reward:
                 continue
-            if not abs(reward) <= _LARGEST_REWARD:
+            if not abs(reward) <= LARGEST_REWARD:
                 raise BrokenRule(f"the reward of {agent!r} is {given!r:.60}, not a finite number")
             if seat in ledger.left:
                 raise BrokenRule(f"there is a reward of {reward:g} for {agent!r}, whose episode has ended")

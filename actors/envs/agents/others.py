@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from covey.actors.envs.adapters.masks import INFO, METHOD, mask_in, mask_path
 from covey.actors.envs.agents.games import BrokenRule, View
 from covey.actors.envs.agents.roster import Roster
-from covey.actors.spaces.actions import MASK, Actions, Choices
-from covey.actors.spaces.composite import actions_of
+from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.state import Array
@@ -36,45 +35,18 @@ class Decision:
     """Packed, as envs log it."""
 
 
-class Others(Protocol):
-    snapshot_share: float
-    """Of the games whose opponent has the role `SNAPSHOT`."""
+class Others:
+    """Plays the other seats: at random, unless a subclass has a policy for them."""
+
+    def __init__(self, roster: Roster, snapshot_share: float = 0.0) -> None:
+        """`snapshot_share` is of the games whose opponent has the role `SNAPSHOT`."""
+        self._roster, self.snapshot_share = roster, snapshot_share
 
     def choose(self, decisions: Sequence[Decision], games: int) -> None:
         """`games` is the number of envs in the batch."""
-
-
-class RandomPlay:
-    """Uniform among the legal actions."""
-
-    snapshot_share = 0.0
-
-    def __init__(self, roster: Roster) -> None:
-        self._actions = [actions_of(space) for space in roster.action_spaces]
-
-    def choose(self, decisions: Sequence[Decision], games: int = 1) -> None:
         for decision in decisions:
-            actions, legal = self._actions[decision.seat], decision.legal
-            chosen = random_actions(actions, None if legal is None else legal[None], 1, decision.generator)
-            decision.action = actions.pack(chosen)[0]
-
-
-def random_actions(
-    actions: Actions, legal: Array | None, count: int, generator: np.random.Generator
-) -> Array:
-    """In the form that a policy gives."""
-    pieces = [
-        _random_part(part.actions, True if legal is None else legal[:, part.outputs], count, generator)
-        for part in actions.parts
-    ]
-    return actions.join(pieces)
-
-
-def _random_part(actions: Actions, legal: Array | bool, count: int, generator: np.random.Generator) -> Array:
-    if not isinstance(actions, Choices):
-        return generator.uniform(-1, 1, (count, actions.size)).astype(np.float32)
-    scores = (1 + generator.random((count, actions.size))) * legal
-    return np.stack([part.argmax(1) for part in np.split(scores, actions.offsets[1:], axis=1)], axis=1)
+            actions = self._roster.actions[decision.seat]
+            decision.action = actions.pack(actions.random(decision.legal, 1, decision.generator))[0]
 
 
 class Masks:
@@ -87,7 +59,6 @@ class Masks:
                 "mask in its observation or its info. Leave it out."
             )
         self._roster, self._use_mask = roster, use_mask
-        self._choices = [actions_of(space).choices for space in roster.action_spaces]
         self._paths = []
         for seat, space in enumerate(roster.observation_spaces):
             is_like_learner = space == roster.observation_spaces[roster.learners[0]]
@@ -96,7 +67,7 @@ class Masks:
 
     def given(self, seat: int, view: View, is_opponent: bool = False) -> Any:
         """As the env gives it, or None. An opponent keeps its mask if the run has switched masks off."""
-        if not (self._use_mask or (is_opponent and self._choices[seat])):
+        if not (self._use_mask or (is_opponent and self._roster.actions[seat].choices)):
             return None
         if (path := self._paths[seat]) is None:
             return view.info.get(MASK) if isinstance(view.info, Mapping) else None
@@ -107,13 +78,9 @@ class Masks:
 
     def legal(self, seat: int, view: View, is_opponent: bool = True) -> Array | None:
         """One flag for each choice."""
-        mask, choices, agent = (
-            self.given(seat, view, is_opponent),
-            self._choices[seat],
-            self._roster.agents[seat],
-        )
-        if mask is None:
+        if (mask := self.given(seat, view, is_opponent)) is None:
             return None
+        choices, agent = self._roster.actions[seat].choices, self._roster.agents[seat]
         if choices is None:
             raise ConfigError(f"{agent!r} has Box actions, to which no mask applies. Pass --no-action-mask.")
         try:

@@ -6,10 +6,9 @@ import numpy as np
 
 from covey.actors.envs.agents.backend import MAX_MOVES_WITHOUT_TURN, read_state
 from covey.actors.envs.agents.games import BrokenRule, Game
-from covey.actors.envs.agents.others import Masks, random_actions
+from covey.actors.envs.agents.others import Masks
 from covey.actors.envs.agents.roster import Roster
 from covey.actors.spaces import Spaces
-from covey.actors.spaces.composite import actions_of
 from covey.common.errors import ConfigError, EnvError
 
 MOVES_TO_MEET_ALL = 50
@@ -43,9 +42,8 @@ def spaces_of_game(env: Any, name: str, roster: Roster, masks: Masks, frame_stac
 def _random_move(game: Game, roster: Roster, masks: Masks, generator: np.random.Generator) -> dict[int, Any]:
     move = {}
     for seat, view in game.waiting.items():
-        actions, legal = actions_of(roster.action_spaces[seat]), masks.legal(seat, view)
-        chosen = random_actions(actions, None if legal is None else legal[None], 1, generator)
-        move[seat] = actions.unpack(actions.pack(chosen))[0]
+        actions = roster.actions[seat]
+        move[seat] = actions.unpack(actions.pack(actions.random(masks.legal(seat, view), 1, generator)))[0]
     return move
 
 

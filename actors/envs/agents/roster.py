@@ -9,6 +9,8 @@ import gymnasium as gym
 from gymnasium import spaces
 
 from covey.actors.envs.agents.zoo import is_turn_based
+from covey.actors.spaces.actions import Actions
+from covey.actors.spaces.composite import actions_of
 from covey.common.errors import ConfigError, suggest
 
 AGENT_ID = "agent_id"
@@ -87,6 +89,10 @@ class Roster:
     @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(map(str, self.agents))
+
+    @cached_property
+    def actions(self) -> tuple[Actions, ...]:
+        return tuple(map(actions_of, self.action_spaces))
 
     @cached_property
     def seats(self) -> dict[Any, int]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from covey.actors.envs.agents.others import random_actions
 from covey.actors.envs.backends.vector_info import info_of, last_observations
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
@@ -128,9 +127,7 @@ class _Trial:
         _, info = env.reset(seed=0)
         for index in itertools.count():
             legal = self._legal(info)
-            chosen, *others = (
-                random_actions(spaces.actions, legal, env.num_envs, generator) for _ in range(6)
-            )
+            chosen, *others = (spaces.actions.random(legal, env.num_envs, generator) for _ in range(6))
             for row in () if redrawn is None else np.flatnonzero(redrawn[index]):
                 unlike = (other[row] for other in others if (other[row] != chosen[row]).any())
                 chosen[row] = next(unlike, chosen[row])
