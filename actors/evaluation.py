@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,24 +101,14 @@ class Played:
 
 
 def run_episodes(
-    policy: Policy,
-    recipe: EnvRecipe,
-    episodes: int,
-    seed: int,
-    max_steps: int | None,
-    metrics: Sequence[Metric] = (),
-    stochastic: bool = False,
-    at_once: int = ENVS_AT_ONCE,
-    look: Look | None = None,
-    opponent: Contestant | None = None,
+    policy: Policy, recipe: EnvRecipe, episodes: int, seed: int, max_steps: int | None, **options: Any
 ) -> Evaluation:
-    """Without `max_steps`, episodes are played to their end, if they have one."""
-    playing = partial(play, metrics=metrics, stochastic=stochastic, at_once=at_once, opponent=opponent)
-    limit = max_steps or (LAST_LIMIT if look else FIRST_LIMIT)
-    played = playing(policy, recipe, episodes, seed, limit, look=look)
+    """`options` are those of `play`. Without `max_steps`, episodes go on to their end, if they have one."""
+    limit = max_steps or (LAST_LIMIT if options.get("look") else FIRST_LIMIT)
+    played = play(policy, recipe, episodes, seed, limit, **options)
     may_end = played.cut and max_steps is None and limit < LAST_LIMIT
-    if may_end and not playing(policy, recipe, played.cut[0] + 1, seed, LAST_LIMIT).cut:
-        played = playing(policy, recipe, episodes, seed, LAST_LIMIT)
+    if may_end and not play(policy, recipe, played.cut[0] + 1, seed, LAST_LIMIT, **options).cut:
+        played = play(policy, recipe, episodes, seed, LAST_LIMIT, **options)
     return played.summary()
 
 
@@ -172,9 +161,7 @@ def play(
             streams = range(first * team, first * team + rows)
             noises = _noise(policy, seed, streams) if stochastic else itertools.repeat(None)
             results, playing = _play_once(envs, recipe, count, acting, noises, max_steps, deadline, look)
-        for (
-            game
-        ) in envs.outcomes:  # Its figures are means over its learning agents, who may never have moved.
+        for game in envs.outcomes:  # Its figures are means over its learning agents, who may not have moved.
             results[game.game] = game.mean_return, round(game.mean_length)
             played.outcomes[first + start + game.game] = game
         played.cut += (first + start + np.flatnonzero(playing)).tolist()

@@ -1,7 +1,6 @@
 """Policies in the seats that are not being learned from: teammates and opponents."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,16 +15,6 @@ from covey.common.state import Array, Columns
 
 EPSILON = 0.05
 """How often DQN acts at random when it samples, as in `policy.act`."""
-
-
-@dataclass(frozen=True)
-class _Drawn:
-    """A noise source for draws that have been made already."""
-
-    normal: Array
-
-    def draw(self, shape: tuple[int, ...]) -> Array:
-        return self.normal
 
 
 class Contestant:
@@ -48,8 +37,7 @@ class Contestant:
             normal = np.zeros((size, player.policy.noise_size), np.float32)
             for row, decision in zip(rows, decisions, strict=True):
                 decision.generator.standard_normal(dtype=np.float32, out=normal[row])
-            player.source = _Drawn(normal)
-            noise = player.draw_noise(np.broadcast_to(self._epsilon, games).repeat(width))
+            noise = player.explore(normal, np.broadcast_to(self._epsilon, games).repeat(width))
         packed = player.policy.spaces.actions.pack(player.act(inputs, noise).action)
         for row, decision in zip(rows, decisions, strict=True):
             decision.action = packed[row]
@@ -57,7 +45,7 @@ class Contestant:
 
     def _inputs(self, decisions: Sequence[Decision], rows: list[int], size: int, roster: Roster) -> Columns:
         spaces = self._player.policy.spaces
-        inputs = spaces.blank(size)
+        inputs = spaces.empty(size)
         by_row = dict(zip(rows, decisions, strict=True))
         try:
             for row, decision in by_row.items():

@@ -15,7 +15,6 @@ from covey.common.state import Array, Columns
 
 if TYPE_CHECKING:
     from covey.actors.envs.backends.step import Step
-    from covey.actors.envs.batch import EnvBatch
 
 
 class Choice(NamedTuple):
@@ -63,7 +62,7 @@ class _ModuleForward:
 class Player:
     """Plays a policy on a batch of envs, one row each, and lives as long as they do.
 
-    `act` takes arrays, and `play` takes envs. Change the policy's weights only through `set_weights`.
+    Change the policy's weights only through `set_weights`.
     If the policy has memory, each `act` is followed by `observe`, or by `reward` and `reset`.
     """
 
@@ -99,7 +98,12 @@ class Player:
         shape = (*epsilon.shape, self.policy.noise_size)
         if self.source is None:
             return np.zeros(shape, np.float32)
-        normal = torch.tensor(self.source.draw(shape), device=device_of(self.policy))
+        return self.explore(self.source.draw(shape), epsilon)
+
+    @torch.inference_mode()
+    def explore(self, draws: Array, epsilon: Array) -> Array:
+        """As `draw_noise`, from standard normal draws that have been made already."""
+        normal = torch.tensor(draws, device=device_of(self.policy))
         return self.policy.explore(normal, normal.new_tensor(epsilon, dtype=torch.float32)).cpu().numpy()
 
     def act(self, inputs: Columns, noise: Array | None = None) -> Choice:
@@ -140,12 +144,6 @@ class Player:
     def extras(self, choices: Sequence[Choice]) -> Columns:
         """What else the policy gives with its actions, such as `log_prob`, as [choices, batch, ...]."""
         return (self._forward or self._prepare()).extras([choice.kept for choice in choices])
-
-    def play(self, envs: "EnvBatch", noise: Array | None = None) -> tuple[Choice, "Step"]:
-        """Act on what the envs show, and step them."""
-        choice = self.act(envs.inputs, noise)
-        self.observe(step := envs.step(choice.action))
-        return choice, step
 
 
 def _memory_tensor(policy: Policy, memory: Array | None, rows: int) -> Tensor:

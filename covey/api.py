@@ -251,11 +251,11 @@ def evaluate(
             episodes,
             seed,
             max_steps,
-            metrics,
-            stochastic,
-            1 if render else at_once,
-            look,
-            rival,
+            metrics=metrics,
+            stochastic=stochastic,
+            at_once=1 if render else at_once,
+            look=look,
+            opponent=rival,
         )
     if video is not None:
         limit = limit if result.capped else max_steps or LAST_LIMIT

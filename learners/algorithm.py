@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
@@ -288,9 +288,8 @@ def encoded_for(algorithm: Algorithm, spaces: Spaces) -> Spaces:
     any_scale = algorithm.any_observation_scale
     float64 = any_scale and bool(algorithm.normalize_observations) and _takes_float64(type(algorithm))
     compress = algorithm.observation_outliers == "compress"
-    return spaces.encoded(
-        Encoding(any_scale, float64, algorithm.raw_observations, compress, algorithm.shift_actions)
-    )
+    encoding = Encoding(any_scale, float64, algorithm.raw_observations, compress, algorithm.shift_actions)
+    return replace(spaces, encoding=encoding)
 
 
 def adapted(algorithm: Algorithm, spaces: Spaces) -> tuple[Algorithm, Spaces]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.adapters.masks import INFO, METHOD, gymnasium_form, mask_in, mask_path
+from covey.actors.envs.adapters.masks import INFO, METHOD, gymnasium_form, mask_path
 from covey.actors.envs.agents.roster import SELF, with_id
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.noise import NormalNoise
@@ -15,6 +15,7 @@ from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, row_of
+from covey.actors.spaces.nesting import value_at
 from covey.actors.spaces.observations import BadValue, Part
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.seeding import Globals
@@ -144,7 +145,7 @@ class TrainedPolicy:
             for name, part in spaces.parts.items():
                 inputs[name][0] = part.read(observation)
             if mask is None and self._mask_path is not None:
-                mask = mask_in(observation, self._mask_path)
+                mask = value_at(observation, self._mask_path)
             return self._with_masks(inputs, None if mask is None else [mask])
         except BadValue as bad:
             is_told = self._file.description.agent_id
@@ -166,7 +167,7 @@ class TrainedPolicy:
                 )
             if masks is None and (path := self._mask_path) is not None:
                 masks = (
-                    [mask_in(one, path) for one in observations] if is_list else mask_in(observations, path)
+                    [value_at(one, path) for one in observations] if is_list else value_at(observations, path)
                 )
             if masks is not None:
                 if not isinstance(masks, Mapping | tuple) and (np.isscalar(masks) or len(masks) != rows):

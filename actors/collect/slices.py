@@ -32,7 +32,7 @@ class SlicePlayer:
         return whole
 
     def padded_inputs(self, inputs: Columns) -> Columns:
-        whole = self._player.policy.spaces.blank(self._size)
+        whole = self._player.policy.spaces.empty(self._size)
         for name, column in inputs.items():
             if name in whole:
                 whole[name][self._rows] = column

@@ -15,15 +15,7 @@ from covey.actors.envs.agents.games import LARGEST_REWARD
 from covey.actors.envs.agents.others import Masks, Others
 from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.backends.plain import PlainEnvs
-from covey.actors.envs.backends.step import (
-    Backend,
-    Crash,
-    Setup,
-    Step,
-    Steps,
-    Watch,
-    running_totals,
-)
+from covey.actors.envs.backends.step import Backend, Crash, Setup, Step, Steps, Watch, running_totals
 from covey.actors.envs.backends.vector import VectorEnvs
 from covey.actors.envs.entropy import Entropy
 from covey.actors.envs.source import EnvSource

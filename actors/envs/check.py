@@ -13,6 +13,7 @@ from covey.actors.envs import trial
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
+from covey.actors.spaces.observations import Part
 from covey.common.digests import digest_of
 from covey.common.errors import EnvError
 from covey.common.seeding import Globals
@@ -149,3 +150,22 @@ def _outside_bounds(env_spaces: Spaces, inputs: Columns) -> dict[str, str]:
                     f"{name} gave {inputs[name][is_outside][0]}, which is outside its space, {space}."
                 )
     return found
+
+
+def network_inputs(spaces: Spaces) -> list[str]:
+    """A line for each observation part, on what a network is given."""
+    raw = replace(spaces, encoding=replace(spaces.encoding, raw=True))
+    lines = []
+    for name, part in spaces.parts.items():
+        line = f"{name}: float32 {part.encoded_shape}, {_treatment(part)}"
+        if part.dtype.kind != "f":
+            line += f"; with --raw-observations, int64 {raw.parts[name].encoded_shape}"
+        lines.append(line)
+    return lines
+
+
+def _treatment(part: Part) -> str:
+    if part.sizes is not None:
+        return "one-hot"
+    plain = "as it is" if part.scale == 1 else f"divided by {1 / part.scale:g}"
+    return f"standardized (for your own network, {plain})" if part.continuous else plain

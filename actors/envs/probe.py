@@ -1,26 +1,31 @@
 """Make an env once, in the driver, to learn its spaces before anything starts."""
 
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
-from covey.actors.diagnosis import wrapper_warnings
 from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
 from covey.actors.envs.adapters.masks import MaskInInfo, find_mask_origin
+from covey.actors.envs.adapters.wrappers import wrapper_warnings
 from covey.actors.envs.agents.others import Masks
 from covey.actors.envs.agents.probing import spaces_of_game
 from covey.actors.envs.agents.roster import Roster, Seating
 from covey.actors.envs.agents.zoo import is_game
 from covey.actors.envs.backends.autoreset import TRIAL_ENVS, declared_mode, find_mode, mode_of
 from covey.actors.envs.backends.seeded import close_quietly
+from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.source import AnyEnv, EnvSource
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.common.errors import ConfigError
 from covey.common.seeding import Globals
+
+STACK_TRIAL_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -145,3 +150,21 @@ def _declared_stack(env: Any) -> int:
     while isinstance(env, (*transparent, MaskInInfo)):
         env = env.env
     return env.stack_size if isinstance(env, FrameStackObservation) else 1
+
+
+def require_stacked(recipe: EnvRecipe) -> None:
+    """Raise unless a few random steps each shift the observation by one frame, as `frame_stack` declares."""
+    spaces, generator = recipe.spaces, np.random.default_rng(0)
+    with Globals(0).active(), closing(EnvBatch(recipe, 1, 0, "the check of frame_stack")) as envs:
+        envs.reset()
+        for _ in range(STACK_TRIAL_STEPS):
+            before = envs.inputs
+            step = envs.step(envs.random_actions(generator))
+            rows = step.valid & ~(step.terminated | step.truncated)
+            for name in spaces.parts:
+                if not np.array_equal(before[name][rows, 1:], step.inputs[name][rows, :-1]):
+                    raise ConfigError(
+                        f"frame_stack={spaces.frame_stack} declares that {name} is a stack of frames, "
+                        "but a step did not shift it by one. To stack frames, wrap the env in "
+                        "gymnasium.wrappers.FrameStackObservation, and leave frame_stack out."
+                    )

@@ -17,6 +17,13 @@ def dotted(root: str, path: Path) -> str:
     return ".".join(map(str, (root, *path)))
 
 
+def value_at(nested: Any, path: Path) -> Any:
+    """In a space, or in anything that is nested as it is."""
+    for key in path:
+        nested = nested[key]
+    return nested
+
+
 def children(space: Nested) -> dict[Any, spaces.Space[Any]]:
     return dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 

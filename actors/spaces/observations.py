@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from covey.actors.spaces.nesting import Path, dotted, leaves
+from covey.actors.spaces.nesting import Path, dotted, leaves, value_at
 from covey.common.errors import ConfigError
 from covey.common.state import Array
 
@@ -83,9 +83,7 @@ class Part:
 
     def within(self, nested: Any) -> Any:
         """This part of anything that is nested as observations are, such as their space."""
-        for key in self.path:
-            nested = nested[key]
-        return nested
+        return value_at(nested, self.path)
 
     def read(self, observation: Any, batch: tuple[int, ...] = ()) -> Array:
         """This part of an observation, or of a batch of them. It may share the env's memory."""

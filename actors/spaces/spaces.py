@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,6 @@ class Spaces:
                     f"frames, but {name} has shape {part.shape}. Wrap the env in FrameStackObservation."
                 )
 
-    def encoded(self, encoding: Encoding) -> "Spaces":
-        """The same spaces under another encoding."""
-        return replace(self, encoding=encoding)
-
     @property
     def choices(self) -> Choices:
         if self.actions.choices is None:
@@ -62,17 +58,13 @@ class Spaces:
         return max(1, min(1_024, 2**22 // features))
 
     def empty(self, rows: int) -> Columns:
+        """Inputs to write into. As they are, they pass the checks."""
         inputs = {name: np.zeros((rows, *part.shape), part.dtype) for name, part in self.parts.items()}
-        if self.masked:
-            inputs[MASK] = np.ones((rows, self.choices.size), np.bool_)
-        return inputs
-
-    def blank(self, rows: int) -> Columns:
-        """As `empty`, with values that pass the checks."""
-        inputs = self.empty(rows)
         for name, part in self.parts.items():
             if part.start is not None:
                 inputs[name][:] = part.start
+        if self.masked:
+            inputs[MASK] = np.ones((rows, self.choices.size), np.bool_)
         return inputs
 
     def write(self, inputs: Columns, row: int, observation: Any, mask: Any, terminated: bool = False) -> None:

@@ -23,7 +23,7 @@ def seating_of(run: RunConfig, with_state: bool = False) -> Seating:
 
 
 def against_opponent(roster: Roster) -> Roster:
-    return roster.seated(replace(roster.seating, has_opponent=True))
+    return replace(roster, seating=replace(roster.seating, has_opponent=True))
 
 
 def require_several_agents(run: RunConfig, name: str) -> None:

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from covey.actors.diagnosis import require_stacked
 from covey.actors.envs.adapters.masks import described_origin
 from covey.actors.envs.arguments import read_argument, what_is_hidden
 from covey.actors.envs.backends.autoreset import NEXT_STEP
 from covey.actors.envs.batch import EnvRecipe
-from covey.actors.envs.probe import Probe, probe
+from covey.actors.envs.probe import Probe, probe, require_stacked
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.experiment import Experiment, source_of, with_stored_env

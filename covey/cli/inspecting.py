@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey import api
-from covey.actors.diagnosis import network_inputs
 from covey.actors.envs.adapters.masks import described_origin
 from covey.actors.envs.agents.roster import Roster, Seating, UnlikeAgents
 from covey.actors.envs.batch import EnvRecipe
-from covey.actors.envs.check import check_env
+from covey.actors.envs.check import check_env, network_inputs
 from covey.actors.envs.probe import Probe, probe
 from covey.actors.envs.source import EnvSource
 from covey.cli.flags import Parser

@@ -105,7 +105,8 @@ class Recorder:
         while True:  # Ends with the reader's episode.
             seen, memory = envs.inputs, self._player.memory
             noise = self._player.draw_noise(np.full(envs.count, self._epsilon or 0.0))
-            choice, step = self._player.play(envs, noise)
+            choice = self._player.act(seen, noise)
+            self._player.observe(step := envs.step(choice.action))
             if step.valid[: self._recipe.team_size].any():  # Else it is an autoreset.
                 yield seen, memory, noise, choice, step
 

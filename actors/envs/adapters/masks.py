@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -19,14 +20,14 @@ from covey.actors.envs.backends.vector_info import (
     own_info,
 )
 from covey.actors.spaces.actions import MASK, Choices, flatten_mask
+from covey.actors.spaces.nesting import Nested, Path, children, dotted, value_at
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 
 INFO, OBSERVATION, METHOD = "info", "observation", "method"
 _METHOD_NAME = "action_masks"
 _KEYS = (MASK, _METHOD_NAME, "legal_actions", "legal_moves")
-
-Path = tuple[Any, ...]
+_dotted = partial(dotted, OBSERVATION)
 
 
 def with_mask_in_info(env: Any, origin: str) -> Any:
@@ -76,7 +77,7 @@ def find_mask_origin(env: Any, info: dict[str, Any], choices: Choices) -> str:
 def _masks_in(space: Any, choices: Choices) -> list[Path]:
     """The likeliest first."""
     named = (path for path in _paths(space) if path[-1] in _KEYS)
-    fitting = (path for path in named if _is_mask(mask_in(space, path), path[-1], choices))
+    fitting = (path for path in named if _is_mask(value_at(space, path), path[-1], choices))
     return sorted(fitting, key=lambda path: (_KEYS.index(path[-1]), len(path)))
 
 
@@ -98,7 +99,7 @@ def _observation_space(env: Any) -> Any:
 def _is_mask(space: Any, key: str, choices: Choices) -> bool:
     """By its size. Under a vaguer name, also by its bounds, which set it apart from a list of moves."""
     is_named = key in (MASK, _METHOD_NAME)
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if isinstance(space, Nested):
         return is_named and spaces.flatdim(space) <= choices.size
     highest = space.high.max() if isinstance(space, spaces.Box) else np.max(getattr(space, "nvec", 2)) - 1
     return math.prod(space.shape) == choices.mask_entries and (is_named or bool(highest <= 1))
@@ -109,7 +110,7 @@ def _refuse_changed_mask(env: Any, path: Path) -> None:
 
     def shape_in(layer: Any) -> Any:
         space = _observation_space(layer)
-        return mask_in(space, path).shape if path in _paths(space) else "gone"
+        return value_at(space, path).shape if path in _paths(space) else "gone"
 
     wrappers = [layer for layer in layers_of(env) if isinstance(layer, gym.Wrapper | VectorWrapper)]
     for wrapper in reversed(wrappers):
@@ -141,21 +142,11 @@ def mask_path(space: spaces.Space[Any], origin: str) -> Path:
     return paths[wanted]
 
 
-def mask_in(observation: Any, path: Path) -> Any:
-    for key in path:
-        observation = observation[key]
-    return observation
-
-
-def _paths(space: spaces.Space[Any], path: Path = ()) -> Iterator[Path]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+def _paths(space: Any, path: Path = ()) -> Iterator[Path]:
+    if isinstance(space, Nested):
+        for key, child in children(space).items():
             yield (*path, key)
             yield from _paths(child, (*path, key))
-
-
-def _dotted(path: Path) -> str:
-    return ".".join(map(str, (OBSERVATION, *path)))
 
 
 def _has_masks(env: Any, choices: Choices) -> bool:
@@ -212,7 +203,7 @@ class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
     def _mask(self, observation: Any, info: dict[str, Any]) -> Any:
         if self._path is None:
             return gymnasium_form(_masks_of(self.env), self.action_space)
-        return info.get(self._path) if isinstance(self._path, str) else mask_in(observation, self._path)
+        return info.get(self._path) if isinstance(self._path, str) else value_at(observation, self._path)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -225,6 +216,13 @@ class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, info
 
 
+def _last_info_with_mask(info: dict[str, Any], row: int, path: Path) -> dict[str, Any] | None:
+    own, observation = last_info(info, row), last_observation(info, row)
+    if observation is None:
+        return own
+    return (own_info(info, row) if own is None else own) | {MASK: value_at(observation, path)}
+
+
 class _VectorMaskInInfo(VectorWrapper):
     def __init__(self, env: VectorEnv[Any, Any, Any], path: Path | str | None) -> None:
         super().__init__(env)
@@ -232,28 +230,18 @@ class _VectorMaskInInfo(VectorWrapper):
 
     def _with_masks(self, observations: Any, info: dict[str, Any]) -> dict[str, Any]:
         info = {key: value for key, value in info.items() if key != f"_{MASK}"}
-        if self._path is None:
+        path, rows = self._path, range(self.num_envs)
+        if path is None:
             masks = _masks_of(self.env)
             return info | {MASK: [gymnasium_form(mask, self.single_action_space) for mask in masks]}
-        if isinstance(self._path, str):
-            rows, key = range(self.num_envs), self._path
+        if isinstance(path, str):
             if "final_info" in info:
                 lasts = [last_info(info, row) for row in rows]
-                info["final_info"] = [last and last | {MASK: last.get(key)} for last in lasts]
-            return info | {MASK: [info_of(info, row, key) for row in rows]}
+                info["final_info"] = [last and last | {MASK: last.get(path)} for last in lasts]
+            return info | {MASK: [info_of(info, row, path) for row in rows]}
         if last_observations(info):
-            rows = range(self.num_envs)
-            lasts, infos = (
-                [last_observation(info, row) for row in rows],
-                [last_info(info, row) for row in rows],
-            )
-            info["final_info"] = [
-                own
-                if last is None
-                else (own_info(info, row) if own is None else own) | {MASK: mask_in(last, self._path)}
-                for row, last, own in zip(rows, lasts, infos, strict=True)
-            ]
-        space, batch = mask_in(self.observation_space, self._path), mask_in(observations, self._path)
+            info["final_info"] = [_last_info_with_mask(info, row, path) for row in rows]
+        space, batch = value_at(self.observation_space, path), value_at(observations, path)
         return info | {MASK: list(iterate(space, batch))}
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:

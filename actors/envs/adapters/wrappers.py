@@ -1,4 +1,4 @@
-"""The wrappers that a user names, such as `FrameStackObservation(stack_size=4)`."""
+"""The wrappers that a user names, such as `FrameStackObservation(stack_size=4)`, and those that do harm."""
 
 import ast
 import copy
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from covey.actors.envs.adapters.foreign import refuse_foreign
 from covey.actors.envs.agents.zoo import is_game
@@ -22,6 +22,17 @@ from covey.common.secrets import is_redacted, redacted, secrets_in
 WrapperLike = str | Callable[[Any], Any]
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}
+_STATISTICS = {
+    "obs_rms": (
+        "observations by running statistics, which a saved policy lacks, so it would play badly elsewhere",
+        "--normalize-observations",
+    ),
+    "return_rms": (
+        "rewards by running statistics, so returns and evaluations would not be the env's own",
+        "--normalize-rewards",
+    ),
+}
+"""By the attribute that holds them, in Gymnasium's wrappers and in the many copies of those."""
 
 
 @contextmanager
@@ -130,6 +141,21 @@ def layers_of(env: Any) -> Iterator[Any]:
     elif isinstance(env, SyncVectorEnv):
         for single in env.envs:
             yield from layers_of(single)
+
+
+def wrapper_warnings(env: Any) -> tuple[str, ...]:
+    """For wrappers whose running statistics stay in the env. Those that are frozen do no harm."""
+    found: dict[str, str] = {}
+    for layer, attribute in itertools.product(layers_of(env), _STATISTICS):
+        if isinstance(layer, AsyncVectorEnv):
+            if any(layer.call("has_wrapper_attr", attribute)):
+                found.setdefault(attribute, "A wrapper in the AsyncVectorEnv")
+        elif attribute in vars(layer) and getattr(layer, "update_running_mean", True):
+            found.setdefault(attribute, type(layer).__name__)
+    return tuple(
+        "{} scales the {}. Remove it: covey's own {} does the same.".format(name, *_STATISTICS[attribute])
+        for attribute, name in found.items()
+    )
 
 
 def _forms(wrapper: Any) -> tuple[Any, Any]:

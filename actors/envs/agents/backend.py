@@ -81,7 +81,7 @@ class AgentEnvs(SeededEnvs):
         self.count, self._locate = count * roster.team_size, locate
         self._tables = [self._new_table(index) for index in range(count)]
         self._has_keys = isinstance(roster.observation_spaces[roster.learners[0]], Mapping)
-        self._blank = spaces.blank(1)
+        self._blank = spaces.empty(1)
         """What a column without an agent shows."""
         if spaces.state_size:
             self._blank[STATE] = np.zeros((1, spaces.state_size), np.float32)
@@ -346,7 +346,7 @@ class AgentEnvs(SeededEnvs):
         )
         for index, episode in enumerate(episodes):
             table = self._tables[index] = self._new_table(index)
-            table.game = Game(self._roster, Ledger.of(episode["ledger"]))
+            table.game = Game(self._roster, Ledger(**copy.deepcopy(episode["ledger"])))
             table.generator.bit_generator.state, table.opponent_role = episode["generator"], episode["role"]
             table.chosen, table.memories = _by_seat(episode["chosen"]), _by_seat(episode["memories"])
             table.log = {seat: list(rows) for seat, rows in _by_seat(episode.get("actions", {})).items()}

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.actors.envs.agents.roster import Roster
-from covey.common.state import State
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 _FIVE = ("observations", "rewards", "terminations", "truncations", "infos")
@@ -50,10 +49,6 @@ class Ledger:
     """Those that have left, and have been out of `env.agents` since."""
     comebacks: list[int] = field(default_factory=list)
     """A seat for each time that an agent has come back, for another episode of its own."""
-
-    @classmethod
-    def of(cls, state: State) -> "Ledger":
-        return cls(**copy.deepcopy(dict(state)))
 
 
 class Game:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.adapters.masks import INFO, METHOD, mask_in, mask_path
+from covey.actors.envs.adapters.masks import INFO, METHOD, mask_path
 from covey.actors.envs.agents.games import BrokenRule, View
 from covey.actors.envs.agents.roster import Roster
 from covey.actors.spaces.actions import MASK
+from covey.actors.spaces.nesting import value_at
 from covey.actors.spaces.observations import BadValue
 from covey.common.errors import ConfigError
 from covey.common.state import Array
@@ -59,6 +60,7 @@ class Masks:
                 "mask in its observation or its info. Leave it out."
             )
         self._roster, self._use_mask = roster, use_mask
+        self._choices = [actions.choices for actions in roster.actions]
         self._paths = []
         for seat, space in enumerate(roster.observation_spaces):
             is_like_learner = space == roster.observation_spaces[roster.learners[0]]
@@ -67,12 +69,12 @@ class Masks:
 
     def given(self, seat: int, view: View, is_opponent: bool = False) -> Any:
         """As the env gives it, or None. An opponent keeps its mask if the run has switched masks off."""
-        if not (self._use_mask or (is_opponent and self._roster.actions[seat].choices)):
+        if not (self._use_mask or (is_opponent and self._choices[seat])):
             return None
         if (path := self._paths[seat]) is None:
             return view.info.get(MASK) if isinstance(view.info, Mapping) else None
         try:
-            return mask_in(view.observation, path)
+            return value_at(view.observation, path)
         except (KeyError, IndexError, TypeError):
             raise BrokenRule(f"the observation of {self._roster.agents[seat]!r} lacks its mask") from None
 
@@ -80,7 +82,7 @@ class Masks:
         """One flag for each choice."""
         if (mask := self.given(seat, view, is_opponent)) is None:
             return None
-        choices, agent = self._roster.actions[seat].choices, self._roster.agents[seat]
+        choices, agent = self._choices[seat], self._roster.agents[seat]
         if choices is None:
             raise ConfigError(f"{agent!r} has Box actions, to which no mask applies. Pass --no-action-mask.")
         try:

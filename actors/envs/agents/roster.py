@@ -1,7 +1,7 @@
 """Who plays in a PettingZoo env, and who of them learns. A *seat* is a place in its `possible_agents`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -52,14 +52,9 @@ class Roster:
             tuple(_space_of(game, name, kind, agent) for agent in agents)
             for kind in ("observation_space", "action_space")
         )
-        return cls(agents, next(found), next(found), is_turn_based(game), seating).seated(seating)
+        return cls(agents, next(found), next(found), is_turn_based(game), seating)
 
-    def seated(self, seating: Seating) -> "Roster":
-        roster = replace(self, seating=seating)
-        roster._require_playable()
-        return roster
-
-    def _require_playable(self) -> None:
+    def __post_init__(self) -> None:
         first, *others = self.learners
         unlike = {seat: how for seat in others if (how := self.difference(seat, *self.spaces_of(first)))}
         for seat, difference in unlike.items():
