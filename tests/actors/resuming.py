@@ -75,7 +75,7 @@ def anew(env):
     return env
 
 
-def play(envs, recipe, steps, seed):
+def play(envs, steps, seed):
     generator, seen = np.random.default_rng(seed), []
     for _ in range(steps):
         step = envs.step(envs.random_actions(generator))
@@ -88,25 +88,25 @@ def resume(env, stops=(47, 25), more=50, count=2, native=False, **arguments):
 
     def opened():
         recipe = recipe_of(anew(env), native, **arguments)
-        return closing(ResumableBatch(recipe, count, 0, "actor 0", tolerant=False)), recipe
+        return closing(ResumableBatch(recipe, count, 0, "actor 0", tolerant=False))
 
     stretches = list(enumerate((*stops, more)))
     with Globals(0).active():
-        batch, recipe = opened()
+        batch = opened()
         with batch as envs:
             envs.start()
-            expected = [play(envs, recipe, steps, seed) for seed, steps in stretches]
+            expected = [play(envs, steps, seed) for seed, steps in stretches]
     found, reasons, saved, generators = [], [], None, None
     for seed, steps in stretches:
         worker = Globals(0)
         with worker.active():
-            batch, recipe = opened()
+            batch = opened()
             envs = batch.thing
             reasons += envs.set_state(decode(saved, "a test")) if saved else envs.start()
         if saved:
             worker.set_state(generators)
         with worker.active(), batch:
-            found.append(play(envs, recipe, steps, seed))
+            found.append(play(envs, steps, seed))
             saved = encode(envs.get_state())
         generators = worker.get_state()
     return found == expected, reasons
