@@ -13,14 +13,17 @@ footprint    The most memory that all processes of each workload hold, compiled.
 memory       The resident memory of all processes in a run that turns that replay over ten times.
 pool         The same in self-play, while policies of 1 MB pass through a pool of ten.
 atari        Memory and losses at the start of both Atari presets on Pong, with a replay that soon is full.
+frames       The bytes of a stored transition and of a sample on the wire, in random play of SpaceInvaders.
 
 To measure another checkout, put it first on PYTHONPATH.
 """
 
 import argparse
+import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -253,8 +256,44 @@ def atari() -> None:
     follow(pong | {"algorithm": "dqn"} | small, 8_000, 64_000)
 
 
+def frames() -> None:
+    """The draws are small, so that their samples share as few frames as they do in a replay of millions."""
+    from covey.learners.replay.shard import Shard
+
+    small = {"actors": 1, "shards": 1, "envs_per_actor": 8, "replay_capacity": 10_000, "warmup_steps": 20_000}
+    for name, preset in (("Defaults", {"preset": "off"}), ("Atari preset", {})):
+        settings = small | preset | UNWATCHED | {"inline": True, "compile": False}
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            covey.start("dqn", "ALE/SpaceInvaders-v5", dir=folder, **settings) as run,
+        ):
+            next(report for report in run if report.steps > 11_000)
+            gc.collect()
+            (shard,) = (one for one in gc.get_objects() if type(one) is Shard)
+            rings = [shard.table.ring, *shard.frames.rings.values()]
+            columns = [column for ring in rings for column in ring.columns.values()]
+            held = sum(column.nbytes for column in columns)
+            held += sum(sys.getsizeof(row) for column in columns if column.dtype == object for row in column)
+            stored = held / shard.table.size
+            sent = np.mean([len(pickle.dumps(shard.sample(1, 16))) / 16 for _ in range(200)])
+            del shard
+        print(f"{name}: {stored:,.0f} bytes a stored transition, {sent:,.0f} a sample", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    jobs = [checkpoints, watching, exactness, table, compiling, driver, footprint, memory, pool, atari]
+    jobs = [
+        checkpoints,
+        watching,
+        exactness,
+        table,
+        compiling,
+        driver,
+        footprint,
+        memory,
+        pool,
+        atari,
+        frames,
+    ]
     parser.add_argument("what", choices=[job.__name__ for job in jobs])
     globals()[parser.parse_args().what]()

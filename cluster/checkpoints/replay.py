@@ -75,7 +75,7 @@ def _live_part(span: State, shard: ShardState) -> State | None:
         return None
     masses = shard.masses if span["ring"] == ITEMS else None
     return {
-        "ring": span["ring"],
+        **span,
         "start": start,
         "rows": take(span["rows"], slice(start - span["start"], None)),
         "masses": None if masses is None else masses[start - oldest : stop - oldest],

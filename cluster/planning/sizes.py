@@ -13,6 +13,7 @@ from covey.actors.spaces.actions import MASK
 from covey.cluster.planning.experiment import Experiment
 from covey.common.errors import ConfigError, TrainingError
 from covey.learners.adders import item_bytes
+from covey.learners.replay.images import Layout
 from covey.learners.replay.spec import MAX_ENVS
 
 MAX_ROUND_BYTES = 4 * 2**30
@@ -39,7 +40,7 @@ def gibibytes(count: float) -> str:
 def require_replay_fits(transitions: int, each: int, what: str) -> None:
     if transitions * each > (memory := machine_memory()) * 0.9:
         raise ConfigError(
-            f"{what} needs {gibibytes(transitions * each)} ({transitions:,} transitions of "
+            f"{what} needs up to {gibibytes(transitions * each)} ({transitions:,} transitions of "
             f"{each:,} bytes), and this machine has {gibibytes(memory)}. "
             "Lower replay_capacity, or spread shards over a cluster."
         )
@@ -61,12 +62,13 @@ def explaining_memory() -> Iterator[None]:
 
 
 def transition_bytes(experiment: Experiment) -> int:
-    """What one item takes in replay."""
+    """The most that one item takes in replay. How well an env's images will compress cannot be foreseen."""
     spaces, replay = experiment.spaces, experiment.algorithm.replay()
     assert replay is not None
-    frame = sum(
-        row.nbytes // (1 if name == MASK else spaces.frame_stack) for name, row in spaces.empty(1).items()
-    )
+    frame = 0
+    for name, row in spaces.empty(1).items():
+        newest = row if name == MASK or spaces.frame_stack == 1 else row[:, -1]
+        frame += image.most_bytes if (image := Layout.of(newest)) else newest.nbytes
     if replay.sequences:  # Each frame has its step beside it.
         frame = (frame + spaces.actions.nbytes + 6) * replay.steps_per_insert
     return frame + item_bytes(spaces, replay) + (_TREE_BYTES if replay.priority_exponent is not None else 0)

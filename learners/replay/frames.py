@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from covey.common.state import Array, Columns
+from covey.common.state import Array, Columns, State
+from covey.learners.replay.images import Layout, Packed, join, split
 from covey.learners.replay.ring import Ring
 from covey.learners.replay.spec import Frames
 
@@ -21,8 +22,13 @@ class FrameStore:
         self.rings: dict[int, Ring] = {}
         self.needed_from: dict[int, int] = {}
         """By stream, the oldest frame that an item may still refer to."""
+        self._layouts: dict[str, Layout] = {}
 
     def add(self, frames: Frames) -> None:
+        frames = frames.compressed()
+        if self.rings and frames.layouts != self._layouts:
+            raise ValueError(f"The images are {self._layouts}, as in the first frame, not {frames.layouts}.")
+        self._layouts = frames.layouts
         for stream, first, columns in frames.runs():
             if stream not in self.rings:
                 self.rings[stream] = Ring(math.ceil(self._expected_length * _HEADROOM), first)
@@ -50,12 +56,16 @@ class FrameStore:
     def forget(self, stream: int) -> None:
         del self.rings[stream], self.needed_from[stream]
 
-    def get(self, streams: Array, frames: Array) -> Columns:
-        """The observations whose newest frames are `frames` [..., rows], of `streams` [rows]."""
+    def get(self, streams: Array, frames: Array) -> tuple[Columns, dict[str, Packed]]:
+        """The observations whose newest frames are `frames` [..., rows], of `streams` [rows].
+
+        The distinct images come apart from them. In the observations, an image's place there stands for it.
+        """
         order = np.argsort(streams, kind="stable")
         present, starts = np.unique(streams[order], return_index=True)
         window = np.arange(1 - self._depth, 1)
         observations: Columns = {}
+        images: dict[str, list[bytes]] = {name: [] for name in self._layouts}
         for stream, rows in zip(present.tolist(), np.split(order, starts[1:]), strict=True):
             ring, newest = self.rings[stream], frames[..., rows]
             if newest.min() + window[0] < ring.oldest or newest.max() >= ring.added:
@@ -64,8 +74,32 @@ class FrameStore:
                 )
             for name, column in ring.columns.items():
                 numbers = newest[..., None] + window if name in self._stacked else newest
-                found = column.take(numbers % ring.capacity, axis=0)
+                if name in images:
+                    distinct, places = np.unique(numbers, return_inverse=True)
+                    found = (len(images[name]) + places).astype(np.int32).reshape(numbers.shape)
+                    images[name].extend(column[distinct % ring.capacity])
+                else:
+                    found = column.take(numbers % ring.capacity, axis=0)
                 if name not in observations:
                     observations[name] = np.empty(frames.shape + found.shape[frames.ndim :], found.dtype)
                 observations[name][(slice(None),) * (frames.ndim - 1) + (rows,)] = found
-        return observations
+        return observations, {
+            name: Packed(np.frombuffer(b"".join(rows), np.uint8), len(rows), self._layouts[name])
+            for name, rows in images.items()
+        }
+
+    def saved(self, rows: Columns) -> State:
+        """A ring's rows as a span has them, which is as arrays of numbers."""
+        rows, images = dict(rows), {}
+        for name, layout in self._layouts.items():
+            data, rows[name] = join(rows[name])
+            images[name] = {"zstd": data, **layout._asdict()}
+        return {"rows": rows, "images": images}
+
+    def load(self, span: State) -> None:
+        rows, layouts = dict(span["rows"]), {}
+        for name, saved in span.get("images", {}).items():
+            rows[name] = split(saved["zstd"], rows[name])
+            layouts[name] = Layout(saved["dtype"], tuple(saved["shape"]))
+        run = np.array([[int(span["ring"])], [span["start"]], [len(next(iter(rows.values())))]])
+        self.add(Frames(run[0], run[1], run[2], rows, layouts))

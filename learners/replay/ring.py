@@ -46,6 +46,15 @@ class Ring:
     def row_bytes(self) -> int:
         return sum(column[:1].nbytes for column in self.columns.values())
 
+    def sizes(self, start: int) -> Array:
+        """The bytes of each row from key `start` on, with those that a column of `bytes` refers to."""
+        slots = np.arange(start, self.added) % self.capacity
+        sizes = np.full(len(slots), self.row_bytes)
+        for column in self.columns.values():
+            if column.dtype == object:
+                sizes += np.fromiter(map(len, column[slots]), np.int64, len(slots))
+        return sizes
+
     def count(self, rows: Mapping[str, Array]) -> int:
         """How many rows these are. Raises if they do not fit the ring's columns."""
         lengths = {len(column) if column.ndim else None for column in rows.values()}

@@ -8,7 +8,7 @@ import numpy as np
 from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.replay.frames import FrameStore
 from covey.learners.replay.ring import Hold, Ring
-from covey.learners.replay.spec import BETWEEN, Between, Frames, Push, Sample, Sequences
+from covey.learners.replay.spec import BETWEEN, Between, PackedSample, Push, Sample, Sequences
 from covey.learners.replay.table import Table
 
 PIECE_BYTES = 32 * 2**20
@@ -102,12 +102,12 @@ class Shard:
         streams, first, last = (items.pop(name) for name in ("stream", "frame", "next_frame"))
         between = None
         if self._sequences:
-            frames = self.frames.get(streams, first + np.arange(self._sequences.length + 1)[:, None])
+            frames, images = self.frames.get(streams, first + np.arange(self._sequences.length + 1)[:, None])
             inputs, next_inputs = {name: column.swapaxes(0, 1).copy() for name, column in frames.items()}, {}
         else:
             kept = [items.pop(name) for name in BETWEEN if name in items]
             passed = np.minimum(first + np.arange(1 + kept[1].shape[1] if kept else 1)[:, None], last)
-            frames = self.frames.get(streams, np.vstack([passed, last]))
+            frames, images = self.frames.get(streams, np.vstack([passed, last]))
             inputs, next_inputs = take(frames, 0), take(frames, -1)
             between = Between(take(frames, slice(1, -1)), *kept) if kept else None
 
@@ -116,7 +116,7 @@ class Shard:
                 name: column.reshape(updates, share, *column.shape[1:]) for name, column in columns.items()
             }
 
-        return Sample(
+        sample = Sample(
             inputs=by_update(inputs),
             next_inputs=by_update(next_inputs),
             items=by_update(items),
@@ -125,6 +125,7 @@ class Shard:
             mass=self.table.mass,
             between=between,
         )
+        return PackedSample.of(sample, images) if images else sample
 
     def _rings(self) -> Iterator[tuple[str, Ring, int]]:
         """Each ring's name, the ring, and the oldest of its rows that is still needed."""
@@ -143,14 +144,14 @@ class Shard:
         room = 0
         for name, ring, needed_from in self._rings():
             start = max(needed_from, saved_until.get(name, 0))
-            while start < ring.added:
-                if room < ring.row_bytes:
+            sizes = ring.sizes(start)
+            while len(sizes):
+                if room < sizes[0]:
                     pieces.append([])
-                    room = max(PIECE_BYTES, ring.row_bytes)
-                stop = min(ring.added, start + room // ring.row_bytes)
-                pieces[-1].append((name, ring.hold(start, stop)))
-                room -= (stop - start) * ring.row_bytes
-                start = stop
+                    room = max(PIECE_BYTES, sizes[0])
+                count = int(np.searchsorted(sizes[: room // ring.row_bytes].cumsum(), room, "right"))
+                pieces[-1].append((name, ring.hold(start, start + count)))
+                start, room, sizes = start + count, room - sizes[:count].sum(), sizes[count:]
         self._pieces = dict(enumerate(pieces))
         return {
             "capacity": self.table.capacity,
@@ -161,25 +162,21 @@ class Shard:
         }
 
     def piece(self, index: int) -> State:
-        return {
-            "spans": [
-                {"ring": name, "start": hold.start, "rows": hold.release()}
-                for name, hold in self._pieces.pop(index)
-            ]
-        }
+        spans = []
+        for name, hold in self._pieces.pop(index):
+            rows = hold.release()
+            saved = {"rows": rows} if name == ITEMS else self.frames.saved(rows)
+            spans.append({"ring": name, "start": hold.start, **saved})
+        return {"spans": spans}
 
     def load(self, spans: Sequence[State]) -> None:
         """Take saved rows back, in the order in which they were saved."""
         for span in spans:
-            rows = span["rows"]
             if span["ring"] != ITEMS:
-                count = len(next(iter(rows.values())))
-                self.frames.add(
-                    Frames(np.array([int(span["ring"])]), np.array([span["start"]]), np.array([count]), rows)
-                )
+                self.frames.load(span)
                 continue
             first = self.table.ring.added
-            self._add_items(rows)
+            self._add_items(span["rows"])
             if span["masses"] is not None:
                 self.table.set_masses(np.arange(first, self.table.ring.added), span["masses"])
 

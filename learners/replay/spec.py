@@ -1,12 +1,14 @@
 """What travels to and from replay shards, and the arithmetic that makes several shards one replay."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from covey.common.state import Array, Columns, take
+from covey.learners.replay.images import Layout, Packed, compress
 
 MAX_ENVS = 2**20
 """A stream's number is its env's index, plus this times the round in which the stream began."""
@@ -79,6 +81,19 @@ class Frames:
     first: Array
     counts: Array
     columns: Columns
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    """Of the columns that covey has compressed. An adder leaves it empty."""
+
+    def compressed(self) -> "Frames":
+        new = {name: layout for name, column in self.columns.items() if (layout := Layout.of(column))}
+        if not new:
+            return self
+        columns = self.columns | {name: compress(self.columns[name]) for name in new}
+        return replace(self, columns=columns, layouts=self.layouts | new)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Whoever sends frames to another process compresses them."""
+        return vars(self.compressed())
 
     def runs(self) -> Iterator[tuple[int, int, Columns]]:
         stop = 0
@@ -90,7 +105,8 @@ class Frames:
 
     def select(self, chosen: Array) -> "Frames":
         rows = np.repeat(chosen, self.counts)
-        return Frames(self.streams[chosen], self.first[chosen], self.counts[chosen], take(self.columns, rows))
+        runs = self.streams[chosen], self.first[chosen], self.counts[chosen]
+        return Frames(*runs, take(self.columns, rows), self.layouts)
 
 
 @dataclass(frozen=True)
@@ -150,6 +166,40 @@ class Sample:
     mass: float
     between: Between | None = None
     """If the adder keeps them, for `cut_sums`."""
+
+
+class PackedSample(Sample):
+    """A sample as it travels, with each of its images once and compressed. Reading one unpacks them."""
+
+    _placed: Sample
+    _images: dict[str, Packed]
+
+    @classmethod
+    def of(cls, placed: Sample, images: dict[str, Packed]) -> Sample:
+        """In the columns that `images` names, `placed` has each image's place there."""
+        sample = object.__new__(cls)  # `__init__` stays that of a whole sample, for `dataclasses.replace`.
+        plain = {name: value for name, value in vars(placed).items() if name not in vars(cls)}
+        vars(sample).update(plain, _placed=placed, _images=images)
+        return sample
+
+    @cached_property
+    def _whole(self) -> Sample:
+        placed, images = self._placed, {name: packed.unpack() for name, packed in self._images.items()}
+
+        def filled(columns: Columns) -> Columns:
+            return {
+                name: images[name].take(column, axis=0) if name in images else column
+                for name, column in columns.items()
+            }
+
+        between = placed.between and placed.between._replace(inputs=filled(placed.between.inputs))
+        return replace(
+            placed, inputs=filled(placed.inputs), next_inputs=filled(placed.next_inputs), between=between
+        )
+
+    inputs = cached_property(lambda self: self._whole.inputs)
+    next_inputs = cached_property(lambda self: self._whole.next_inputs)
+    between = cached_property(lambda self: self._whole.between)
 
 
 def shard_of(streams: Array, total_envs: int, shards: int) -> Array:

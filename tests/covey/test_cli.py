@@ -114,7 +114,7 @@ def test_a_retried_job_starts_or_continues(cli):
         ("train dqn Pendulum-v1", "Use PPO"),
         (
             "train dqn ALE/Pong-v5 --no-preset --replay-capacity 1e9",
-            "1,000,000,000 transitions of 7,146 bytes), and this machine has",
+            "1,000,000,000 transitions of 7,226 bytes), and this machine has",
         ),
         ("train ppo CartPole-v1 --actors 1e6", "less than or equal to 1024"),
         ("train ppo CartPole-v1 --envs-per-actor 10k --rollout-steps 100k", "the limits are"),

@@ -34,7 +34,7 @@ def contents(shard):
     ring = shard.table.ring
     items = ring.read(ring.oldest, ring.added)
     for name, column in (("observation", "frame"), ("next", "next_frame")):
-        items[name] = shard.frames.get(items["stream"], items[column]).get("observation", [])
+        items[name] = shard.frames.get(items["stream"], items[column])[0].get("observation", [])
     return items
 
 
@@ -168,7 +168,7 @@ def test_a_stacked_atari_sized_transition_takes_under_8_kb():
     shard = fill(*rollouts(make, [50] * 40), n=3, capacity=2_000)
     rings = [shard.table.ring, *shard.frames.rings.values()]
     assert shard.table.is_full
-    assert sum(column.nbytes for ring in rings for column in ring.columns.values()) / 2_000 <= 8_000
+    assert sum(ring.sizes(ring.oldest).sum() for ring in rings) / 2_000 <= 8_000
     assert shard.sample(2, 3).next_inputs["observation"].shape == (2, 3, 4, 84, 84)
 
 
