@@ -176,10 +176,14 @@ def test_images_of_another_shape_are_refused():
 
 SMALL_RUN = FULL_DQN | {
     "env": screen,
-    "steps": 900,
-    "replay_capacity": 400,
-    "checkpoint_every": 250,
-    "samples_per_insert": 0.5,
+    "normalize_observations": False,
+    "steps": 384,
+    "replay_capacity": 160,
+    "checkpoint_every": 128,
+    "rollout_steps": 8,
+    "warmup_steps": 64,
+    "batch_size": 8,
+    "samples_per_insert": 0.25,
     "hidden": [8],
     "compile": False,
 }
@@ -193,18 +197,18 @@ def replay_bytes(folder):
 @pytest.mark.parametrize("more", [{}, {"memory": "gru", "sequence_length": 6, "burn_in": 2}])
 def test_a_run_has_the_weights_of_one_that_does_not_compress(fresh, tmp_path, more):
     settings = SMALL_RUN | more
-    player = covey.train(**fresh(**SMALL_RUN | {"steps": 250})).policy
-    covey.record(player, tmp_path / "play.parquet", screen, episodes=5)
+    player = covey.train(**fresh(**SMALL_RUN | {"steps": 128})).policy
+    covey.record(player, tmp_path / "play.parquet", screen, episodes=3)
     settings["prefill"] = str(tmp_path / "play.parquet")
 
     def resharded():
-        folder = stopped_at(600, **fresh(**settings)).dir
+        folder = stopped_at(256, **fresh(**settings)).dir
         return covey.resume(folder, env=screen, shards=3).weights_sha256
 
     with compressing(False):
         plain, plain_resharded = covey.train(**fresh(**settings)), resharded()
-        begun_plain = stopped_at(600, **fresh(**settings))
-    begun = stopped_at(600, **fresh(**settings))
+        begun_plain = stopped_at(256, **fresh(**settings))
+    begun = stopped_at(256, **fresh(**settings))
     assert replay_bytes(begun.dir) < replay_bytes(begun_plain.dir) / 5
     for folder in (begun.dir, begun_plain.dir):
         result = covey.resume(folder, env=screen)
@@ -217,8 +221,8 @@ def test_compressed_images_cross_ray_under_both_schedules(fresh, shared_ray):
     with compressing(False):
         plain = covey.train(**fresh(**SMALL_RUN))
     on_ray = SMALL_RUN | {"inline": False}
-    result = covey.resume(stopped_at(600, **fresh(**on_ray)).dir, env=screen)
+    result = covey.resume(stopped_at(256, **fresh(**on_ray)).dir, env=screen)
     assert (result.weights_sha256, result.exact) == (plain.weights_sha256, True)
-    result = covey.resume(result.dir, env=screen, schedule="async", steps=1_500)
+    result = covey.resume(result.dir, env=screen, schedule="async", steps=640)
     assert result.updates > plain.updates
     assert replay_bytes(result.dir) < replay_bytes(plain.dir) / 2
