@@ -182,7 +182,7 @@ SMALL_RUN = FULL_DQN | {
     "checkpoint_every": 128,
     "rollout_steps": 8,
     "warmup_steps": 64,
-    "batch_size": 8,
+    "batch_size": 16,
     "samples_per_insert": 0.25,
     "hidden": [8],
     "compile": False,
