@@ -1,7 +1,6 @@
 """A run's resources over time: given up and taken again when nodes go, come or drain, or the run resizes."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -17,6 +16,7 @@ from covey.cluster.planning.layout import FreeResources
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import machine_memory
 from covey.cluster.workers.runtime import Placement, WorkerLost
+from covey.common.cores import usable_cores
 
 log = logging.getLogger("covey")
 
@@ -33,7 +33,7 @@ class FixedPlacement(Placement):
     def free_resources(self) -> FreeResources | None:
         if not self._is_private or self.reservation.of_actor.keys() - {"CPU"}:
             return None
-        cores = len(os.sched_getaffinity(0)) - (self._run.learner_threads or 1)
+        cores = usable_cores() - (self._run.learner_threads or 1)
         memory = psutil.virtual_memory()
         free = min(memory.available, machine_memory() - sum(_own_sizes()))
         return FreeResources(max(1, cores) / self._run.actor_threads, free / 2)  # The replay has yet to fill.

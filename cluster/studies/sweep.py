@@ -29,6 +29,7 @@ from covey.cluster.studies.differences import flattened
 from covey.cluster.studies.folder import LOG, STOPS, SWEEP, Stops, is_sweep, read_sweep, write_sweep
 from covey.cluster.studies.runs import SavedRun, read_runs
 from covey.cluster.studies.trials import SweepPlan, Trial, plan_sweep, trial_demands
+from covey.common.cores import usable_cores
 from covey.common.errors import ConfigError, require_extra
 from covey.common.interrupts import Interrupter, Signals
 from covey.common.locations import as_argument, split_query
@@ -205,8 +206,7 @@ def _hosted(plan: SweepPlan, trials: Sequence[Trial], resume_command: str) -> It
         needs = [total(trial_demands(trial.run, gpu_share=0)) for trial in trials]
         most = {name: max(need.get(name, 0) for need in needs) for each in needs for name in each}
         cpus = max(1, math.ceil(most.get("CPU", 1)))
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        parallel = min(len(trials), plan.config.parallel or max(1, cores // cpus))
+        parallel = min(len(trials), plan.config.parallel or max(1, usable_cores() // cpus))
         needed = {name: amount * parallel for name, amount in most.items()}
         crash = f"Error: The sweep was killed, or Ray died and ended it. Continue with: {resume_command}"
         with environment(_NO_IDLE_WORKERS), local_ray(cpus * parallel, needed, crash):

@@ -19,7 +19,8 @@ log = logging.getLogger("covey")
 
 def device_for(asked: str, setting: str = "device") -> torch.device:
     holds_gpu = _holds_gpu() if asked == "auto" else None
-    if holds_gpu is False:  # Ray lets a worker see the GPUs that others hold.
+    # Ray lets a worker see the GPUs that others hold. On a Mac, its GPU is Apple's, which has no CUDA.
+    if holds_gpu is False or (holds_gpu and platform.system() == "Darwin"):
         return open_device("cpu")
     if asked == "auto" and (holds_gpu or torch.cuda.is_available()) and (reason := why_no_gpu()):
         held = " It holds one all the same, which --device cpu leaves to others." if holds_gpu else ""
