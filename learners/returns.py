@@ -83,9 +83,14 @@ def vtrace(
     )
     errors, decay = td_errors(np, steps, gamma, gae_lambda)
     ratios = np.exp(np.minimum(log_ratio, 0)).astype(errors.dtype)
+    return VTrace(*corrected(np, steps[1], errors, decay, ratios))
+
+
+def corrected(library: Any, values: Any, errors: Any, decay: Any, ratios: Any) -> tuple[Any, Any]:
+    """V-trace's targets and advantages, from what `td_errors` gives and the clipped ratios."""
     corrections = discounted_sums(ratios * errors, ratios * decay)
-    later = np.concatenate([corrections[1:], np.zeros_like(corrections[:1])])
-    return VTrace(steps[1] + corrections, errors + decay * later)
+    later = library.concatenate([corrections[1:], library.zeros_like(corrections[:1])])
+    return values + corrections, errors + decay * later
 
 
 def discounted_sums(values: Any, discounts: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from covey.learners.algorithm import Learned, Progress
 from covey.learners.losses.ppo import clipped_surrogate, clipped_value_loss
 from covey.learners.ppo.central import CentralValue
 from covey.learners.ppo.settings import PPO
-from covey.learners.returns import discounted_sums, td_errors, vtrace
+from covey.learners.returns import corrected, discounted_sums, td_errors
 from covey.learners.sources.rollout import RolloutSource, flat_rows, select
 from covey.learners.update.updater import Updater
 
@@ -149,10 +149,12 @@ class PPOLearner:
             )
             returns = advantages + values.view(-1)
         else:
-            given: list[Any] = [grid.view_as(values).cpu().numpy() for grid in (*steps, log_ratios)]
-            given += [settings.gamma, settings.gae_lambda]
-            traced = vtrace(*given)
-            returns, advantages = (values.new_tensor(grid).view(-1) for grid in traced)
+            logs = log_ratios.view_as(values).clamp_max(0)
+            # On a CPU, NumPy's exp gives the very bits of `vtrace`, and torch's does not.
+            ratios = torch.from_numpy(np.exp(logs.numpy())) if logs.is_cpu else logs.exp()
+            errors, decay = td_errors(torch, steps, settings.gamma, settings.gae_lambda)
+            traced = corrected(torch, values, errors, decay, ratios)
+            returns, advantages = (grid.to(values.dtype).view(-1) for grid in traced)
         real = advantages[valid]
         residual = real if log_ratios is None else (returns - values.view(-1))[valid]
         explained = 1 - residual.var(correction=0) / returns[valid].var(correction=0)

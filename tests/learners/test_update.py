@@ -1,5 +1,6 @@
 import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -67,10 +68,10 @@ def test_a_streak_of_skips_across_rounds_stops_the_run():
 
 
 @pytest.mark.parametrize("masked", [True, False])
-@pytest.mark.parametrize("algorithm", [covey.PPO, covey.DQN])
+@pytest.mark.parametrize("algorithm", [covey.PPO, partial(covey.PPO, vtrace=True), covey.DQN])
 def test_a_round_makes_one_transfer_and_never_leaves_its_device(algorithm, masked, monkeypatch):
     """On the meta device, a tensor in the wrong place raises, and so does reading a value back."""
-    if algorithm is covey.PPO:
+    if algorithm is not covey.DQN:
         settings = algorithm(normalize_observations=True, entropy_weight=0.1, value_clip=0.2, epochs=2)
     else:
         settings = algorithm(normalize_observations=True, prioritized=True, batch_size=8, target_every=2)
