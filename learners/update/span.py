@@ -2,6 +2,7 @@
 needs no Python between them. On a GPU each update is the replay of one CUDA graph.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Sequence
 
@@ -30,9 +31,10 @@ class Span:
             for group in (minibatch, trace.outputs)
         )
         self._fixed = [*trace.fixed, self._cursor, *self._minibatches, *self._outputs]
-        module = _at_cursor(trace.module, len(trace.fixed), len(minibatch), len(trace.outputs))
+        module = _at_cursor(trace.module, len(trace.fixed), len(minibatch), self._outputs)
         update = graphs.compile_graph(module, [*self._fixed, *shared])
-        self._repeat = _CudaGraph(update, self._fixed) if self._cursor.is_cuda else _Loop(update, self._fixed)
+        is_captured = not self._cursor.is_cpu and _is_capturable(trace)
+        self._repeat = (_CudaGraph if is_captured else _Loop)(update, self._fixed)
 
     @torch.no_grad()
     def run(self, count: int, stacked: Sequence[Tensor], shared: Sequence[Tensor]) -> list[Tensor]:
@@ -48,12 +50,24 @@ class Span:
         return pieces[0] if len(pieces) == 1 else [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
 
-def _at_cursor(update: fx.GraphModule, fixed: int, minibatch: int, outputs: int) -> fx.GraphModule:
+def _is_capturable(trace: graphs.Trace) -> bool:
+    """A CUDA graph replays only the GPU's work, so what comes from the host would keep its first value."""
+    devices = [node.kwargs.get("device") for node in trace.module.graph.nodes]
+    if torch.device("cpu") not in (*devices, *(tensor.device for tensor in trace.fixed)):
+        return True
+    log.warning(
+        "The compiled update cannot be a CUDA graph, and runs without one: the loss or the network uses a "
+        "tensor on the CPU. Make that on the learner's device, or pass it to step."
+    )
+    return False
+
+
+def _at_cursor(update: fx.GraphModule, fixed: int, minibatch: int, buffers: list[Tensor]) -> fx.GraphModule:
     """From `update(*fixed, *minibatch, *shared) -> outputs` to a graph that returns nothing.
 
     That takes `(*fixed, cursor, *stacked minibatches, *stacked outputs, *shared)`, and moves the cursor on.
     """
-    graph, old = fx.Graph(), update.graph.find_nodes(op="placeholder")
+    graph, old, outputs = fx.Graph(), update.graph.find_nodes(op="placeholder"), len(buffers)
     new = [graph.placeholder(f"tensor_{index}") for index in range(len(old) + 1 + outputs)]
     cursor, *rest = new[fixed:]
     stacks, results, shared = rest[:minibatch], rest[minibatch:][:outputs], rest[minibatch + outputs :]
@@ -61,12 +75,26 @@ def _at_cursor(update: fx.GraphModule, fixed: int, minibatch: int, outputs: int)
     picked = [graph.call_function(aten.squeeze.dim, (row, 0)) for row in rows]
     given = graph.graph_copy(update.graph, dict(zip(old, [*new[:fixed], *picked, *shared], strict=True)))
     assert isinstance(given, Sequence)
-    for result, output in zip(results, given, strict=True):
+    for buffer, result, output in zip(buffers, results, given, strict=True):
         row = graph.call_function(aten.unsqueeze.default, (output, 0))
-        graph.call_function(aten.index_put_.default, (result, [cursor], row))
+        (_put_row if buffer.is_cpu else _select_row)(buffer, result, cursor, row)
     graph.call_function(aten.add_.Tensor, (cursor, 1))
     graph.output([])
     return fx.GraphModule(torch.nn.Module(), graph)
+
+
+def _put_row(like: Tensor, rows: fx.Node, cursor: fx.Node, row: fx.Node) -> None:
+    rows.graph.call_function(aten.index_put_.default, (rows, [cursor], row))
+
+
+def _select_row(like: Tensor, rows: fx.Node, cursor: fx.Node, row: fx.Node) -> None:
+    """The same in arithmetic, which fuses. A GPU's deterministic `index_put_` sorts, in many launches."""
+    call = rows.graph.call_function
+    numbers = call(aten.arange.default, (len(like),), {"device": like.device})
+    column = call(aten.view.default, (numbers, [-1, *[1] * (like.dim() - 1)]))
+    call(
+        aten.copy_.default, (rows, call(aten.where.self, (call(aten.eq.Tensor, (column, cursor)), row, rows)))
+    )
 
 
 class _Loop:
@@ -111,9 +139,12 @@ class _CudaGraph:
                 self._graph.replay()
 
     def _capture(self, shared: Sequence[Tensor]) -> None:
+        # A graph that dies frees its stream's cuBLAS workspace, even under others (pytorch issue 193402).
+        # So each has its own stream. Torch reuses streams, so the graphs of earlier settings must die first.
+        gc.collect()
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # type: ignore[no-untyped-call]
                 self._loop(1, shared)
         except RuntimeError as error:  # The same kernels then run one by one, to the same bits.
             torch.cuda.set_stream(stream)  # A failed capture leaves its own stream current.
