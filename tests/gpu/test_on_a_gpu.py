@@ -1,3 +1,4 @@
+import gc
 import time
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 
 import covey
+from covey.learners.ppo.learner import PPOLearner
 from covey.learners.update import transfer
 from covey.learners.update.updater import Updater
-from tests.helpers import FULL_DQN, FULL_PPO, stopped_at
+from tests.helpers import FULL_DQN, FULL_PPO, log_of, series, stopped_at
 
 pytestmark = pytest.mark.gpu
 
@@ -45,6 +47,7 @@ RUNS = {
     "dqn": FULL_DQN,
     "ppo": FULL_PPO,
     "sac": SAC,
+    "ppo-vtrace": FULL_PPO | {"vtrace": True},
     "dqn-memory": FULL_DQN | MEMORY | {"sequence_length": 12, "burn_in": 2},
     "ppo-memory": FULL_PPO | MEMORY,
     "sac-memory": SAC | MEMORY | {"hidden": (32,), "sequence_length": 8, "burn_in": 2},
@@ -83,6 +86,106 @@ def test_actors_on_the_gpu_resume_exactly(on_device, device, name):
         covey.train(**on_device(**settings)).weights_sha256,
         True,
     )
+
+
+CHANGES = {"dqn": "target_every", "ppo": "epochs", "sac": "max_grad_norm"}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@EITHER_WAY
+def test_a_steered_run_has_one_hash_whenever_its_old_graphs_die(on_device, name, compile):
+    def steer(is_tidy):
+        with covey.start(**on_device(**RUNS[name], steps=1_200, compile=compile)) as run:
+            for number, report in enumerate(run):
+                run.change_settings(learning_rate=1e-3 / (1 + number))
+                if report.steps >= 400 and run.settings[CHANGES[name]] != (value := 3 + report.steps // 400):
+                    run.change_settings(**{CHANGES[name]: value})  # The learner is built again.
+                if is_tidy:  # What a dead graph took from a live one is then given back to the driver.
+                    gc.collect()
+                    torch.cuda.empty_cache()
+        return run.result
+
+    tidy, untidy = steer(True), steer(False)
+    assert (tidy.weights_sha256, tidy.exact) == (untidy.weights_sha256, True)
+    assert "cannot be" not in log_of(tidy) and (log_of(tidy).count("Compiled the update") > 1) == compile
+
+
+class Fading(covey.PPO):
+    def learner(self, updater, generator):
+        return FadingLearner(self, updater, generator)
+
+
+class FadingLearner(PPOLearner):
+    """Its loss closes over a tensor on the host, which changes in each round."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.beta = torch.zeros(())
+
+    def learn(self, data, progress):
+        self.beta.add_(1)
+        return super().learn(data, progress)
+
+    def _loss(self, *batch):
+        loss, outputs = super()._loss(*batch)
+        return loss, outputs | {"losses/beta": self.beta * torch.ones_like(loss)}
+
+
+def test_a_tensor_on_the_host_does_not_stand_still(on_device):
+    with covey.start(**on_device(**FULL_PPO | {"algorithm": Fading}, steps=640, compile=True)) as run:
+        betas = [report.metrics["losses/beta"] for report in run if "losses/beta" in report.metrics]
+    assert len(betas) > 2 and betas == sorted(set(betas)) and "Compiled the update" in log_of(run.result)
+
+
+class Simulator(gym.vector.VectorEnv):
+    """Gives all its values through `convert`. It declares no autoreset mode, and resets within the step."""
+
+    single_observation_space, single_action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(3)
+
+    def __init__(self, num_envs, convert, mask_key):
+        self.num_envs, self.convert, self.mask_key = num_envs, convert, mask_key
+        self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
+        self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = np.arange(self.num_envs) % 3
+        return self.observe(), self.info()
+
+    def step(self, actions):
+        assert (actions != self.time % 3).all(), "an action was masked"
+        self.time = self.time + 1
+        ended = self.time == 5
+        last = {"final_observation": self.observe(), "_final_observation": self.convert(ended)}
+        self.time = self.time % 5
+        outcome = map(self.convert, (np.float32(actions), np.zeros_like(ended), ended))
+        return self.observe(), *outcome, self.info() | last
+
+    def observe(self):
+        return self.convert(np.float32(self.time)[:, None])
+
+    def info(self):
+        mask = np.arange(3) != self.time[:, None] % 3
+        return {
+            self.mask_key: self.convert(mask),
+            "log": {"height": self.convert(np.full(self.num_envs, 7.0))},
+        }
+
+
+def assert_tensors_teach_as_arrays_do(settings_of, to_tensor, mask_key):
+    def train(convert):
+        small = {"steps": 128, "envs_per_actor": 4, "rollout_steps": 16, "info_metrics": ["log.height"]}
+        return covey.train(
+            "ppo", lambda num_envs: Simulator(num_envs, convert, mask_key), **settings_of(**small)
+        )
+
+    result = train(to_tensor)
+    assert result.weights_sha256 == train(np.array).weights_sha256
+    assert {height for _, height in series(result.dir, "train/log.height")} == {7}
+
+
+@pytest.mark.parametrize("mask_key", ["action_mask", "legal_actions"])
+def test_a_vector_env_may_keep_its_tensors_on_the_device(on_device, device, mask_key):
+    assert_tensors_teach_as_arrays_do(on_device, lambda array: torch.tensor(array, device=device), mask_key)
 
 
 @pytest.fixture

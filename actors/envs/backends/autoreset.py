@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from covey.actors.envs.backends.vector_info import info_of, last_observations
+from covey.actors.envs.backends.vector_info import info_of, last_observations, on_host
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.common.errors import ConfigError
@@ -117,7 +117,7 @@ class _Trial:
         return next((mode for mode in (NEXT_STEP, SAME_STEP) if mode in signs), None)
 
     def _flat(self, observation: Any) -> Array:
-        count = self._env.num_envs
+        count, observation = self._env.num_envs, on_host(observation)
         parts = [part.read(observation, (count,)).reshape(count, -1) for part in self._spaces.parts.values()]
         return np.concatenate(parts, axis=1)
 
@@ -131,7 +131,8 @@ class _Trial:
             for row in () if redrawn is None else np.flatnonzero(redrawn[index]):
                 unlike = (other[row] for other in others if (other[row] != chosen[row]).any())
                 chosen[row] = next(unlike, chosen[row])
-            observation, reward, terminated, truncated, info = env.step(spaces.actions.decode(chosen))
+            actions = spaces.actions.decode(chosen)
+            observation, reward, terminated, truncated, info = on_host(env.step(actions))
             ended = np.logical_or(np.asarray(terminated), np.asarray(truncated))
             has_last = bool(ended.any()) and last_observations(info) is not None
             yield _Step(self._flat(observation), copy.copy(np.asarray(reward)), ended, has_last)

@@ -15,7 +15,7 @@ from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
 from covey.actors.envs.backends.autoreset import Vector, declared_mode, mode_of
 from covey.actors.envs.backends.seeded import close_quietly
 from covey.actors.envs.backends.step import Resuming, Setup, Step, Watch
-from covey.actors.envs.backends.vector_info import info_of, last_info, last_observation, own_info
+from covey.actors.envs.backends.vector_info import info_of, last_info, last_observation, on_host, own_info
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
@@ -95,7 +95,7 @@ class VectorEnvs:
             self._starts += 1
             self._entropy.begin(0, self._starts)
             try:
-                observation, info = self._env.reset(seed=self._start_seed())
+                observation, info = on_host(self._env.reset(seed=self._start_seed()))
             except Exception as error:
                 self._rebuild(error)
             else:
@@ -135,7 +135,7 @@ class VectorEnvs:
     def step(self, chosen: Array, step: Step) -> None:
         actions = self._spaces.actions.decode(chosen)
         try:
-            observation, reward, terminated, truncated, info = self._env.step(actions)
+            observation, reward, terminated, truncated, info = on_host(self._env.step(actions))
         except Exception as error:
             return self._restart(error, step)
         if np.shape(reward) != (self.count,):
@@ -161,7 +161,7 @@ class VectorEnvs:
         elif ended.any():
             step.finals = {int(index): take(inputs, [index]) for index in np.flatnonzero(ended)}
             try:
-                observation, info = self._env.reset(options={"reset_mask": ended.copy()})
+                observation, info = on_host(self._env.reset(options={"reset_mask": ended.copy()}))
             except Exception as error:
                 return self._restart(error, step)
             for name, column in self._read(self._spaces.empty(self.count), observation, info, ~ended).items():

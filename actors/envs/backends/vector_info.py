@@ -1,10 +1,23 @@
 """Reading one env's share of a vector env's info."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 _LAST_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
 """Gymnasium's key, that of gymnax and ManiSkill, and that of Stable-Baselines3."""
+
+
+def on_host(value: Any) -> Any:
+    """With its torch tensors on the CPU, where NumPy can read them. JAX's arrays it can read anywhere."""
+    if type(value) is tuple or type(value) is list:
+        return type(value)([part if type(part) is np.ndarray else on_host(part) for part in value])
+    if isinstance(value, dict):
+        return value and {key: on_host(part) for key, part in value.items()}
+    torch = sys.modules.get("torch")  # The driver does without it.
+    return value.detach().cpu() if torch and isinstance(value, torch.Tensor) else value
 
 
 def info_of(info: Mapping[str, Any], index: Any, key: str) -> Any:
@@ -15,7 +28,8 @@ def info_of(info: Mapping[str, Any], index: Any, key: str) -> Any:
     value = info[key]
     if isinstance(value, Mapping):
         return own_info(value, index)
-    return value[index] if isinstance(value, list | tuple) or getattr(value, "shape", None) else value
+    is_batched = isinstance(value, list | tuple) or getattr(value, "shape", None)
+    return on_host(value[index] if is_batched else value)
 
 
 def own_info(info: Mapping[str, Any], index: int) -> dict[str, Any]:
@@ -33,7 +47,7 @@ def last_observation(info: Mapping[str, Any], index: int) -> Any:
     key = last_observations(info)
     if key is None or (f"_{key}" in info and not info[f"_{key}"][index]):
         return None
-    return _row(info[key], index)
+    return on_host(_row(info[key], index))
 
 
 def _row(batch: Any, index: int) -> Any:
