@@ -37,7 +37,12 @@ WORKLOADS: dict[str, dict[str, Entry]] = {
         "sb3-contrib": ("baselines.speed", {"package": "sb3_contrib"}),
         "covey": ("ours.speed", {}),
     },
-    "sac": {**SB3, "SBX": CARTPOLE["SBX"], "covey": ("ours.speed", {})},
+    "sac": {
+        **SB3,
+        "SBX": CARTPOLE["SBX"],
+        "covey": ("ours.speed", {}),
+        "covey --learners 2": ("ours.speed", {"learners": 2}),
+    },
     "act-python": ACT,
     "act-native": ACT,
     "agents": {"A bare loop": ("acting.bare_agents", {}), "covey": ("acting.training_agents", {})},

@@ -86,7 +86,7 @@ class Sizing:
         fleet = self._fleet
         fleet.reset()
         imports = [fleet.submit(process, "import", ACTOR) for process in fleet.actors]
-        imports.append(fleet.submit(fleet.learner, "import", LEARNER))
+        imports += [fleet.submit(learner, "import", LEARNER) for learner in fleet.having("learner")]
         timing = fleet.submit(
             fleet.actors[0], "run", time_env, self._experiment.recipe, self._run.actor_threads
         )

@@ -18,6 +18,7 @@ from covey.common.state import Columns, State, concatenate, take
 from covey.learners.adders import NStepAdder, Segment, SegmentAdder
 from covey.learners.algorithm import Adder, Algorithm, FitSettings, Fraction, Learned, Learner, Progress
 from covey.learners.data.dataset import Dataset
+from covey.learners.losses import Cut
 from covey.learners.losses.ppo import clipped_surrogate
 from covey.learners.losses.q_learning import quantile_loss
 from covey.learners.memory import MemorySettings
@@ -44,6 +45,7 @@ __all__ = [
     "Checkpoint",
     "Columns",
     "Count",
+    "Cut",
     "Dataset",
     "FitSettings",
     "Fitter",

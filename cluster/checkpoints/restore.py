@@ -21,7 +21,7 @@ from covey.cluster.schedules.lockstep import Lockstep
 from covey.cluster.schedules.prefill import prefill
 from covey.cluster.schedules.schedule import InFlight, Schedule
 from covey.cluster.workers.actors import Actors
-from covey.cluster.workers.building import build_evaluator, build_learner, build_shard
+from covey.cluster.workers.building import build_evaluator, build_learners, build_shard, link_learners
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.messages import ActorState
 from covey.common.settings import having
@@ -72,20 +72,21 @@ def restore(
     of_sizing = arrange(counters.steps, all(state and is_separate(state.envs) for state in states))
     fleet.reset()
     actors = Actors(steered, fleet)
-    building = build_learner(steered, fleet)
+    building = build_learners(steered, fleet)
     starting = actors.restore(counters.start_rounds, states, snapshot.format, calls)
     replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
     same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
     recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
-    fleet.await_starting([building])
+    fleet.await_starting(building)
+    link_learners(fleet)
 
-    learning = fleet.submit(
-        fleet.learner, "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
+    learning = fleet.to_learners(
+        "begin", snapshot.weights, snapshot.learner, snapshot.format, recorded, payloads=1
     )
     of_actors = starting()
     of_learner = fleet.result(learning, run.start_timeout + run.round_timeout)
     if settings:
-        fleet.result(fleet.submit(fleet.learner, "follow_rate_of", with_settings(experiment, settings)))
+        fleet.result(fleet.to_learners("follow_rate_of", with_settings(experiment, settings)))
     platform, unlike = _common_platform(of_learner, actors.ask("platform"))
     for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
         evaluator.setup_tasks.append(build_evaluator(experiment, fleet, evaluator))

@@ -17,6 +17,7 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits
 from covey.cluster.workers.runtime import InlineRuntime, Runtime
+from covey.common.cores import usable_cores
 from covey.common.errors import ConfigError
 
 log = logging.getLogger("covey")
@@ -81,6 +82,8 @@ def connect(
         elif address := cluster_address(run):
             stack.enter_context(joined(address, stop_reason))
         else:
+            if run.learners > 1 and not run.learner_processes:  # A private Ray declares what it is told to.
+                run = run.replace(learner_processes=max(1, usable_cores() // (run.learner_threads or 1)))
             stack.enter_context(_private_ray(run, advice))
             # They inherit the variables. A runtime env would start each process anew.
             worker_variables, is_private = {}, True
@@ -106,6 +109,6 @@ def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:
         log.warning("RAY_ADDRESS is set, but this run stays on this machine. --address joins a cluster.")
     needed = total(demands(run, cluster_has_gpu=False))
     # Ray starts a process ahead for each CPU, so one for each worker lets them start side by side.
-    workers = run.first_processes + 1 + (run.shards or 0) + bool(run.eval_every)
+    workers = run.first_processes + run.most_learner_processes + (run.shards or 0) + bool(run.eval_every)
     crash = f"Error: The run's process was killed, or Ray died and ended it. Checkpoints are safe. {advice}"
     return local_ray(max(workers, math.ceil(needed.get("CPU", 0))), needed, crash)

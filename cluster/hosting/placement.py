@@ -11,7 +11,14 @@ from ray.util.placement_group import PlacementGroup
 from covey.cluster.hosting.node_health import NodeHealth
 from covey.cluster.hosting.ray_internals import draining_nodes, free_resources_by_id
 from covey.cluster.hosting.reservation import RELEASE_SECONDS, Reservation, usable_nodes
-from covey.cluster.hosting.resources import Demand, most_processes, shortage, with_processes
+from covey.cluster.hosting.resources import (
+    Demand,
+    most_processes,
+    shortage,
+    with_fitting_learners,
+    with_learners,
+    with_processes,
+)
 from covey.cluster.planning.layout import FreeResources
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import machine_memory
@@ -30,10 +37,14 @@ class FixedPlacement(Placement):
     def __init__(self, run: RunConfig, reservation: Reservation, is_private: bool) -> None:
         self._run, self.reservation, self._is_private = run, reservation, is_private
 
+    @property
+    def learners(self) -> int:
+        return self.reservation.learners
+
     def free_resources(self) -> FreeResources | None:
         if not self._is_private or self.reservation.of_actor.keys() - {"CPU"}:
             return None
-        cores = usable_cores() - (self._run.learner_threads or 1)
+        cores = usable_cores() - self.learners * (self._run.learner_threads or 1)
         memory = psutil.virtual_memory()
         free = min(memory.available, machine_memory() - sum(_own_sizes()))
         return FreeResources(max(1, cores) / self._run.actor_threads, free / 2)  # The replay has yet to fill.
@@ -50,12 +61,16 @@ class ElasticPlacement(Placement):
 
     def __init__(self, run: RunConfig, reservation: Reservation, health: NodeHealth) -> None:
         self._run, self.reservation, self._health = run, reservation, health
-        self._first = reservation.wanted
+        self._first = with_learners(reservation.wanted, run.most_learner_processes)
         self._asked = (run.first_processes, 1.0)
         self._nodes = set(usable_nodes())
         self._wishes: list[PlacementGroup] = []
         self._is_move_due, self._polled = False, time.monotonic()
         self._wish_for_rest()
+
+    @property
+    def learners(self) -> int:
+        return self.reservation.learners
 
     def has_lost_node(self) -> bool:
         alive = {node["NodeID"] for node in self._health.ask_head(ray.nodes) or () if node["Alive"]}
@@ -83,10 +98,13 @@ class ElasticPlacement(Placement):
     ) -> bool:
         self.close()
         nodes = usable_nodes()
+        wanted = with_fitting_learners(wanted, list(nodes.values()))
         self._nodes, hoped = set(nodes), most_processes(wanted, list(nodes.values()))
         released_by = time.monotonic() + RELEASE_SECONDS
-        while (count := most_processes(wanted, _free(nodes))) < hoped and time.monotonic() < released_by:
+        while most_processes(wanted, _free(nodes)) < hoped and time.monotonic() < released_by:
             time.sleep(0.1)
+        wanted = with_fitting_learners(wanted, _free(nodes))  # Other runs may hold some of the room.
+        count = most_processes(wanted, _free(nodes))
         wanted = with_processes(wanted, max(count, self._least))
         self.reservation = Reservation.of(wanted)
         if count < self._least:
@@ -128,7 +146,7 @@ class ElasticPlacement(Placement):
 
     def _reason_to_move(self, nodes: Collection[str]) -> str | None:
         if any(node.startswith(tuple(nodes)) for node in draining_nodes()):
-            wanted = with_processes(self._first, self._least, self._asked[1])
+            wanted = with_learners(with_processes(self._first, self._least, self._asked[1]), 1)
             fits = most_processes(wanted, list(usable_nodes().values())) >= self._least
             return "a node is being drained" if fits else None
         return "there is room for more processes" if self._wishes and self._wishes[0].wait(0.01) else None

@@ -23,6 +23,7 @@ from covey.cluster.hosting.resources import (
     most_processes,
     shortage,
     total,
+    with_fitting_learners,
     with_processes,
 )
 from covey.cluster.planning.run_config import RunConfig
@@ -41,6 +42,7 @@ class Reservation:
     def __init__(self, wanted: Sequence[Demand], group: PlacementGroup | None, spreads: bool = True) -> None:
         self.wanted, self.group, self._spreads = wanted, group, spreads
         self.processes, self.of_actor = wanted[0].count, wanted[0].each
+        self.learners = wanted[-1].count
         self._each = {demand.role: demand.each for demand in wanted}
         self._reserved_on: set[str] = set()
         self._roles = [demand.role for demand in wanted if demand.each for _ in range(demand.count)]
@@ -117,13 +119,16 @@ def reserved(
 ) -> Iterator[Reservation]:
     if callers := callers_group():
         wanted = demands(run, any(bundle.get("GPU") for bundle in callers.bundle_specs))
+        wanted = with_fitting_learners(wanted, callers.bundle_specs)
         if lack := shortage(wanted, callers.bundle_specs, " in the caller's placement group"):
             raise ConfigError(f"{lack} Ask for less, or make that group larger.")
         yield Reservation(wanted, None, spreads=False)
         return
     wanted = demands(run, any(node.get("GPU") for node in usable_nodes().values()))
+    free = free_resources_by_node() or [ray.available_resources()]
+    wanted = with_fitting_learners(wanted, free)
     if run.min_processes:
-        fitting = most_processes(wanted, free_resources_by_node() or [ray.available_resources()])
+        fitting = most_processes(wanted, free)
         wanted = with_processes(wanted, max(fitting, min(run.min_processes, run.first_processes)))
     if not run.wait_for_resources and (lack := shortage(wanted, list(usable_nodes().values()))):
         raise _refusal(lack, run)

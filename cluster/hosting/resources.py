@@ -26,7 +26,7 @@ class Demand:
 
     @property
     def who(self) -> str:
-        return "the learner" if self.role == "learner" else _counted(self.count, self.role)
+        return "the learner" if (self.role, self.count) == ("learner", 1) else _counted(self.count, self.role)
 
 
 def demands(run: RunConfig, cluster_has_gpu: bool) -> list[Demand]:
@@ -44,7 +44,7 @@ def demands(run: RunConfig, cluster_has_gpu: bool) -> list[Demand]:
     return [
         Demand("actor", run.first_processes, actor),
         Demand("shard", run.shards or 0, _needs("shard", run.shard_cpus, run.shard_resources)),
-        Demand("learner", 1, learner),
+        Demand("learner", run.most_learner_processes, learner),
     ]
 
 
@@ -55,6 +55,18 @@ def with_processes(wanted: Sequence[Demand], count: int, core_share: float = 1.0
     if core_share < 0.5 and each.get("CPU", 0) > 0:
         each["CPU"] = math.ceil(100 * min(1, each["CPU"]) * max(core_share, 0.01)) / 100
     return [Demand("actor", count, each), *rest]
+
+
+def with_learners(wanted: Sequence[Demand], count: int) -> list[Demand]:
+    return [Demand("learner", count, one.each) if one.role == "learner" else one for one in wanted]
+
+
+def with_fitting_learners(wanted: Sequence[Demand], nodes: Sequence[Resources]) -> list[Demand]:
+    """With as many of the learner processes as leave the actors their room, and at least one."""
+    least = with_learners(wanted, 1)
+    needed = max(1, most_processes(least, nodes))
+    fewer = (with_learners(wanted, count) for count in range(wanted[-1].count, 1, -1))
+    return next((one for one in fewer if most_processes(one, nodes) >= needed), least)
 
 
 def bundles_of(wanted: Sequence[Demand]) -> list[dict[str, float]]:

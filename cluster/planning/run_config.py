@@ -184,6 +184,12 @@ class RunConfig(Settings):
     after the loss of a node."""
     shards: Annotated[Count | None, Field(ge=1, le=256), NEW_LAYOUT, NEEDS_REPLAY] = None
     """Processes that hold the replay, for an algorithm that has one. Default: 1."""
+    learners: Annotated[Count, Field(ge=1, le=256)] = 1
+    """The parts that each minibatch is cut into. They run on as many cores, GPUs and nodes as there is room
+    for. The last bits of the weights depend on their number, and never on where they run."""
+    learner_processes: Annotated[Count | None, Field(ge=1), ON_RAY] = None
+    """The most processes that compute those parts. Default: one for each, and on one machine no more than it
+    has cores."""
     schedule: Annotated[Literal["lockstep", "async"], NEW_ENVS, NEW_LAYOUT] = "lockstep"
     """lockstep is reproducible. async is not, but waits for no straggler and replaces workers on the fly."""
     lag: Annotated[Count, Field(ge=0, le=16), NEW_LAYOUT] = 1
@@ -208,7 +214,7 @@ class RunConfig(Settings):
     actor_cpus: Annotated[Cpus, ON_RAY] = 1.0
     """Ray CPUs for each process that steps envs."""
     learner_cpus: Annotated[Cpus, ON_RAY] = 1.0
-    """Ray CPUs that the learner reserves."""
+    """Ray CPUs that each learner process reserves."""
     shard_cpus: Annotated[Cpus, ON_RAY] = 0.0
     """Ray CPUs that each shard reserves."""
     actor_resources: Annotated[Resources, ON_RAY] = ()
@@ -222,7 +228,8 @@ class RunConfig(Settings):
     actor_threads: Threads = 1
     """Torch and BLAS threads of each actor. The bits depend on it."""
     learner_threads: Annotated[Threads | None, FITS] = None
-    """Torch threads of the learner. The bits depend on it. Default: 1, or up to 8 for a heavy network."""
+    """Torch threads of each learner. The bits depend on it. Default: 1, or 4 for one learner with a heavy
+    network."""
 
     eval_every: Annotated[Interval | None, IMMATERIAL] = None
     """Steps between evaluations; 0 for none. Default: a tenth of the budget, within 5k and 250k;
@@ -298,6 +305,8 @@ class RunConfig(Settings):
         if self.inline:
             unused |= dict.fromkeys(having(RunConfig, ON_RAY), "with inline, which does without Ray")
         unused |= dict.fromkeys(self.rules.unused, f"with schedule = '{self.schedule}'")
+        if self.learners == 1:
+            unused["learner_processes"] = "with one learner"
         if self.device == "cpu":
             unused["deterministic"] = "with device = 'cpu'"
         if self.eval_every == 0:  # The other settings of evaluation still serve `covey eval`.
@@ -318,6 +327,10 @@ class RunConfig(Settings):
     def first_processes(self) -> int:
         """How many step the envs until anything has been measured."""
         return self.processes if isinstance(self.processes, int) else self.actors
+
+    @property
+    def most_learner_processes(self) -> int:
+        return min(self.learners, self.learner_processes or self.learners)
 
     @property
     def least_processes(self) -> int:

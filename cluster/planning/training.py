@@ -1,7 +1,6 @@
 """From the user's settings to a checked experiment, before anything starts."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -230,14 +229,14 @@ def _derived_defaults(
     has_images = any(
         part.channel_axes is not None and math.prod(part.shape) > 4_096 for part in spaces.parts.values()
     )
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    is_heavy = has_images or max(algorithm.hidden, default=0) >= 1_024
     replay = algorithm.replay()
     derived = {
         "anneal_steps": run.steps,
         "frame_stack": spaces.frame_stack,
         "clip_rewards": source.is_atari,
         "shards": 1 if replay else None,
-        "learner_threads": min(cores, 8) if has_images or max(algorithm.hidden, default=0) >= 1_024 else 1,
+        "learner_threads": 4 if is_heavy and run.learners == 1 else 1,
         "compile": compiles_by_default(algorithm, run.steps),
         "eval_every": eval_every,
         "checkpoint_every": tenth // eval_every * eval_every or tenth,

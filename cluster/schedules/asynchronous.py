@@ -143,7 +143,7 @@ class Asynchronous:
             return
         fleet, moments, self._moments = self._fleet, self._moments, []
         progress = self.counters.progress(self._experiment.run)
-        task = fleet.submit(fleet.learner, "learn", progress, moments, *batch.data, payloads=2)
+        task = fleet.to_learners("learn", progress, moments, *batch.data, payloads=2)
         self._pending.add(task, partial(self._learned, task, batch), partial(self._not_learned, batch))
 
     def _learned(self, task: Task, batch: LearnerInput, updated: LearnerReport) -> None:
@@ -156,7 +156,7 @@ class Asynchronous:
         """If the learner still answers, only the batch was lost, with its node. If not, all roll back."""
         if lost.is_overdue:
             raise lost
-        self._fleet.result(self._fleet.submit(self._fleet.learner, "ping"))
+        self._fleet.result(self._fleet.to_learners("ping"))
         log.warning("A batch was lost on its way to the learner: %s.", lost)
         self._batches -= 1
         self.counters.lost_transitions += batch.lost_if_dropped

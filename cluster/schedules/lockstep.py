@@ -80,7 +80,7 @@ class Lockstep:
             else ([], [tasks[-1].payloads[0] for tasks in acting])
         )
         moments = [report.moments for report in reports]
-        learning = fleet.submit(fleet.learner, "learn", progress, moments, *data, payloads=2)
+        learning = fleet.to_learners("learn", progress, moments, *data, payloads=2)
         self._weights.append(learning.payloads[0])
         self._priorities.append(learning.payloads[1])
         self._unsettled.append(

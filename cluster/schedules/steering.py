@@ -78,6 +78,6 @@ class Steering:
         if command.settings.keys() - RATE_SETTINGS:
             algorithm = to_build_from(self._experiment, settings).algorithm
             Actors(self._experiment, fleet).ask("rebuild", algorithm)
-            fleet.result(fleet.submit(fleet.learner, "rebuild", algorithm))
-        fleet.result(fleet.submit(fleet.learner, "follow_rate_of", with_settings(self._experiment, settings)))
+            fleet.result(fleet.to_learners("rebuild", algorithm))
+        fleet.result(fleet.to_learners("follow_rate_of", with_settings(self._experiment, settings)))
         return []

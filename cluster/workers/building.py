@@ -1,8 +1,11 @@
 """The tasks that build a worker of each role in an empty process."""
 
+import time
+
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.sizes import transition_bytes
 from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.runtime import WorkerLost
 from covey.common.seeding import derive_seed
 from covey.learners.replay.shard import ShardSpec
 from covey.learners.replay.spec import envs_by_shard
@@ -12,8 +15,21 @@ _WORKERS = __name__.rpartition(".")[0]
 ACTOR, LEARNER = f"{_WORKERS}.actor:ActorWorker", f"{_WORKERS}.learner:LearnerWorker"
 
 
-def build_learner(experiment: Experiment, fleet: Fleet) -> Task:
-    return fleet.submit(fleet.learner, "build", LEARNER, experiment)
+def build_learners(experiment: Experiment, fleet: Fleet) -> list[Task]:
+    learners = fleet.having("learner")
+    return [fleet.submit(one, "build", LEARNER, experiment, one.index, len(learners)) for one in learners]
+
+
+def link_learners(fleet: Fleet) -> None:
+    """Carry their addresses to and fro until they are connected."""
+    entries, learners = dict[str, bytes](), fleet.having("learner")
+    deadline, is_linked = time.monotonic() + fleet.start_timeout, len(learners) == 1
+    while not is_linked:
+        if time.monotonic() > deadline:
+            raise WorkerLost(f"the learners did not reach each other within {fleet.start_timeout:g} s")
+        answers = fleet.results(fleet.submit(one, "meet", entries) for one in learners)
+        entries = {key: value for known, _ in answers for key, value in known.items()}
+        is_linked = all(is_up for _, is_up in answers)
 
 
 def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> Task:

@@ -4,7 +4,8 @@ import collections
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey.cluster.planning.layout import evaluators_for
@@ -48,6 +49,8 @@ class Task:
     method: str
     deadline: float
     """By `time.monotonic`. It applies when several tasks are waited for at once."""
+    copies: tuple["Task", ...] = ()
+    """The same call to the other learner processes. They are read with it."""
 
     @property
     def payloads(self) -> Sequence[Any]:
@@ -81,7 +84,7 @@ class Fleet:
         present = {(member.role, member.index): member for member in self.members}
         run = self._run
         counts = {
-            "learner": 1,
+            "learner": self.runtime.placement.learners,
             "actor": processes,
             "shard": run.shards or 0,
             "evaluator": evaluators_for(run, processes),
@@ -115,7 +118,25 @@ class Fleet:
         patience = in_queue * self.timeout + (self.start_timeout if is_starting else 0)
         return Task(member, call, method, time.monotonic() + patience)
 
+    def to_learners(self, method: str, *args: Any, payloads: int = 0) -> Task:
+        first, *others = (
+            self.submit(one, method, *args, payloads=payloads) for one in self.having("learner")
+        )
+        return replace(first, copies=tuple(others))
+
     def result(self, task: Task, timeout: float | None = None) -> Any:
+        try:
+            value = self._read(task, timeout)
+        except WorkerLost:
+            for copy in task.copies:  # One that has raised an error looks lost to the others.
+                with suppress(WorkerLost):
+                    self._read(copy, SURVIVOR_TIMEOUT / len(task.copies))
+            raise
+        for copy in task.copies:
+            self._read(copy, timeout)
+        return value
+
+    def _read(self, task: Task, timeout: float | None) -> Any:
         reply = task.call.result(timeout or self.timeout)
         self.busy[task.member.role] += reply.seconds  # type: ignore[assignment]
         for level, line in reply.log:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from covey.cluster.workers.machine import (
     keep_freed_memory,
 )
 from covey.cluster.workers.messages import LearnerReport, LearnerState
+from covey.cluster.workers.peers import GlooPeers
 from covey.common.digests import digest_of
 from covey.common.errors import TrainingError
 from covey.common.garbage import collection_paused
@@ -26,13 +28,16 @@ from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.replay.shard import Priorities
 from covey.learners.replay.spec import Sample
 from covey.learners.update.kernels import kernels
+from covey.learners.update.parts import Parts
 from covey.learners.update.torch_internals import import_compiler
 from covey.learners.update.updater import Updater
 from covey.migrations import CHECKPOINT_FORMAT, with_new_keys
 
 
 class LearnerWorker:
-    def __init__(self, experiment: Experiment) -> None:
+    """With several learner processes, each gets the same calls and keeps the same state."""
+
+    def __init__(self, experiment: Experiment, rank: int = 0, processes: int = 1) -> None:
         run, self._algorithm = experiment.run, experiment.algorithm
         if not run.inline:  # Inline, the process is the user's.
             keep_freed_memory()
@@ -47,7 +52,17 @@ class LearnerWorker:
         self._gauges = Gauges(experiment.metrics, ("update",), "train/")
         self._globals = Globals(derive_seed(run.seed, "learner"), run.learner_threads or 1)
         self._spaces, self._rate = experiment.spaces, self._algorithm.rate
+        self._learners = run.learners
+        patience = run.round_timeout + run.start_timeout  # The driver's deadlines come first.
+        self._peers = GlooPeers(rank, processes, patience) if processes > 1 else None
         self._build()
+
+    def meet(self, entries: dict[str, bytes]) -> tuple[dict[str, bytes], bool]:
+        return self._peers.meet(entries) if self._peers else ({}, True)
+
+    def close(self) -> None:
+        if self._peers:
+            self._peers.close()
 
     def _build(self) -> None:
         with self._globals.active():
@@ -57,6 +72,7 @@ class LearnerWorker:
                 self._algorithm,
                 self._gauges.measure if self._gauges.metrics else None,
                 self._compiles,
+                Parts(self._learners, self._peers) if self._learners > 1 else None,
             )
 
     def rebuild(self, algorithm: Algorithm) -> None:
@@ -92,7 +108,8 @@ class LearnerWorker:
 
     def _restore(self, state: LearnerState, format: int) -> None:
         fresh = self.snapshot()[1]
-        fresh.optimizer.pop("compiled", None)  # Absent if the resume has just switched compile on.
+        for name in ("compiled", "parts"):  # Absent if the resume has just switched that on.
+            fresh.optimizer.pop(name, None)
         template = {"optimizer": fresh.optimizer, "algorithm": fresh.algorithm, "generator": fresh.generator}
         saved = with_new_keys(vars(state), template, format)
         require_like(saved, template, "the checkpoint's learner")
@@ -103,6 +120,22 @@ class LearnerWorker:
 
     def learn(
         self, progress: Progress, moments: Sequence[dict[str, Moments]], *data: Any
+    ) -> tuple[LearnerReport, Columns | None, list[Priorities] | None]:
+        """Only the first process gives the weights and the priorities."""
+        try:
+            report, weights, priorities = self._learn(progress, moments, data)
+        except BaseException:
+            self.close()
+            raise
+        if self._peers is None:
+            return report, weights, priorities
+        own = f"{report.digest}{self._updater.is_compiled:d}".encode()
+        if len({bytes(one.numpy()) for one in self._peers.gather(torch.tensor(list(own)))}) > 1:
+            report = replace(report, inexact_because="the learner's processes did not compute alike")
+        return (report, None, None) if self._peers.rank else (report, weights, priorities)
+
+    def _learn(
+        self, progress: Progress, moments: Sequence[dict[str, Moments]], data: Sequence[Any]
     ) -> tuple[LearnerReport, Columns, list[Priorities] | None]:
         updater = self._updater
         with self._globals.active(), kernels(self._device, self._is_deterministic, self._compiles):

@@ -69,6 +69,11 @@ class Placement:
     A `core_share` is how much of its CPUs a process needs. It is below 1 if its envs mostly wait.
     """
 
+    @property
+    def learners(self) -> int:
+        """For how many learner processes there is room."""
+        return 1
+
     def is_placed(self, processes: int, core_share: float) -> bool:
         """If not, every worker has to end before `place`."""
         return True

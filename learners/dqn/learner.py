@@ -1,5 +1,6 @@
 """DQN's objective: Q-learning with a target network, and quantiles, Munchausen's bonus or CQL if asked."""
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple, cast
@@ -92,10 +93,11 @@ class QObjective:
 
     def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
         settings, updater = self._settings, self._updater
+        steps = functools.partial(updater.steps, cut=settings.source().cut)
         periods = self._target_periods(len(batch["action"]))
         if settings.has_memory or settings.quantiles or settings.munchausen or settings.value_rescaling:
             groups = inputs, batch, context
-            return [updater.steps(self._loss, *(rows_of(one, span) for one in groups)) for span in periods]
+            return [steps(self._loss, *(rows_of(one, span) for one in groups)) for span in periods]
 
         def minibatches(span: slice) -> tuple[Tensors, ...]:
             after = rows_of(context, span)
@@ -107,7 +109,7 @@ class QObjective:
         for period in periods:
             starts = range(period.start, period.stop, most)
             spans = [slice(start, min(period.stop, start + most)) for start in starts]
-            outputs += [updater.steps(self._plain_loss, *one) for one in updater.prefetch(minibatches, spans)]
+            outputs += [steps(self._plain_loss, *one) for one in updater.prefetch(minibatches, spans)]
         return outputs
 
     def _target_periods(self, updates: int) -> Iterator[slice]:

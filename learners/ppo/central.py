@@ -12,7 +12,7 @@ from covey.actors.policies.policy import Tensors, in_batches
 from covey.learners.adders import Segment
 from covey.learners.losses.ppo import clipped_value_loss
 from covey.learners.ppo.settings import PPO
-from covey.learners.sources.rollout import select
+from covey.learners.sources.rollout import BY_SEQUENCES, select
 from covey.learners.update.updater import Updater
 
 
@@ -50,9 +50,8 @@ class CentralValue:
 
     def learn(self, indices: Tensor, weights: Tensor, inputs: Tensors, rows: Tensors) -> None:
         """On the policy's own minibatches."""
-        self._optimizer.steps(
-            self._loss, indices, weights, shared=(self._own(inputs), rows["value"], rows["return"])
-        )
+        shared = self._own(inputs), rows["value"], rows["return"]
+        self._optimizer.steps(self._loss, indices, weights, shared=shared, cut=BY_SEQUENCES)
 
     def _loss(
         self, index: Tensor, weight: Tensor, inputs: Tensors, old_values: Tensor, returns: Tensor

@@ -17,7 +17,7 @@ from covey.learners.losses.ppo import clipped_surrogate, clipped_value_loss
 from covey.learners.ppo.central import CentralValue
 from covey.learners.ppo.settings import PPO
 from covey.learners.returns import corrected, discounted_sums, td_errors
-from covey.learners.sources.rollout import RolloutSource, flat_rows, select
+from covey.learners.sources.rollout import BY_SEQUENCES, RolloutSource, flat_rows, select
 from covey.learners.update.updater import Updater
 
 log = logging.getLogger("covey")
@@ -80,6 +80,7 @@ class PPOLearner:
                 indices.flatten(0, 1),
                 weights.flatten(0, 1),
                 shared=(inputs, rows, plan["clip"], plan["early"]),
+                cut=BY_SEQUENCES,
             )
             if settings.target_kl and float(outputs["losses/approx_kl"].mean()) > settings.target_kl:
                 break

@@ -55,11 +55,11 @@ class SACObjective:
         }
 
     def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
-        outputs = []
+        outputs, cut = [], self._source.cut
         for row in range(len(batch["reward"])):
             minibatch = [*(rows_of(group, row) for group in (inputs, batch, context)), self._temperature()]
-            priority = self._critic_optimizer.step(self._critic_loss, *minibatch)["priority"]
-            entropy = self._updater.step(self._actor_loss, *minibatch)["losses/entropy"]
+            priority = self._critic_optimizer.step(self._critic_loss, *minibatch, cut=cut)["priority"]
+            entropy = self._updater.step(self._actor_loss, *minibatch, cut=cut)["losses/entropy"]
             if self._settings.temperature is None:
                 self._temperature_optimizer.step(self._temperature_loss, entropy)
             self._targets.polyak(self._settings.polyak_rate)
@@ -87,7 +87,8 @@ class SACObjective:
             kept = settings.quantiles and 2 * (settings.quantiles - settings.dropped_quantiles)
             target = steps.returns(batch["reward"], sac.soft_value(ahead, log_prob, temperature, kept), judge)
         values = [critic(steps.now(critic.tower), batch["action"]) for critic in _each(self._critics)]
-        loss = (batch["weight"] * sac.critic_loss(values, target, settings.quantiles > 0)).mean() / 2
+        losses = batch["weight"] * sac.critic_loss(values, target, settings.quantiles > 0)
+        loss = steps.share_of(losses.mean()) / 2
         means = torch.stack(values).mean(2)
         return loss, {
             "losses/critic_loss": loss,
@@ -107,7 +108,7 @@ class SACObjective:
         if self._cloning_weight:  # In proportion to the values, as in TD3+BC (Fujimoto and Gu, 2021).
             distance = steps.mean((action - batch["action"]).square())
             loss = loss + self._cloning_weight * steps.mean(value.detach().abs()) * distance
-        entropy = -steps.mean(log_prob)
+        entropy, temperature = -steps.mean(log_prob), steps.share_of(temperature)
         return loss, {"losses/actor_loss": loss, "losses/entropy": entropy, "charts/temperature": temperature}
 
     def _temperature_loss(self, entropy: Tensor) -> tuple[Tensor, Tensors]:

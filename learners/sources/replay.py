@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from covey.actors.policies.networks import Tower
 from covey.actors.policies.policy import Policy, Tensors
 from covey.common.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Learned, Progress
+from covey.learners.losses import Cut
 from covey.learners.replay.spec import Sample, importance_weights
 from covey.learners.replay_settings import ReplaySettings
 from covey.learners.update.updater import Updater
@@ -51,6 +52,8 @@ class Minibatch(ABC):
     inputs: Tensors
     batch: Tensors
     context: Tensors
+    cut: ClassVar[Cut]
+    """For a loss that takes those three first. A part's `batch` gains `share`, its fraction of the rows."""
 
     @staticmethod
     @abstractmethod
@@ -83,7 +86,11 @@ class Minibatch(ABC):
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the rows that are steps, and over any further axes."""
-        return values.mean()
+        return self.share_of(values.mean())
+
+    def share_of(self, mean: Tensor) -> Tensor:
+        """What a mean over these rows adds to that over the whole minibatch."""
+        return mean * self.batch["share"] if "share" in self.batch else mean
 
     def priorities(self, errors: Tensor) -> Tensor:
         """The replay's items', from the rows' TD errors."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from covey.actors.rollout import MEMORY
 from covey.actors.spaces import Spaces
 from covey.common.state import Array, Columns
 from covey.learners.adders import Segment
+from covey.learners.losses import Cut
 
 _SEQUENCE = "sequence.number"
 """For each row, which of the stored memories its sequence starts from."""
@@ -70,6 +72,14 @@ def select(columns: Tensors, index: Tensor) -> Tensors:
     if MEMORY in columns:
         chosen[MEMORY] = columns[MEMORY].index_select(0, columns[_SEQUENCE][index[0]])
     return chosen
+
+
+def _take(span: slice, index: Tensor, weight: Tensor, *shared: Any) -> tuple[Any, ...]:
+    return index[:, span], weight.view_as(index)[:, span].flatten(), *shared
+
+
+BY_SEQUENCES = Cut(lambda index, *_: index.shape[1], _take)
+"""For a loss that takes a minibatch's `indices` and `weights` first, and sums its rows by those weights."""
 
 
 def flat_rows(grids: Columns) -> Columns:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from covey.actors.policies.networks import Tower
 from covey.actors.policies.policy import Tensors
 from covey.actors.rollout import MEMORY, STARTS
 from covey.common.state import Array, Columns
+from covey.learners.losses import Cut
 from covey.learners.replay.spec import Sample
 from covey.learners.replay_settings import ReplaySettings
 from covey.learners.sequence_adder import SequenceAdder
@@ -23,6 +25,13 @@ SHARE_OF_LARGEST = 0.9
 """A sequence's priority is this share of its largest error, and the rest of its mean error."""
 
 
+def _take(span: slice, inputs: Tensors, batch: Tensors, context: Tensors, *rest: Any) -> tuple[Any, ...]:
+    count = len(context[MEMORY])
+    rows = {name: one.unflatten(0, (-1, count))[:, span].flatten(0, 1) for name, one in batch.items()}
+    whole = {"share": (span.stop - span.start) / count, "steps": batch["valid"].sum()}
+    return {name: one[:, span] for name, one in inputs.items()}, rows | whole, rows_of(context, span), *rest
+
+
 @dataclass
 class SequenceBatch(Minibatch):
     """`inputs` has every frame, as [frames, sequences, ...], and `context` the memory before the first.
@@ -32,6 +41,7 @@ class SequenceBatch(Minibatch):
     """
 
     _features: dict[Tower, Tensor] = field(default_factory=dict)
+    cut = Cut(lambda inputs, batch, context, *_: len(context[MEMORY]), _take)
 
     @staticmethod
     def upload(
@@ -104,7 +114,8 @@ class SequenceBatch(Minibatch):
 
     def mean(self, values: Tensor) -> Tensor:
         valid = self.batch["valid"]
-        return torch.where(valid, values.reshape(len(valid), -1).mean(1), 0).sum() / valid.sum().clamp_min(1)
+        total = torch.where(valid, values.reshape(len(valid), -1).mean(1), 0).sum()
+        return total / (self.batch["steps"] if "steps" in self.batch else valid.sum()).clamp_min(1)
 
     def priorities(self, errors: Tensor) -> Tensor:
         valid = self.batch["valid"].view(-1, len(self.context[MEMORY]))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from covey.actors.policies.networks import Tower
 from covey.actors.policies.policy import Policy, Tensors, device_of, to_tensors
 from covey.common.state import Array, Columns, take
+from covey.learners.losses import Cut
 from covey.learners.replay.spec import Sample
 from covey.learners.replay_settings import ReplaySettings
 from covey.learners.sources.replay import Minibatch, Objective, join_shards, rows_of
@@ -20,8 +22,16 @@ Judge = Callable[[Tensors, Tensor], tuple[Tensor, Tensor]]
 """From rows of inputs and actions: whether the policy would act so, and what to add to the step's reward."""
 
 
+def _take(span: slice, inputs: Tensors, batch: Tensors, *rest: Any) -> tuple[Any, ...]:
+    share = {"share": (span.stop - span.start) / len(batch["weight"])}
+    others = (rows_of(one, span) if isinstance(one, dict) else one for one in rest)
+    return rows_of(inputs, span), rows_of(batch, span) | share, *others
+
+
 class TransitionBatch(Minibatch):
     """`context` has the observations that the rows bootstrap from."""
+
+    cut = Cut(lambda inputs, batch, *_: len(batch["weight"]), _take)
 
     @staticmethod
     def upload(

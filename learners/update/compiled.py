@@ -22,6 +22,7 @@ from covey.learners.losses import Loss
 from covey.learners.update import graphs, stages, torch_internals
 from covey.learners.update.closures import identity, python_state, reachable, replace_tensors, signature
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
+from covey.learners.update.parts import GRADIENT
 from covey.learners.update.span import Span
 
 log = logging.getLogger("covey")
@@ -84,9 +85,14 @@ class _Calling(nn.Module):
 
 
 class CompiledUpdates:
-    def __init__(self, modules: Mapping[str, nn.Module], settings: Algorithm, owner: object) -> None:
-        """`modules` has the policy, and gains whatever else the owner's optimizers train."""
-        self._modules, self._settings = modules, settings
+    def __init__(
+        self, modules: Mapping[str, nn.Module], settings: Algorithm, owner: object, applies: bool = True
+    ) -> None:
+        """`modules` has the policy, and gains whatever else the owner's optimizers train.
+
+        Unless a graph `applies` the gradient, that is among its outputs.
+        """
+        self._modules, self._settings, self._applies = modules, settings, applies
         self._has_own_layers = settings.network is not None or any(
             isinstance(part, UserCell) for part in modules[POLICY].modules()
         )
@@ -191,10 +197,14 @@ class CompiledUpdates:
                 value, outputs = torch.func.functional_call(
                     calling, swapped, (call.loss, batch), tie_weights=False
                 )
-            reduced = stages.reduce([stages.gradient(value, trained)], group.settings)
+            gradient = stages.gradient(value, trained)
+            reduced = stages.reduce([gradient], group.settings)
             outputs = {name: output.detach().clone() for name, output in outputs.items()}
-            outputs[GRAD_NORM] = reduced.norm
-            adam.apply_plainly(reduced, rate, group.settings)
+            if self._applies:
+                outputs[GRAD_NORM] = reduced.norm
+                adam.apply_plainly(reduced, rate, group.settings)
+            else:
+                outputs = {GRADIENT: gradient, **outputs}
             names[:] = outputs
             return list(outputs.values())
 

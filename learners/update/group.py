@@ -14,6 +14,7 @@ from covey.common.state import State
 from covey.learners.algorithm import Algorithm
 from covey.learners.losses import Loss
 from covey.learners.update import stages
+from covey.learners.update.parts import GRADIENT
 
 POLICY = "policy"
 """The name of the default group."""
@@ -44,11 +45,16 @@ class ParameterGroup:
         pieces = torch.split(flat, [parameter.numel() for parameter in self.parameters])
         return [piece.view(one.shape) for piece, one in zip(pieces, self.parameters, strict=True)]
 
-    def step_eagerly(self, loss_function: Loss, batch: tuple[Any, ...], rate: float) -> Tensors:
+    def differentiate(self, loss_function: Loss, batch: tuple[Any, ...]) -> Tensors:
+        """The gradient, and the loss's outputs."""
         with torch.enable_grad():
             loss, outputs = loss_function(*batch)
-        reduced = stages.reduce([stages.gradient(loss, self.parameters)], self.settings)
-        outputs = {name: output.detach() for name, output in outputs.items()}
+        detached = {name: output.detach() for name, output in outputs.items()}
+        return {GRADIENT: stages.gradient(loss, self.parameters), **detached}
+
+    def apply(self, outputs: Tensors, rate: float) -> Tensors:
+        """Takes the gradient out of `outputs`."""
+        reduced = stages.reduce([outputs.pop(GRADIENT)], self.settings)
         self.adam.apply(reduced, rate, self.settings)
         return outputs | {GRAD_NORM: reduced.norm}
 

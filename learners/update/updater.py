@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from covey.common.errors import CheckpointError, ConfigError
 from covey.common.metrics import Tally, add_to
 from covey.common.state import Array, State
 from covey.learners.algorithm import Algorithm
-from covey.learners.losses import Loss
+from covey.learners.losses import Cut, Loss
 from covey.learners.update import transfer
 from covey.learners.update.closures import replace_tensors, tensors_of
 from covey.learners.update.compiled import CompiledUpdates
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
+from covey.learners.update.parts import Job, Parts
 from covey.learners.update.transfer import Item, Prepared
 
 
@@ -45,13 +47,15 @@ class Optimizer:
         """How many steps it has made in the run."""
         return self._group.updates
 
-    def step(self, loss_function: Loss, *batch: Any) -> Tensors:
+    def step(self, loss_function: Loss, *batch: Any, cut: Cut | None = None) -> Tensors:
         """As `Updater.step`, but only this optimizer's parameters move."""
-        return self._updater._step(self._group, loss_function, batch)
+        return self._updater._step(self._group, loss_function, batch, cut)
 
-    def steps(self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = ()) -> Tensors:
+    def steps(
+        self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = (), cut: Cut | None = None
+    ) -> Tensors:
         """As `Updater.steps`, but only this optimizer's parameters move."""
-        return self._updater._steps(self._group, self.step, loss_function, stacked, shared)
+        return self._updater._steps(self._group, loss_function, stacked, shared, cut)
 
 
 class Updater:
@@ -66,6 +70,7 @@ class Updater:
         settings: Algorithm,
         watch: Callable[[Update], None] | None = None,
         compile: bool = False,
+        parts: Parts | None = None,
     ) -> None:
         self._with_modes: list[nn.Module] = []
         """What is in train mode during a step, but for its parts in `_kept_in_eval`."""
@@ -84,7 +89,8 @@ class Updater:
         self._modules: dict[str, nn.Module] = {POLICY: policy}
         """The policy, and by optimizer the modules that are no part of it."""
         self._groups = {POLICY: ParameterGroup(POLICY, _trainable(policy), settings, self.device)}
-        self._compiled = CompiledUpdates(self._modules, settings, self) if compile else None
+        self._compiled = CompiledUpdates(self._modules, settings, self, not parts) if compile else None
+        self._parts = parts
 
     def add_optimizer(
         self,
@@ -142,6 +148,10 @@ class Updater:
         """Why the updates are not those of the run left alone, if they are not."""
         return self._compiled.inexact_reason if self._compiled else None
 
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._compiled and not self._compiled.get_state()["is_off"])
+
     def upload(self, *groups: Mapping[str, Array]) -> list[Tensors]:
         """Each group of arrays as tensors on the policy's device, all in one transfer."""
         return transfer.upload(self.device, *groups)
@@ -163,17 +173,22 @@ class Updater:
             return transfer.prefetch(prepare, items)
         return map(prepare, items)
 
-    def step(self, loss_function: Loss, *batch: Any) -> Tensors:
-        """One update of the policy on `loss_function(*batch)`. Returns its further outputs."""
-        return self._step(self._groups[POLICY], loss_function, batch)
+    def step(self, loss_function: Loss, *batch: Any, cut: Cut | None = None) -> Tensors:
+        """One update of the policy on `loss_function(*batch)`. Returns its further outputs.
 
-    def steps(self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = ()) -> Tensors:
+        Several learners share the batch as `cut` says, or else by rows if a trial shows that to be right.
+        """
+        return self._step(self._groups[POLICY], loss_function, batch, cut)
+
+    def steps(
+        self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = (), cut: Cut | None = None
+    ) -> Tensors:
         """One update on `loss_function(*minibatch, *shared)` for each minibatch of `stacked`.
 
         The tensors in `stacked`, and the outputs, are [updates, ...]. Compiled, this is faster than a loop
         over `step`.
         """
-        return self._steps(self._groups[POLICY], self.step, loss_function, stacked, shared)
+        return self._steps(self._groups[POLICY], loss_function, stacked, shared, cut)
 
     @contextmanager
     def fixed_batch_norm(self, forward: Callable[[], object]) -> Iterator[None]:
@@ -199,30 +214,46 @@ class Updater:
     def _rate_of(self, group: ParameterGroup) -> float:
         return self.rate * (group.settings.learning_rate / self._settings.learning_rate)
 
-    def _step(self, group: ParameterGroup, loss: Loss, batch: tuple[Any, ...]) -> Tensors:
+    def _step(self, group: ParameterGroup, loss: Loss, batch: tuple[Any, ...], cut: Cut | None) -> Tensors:
         span = self._run_compiled(group, loss, (), batch)
         if span is None:
             with self._training(group):
-                outputs = group.step_eagerly(loss, batch, self._rate_of(group))
+                outputs = group.apply(self._differentiate(group, loss, batch, cut), self._rate_of(group))
             self._record(group, {name: output[None] for name, output in outputs.items()})
             return outputs
         return {name: column[0] for name, column in span.items()}
 
+    def _differentiate(
+        self, group: ParameterGroup, loss: Loss, batch: tuple[Any, ...], cut: Cut | None
+    ) -> Tensors:
+        if self._parts is None:
+            return group.differentiate(loss, batch)
+        eagerly = partial(group.differentiate, loss)
+
+        def compute(part: tuple[Any, ...]) -> Tensors:
+            span = self._compiled and self._compiled.run(group, loss, (), part, 0.0, len(self._kept_in_eval))
+            return {name: column[0] for name, column in span.items()} if span else eagerly(part)
+
+        is_coveys = not self._with_modes and str(getattr(loss, "__module__", "")).startswith("covey.")
+        buffers = [buffer for module in self._with_modes for buffer in module.buffers()]
+        job = Job(group.name, loss, batch, compute, eagerly, None if is_coveys else buffers)
+        return self._parts.results(job, cut)
+
     def _steps(
         self,
         group: ParameterGroup,
-        step: Callable[..., Tensors],
         loss: Loss,
         stacked: Sequence[Any],
         shared: Sequence[Any],
+        cut: Cut | None,
     ) -> Tensors:
         count = _count_minibatches(stacked)
         if self._watch and self._compiled and count > 1:  # It sees the policy after each update.
             ones = (_minibatch(stacked, slice(row, row + 1)) for row in range(count))
-            spans = [self._steps(group, step, loss, one, shared) for one in ones]
+            spans = [self._steps(group, loss, one, shared, cut) for one in ones]
             return {name: torch.cat([span[name] for span in spans]) for name in spans[0]}
         span = self._run_compiled(group, loss, stacked, shared)
-        return span or _one_by_one(step, loss, stacked, shared)
+        return span or _one_by_one(lambda batch: self._step(group, loss, batch, cut), stacked, shared)
 
     def _run_compiled(
         self,
@@ -231,7 +262,7 @@ class Updater:
         stacked: Sequence[Any],
         shared: Sequence[Any],
     ) -> Tensors | None:
-        if self._compiled is None:
+        if self._compiled is None or self._parts:
             return None
         rate, modes = self._rate_of(group), len(self._kept_in_eval)
         with self._training(group):
@@ -299,6 +330,7 @@ class Updater:
             if name != POLICY:
                 weights = {key: one.cpu().numpy().copy() for key, one in self._outside_tensors(name).items()}
                 state.setdefault("optimizers", {})[name] = group.get_state() | {"weights": weights}
+        state |= {"parts": self._parts.get_state()} if self._parts else {}
         return state | ({"compiled": self._compiled.get_state()} if self._compiled else {})
 
     def set_state(self, state: State) -> None:
@@ -314,6 +346,8 @@ class Updater:
                 for key, tensor in self._outside_tensors(name).items():
                     tensor.copy_(torch.tensor(saved[name]["weights"][key]))
         self._count()
+        if self._parts and "parts" in state:
+            self._parts.set_state(state["parts"])
         if self._compiled and "compiled" in state:
             self._compiled.set_state(state["compiled"])
 
@@ -336,9 +370,7 @@ def _minibatch(stacked: Sequence[Any], rows: int | slice) -> Any:
     return replace_tensors(stacked, (tensor[rows] for tensor in tensors_of(stacked)))
 
 
-def _one_by_one(
-    step: Callable[..., Tensors], loss: Loss, stacked: Sequence[Any], shared: Sequence[Any]
-) -> Tensors:
+def _one_by_one(step: Callable[[Any], Tensors], stacked: Sequence[Any], shared: Sequence[Any]) -> Tensors:
     rows = zip(*(tensor.unbind() for tensor in tensors_of(stacked)), strict=True)
-    outputs = [step(loss, *replace_tensors(stacked, iter(row)), *shared) for row in rows]
+    outputs = [step((*replace_tensors(stacked, iter(row)), *shared)) for row in rows]
     return {name: torch.stack([one[name] for one in outputs]) for name in outputs[0]}

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import covey
+from covey.cluster.planning.run_config import ON_RAY, RunConfig
+from covey.common.settings import having
 from covey.common.settings.config_file import read_config
 from tests.cluster.hosting.loopback_cluster import LoopbackCluster
 from tests.helpers import FULL, FULL_DQN, QUIET, finish, flags, hash_of_a, launch, status_once, wait_until
@@ -116,7 +118,7 @@ def local_twin(command, folder, inline, **options):
 
 def inline_twin(folder):
     settings = read_config(folder / "config.toml") | QUIET | {"steps": covey.status(folder)["steps"]}
-    kept = {name: value for name, value in settings.items() if name not in ("address", "processes")}
+    kept = {name: value for name, value in settings.items() if name not in having(RunConfig, ON_RAY)}
     return covey.train(**kept | {"inline": True}, dir=f"{folder}-inline").weights_sha256
 
 
@@ -218,6 +220,33 @@ def test_a_run_goes_from_three_nodes_to_one_and_back_to_the_local_hash(cluster, 
         cluster.retire(third)
     status = covey.status(folder)
     assert (status["exact"], status["recoveries"], output.count("Rolling back")) == (True, 1, 1), output
+    assert status["weights_sha256"] == inline_twin(folder)
+
+
+@SLOW
+def test_learners_on_three_nodes_go_on_with_one_fewer_to_the_local_hash(cluster, command, tmp_path):
+    folder, cards = tmp_path / "run", [cluster.add(cpus=0, card=1) for _ in range(3)]
+    asked = ["--learners", 4, "--learner-cpus", 0, "--learner-resources", "card=1", "--checkpoint-every", 500]
+    process = command(
+        "train", *flags(FULL_DQN), *ENDLESS, *asked, "--address", cluster.address, "--dir", folder
+    )
+
+    def learning_on(count, after):
+        def is_so(status):
+            return status["steps"] > after and len(nodes_by_role(status).get("learner", ())) == count
+
+        return status_once(folder, is_so)["steps"]
+
+    try:
+        steps = learning_on(3, after=1_000)
+        cluster.remove(cards.pop())
+        learning_on(2, after=steps + 1_000)
+        output = stopped(process)
+    finally:
+        for node in cards:
+            cluster.retire(node)
+    status = covey.status(folder)
+    assert (status["exact"], status["recoveries"]) == (True, 1), output
     assert status["weights_sha256"] == inline_twin(folder)
 
 

@@ -1,0 +1,91 @@
+"""The link between a run's learner processes, over `torch.distributed`."""
+
+import os
+import socket
+import threading
+from concurrent import futures
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, distributed
+
+from covey.cluster.workers.runtime import WorkerLost
+
+MEETING_SECONDS = 0.05
+
+
+class _RelayedStore(distributed.Store):
+    """The driver carries its entries between the processes, so no store listens on a port."""
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__()
+        self.entries: dict[str, bytes] = {}
+        self._changed, self._timeout = threading.Condition(), timeout
+
+    def set(self, key: str, value: Any) -> None:
+        with self._changed:
+            self.entries = self.entries | {key: bytes(value)}
+            self._changed.notify_all()
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.check(keys), self._timeout):
+                raise TimeoutError("another learner did not join")
+
+    def check(self, keys: list[str]) -> bool:
+        return self.entries.keys() >= {*keys}
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self.entries[key]
+
+
+class GlooPeers:
+    """It gathers, and leaves the sum to its caller, since an all-reduce would pick its own order."""
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        import ray
+
+        self.rank, self.size, self._store = rank, size, _RelayedStore(timeout)
+        # Gloo would go by the host's name, and a private Ray has to stay on loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(ray.util.get_node_ip_address()))
+        self._group: Any = None
+        self._joining: futures.Future[Any] | None = futures.ThreadPoolExecutor(1).submit(
+            distributed.ProcessGroupGloo, self._store, rank, size, timedelta(seconds=timeout)
+        )
+
+    def meet(self, entries: dict[str, bytes]) -> tuple[dict[str, bytes], bool]:
+        """Take what the others have said. Returns all that is known here, and whether the link is up."""
+        for key, value in entries.items():
+            self._store.set(key, value)
+        if self._joining and futures.wait([self._joining], MEETING_SECONDS).done:
+            try:
+                self._group, self._joining = self._joining.result(), None
+            except (RuntimeError, TimeoutError) as error:
+                raise WorkerLost(f"the learners could not reach each other ({error})") from error
+        return self._store.entries, self._joining is None
+
+    def gather(self, own: Tensor) -> list[Tensor]:
+        if self._group is None:
+            raise WorkerLost("another learner was lost")
+        sent = own.cpu()
+        gathered = [torch.empty_like(sent) for _ in range(self.size)]
+        try:
+            self._group.allgather([gathered], [sent]).wait()
+        except RuntimeError:
+            self.close()
+        if self._group is None:
+            raise WorkerLost("another learner was lost")
+        return [one.to(own.device) for one in gathered]
+
+    def close(self) -> None:
+        """The others then stop waiting for this one."""
+        self._group = None
+
+
+def _interface_of(address: str) -> str:
+    own = {info[4][0] for info in socket.getaddrinfo(address, None)}
+    named = (name for name, found in psutil.net_if_addrs().items() if own & {one.address for one in found})
+    return next(named, socket.if_indextoname(1))  # That is loopback, which takes any 127.x.
