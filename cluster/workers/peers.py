@@ -16,7 +16,7 @@ from covey.cluster.workers.runtime import WorkerLost
 MEETING_SECONDS = 0.05
 
 
-class _RelayedStore(distributed.Store):
+class _RelayedStore(distributed.Store):  # type: ignore[name-defined, misc]
     """The driver carries its entries between the processes, so no store listens on a port."""
 
     def __init__(self, timeout: float) -> None:
@@ -50,7 +50,8 @@ class GlooPeers:
 
         self.rank, self.size, self._store = rank, size, _RelayedStore(timeout)
         # Gloo would go by the host's name, and a private Ray has to stay on loopback.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(ray.util.get_node_ip_address()))
+        address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(address))
         self._group: Any = None
         self._joining: futures.Future[Any] | None = futures.ThreadPoolExecutor(1).submit(
             distributed.ProcessGroupGloo, self._store, rank, size, timedelta(seconds=timeout)

@@ -27,7 +27,7 @@ SHARE_OF_LARGEST = 0.9
 
 def _take(span: slice, inputs: Tensors, batch: Tensors, context: Tensors, *rest: Any) -> tuple[Any, ...]:
     count = len(context[MEMORY])
-    rows = {name: one.unflatten(0, (-1, count))[:, span].flatten(0, 1) for name, one in batch.items()}
+    rows = {name: torch.unflatten(one, 0, (-1, count))[:, span].flatten(0, 1) for name, one in batch.items()}
     whole = {"share": (span.stop - span.start) / count, "steps": batch["valid"].sum()}
     return {name: one[:, span] for name, one in inputs.items()}, rows | whole, rows_of(context, span), *rest
 
