@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from covey.actors.collect.collector import LEARNING, Collected, CollectorSpec, CollectorState
-from covey.actors.collect.files import Leftovers, using_files
+from covey.actors.collect.files import File, finding_leftovers, using_files
 from covey.actors.collect.slices import SlicePlayer, mixes_rows
 from covey.actors.collect.traces import Traces, merged, saves_itself, tracing, tracing_files
 from covey.actors.envs.backends.step import Step
@@ -73,11 +74,9 @@ class EnvCollector:
         spare = spec.spare
         self._order = OrderWatch(replace(spec.recipe, source=spare)) if spare and spec.tries_sets else None
         making = MakingWatch(spare) if spare and (spec.size > 1 or spec.is_inline) else None
-        self._leftovers, self._watches_files = Leftovers(), False
-        with (
-            tracing_files() as self._traces,
-            self._leftovers.watching(),
-        ):  # They join those of the first round.
+        self._leftovers, self._watches_files = list[str](), False
+        self._finding_leftovers = partial(finding_leftovers, dict[str, File](), self._leftovers)
+        with tracing_files() as self._traces, self._finding_leftovers():  # They join the first round's.
             self._envs = ResumableBatch(
                 spec.recipe,
                 len(spec.envs) * team,
@@ -110,7 +109,7 @@ class EnvCollector:
             if self._spec.is_slice
             else state.envs
         )
-        with tracing_files() as traces, self._leftovers.watching():
+        with tracing_files() as traces, self._finding_leftovers():
             reasons = envs.set_state(own, calls)
         changed, self._traces = {**self._traces, **traces}, {}
         self._watches_files = not changed and not saves_itself(envs.envs)
@@ -134,14 +133,16 @@ class EnvCollector:
         with (
             using_files(self._ever_read) if self._spec.is_slice else nullcontext() as files,
             tracing(envs.envs) if is_traced else nullcontext(Traces()) as traces,
-            self._leftovers.watching() if self._watches_files else nullcontext(),
+            self._finding_leftovers() if self._watches_files else nullcontext(),
         ):
             rollout = collect(envs, acting, epsilon)
         traces, self._traces, self._memory = merged([self._traces, traces]), {}, player.memory
         reasons = envs.audit() + (self._order.look_at(envs) if self._order and envs.was_audited else [])
-        if (names := self._leftovers.take()) and self._watches_files and not is_traced:  # Or traces judge it.
+        if self._leftovers and self._watches_files and not is_traced:  # Or traces judge it.
             self._watches_files, env = False, self._spec.recipe.source.name
-            reasons.append(f"{env} changes and reads {names[0]}, which no checkpoint holds. {WAY_OUT}")
+            name = min(self._leftovers)
+            reasons.append(f"{env} changes and reads {name}, which no checkpoint holds. {WAY_OUT}")
+        self._leftovers.clear()
         outcomes, envs.outcomes[:] = envs.outcomes[:], []
         # A game that ended before the agent's first turn has no transition, but it has a return.
         unplayed = [(outcome.mean_return, 0) for outcome in outcomes if not outcome.mean_length]

@@ -6,11 +6,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import permutations
 from typing import Any, NamedTuple
 from unittest import mock
 
-DATABASE = "r+ database"
+_DATABASE = "r+ database"
 """The mode of a file that SQLite opens."""
 
 _KERNELS = ("/proc/", "/sys/")
@@ -19,23 +20,46 @@ _KERNELS = ("/proc/", "/sys/")
 _OPENERS: dict[str, tuple[int, str | None]] = {
     **dict.fromkeys(("builtins.open", "io.open"), (0, None)),
     **dict.fromkeys(("os.path.getsize", "os.listdir", "os.scandir"), (0, "r")),
-    **dict.fromkeys(("sqlite3.connect", "sqlite3.dbapi2.connect"), (0, DATABASE)),
+    **dict.fromkeys(("sqlite3.connect", "sqlite3.dbapi2.connect"), (0, _DATABASE)),
     "h5py.File.__init__": (1, None),
 }
 """Each with the place of the path among its arguments, and its mode if that does not follow the path."""
 
-
 _listdir = os.listdir
 
 
-def reads(mode: str) -> bool:
-    return "r" in mode or "+" in mode
+@dataclass
+class File:
+    """As it was before the envs first used it, and what they have done with it since. Or a folder."""
+
+    stamp: tuple[int, int] | None
+    content: Any
+    is_read: bool = False
+    is_scratch: bool = False
+    """Whether they overwrote it before they read it."""
+    is_database: bool = False
 
 
 @contextmanager
-def watching_files(note: Callable[[str, str], None]) -> Iterator[None]:
-    """`note` gets the path and the mode before this thread opens a file or lists a folder."""
+def watching(files: dict[str, File], look: Callable[[str], Any], folders: bool) -> Iterator[set[str]]:
+    """Notes in `files` what this thread opens or lists, and yields those paths.
+
+    `look` gives the `content`. With `folders`, making a file is a use of its folder.
+    """
     thread: int | None = threading.get_ident()
+    used: set[str] = set()
+
+    def note(path: str, mode: str) -> None:
+        reads = "r" in mode or "+" in mode
+        if (file := files.get(path)) is None:
+            # Opening and closing a database would release SQLite's locks on it.
+            file = files[path] = File(stamp(path), (_has_content if mode == _DATABASE else look)(path))
+            if folders and file.stamp is None and not reads:
+                note(os.path.dirname(path), "a")
+        file.is_scratch |= ("w" in mode or "x" in mode) and not file.is_read
+        file.is_read |= reads
+        file.is_database |= mode == _DATABASE
+        used.add(path)
 
     def watched(function: Callable[..., Any], place: int, fixed_mode: str | None) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -53,7 +77,7 @@ def watching_files(note: Callable[[str, str], None]) -> Iterator[None]:
             if name.partition(".")[0] in sys.modules:
                 stack.enter_context(mock.patch(name, watched(pkgutil.resolve_name(name), *form)))
         try:
-            yield
+            yield used
         finally:
             thread = None  # A module that was imported meanwhile may have kept one of them.
 
@@ -77,60 +101,32 @@ class FileUse(NamedTuple):
 @contextmanager
 def using_files(ever_read: set[str]) -> Iterator[FileUse]:
     """A file that has changed counts as read if it is among `ever_read`, which grows."""
-    use, before = FileUse(set(), set()), dict[str, Any]()
-
-    def note(path: str, mode: str) -> None:
-        if path not in before:
-            before[path] = stamp(path)
-            if before[path] is None and not reads(mode):
-                note(os.path.dirname(path), mode)
-        use.read.update([path] if reads(mode) else [])
-
-    with watching_files(note):
+    use, files = FileUse(set(), set()), dict[str, File]()
+    with watching(files, lambda path: None, folders=True):
         yield use
+    use.changed.update(path for path, file in files.items() if stamp(path) != file.stamp)
+    use.read.update((path for path, file in files.items() if file.is_read), use.changed & ever_read)
     ever_read |= use.read
-    use.changed.update(path for path, earlier in before.items() if stamp(path) != earlier)
-    use.read.update(use.changed & ever_read)
 
 
-class Leftovers:
-    """Files that restored envs find, add to and read. They hold the rounds after the checkpoint too."""
+@contextmanager
+def finding_leftovers(files: dict[str, File], names: list[str]) -> Iterator[None]:
+    """Adds the `names` of files that restored envs found, add to and read, once for each.
 
-    def __init__(self) -> None:
-        self._found: set[str] = set()
-        self._first: dict[str, tuple[int, int] | None] = {}
-        """None for a file that is new, or that was overwritten before it was read."""
-        self._read: set[str] = set()
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        used = set[str]()
-
-        def note(path: str, mode: str) -> None:
-            if path not in self._first:
-                self._first[path] = None if _is_empty(path) else stamp(path)
-                if stamp(path) is None and not reads(mode):
-                    note(os.path.dirname(path), "a")
-            if "w" in mode and path not in self._read:
-                self._first[path] = None
-            self._read.update([path] if reads(mode) else [])
-            used.add(path)
-
-        with watching_files(note):
-            yield
-        self._found |= {path for path in used & self._read if self._first[path] not in (None, stamp(path))}
-
-    def take(self) -> list[str]:
-        """The names of those that were found since the last call."""
-        found, self._found = self._found, set()
-        self._first |= dict.fromkeys(found)
-        return sorted(map(os.path.basename, found))
+    Those hold the rounds after the checkpoint too.
+    """
+    with watching(files, _has_content, folders=True) as used:
+        yield
+    for path in used:
+        file = files[path]
+        if file.content and file.is_read and not file.is_scratch and stamp(path) != file.stamp:
+            file.content = False
+            names.append(os.path.basename(path))
 
 
-def _is_empty(path: str) -> bool:
-    if os.path.isdir(path) and os.access(path, os.R_OK):
-        return not _listdir(path)
-    return not (stamp(path) or [0])[0]
+def _has_content(path: str) -> bool:
+    is_folder = os.path.isdir(path) and os.access(path, os.R_OK)
+    return bool(_listdir(path) if is_folder else (stamp(path) or [0])[0])
 
 
 def shared_file(uses: Sequence[FileUse]) -> str | None:

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 from xxhash import xxh3_64_intdigest as digest_of
 
-from covey.actors.collect.files import DATABASE, reads, stamp, watching_files
+from covey.actors.collect.files import File, stamp, watching
 from covey.actors.envs.restore.objects.kinds import has_state_dict
 
 Traces = dict[str, int]
@@ -85,39 +85,30 @@ def _whole_numbers(envs: Sequence[Any]) -> dict[tuple[int, str], int]:
 @contextmanager
 def tracing_files() -> Iterator[Traces]:
     """A log, which is never read, leaves no trace. Nor does a scratch file, which is first overwritten."""
-    first: dict[str, int | None] = {}
-    read: set[str] = set()
-    databases: dict[str, Any] = {}
-    began = time.time() - _CLOCK_TICK
-
-    def note(path: str, mode: str) -> None:
-        if mode == DATABASE:
-            databases.setdefault(path, stamp(path))
-        elif path not in first:
-            first[path] = None if {"w", "x"} & set(mode) else _content(path)
-        read.update([path] if reads(mode) else [])
-
-    traces: Traces = {}
-    with watching_files(note):
+    traces, files, began = Traces(), dict[str, File](), time.time() - _CLOCK_TICK
+    with watching(files, _content, folders=False):
         yield traces
-    found = {
-        path: content
-        for path in read - databases.keys()
-        if (content := first[path]) is not None
-        and os.path.exists(path)
-        and (content != _content(path) or (os.path.getmtime(path) > began and _is_open_for_writing(path)))
-    }
-    found |= {path: _rows(path) for path, before in databases.items() if stamp(path) not in (before, None)}
+    found = {}
+    for path, file in files.items():
+        if file.is_database:
+            if stamp(path) not in (file.stamp, None):
+                found[path] = _rows(path)
+        elif file.is_read and not file.is_scratch and _has_changed(path, file, began):
+            found[path] = file.content
     traces |= merged(
         {f"the {'folder' if os.path.isdir(path) else 'file'} {os.path.basename(path)}": digest}
         for path, digest in sorted(found.items())
     )
 
 
-def _is_open_for_writing(path: str) -> bool:
-    """Such a file may have changed before the env opened it once more."""
-    held = psutil.Process().open_files()
-    return any(file.path == os.path.realpath(path) and file.mode != "r" for file in held)
+def _has_changed(path: str, file: File, began: float) -> bool:
+    if not os.path.exists(path):
+        return False
+    if file.content != _content(path):
+        return True
+    # One that is open for writing may have changed before the env opened it once more.
+    held = psutil.Process().open_files() if os.path.getmtime(path) > began else []
+    return any(one.path == os.path.realpath(path) and one.mode != "r" for one in held)
 
 
 def _content(path: str) -> int:
