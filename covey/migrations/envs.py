@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,13 +40,41 @@ def envs_from_2(actor: State) -> State:
     return _with_backend(actor, {"snapshots": list(map(_snapshot_from_2, backend["snapshots"]))})
 
 
+def changed_numbers(layers: Iterable[Any], numbers: Mapping[str, str]) -> list[str]:
+    """Why a replay has not brought an env back, going by the numbers that format 1 kept of it."""
+    owners = [(type(layer).__name__, vars(layer)) for layer in layers] if numbers else []
+    now = {f"{owner}.{name}": item for owner, attributes in owners for name, item in attributes.items()}
+    changed = ", ".join(name for name, number in numbers.items() if repr(now.get(name)) != number)
+    return [f"{changed} outlives an episode, so replaying the episode did not bring it back"] * bool(changed)
+
+
 def _snapshot_from_2(snapshot: State) -> State:
-    """Some attributes were left out by name, and covey's own classes were named with their modules."""
     fields = json.loads(snapshot["graph"].tobytes())
     for node in fields["nodes"]:
-        if "type" in node:
-            node["type"] = re.sub(r"^covey\.[a-z_.]+\.", "covey.", node["type"])
-    return _snapshot(fields | {"left_out": _LEFT_OUT, "with_cached": True}, snapshot["data"])
+        _upgrade_node(node)
+    return _snapshot(fields | {"is_old": True}, snapshot["data"])
+
+
+def _upgrade_node(node: State) -> None:
+    """Each family had its own names for its parts."""
+    if "type" in node:  # Covey's own classes were named with their modules.
+        node["type"] = re.sub(r"^covey\.[a-z_.]+\.", "covey.", node["type"])
+    if node["kind"] == "object":
+        node["left out"] = _LEFT_OUT
+    elif node["kind"] == "view":
+        node["kind"] = "array"
+    elif node["kind"] in ("function", "partial"):
+        node["items"] = node.pop("parts")
+    elif node["kind"] == "tensor" and "grad" in node:
+        node["items"] = [node.pop("grad")]
+    elif node["kind"] == "set" and node["type"] != "builtins.set":  # It may be a frozenset.
+        node["arguments"] = node["items"]
+    elif node["kind"] == "tuple":
+        node["arguments"] = node.pop("items")
+    for name in node.keys() & {"parts", "cells"}:
+        node["arguments"] = node.pop(name)
+    for name in node.keys() & {"number", "bits", "seed", "of", "default"}:
+        node["arguments"] = [node.pop(name)]
 
 
 def _snapshot(fields: State, data: Any) -> State:

@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from covey.actors.envs.adapters.wrappers import layers_of
 from covey.actors.envs.backends.step import Resuming, Setup
 from covey.actors.envs.calls import EnvCall, repeat
-from covey.actors.envs.restore.restoring import changed_numbers
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.common.seeding import derive_seed
 from covey.common.state import State
+from covey.migrations.envs import changed_numbers
 
 log = logging.getLogger("covey")
 
@@ -135,7 +136,7 @@ class SeededEnvs(ABC):
                 reasons.append(unsaved[index])
             reasons += found
             if index in unsaved and not mismatch:
-                reasons += changed_numbers(self._envs[index], saved.envs[index].numbers)
+                reasons += changed_numbers(layers_of(self._envs[index]), saved.envs[index].numbers)
             if (world := saved.envs[index].reused_world) and episode["episode"]:
                 reasons.append(
                     f"{world} is a Box2D world that outlives episodes, and earlier ones change how it "

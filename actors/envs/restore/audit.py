@@ -13,6 +13,7 @@ import numpy as np
 from covey.actors.envs import entropy
 from covey.actors.envs.restore.fingerprint import (
     AMBIENT,
+    LARGE_BYTES,
     SHARED,
     TABLES,
     Fingerprint,
@@ -22,7 +23,6 @@ from covey.actors.envs.restore.fingerprint import (
 from covey.actors.envs.restore.objects import kinds
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.objects.values import SCALARS
-from covey.actors.envs.restore.readers import LARGE_BYTES
 from covey.actors.envs.restore.saved import Saved
 from covey.common.references import module_of
 from covey.common.seeding import Globals

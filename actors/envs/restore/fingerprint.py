@@ -1,19 +1,20 @@
 """A hash of everything that envs can reach, attribute by attribute.
 
-Hashing is one-way, so this reads much that cannot be saved. It shares no traversal with `save`, so what that
-one loses shows up here. An object's first meeting gives it an address, and later ones hash that address,
-which covers what is shared with what.
+It hashes the parts that the codecs give, and also much that cannot be saved. An object's first meeting gives
+it an address, and later ones hash that address, which covers what is shared with what.
 """
 
 import itertools
+import logging
 import marshal
+import mmap
 import operator
 import os
 import pathlib
 import random
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,30 +22,33 @@ import gymnasium as gym
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
-from covey.actors.envs.restore.objects import kinds
+from covey.actors.envs.restore import tables
+from covey.actors.envs.restore.codecs.codec import CODECS, Parts
+from covey.actors.envs.restore.objects import kinds, native, sets
 from covey.actors.envs.restore.objects.kinds import Kind, kind_of
 from covey.actors.envs.restore.objects.native import Visibility
 from covey.actors.envs.restore.objects.scope import Scope
 from covey.actors.envs.restore.objects.sets import Hashing
 from covey.actors.envs.restore.objects.values import SCALARS
-from covey.actors.envs.restore.readers import LARGE_BYTES, LARGE_LENGTH, Readers
-from covey.actors.envs.restore.tables import LEAST_ITEMS, NUMPY_SCALARS
 from covey.common.references import module_of
 
 MAX_VALUES = 2_000_000
 """In one attribute, not counting those in tables of plain numbers and strings."""
-MAX_TABLE_VALUES = 30_000_000
-MAX_TABLE_TEXT = 2**30
+LARGE_BYTES, LARGE_VALUES, LARGE_LENGTH = 16_384, 2_048, 256
+"""From these sizes on, a constant is worth leaving out of checkpoints."""
+ORDER, TEXT_ORDER = " (order)", " (order of strings)"
+"""Suffixes of the digests that cover the hash tables of an attribute's sets."""
 SHARED, TABLES = "shared/", "tables"
 AMBIENT = SHARED + "global generators"
 
+Attribute = tuple[str, str]
+"""An owner's label, and the name of one of its attributes."""
 Address = tuple[str, int]
 """The attribute through which an object was first reached, and its number there."""
 
 _NAMED_DEPTH = 3
-_TABLE_DEPTH = 8
+_SAMPLE_BYTES = 2**20
 _NO_IDENTITY = {"value", "enum", "code", "handle", "tuple", "text", "method"}
-_PLAIN_CONTAINERS = {list, tuple, dict}
 
 
 @dataclass(slots=True)
@@ -63,39 +67,38 @@ class Fingerprint:
         self,
         envs: Sequence[Any],
         shared: Mapping[str, Mapping[str, Any]],
-        tables: Mapping[str, Any],
+        constants: Mapping[str, Any],
         scope: Scope,
         with_cached: bool = False,
     ) -> None:
-        """`shared` variables and constant `tables` go first, so their digests do not depend on the envs."""
+        """`shared` variables and large `constants` go first, so their digests do not depend on the envs."""
         self.digests: dict[str, dict[str, int]] = {}
         """By owner and attribute."""
         self.owners: dict[str, Owner] = {}
         self.addresses: dict[int, Address] = {}
         self.members: dict[str, list[Any]] = {}
         """The objects at each address."""
-        self.opaque: dict[tuple[str, str], tuple[Visibility, str]] = {}
+        self.opaque: dict[Attribute, tuple[Visibility, str]] = {}
         """For each attribute that holds something that cannot be saved, the least visible such thing."""
         self.code: dict[int, Any] = {}
         """The classes, functions and modules that were met."""
         self.large: list[tuple[str, Any]] = []
-        self.referenced: set[str] = set()
-        """The attributes whose objects were met again from elsewhere."""
         self.met_again: set[int] = set()
-        """The ids of those objects."""
-        self.sets: dict[tuple[str, str], Hashing] = {}
+        """The ids of the objects that are held in several places."""
+        self.sets: dict[Attribute, Hashing] = {}
         """For each attribute that holds sets, what their order depends on."""
         self.cached: list[tuple[str, Any]] = []
         """The `cached_property` values of shared objects, which fill late and so are left to the audit."""
-        self.unsampled: list[tuple[tuple[str, str], Any]] = []
+        self.unsampled: list[tuple[Attribute, Any]] = []
         """The generators of shared spaces that have not been drawn from, and so are left to it too."""
-        self._scope, self._with_cached = scope, with_cached
+        self.scope, self._with_cached = scope, with_cached
         self._waiting: list[str] = []
         self._layers = [0] * len(envs)
         self._owner: Owner | None = None
         self._attribute, self._label, self._left = ("", ""), "", 0
         self._found: list[Any] = []
-        self._readers = Readers(self, scope)
+        self._orders: dict[str, list[Any]] = {}
+        self._hashed: dict[Any, tuple[Any, Any]] = {}
 
         # Each worker saves the global generators itself.
         torch = sys.modules.get("torch")
@@ -109,11 +112,20 @@ class Fingerprint:
                 env = attributes.get("env")
         for label, variables in shared.items():
             self._hash_all(SHARED + label, {name: _without_folder(v) for name, v in variables.items()})
-        self._hash_all(TABLES, tables)
+        self._hash_all(TABLES, constants)
         for label in self._waiting:  # It grows on the way.
             self._owner = self.owners[label]
             self._hash_all(label, self._owner.attributes)
-        del self._readers  # That cycle would keep the envs' objects alive until some later collection.
+        self._hashed.clear()  # It would keep the envs' objects alive.
+        self.referenced = {self.addresses[key][0] for key in self.met_again}
+
+    def object_at(self, label: str, index: int) -> Any:
+        members = self.members.get(label, ())
+        return members[index] if index < len(members) else None
+
+    def is_constant(self, value: Any) -> bool:
+        """Whether it is shared or a large constant, so that new envs have it too."""
+        return self.addresses.get(id(value), ("",))[0].startswith((SHARED, TABLES))
 
     def release_weakly_held(self) -> None:
         """Let go of the user's objects that the envs hold weakly, so that they can end as they would."""
@@ -147,29 +159,29 @@ class Fingerprint:
         for name, value in attributes.items():
             cls = type(value)
             if cls in SCALARS and (cls is not str or len(value) < LARGE_BYTES):
-                digests[str(name)] = digest_of(marshal.dumps(value, 2))
+                digests[str(name)] = _digest(value)
                 continue
             self._attribute, self._label = (owner, str(name)), f"{owner}.{name}"
             self._found, self._left = [], MAX_VALUES
             try:
-                digests[str(name)] = digest_of(marshal.dumps(self._tokens(value), 2))
+                digests[str(name)] = _digest(self._tokens(value))
             except Exception as error:  # Whatever an env holds, the checkpoint goes on.
                 digests[str(name)] = 0
-                self.note(Visibility.UNREADABLE, str(error) if self._left < 0 else cls.__name__)
+                self._note(Visibility.UNREADABLE, str(error) if self._left < 0 else cls.__name__)
             if owner == TABLES and id(value) not in self.addresses:
                 self._register(value)
             if self._found:
                 self.members[self._label] = self._found
-            while self._readers.orders:
-                aspect, tables = self._readers.orders.popitem()
-                digests[f"{name}{aspect}"] = digest_of(marshal.dumps(tables, 2))
+            while self._orders:
+                aspect, orders = self._orders.popitem()
+                digests[f"{name}{aspect}"] = _digest(orders)
 
     def _tokens(self, root: Any) -> list[Any]:
         """Breadth first, without recursion. Every token says how many values follow from it."""
         owner, addresses, kind = self._owner, self.addresses, kind_of(root)
         if owner and owner.depth < _NAMED_DEPTH and id(root) not in addresses and _has_own_names(kind):
             self._add_owner(self._label, root, owner.env, owner.depth + 1, owner.saves_itself)
-            return [self._scope.local(kind.label)]
+            return [self.scope.local(kind.label)]
         tokens: list[Any] = []
         queue = [root]
         for value in queue:
@@ -178,7 +190,6 @@ class Fingerprint:
                 tokens.append(value)
                 continue
             if address := addresses.get(id(value)):
-                self.referenced.add(address[0])
                 self.met_again.add(id(value))
                 tokens.append(address)
                 continue
@@ -190,10 +201,10 @@ class Fingerprint:
                 raise ValueError("an env is no constant")
             if kind.family not in _NO_IDENTITY and kind.base is not frozenset:
                 self._register(value)
-            token, inside = self._readers.read(value, kind)
+            token, inside = self._read(value, kind)
             queue += inside
             names: Any = ()
-            if (kind.get_dict or kind.slots) and kind.family not in kinds.WITHOUT_ATTRIBUTES:
+            if kind.has_attributes:
                 self.code[id(cls)] = cls
                 attributes = kind.attributes(value)
                 if not owner and issubclass(cls, gym.Space) and not _has_been_sampled(attributes):
@@ -205,7 +216,7 @@ class Fingerprint:
                     self.cached += [(f"{cls.__name__}.{name}", attributes.pop(name)) for name in filled]
                 names = tuple(attributes), kind.get_dict is not None and kind.get_dict(value) is value
                 queue += attributes.values()
-            tokens.append([self._scope.local(kind.label), token, len(inside), names])
+            tokens.append([self.scope.local(kind.label), token, len(inside), names])
             if len(queue) > self._left:
                 self._left = -1
                 raise OverflowError(f"structure of more than {MAX_VALUES:,} values")
@@ -215,67 +226,146 @@ class Fingerprint:
         self.addresses[id(value)] = self._label, len(self._found)
         self._found.append(value)
 
-    def note(self, visibility: Visibility, what: str) -> None:
+    def _note(self, visibility: Visibility, what: str) -> None:
         """The attribute that is being read holds `what`, which cannot be saved."""
         if self._attribute not in self.opaque or visibility > self.opaque[self._attribute][0]:
             self.opaque[self._attribute] = visibility, what
 
-    def note_set(self, hashing: Hashing) -> None:
-        self.sets[self._attribute] = max(hashing, self.sets.get(self._attribute, hashing))
-
-    def note_large(self, value: Any) -> None:
+    def _note_large(self, value: Any) -> None:
         if self._owner:
             self.large.append((f"{self._label}#{len(self.large)}", value))
 
-    def as_table(self, items: list[Any]) -> tuple[int, int] | None:
+    def _read(self, value: Any, kind: Kind) -> tuple[Any, Sequence[Any]]:
+        """A token, and the values inside."""
+        family = kind.family
+        if family == "object":
+            return None, ()
+        if family == "handle":
+            return None, self._read_handle(value)
+        if family in ("native", "iterator"):
+            visibility, inside = native.read(value)
+            if visibility or family == "native":
+                self._note(visibility, kind.cls.__name__)
+            return None, inside
+        if id(value) in self._hashed:
+            return self._hashed[id(value)][0], ()
+        parts = CODECS[family].take_apart(value, kind, self.scope)
+        if family in ("code", "function", "enum"):
+            code = kind.cls if family == "enum" else value
+            self.code[id(code)] = code
+        elif family == "array":
+            self._look_at_array(value, parts)
+        elif family == "tensor":
+            self._look_at_tensor(value, parts)
+        elif family == "set":
+            parts = Parts(items=self._sorted(parts.items or parts.arguments, parts.fields["table"]))
+        if parts.data is not None and parts.data.nbytes >= LARGE_BYTES:
+            self._note_large(value)
+        token = parts.fields, None if parts.data is None else _content(parts.data)
+        if family == "text" and parts.data is not None:  # It has no address to show that it was read.
+            self._hashed[id(value)] = token, value
+        members = [*parts.keys, *parts.items] or parts.arguments
+        rest = parts.arguments if parts.items else ()
+        table = self._as_table(members) if len(members) >= 16 else None
+        if len(members) >= LARGE_LENGTH if table is None else table[0] >= LARGE_VALUES:
+            self._note_large(value)
+        return (token, [*members, *rest]) if table is None else ((token, table), rest)
+
+    def _read_handle(self, value: Any) -> list[Any]:
+        self._note(Visibility.FULL, type(value).__name__)
+        attached = [*value.handlers, *value.filters] if isinstance(value, logging.Logger) else []
+        return [item for item in attached if self.scope.follows(type(item).__module__)]
+
+    def _look_at_array(self, value: Any, parts: Parts) -> None:
+        """Leaves out what makes no difference, and adds what a restore may lose."""
+        array = np.asarray(value)
+        dtype = array.dtype
+        strides = [stride for stride, length in zip(array.strides, array.shape, strict=True) if length > 1]
+        parts.fields.update(strides=array.size and strides, writeable=None)
+        if dtype.kind not in "biuf":
+            parts.fields["dtype"] = repr(dtype)
+        if parts.arguments:
+            return
+        if dtype.hasobject:
+            if array.nbytes >= LARGE_BYTES:
+                self._note_large(value)
+            if dtype.names:
+                parts.items = [item for name in dtype.names for item in array[name].ravel().tolist()]
+        elif type(value.base) is mmap.mmap and not array.flags.writeable:
+            flat = array.ravel("K")  # A file that may be larger than memory, and that the env cannot change.
+            ends = _SAMPLE_BYTES // array.itemsize
+            parts.data = np.concatenate([flat[:ends], flat[ends:][-ends:]])
+        elif kinds.is_borrowed(value):
+            parts.fields["is borrowed"] = True
+            self._note(Visibility.FULL, "view of another object's memory")
+
+    def _look_at_tensor(self, value: Any, parts: Parts) -> None:
+        """Tensors that share memory without being views come back apart, which has to show."""
+        parts.fields["device"] = None
+        if parts.data is not None and value.numel():
+            memory = value.device, value.untyped_storage().data_ptr()
+            if (first := self._hashed.setdefault(memory, (None, value))[1]) is not value:
+                parts.data, parts.arguments = None, [first]
+
+    def _sorted(self, members: Sequence[Any], table: sets.Table | None) -> list[Any]:
+        """A set's members by what they hold. Their order in it gets a digest of its own."""
+        hashing, keys = sets.hashing_of(members), list(map(self._sort_key, members))
+        order = sorted(range(len(members)), key=keys.__getitem__)
+        if len(members) > 1:
+            self.sets[self._attribute] = max(hashing, self.sets.get(self._attribute, hashing))
+        if hashing is not Hashing.ADDRESS:
+            aspect = ORDER if hashing is Hashing.VALUE else TEXT_ORDER
+            self._orders.setdefault(aspect, []).append((order, table and tuple(table)))
+        return [members[index] for index in order]
+
+    def _sort_key(self, value: Any, depth: int = 4) -> str:
+        if type(value) in SCALARS:
+            return hex(value) if type(value) is int else repr(value)
+        kind = kind_of(value)
+        if kind.family in ("value", "text", "enum", "code"):
+            token, inside = self._read(value, kind)
+            return repr((token, [self._sort_key(part, depth) for part in inside]))
+        if not depth or id(value) in self.addresses:
+            return repr(self.addresses.get(id(value)))
+        if kind.family in ("tuple", "set"):
+            keys = [self._sort_key(part, depth - 1) for part in kind.base.__iter__(value)]
+            return f"({','.join(keys if kind.family == 'tuple' else sorted(keys))})"
+        keys = [self._sort_key(part, depth // 3) for part in kind.attributes(value).values()]
+        return self.scope.local(kind.label) + repr(keys)
+
+    def _as_table(self, items: Sequence[Any]) -> tuple[int, int] | None:
         """The size and digest of nested lists, tuples and dicts of scalars, at the speed of C."""
-        level, mutable, count, text, numpys = items, [], 0, 0, []
-        for _ in range(_TABLE_DEPTH):
-            count += len(level)
-            types = set(map(type, level))
-            if not types <= SCALARS | _PLAIN_CONTAINERS:
-                if len(items) < LEAST_ITEMS or not types <= SCALARS | _PLAIN_CONTAINERS | NUMPY_SCALARS:
-                    return None
-                numpys.append(_numpy_types(level))  # Marshal takes only their bytes.
-            of = {cls: _only(cls, level, types) for cls in types & {str, *_PLAIN_CONTAINERS}}
-            text += sum(map(len, of.pop(str, ())))
-            if text > MAX_TABLE_TEXT or count + sum(map(len, _chain(of.values()))) > MAX_TABLE_VALUES:
-                return None
-            if not of:
-                break
-            lists, tuples, dicts = (of.get(cls, []) for cls in (list, tuple, dict))
-            mutable += lists + dicts
-            level = [*_chain(lists), *_chain(tuples), *_chain(dicts), *_chain(map(dict.values, dicts))]
-        else:
+        if (table := tables.survey(items)) is None:
             return None
-        before = len(self.addresses)
-        new = zip(itertools.repeat(self._label), itertools.count(len(self._found)))
+        count, mutable, numpy_types = table
+        new = list(zip(itertools.repeat(self._label, len(mutable)), itertools.count(len(self._found))))
         addresses = list(map(self.addresses.setdefault, map(id, mutable), new))
         self._found += mutable
-        if len(self.addresses) - before == len(mutable):
-            addresses = []  # None was met before.
-        self.referenced.update(label for label, _ in addresses)
-        firsts = zip(itertools.repeat(self._label), itertools.count(len(self._found) - len(mutable)))
-        self.met_again.update(map(id, itertools.compress(mutable, map(operator.ne, addresses, firsts))))
-        return count, digest_of(marshal.dumps((items, addresses, *numpys), 2))
-
-
-_chain = itertools.chain.from_iterable
+        self.met_again.update(map(id, itertools.compress(mutable, map(operator.is_not, addresses, new))))
+        return count, _digest((items, numpy_types, addresses != new and addresses))
 
 
 def digest_of_value(value: Any, scope: Scope) -> int:
     return Fingerprint([], {"": {"value": value}}, {}, scope).digests[SHARED]["value"]
 
 
-def _numpy_types(level: list[Any]) -> Any:
-    types = list(map(type, level))
-    numbers = {cls: number for number, cls in enumerate(dict.fromkeys(types))}
-    times = itertools.compress(level, map({np.datetime64, np.timedelta64}.__contains__, types))
-    return (
-        list(map(repr, numbers)),
-        bytes(map(numbers.__getitem__, types)),
-        [time.dtype.str for time in times],
-    )
+def _digest(plain: Any) -> int:
+    return digest_of(marshal.dumps(plain, 2))
+
+
+def _content(array: Any) -> Any:
+    """A digest of an array's values, without the padding that records and long doubles have."""
+    dtype = array.dtype
+    if dtype.names:
+        return [_content(array[name]) for name in dtype.names]
+    if dtype.char == "G":
+        return _content(array.real), _content(array.imag)
+    if not array.nbytes:
+        return None
+    data = array.ravel("K").view(np.uint8)
+    if dtype.char == "g" and np.finfo(dtype).nmant == 63:
+        data = data.reshape(-1, dtype.itemsize)[:, :10].ravel()
+    return digest_of(data)
 
 
 def _is_users_part(value: Any) -> bool:
@@ -287,16 +377,12 @@ def _has_own_names(kind: Kind) -> bool:
 
 
 def has_been_drawn_from(bits: Any) -> bool:
-    return marshal.dumps(bits.state, 2) != marshal.dumps(type(bits)(bits.seed_seq).state, 2)
+    return _digest(bits.state) != _digest(type(bits)(bits.seed_seq).state)
 
 
 def _has_been_sampled(space: Mapping[str, Any]) -> bool:
     generator = space.get("_np_random")  # That of a Dict or a Tuple only seeds the parts.
     return generator is not None and "spaces" not in space and has_been_drawn_from(generator.bit_generator)
-
-
-def _only(cls: type, level: list[Any], types: Iterable[type]) -> list[Any]:
-    return level if types == {cls} else [item for item in level if type(item) is cls]
 
 
 def is_absolute_path(value: Any) -> bool:

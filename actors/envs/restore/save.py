@@ -4,24 +4,20 @@ A value is a JSON scalar, or `[n]` for node n. The list is flat so that nothing 
 objects are linked. What cannot be saved becomes an `opaque` node, which a replay has to bring back.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from covey.actors.envs.restore import tables
-from covey.actors.envs.restore.fingerprint import Address
-from covey.actors.envs.restore.objects import kinds, native, sets, values
-from covey.actors.envs.restore.objects.kinds import Kind, kind_of
+from covey.actors.envs.restore.codecs.codec import CODECS, Node
+from covey.actors.envs.restore.fingerprint import LARGE_BYTES, LARGE_LENGTH, Address
+from covey.actors.envs.restore.objects.kinds import kind_of
 from covey.actors.envs.restore.objects.scope import Scope
-from covey.actors.envs.restore.readers import LARGE_BYTES, LARGE_LENGTH
 from covey.common import secrets
-from covey.common.state import as_json
 
 MAX_NODES = 2_000_000
 MAX_BYTES = 2**30
-
-Node = dict[str, Any]
 
 
 class TooLarge(Exception):
@@ -80,18 +76,15 @@ class Saver:
             self._objects.append(value)
         return number
 
-    def _all(self, items: Iterable[Any]) -> list[Any]:
+    def _all(self, items: Sequence[Any]) -> list[Any]:
         return list(map(self._refer, items))
 
-    def _items(self, items: list[Any], key: str = "items") -> Node:
-        if len(items) < tables.LEAST_ITEMS:
-            return {key: self._all(items)}
-        levels, others = tables.pack(
-            items, self._alone, self._bytes, lambda text: not secrets.holds_secret(text)
-        )
-        if self.is_replayed and others and len(levels) > 1:  # A nested table does not tell places.
-            return {key: self._all(items)}
-        return {key: self._all(others), f"{key} table": levels}
+    def _members(self, key: str, items: Sequence[Any]) -> Node:
+        if len(items) >= tables.LEAST_ITEMS:
+            levels, others = tables.pack(items, self._alone, self._bytes)
+            if not (self.is_replayed and others and len(levels) > 1):  # A nested table does not tell places.
+                return {key: self._all(others), f"{key} table": levels}
+        return {key: self._all(items)} if items else {}
 
     def _bytes(self, data: Any) -> list[int]:
         """Its start and end. Envs hold large arrays that are nearly alike, so it may be a difference."""
@@ -116,137 +109,24 @@ class Saver:
             text = value.decode(errors="surrogateescape") if is_bytes else value
             return {"kind": "secret", "pieces": secrets.concealed(text), "is_bytes": is_bytes}
         kind = kind_of(value)
-        if type(value) not in (dict, list, tuple, set) and secrets.holds_secret(value):  # As in a bytearray.
-            return {"kind": "opaque", "type": self._scope.local(kind.label)}
+        opaque = {"kind": "opaque", "type": self._scope.local(kind.label)}
+        has_secret = type(value) not in (dict, list, tuple, set) and secrets.holds_secret(value)
+        if kind.family not in CODECS or has_secret:  # As in a bytearray.
+            return opaque
         try:
-            node: Node = {"kind": kind.family, "type": self._scope.local(kind.label)} | _WRITERS[kind.family](
-                self, value, kind
-            )
-            if (kind.get_dict or kind.slots) and kind.family not in kinds.WITHOUT_ATTRIBUTES:
-                attributes = kind.attributes(value)
-                node["attributes"] = dict(zip(map(str.__str__, attributes), self._all(attributes.values())))  # noqa: B905
+            parts = CODECS[kind.family].take_apart(value, kind, self._scope)
+            node: Node = {**opaque, "kind": kind.family, **parts.fields}
+            node |= self._members("keys", parts.keys) | self._members("items", parts.items)
+            if parts.arguments:
+                node["arguments"] = self._all(parts.arguments)
+            if parts.data is not None:
+                self._make_room(parts.data.nbytes)
+                node["data"] = self._bytes(parts.data.tobytes())
+            if kind.has_attributes:
+                attributes = kind.attributes(value).items()
+                node["attributes"] = {str.__str__(name): self._refer(item) for name, item in attributes}
         except TooLarge:
             raise
         except Exception:  # Whatever an env holds, the checkpoint goes on. The fingerprint judges the loss.
-            return {"kind": "opaque", "type": self._scope.local(kind.label)}
+            return opaque
         return node
-
-    # One writer for each family.
-
-    def _object(self, value: Any, kind: Kind) -> Node:
-        return {}
-
-    def _native(self, value: Any, kind: Kind) -> Node:
-        return {"kind": "opaque"}
-
-    _handle = _native
-
-    def _value(self, value: Any, kind: Kind) -> Node:
-        return {"type": kind.base.__name__, "parts": self._all(values.take_apart(kind.base, value))}
-
-    def _text(self, value: Any, kind: Kind) -> Node:
-        if kind.base in (int, float):
-            return {"number": self._refer(kind.base.__pos__(value))}
-        return {"data": self._bytes(str.encode(value, errors="surrogatepass") if kind.base is str else value)}
-
-    def _enum(self, value: Any, kind: Kind) -> Node:
-        is_member = kind.cls._member_map_.get(value._name_) is value  # type: ignore[attr-defined]
-        return {"name": value._name_} if is_member else {"bits": self._refer(value._value_)}
-
-    def _code(self, value: Any, kind: Kind) -> Node:
-        return {"name": self._scope.name_of(value)}
-
-    def _function(self, value: Any, kind: Kind) -> Node:
-        if self._scope.is_library_function(value):
-            return {"kind": "code", "name": self._scope.name_of(value)}
-        parts = self._all([value.__defaults__, value.__kwdefaults__, vars(value) or None])
-        return {
-            "name": self._scope.name_of(value),
-            "parts": parts,
-            "cells": self._all(value.__closure__ or ()),
-        }
-
-    def _method(self, value: Any, kind: Kind) -> Node:
-        return {"parts": self._all([value.__func__, value.__self__])}
-
-    def _partial(self, value: Any, kind: Kind) -> Node:
-        return {"parts": self._all([value.func, value.args, value.keywords])}
-
-    def _cell(self, value: Any, kind: Kind) -> Node:
-        return {"items": self._all(kinds.contents_of(value))}
-
-    def _list(self, value: Any, kind: Kind) -> Node:
-        limit = getattr(kind.base, "maxlen", None)
-        return self._items(list(kind.base.__iter__(value))) | {"maxlen": limit and limit.__get__(value)}
-
-    def _tuple(self, value: Any, kind: Kind) -> Node:
-        return {"items": self._all(tuple.__iter__(value))}
-
-    def _dict(self, value: Any, kind: Kind) -> Node:
-        node = self._items(list(kind.base.keys(value)), "keys") | self._items(list(kind.base.values(value)))
-        factory = getattr(kind.base, "default_factory", None)
-        return node | {"default": self._refer(factory.__get__(value))} if factory else node
-
-    def _set(self, value: Any, kind: Kind) -> Node:
-        return {"items": self._all(kind.base.__iter__(value)), "table": sets.table_of(value)}
-
-    def _buffer(self, value: Any, kind: Kind) -> Node:
-        return {"data": self._bytes(value), "typecode": None if kind.base is bytearray else value.typecode}
-
-    def _array(self, value: Any, kind: Kind) -> Node:
-        array = np.asarray(value)
-        node = {
-            "dtype": values.describe_dtype(array.dtype),
-            "shape": array.shape,
-            "strides": array.strides,
-            "writeable": array.flags.writeable,
-        }
-        if (owner := kinds.memory_owner(value)) is not value:
-            return node | {"kind": "view", "of": self._refer(owner), "offset": kinds.offset_in(owner, value)}
-        self._make_room(array.nbytes)
-        if array.dtype.kind == "O":
-            used, filler = tables.without_filler(array)
-            return node | self._items(used) | ({"filler": filler[0]} if filler else {})
-        if array.dtype.hasobject:
-            return node | {"items": self._all(array.ravel().tolist())}
-        return node | {"data": self._bytes(array.tobytes())}
-
-    def _tensor(self, value: Any, kind: Kind) -> Node:
-        node = {
-            "dtype": str(value.dtype).removeprefix("torch."),
-            "device": str(value.device),
-            "geometry": [list(value.shape), list(value.stride()), value.storage_offset()],
-            "requires_grad": value.requires_grad,
-        }
-        if value._base is not None:
-            return node | {"of": self._refer(value._base)}
-        data = self._bytes(kinds.tensor_bytes(value).cpu().numpy())
-        return node | {"data": data, "grad": self._refer(value.grad if value.is_leaf else None)}
-
-    def _generator(self, value: Any, kind: Kind) -> Node:
-        return {"bits": self._refer(value.bit_generator)}
-
-    def _bit_generator(self, value: Any, kind: Kind) -> Node:
-        return {"state": as_json(value.state), "seed": self._refer(value.seed_seq)}
-
-    def _seed_sequence(self, value: Any, kind: Kind) -> Node:
-        return {"state": as_json(value.state)}
-
-    def _legacy_generator(self, value: Any, kind: Kind) -> Node:
-        return {"state": as_json(kind.base.get_state(value, legacy=False))}
-
-    def _python_generator(self, value: Any, kind: Kind) -> Node:
-        return {"state": kind.base.getstate(value)}
-
-    def _torch_generator(self, value: Any, kind: Kind) -> Node:
-        return {"device": str(value.device), "data": self._bytes(value.get_state().numpy())}
-
-    def _iterator(self, value: Any, kind: Kind) -> Node:
-        _, ((_, arguments, *state), *_) = native.read(value)
-        name = values.ITERATORS[kind.cls].__name__
-        return {"name": name, "parts": self._all([arguments, tuple(state)])}
-
-
-_WRITERS: dict[str, Callable[[Saver, Any, Kind], Node]] = {
-    family: getattr(Saver, f"_{family}") for family in kinds.FAMILIES
-}

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.actors.envs.restore.save import Node
+from covey.actors.envs.restore.codecs.codec import Node
+from covey.actors.envs.restore.fingerprint import Attribute
 from covey.common.state import State
 
 WAY_OUT = "Give the env state_dict() and load_state_dict() methods that cover it"
-
-Attribute = tuple[str, str]
-"""An owner's label in a fingerprint, and the name of one of its attributes."""
 
 
 @dataclass
@@ -43,8 +41,7 @@ class SavedEnv:
 class Saved:
     envs: list[SavedEnv]
     nodes: list[Node]
-    digests: dict[str, dict[str, int]] | None = None
-    """Without them, nothing is checked but the envs' `numbers`."""
+    digests: dict[str, dict[str, int]] = field(default_factory=dict)
     local: list[Attribute] = field(default_factory=list)
     """Constants that each process makes for itself, such as the path of a temporary folder."""
     opaque: list[tuple[str, str, str]] = field(default_factory=list)
@@ -54,12 +51,10 @@ class Saved:
     changed: list[Attribute] = field(default_factory=list)
     """The shared variables that have changed since the envs started."""
     inexact: list[str] = field(default_factory=list)
-    string_hash: int = 0
+    string_hash: int | None = None
     data: Any = b""
-    left_out: list[str] = field(default_factory=list)
-    """Names of attributes that may not have been saved, for which new envs keep their own values."""
-    with_cached: bool = False
-    """Whether the addresses of shared objects count those in cached properties."""
+    is_old: bool = False
+    """If so, its digests cannot be compared, and its addresses count those in cached properties."""
 
     def to_state(self) -> State:
         """As two arrays, since a safetensors header cannot hold more than 100 MB."""

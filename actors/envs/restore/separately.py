@@ -21,7 +21,7 @@ class SeparateRestorer(Restorer):
     def __init__(self, each: Sequence[tuple[Snapshots, Saved]]) -> None:
         self._each, saved = [(Restorer(snapshots), own) for snapshots, own in each], [own for _, own in each]
         state_dicts = {label: entry for own in saved for label, entry in own.state_dicts.items()}
-        self.summary = Saved([own.envs[0] for own in saved], [], {}, state_dicts=state_dicts)
+        self.summary = Saved([own.envs[0] for own in saved], [], state_dicts=state_dicts)
 
     def restore(self, envs: Sequence[Any], saved: Saved) -> dict[int, str]:
         failed = (restorer.restore([env], own) for env, (restorer, own) in zip(envs, self._each, strict=True))

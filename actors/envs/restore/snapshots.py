@@ -5,19 +5,22 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from covey.actors.envs.restore.audit import Audit, draws_at_random, filled_caches, title
+from covey.actors.envs.restore.codecs.codec import Node
 from covey.actors.envs.restore.fingerprint import (
+    ORDER,
     SHARED,
     TABLES,
+    TEXT_ORDER,
     Address,
+    Attribute,
     Fingerprint,
     digest_of_value,
     is_absolute_path,
 )
 from covey.actors.envs.restore.objects.native import Visibility, is_running
 from covey.actors.envs.restore.objects.scope import Scope
-from covey.actors.envs.restore.readers import ORDER, TEXT_ORDER
-from covey.actors.envs.restore.save import Node, Saver, TooLarge
-from covey.actors.envs.restore.saved import WAY_OUT, Attribute, Saved, SavedEnv, describe_error
+from covey.actors.envs.restore.save import Saver, TooLarge
+from covey.actors.envs.restore.saved import WAY_OUT, Saved, SavedEnv, describe_error
 from covey.common.secrets import holds_secret
 from covey.common.state import State
 
@@ -182,7 +185,7 @@ class Snapshots:
         places = {
             now.addresses[item][0]: None
             for node in nodes
-            for item in (*node.get("keys", ()), *node.get("items", ()))
+            for item in (*node.get("keys", ()), *node.get("items", ()), *node.get("arguments", ()))
             if type(item) is int and item in now.addresses
         }
         for label in list(places)[:1]:

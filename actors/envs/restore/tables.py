@@ -1,4 +1,4 @@
-"""What is large, stored at the speed of C: long containers by column, and like arrays by their difference.
+"""What is large, read at the speed of C: long containers by column, and like arrays by their difference.
 
 A table is a list of levels. Each level has a type code for each of its values, and a column for each type.
 The contents of its lists, tuples and dicts make up the next level. Any other value is left to the caller.
@@ -6,16 +6,20 @@ The contents of its lists, tuples and dicts make up the next level. Any other va
 
 import itertools
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from covey.actors.envs.restore.objects.values import SCALARS
+from covey.common.secrets import holds_secret
+
 LEAST_ITEMS = 256
-NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdMm")
+MAX_VALUES, MAX_TEXT = 30_000_000, 2**30
 
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
-_JSON = (bool, int, str, type(None))
+_NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdMm")
+_TIMES = {np.datetime64, np.timedelta64}
 _MOST_LEVELS = 8
 _BLOCK = 512
 _chain = itertools.chain.from_iterable
@@ -33,9 +37,43 @@ def without_filler(array: Any) -> tuple[list[Any], list[Any]]:
     return (used, [filler]) if len(flat) - len(used) >= LEAST_ITEMS else (flat.tolist(), [])
 
 
-def pack(
-    level: list[Any], alone: Collection[int], store: Callable[[Any], Any], is_plain: Callable[[str], bool]
-) -> tuple[list[Any], list[Any]]:
+def _coded(level: Sequence[Any]) -> tuple[list[type], Any]:
+    """The types in it, and for each value the number of its type."""
+    types = list(map(type, level))
+    numbers = {cls: number for number, cls in enumerate(dict.fromkeys(types))}
+    return list(numbers), np.fromiter(map(numbers.__getitem__, types), np.int32, len(level))
+
+
+def survey(items: Sequence[Any]) -> tuple[int, list[Any], list[Any]] | None:
+    """Of a table that `marshal` can read: its size, its lists and dicts, and the NumPy types in it."""
+    plain = SCALARS | {*_CONTAINERS.values()}
+    level, mutable, count, text, numpys = items, list[Any](), 0, 0, list[Any]()
+    for _ in range(_MOST_LEVELS):
+        count, types = count + len(level), set(map(type, level))
+        if not types <= plain:
+            if len(items) < LEAST_ITEMS or not types <= plain | _NUMPY_SCALARS:
+                return None
+            classes, codes = _coded(level)
+            units = [time.dtype.str for cls in classes if cls in _TIMES for time in _only(cls, level, types)]
+            numpys.append((repr(classes), codes.tobytes(), units))
+        texts, lists, tuples, dicts = (_only(cls, level, types) for cls in (str, list, tuple, dict))
+        text += sum(map(len, texts))
+        if text > MAX_TEXT or count + sum(map(len, _chain((lists, tuples, dicts)))) > MAX_VALUES:
+            return None
+        if not (lists or tuples or dicts):
+            return count, mutable, numpys
+        mutable += _chain((lists, dicts))
+        level = [*_chain(lists), *_chain(tuples), *_chain(dicts), *_chain(map(dict.values, dicts))]
+    return None
+
+
+def _only(cls: type, level: Sequence[Any], types: set[type]) -> Sequence[Any]:
+    if cls not in types:
+        return ()
+    return level if len(types) == 1 else [item for item in level if type(item) is cls]
+
+
+def pack(level: Sequence[Any], alone: Collection[int], store: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
     """Gives the levels, and the values that are left. `store` takes bytes.
 
     `alone` has the ids of the lists and dicts that nothing else refers to, which need no identity.
@@ -43,11 +81,9 @@ def pack(
     levels: list[Any] = []
     others: list[Any] = []
     while level:
-        types = list(map(type, level))
-        numbers = {cls: number for number, cls in enumerate(dict.fromkeys(types))}
-        codes = np.fromiter(map(numbers.__getitem__, types), np.int32, len(level))
+        classes, codes = _coded(level)
         columns, below = list[Any](), list[Any]()
-        for cls, number in numbers.items():
+        for number, cls in enumerate(classes):
             members, column = list(itertools.compress(level, (codes == number).tolist())), None
             if cls in _CONTAINERS.values() and len(levels) < _MOST_LEVELS:
                 if cls is not tuple:
@@ -56,30 +92,30 @@ def pack(
                     members = list(itertools.compress(members, is_alone.tolist()))
                 column = [cls.__name__, store(np.fromiter(map(len, members), np.int64, len(members)))]
                 below += _chain(_chain(map(dict.items, members)) if cls is dict else members)
-            elif (packed := _scalars(cls, members, is_plain)) is not None:
+            elif (packed := _scalars(cls, members)) is not None:
                 column = [packed[0], store(packed[1])]
             else:
                 codes[codes == number] = -1
             columns.append(column)
         others += itertools.compress(level, (codes == -1).tolist())
-        levels.append([store(codes.astype(np.int8 if len(numbers) < 128 else np.int32)), len(level), columns])
+        levels.append([store(codes.astype(np.int8 if len(classes) < 128 else np.int32)), len(level), columns])
         level = below
     return levels, others
 
 
-def _scalars(cls: type, members: list[Any], is_plain: Callable[[str], bool]) -> tuple[str, Any] | None:
+def _scalars(cls: type, members: list[Any]) -> tuple[str, Any] | None:
     if cls is float:
         return "float", np.array(members, np.float64)
-    if cls in NUMPY_SCALARS:
-        if cls in (np.datetime64, np.timedelta64) and len({member.dtype for member in members}) > 1:
+    if cls in _NUMPY_SCALARS:
+        if cls in _TIMES and len({member.dtype for member in members}) > 1:
             return None
         array = np.array(members, members[0].dtype)
         return array.dtype.char if array.dtype.kind in "biuf" else array.dtype.str, array.view(np.uint8)
-    if cls not in _JSON or (cls is int and max(map(abs, members)) >= 2**128):
+    if cls not in SCALARS or (cls is int and max(map(abs, members)) >= 2**128):
         return None
     if cls is str:  # The same few keys, over and over.
         words = {word: number for number, word in enumerate(dict.fromkeys(members))}
-        if not all(word.isprintable() and is_plain(word) for word in words):
+        if not all(word.isprintable() and not holds_secret(word) for word in words):
             return None
         return "words", json.dumps([list(words), list(map(words.__getitem__, members))]).encode()
     return "json", json.dumps(members, separators=(",", ":")).encode()

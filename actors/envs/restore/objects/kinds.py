@@ -51,9 +51,7 @@ _FAMILIES: dict[type, str] = {
     **dict.fromkeys(values.ITERATORS, "iterator"),
 }
 """By the built-in class that a class rests on."""
-FAMILIES = {*_FAMILIES.values(), "value", "enum", "code", "handle", "tensor", "torch_generator", "native"}
-"""Each walk has one method for each."""
-WITHOUT_ATTRIBUTES = {"value", "enum", "code", "handle", "function", "method", "native"}
+_WITHOUT_ATTRIBUTES = {"value", "enum", "code", "handle", "function", "method", "native"}
 
 _CODE = (
     *(type, types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, np.ufunc, type(np.sum)),
@@ -91,6 +89,8 @@ class Kind:
     is_env: bool
     slots: dict[str, Any]
     get_dict: Callable[[Any], dict[str, Any]] | None
+    has_attributes: bool
+    """Whether they are saved and hashed as such."""
     cached: frozenset[str]
     """The attributes that a `functools.cached_property` fills when they are first read."""
 
@@ -102,6 +102,20 @@ class Kind:
             except AttributeError:  # The slot is empty.
                 continue
         return found
+
+    def assign(self, value: Any, attributes: dict[str, Any]) -> None:
+        for name, item in attributes.items():
+            if name in self.slots:
+                self.slots[name].__set__(value, item)
+            elif self.get_dict:
+                dict.__setitem__(self.get_dict(value), name, item)
+
+    def clear(self, value: Any) -> None:
+        for name in self.attributes(value):
+            if name in self.slots:
+                self.slots[name].__delete__(value)
+            elif self.get_dict:
+                del self.get_dict(value)[name]
 
 
 _kinds: dict[int, Kind] = {}
@@ -139,7 +153,8 @@ def _classify(cls: type) -> Kind:
         base = values.codec_of(cls) or base
     members = [member for owner in in_python for member in vars(owner).items()]
     cached = frozenset(name for name, member in members if type(member) is functools.cached_property)
-    return Kind(cls, name_of(cls), family, base, is_env, slots, get_dict, cached)
+    has_attributes = bool(get_dict or slots) and family not in _WITHOUT_ATTRIBUTES
+    return Kind(cls, name_of(cls), family, base, is_env, slots, get_dict, has_attributes, cached)
 
 
 def _family(cls: type, base: type, names: list[str], is_env: bool) -> str:
@@ -236,13 +251,6 @@ def _checksum(code: types.CodeType) -> int:
     return zlib.crc32(code.co_code + ascii((constants, code.co_names, code.co_freevars)).encode())
 
 
-def contents_of(cell: Any) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:  # The variable has no value yet.
-        return []
-
-
 def memory_owner(view: Any) -> Any:
     """The outermost array whose memory `view` shows, or the `bytearray` or `array.array` under that."""
     owner = view
@@ -275,12 +283,6 @@ def is_borrowed(owner: Any) -> bool:
 def _lender_of(array: Any) -> Any:
     base = np.ndarray.base.__get__(array)
     return base.obj if type(base) is memoryview else base
-
-
-def tensor_bytes(tensor: Any) -> Any:
-    """All the memory under a torch tensor, as a uint8 tensor that shares it."""
-    torch = sys.modules["torch"]
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def has_state_dict(env: Any) -> bool:

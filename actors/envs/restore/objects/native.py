@@ -211,8 +211,9 @@ def _by_protocol(value: Any) -> Reading:
     kind = kind_of(value)
     base, own = kind.base, [kind.attributes(value)] if kind.cls is not kind.base else []
     if base is not object and package_of(module_of(base)) not in ("_socket", "_ssl", "_ctypes"):
+        owner = kind.cls if base.__name__ == "pybind11_object" else base
         for name in ("__getstate__", "__reduce__"):
-            method = inspect.getattr_static(kind.cls if _is_pybind(base) else base, name, None)
+            method = inspect.getattr_static(owner, name, None)
             if method is None or method is vars(object).get(name):
                 continue
             try:
@@ -230,7 +231,3 @@ def _by_protocol(value: Any) -> Reading:
     except (TypeError, ValueError, BufferError):
         pass  # It shows no memory either.
     return Visibility.UNREADABLE if hasattr(kind.cls, "__next__") else Visibility.HIDDEN, own
-
-
-def _is_pybind(base: type) -> bool:
-    return base.__name__ == "pybind11_object"

@@ -34,7 +34,7 @@ _READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 _ALWAYS_KNOWN = (
     *(object, int, float, str, bool, bytes, list, tuple, dict, set, frozenset, bytearray, random.Random),
     *(collections.deque, collections.OrderedDict, collections.defaultdict, collections.Counter),
-    functools.partial,
+    *(functools.partial, types.CellType, types.MethodType),
     *(types.SimpleNamespace, fractions.Fraction, uuid.UUID, uuid.SafeUUID, np.ndarray, np.ma.MaskedArray),
 )
 
@@ -94,6 +94,10 @@ class Scope:
 
     def name_of(self, code: Any) -> str:
         return self.local(name_of(code))
+
+    def is_a(self, value: Any, label: str | None) -> bool:
+        """The label may lack the class's module."""
+        return label in (self.local(kind_of(value).label), type(value).__qualname__)
 
     def is_library_function(self, function: types.FunctionType) -> bool:
         """Whether it is a fixed part of a library, and so holds nothing of the env's."""

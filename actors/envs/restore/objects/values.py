@@ -58,15 +58,11 @@ def make_dtype(description: Any) -> np.dtype[Any]:
 
 def _make_number(description: Any, data: bytes) -> Any:
     dtype = make_dtype(description)
-    return np.frombuffer(data, dtype).copy()[0] if data else dtype.type()
+    return np.frombuffer(data, dtype).copy()[0] if dtype.itemsize else dtype.type()
 
 
 class JaxArray:
     """Stands for JAX's class, which covey does not import."""
-
-
-def _jax_parts(array: Any) -> list[Any]:
-    return [array.dtype.name, array.shape, array.weak_type, np.asarray(array).tobytes()]
 
 
 def _make_jax_array(dtype: str, shape: tuple[int, ...], is_weak: bool, data: bytes) -> Any:
@@ -79,10 +75,6 @@ class PandasTime:
     """Stands for pandas' Timestamp and Timedelta."""
 
 
-def _pandas_parts(time: Any) -> list[Any]:
-    return [time.asm8, getattr(time, "tzinfo", None)]
-
-
 def _make_pandas_time(time: Any, zone: Any) -> Any:
     pandas = sys.modules["pandas"]
     if type(time) is np.timedelta64:
@@ -91,9 +83,9 @@ def _make_pandas_time(time: Any, zone: Any) -> Any:
     return made if zone is None else made.tz_localize("UTC").tz_convert(zone)
 
 
-_CODECS: dict[type, _Codec] = {
-    JaxArray: (_jax_parts, _make_jax_array),
-    PandasTime: (_pandas_parts, _make_pandas_time),
+CODECS: dict[type, _Codec] = {
+    JaxArray: (lambda array: [array.dtype.name, array.shape, array.weak_type], _make_jax_array),
+    PandasTime: (lambda time: [time.asm8, getattr(time, "tzinfo", None)], _make_pandas_time),
     int: (lambda value: [hex(value)], lambda text: int(text, 16)),
     float: (lambda value: [struct.pack("<d", value)], lambda data: struct.unpack("<d", data)[0]),
     complex: _by_attributes(complex, "real", "imag"),
@@ -109,15 +101,16 @@ _CODECS: dict[type, _Codec] = {
     zoneinfo.ZoneInfo: _by_attributes(zoneinfo.ZoneInfo, "key"),
     re.Pattern: _by_attributes(re.compile, "pattern", "flags"),
     np.dtype: (lambda value: [describe_dtype(value)], make_dtype),
-    np.generic: (lambda value: [describe_dtype(value.dtype), value.tobytes()], _make_number),
+    np.generic: (lambda value: [describe_dtype(value.dtype)], _make_number),
     **{kind: (lambda value: [str(value)], kind) for kind in _PATHS},
 }
-_MAKERS = {kind.__name__: make for kind, (_, make) in _CODECS.items()}
+"""What gives a value's arguments, and what makes it from those and from its bytes, if it is an array."""
+MAKERS = {kind.__name__: make for kind, (_, make) in CODECS.items()}
 
 
 def codec_of(kind: type) -> type | None:
     """The class whose codec serves `kind`, if it is a value's."""
-    if kind in _CODECS:
+    if kind in CODECS:
         return kind
     if kind.__name__ == "ArrayImpl" and module_of(kind).startswith("jax"):
         return JaxArray
@@ -127,26 +120,9 @@ def codec_of(kind: type) -> type | None:
     return next((base for base in (np.generic, np.dtype) if is_numpys and issubclass(kind, base)), None)
 
 
-def take_apart(codec: type, value: Any) -> list[Any]:
-    return list(_CODECS[codec][0](value))
-
-
-def build(name: str, parts: list[Any]) -> Any:
-    return _MAKERS[name](*parts)
-
-
 _SEQUENCES: tuple[Any, ...] = ([], (), range(0), "", "é")
 ITERATORS: dict[type, Callable[..., Any]] = {
     **{type(iter(sequence)): iter for sequence in _SEQUENCES},
     **{kind: kind for kind in (itertools.count, itertools.cycle, itertools.repeat, enumerate)},
 }
 """Iterators that say where they are through `__reduce__`, and what makes each."""
-
-
-def build_iterator(name: str, arguments: tuple[Any, ...], state: tuple[Any, ...]) -> Any:
-    made = {make.__name__: make for make in ITERATORS.values()}[name](*arguments)
-    if type(made) not in ITERATORS:
-        raise TypeError(f"a {type(made).__name__} is no plain iterator")
-    if state:
-        made.__setstate__(*state)
-    return made
