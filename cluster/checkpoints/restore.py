@@ -93,7 +93,7 @@ def restore(
 
     reasons = [str(change) for change in changed.values() if not change.keeps_exact]
     reasons += [*unlike, *(platform_changes(saved.platform, platform) if saved else [])]
-    reasons += [*of_sizing, *of_actors]
+    reasons += [*of_actors, *of_sizing]
     if lacks_replay:
         reasons.append("the replay was left out of the checkpoint, so it warms up again")
     if not run.deterministic and platform["device"] != "cpu":

@@ -508,6 +508,16 @@ HONEST |= {
         Case("grid(1)[0] += 1", "", "0", "@functools.cache\ndef grid(k): return np.zeros(2)"),
         "a cached result of grid() changes",
     ),
+    "the records that a logger's handler keeps": (
+        Case(
+            "",
+            "LOG.error('a leak')",
+            "len(LOG.handlers[0].buffer)",
+            "import logging.handlers\nLOG = logging.Logger('plant')\n"
+            "LOG.addHandler(logging.handlers.BufferingHandler(999))",
+        ),
+        "LOG changes",
+    ),
     "a library's generator": (
         Case("pl.set_random_seed(1)", "", "0", "import polars as pl"),
         "polars.set_random_seed() seeds a global generator",

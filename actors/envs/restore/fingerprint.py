@@ -16,6 +16,7 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import gymnasium as gym
@@ -274,7 +275,8 @@ class Fingerprint:
     def _read_handle(self, value: Any) -> list[Any]:
         self._note(Visibility.FULL, type(value).__name__)
         attached = [*value.handlers, *value.filters] if isinstance(value, logging.Logger) else []
-        return [item for item in attached if self.scope.follows(type(item).__module__)]
+        buffers = [item.buffer for item in attached if isinstance(item, BufferingHandler)]
+        return [*(item for item in attached if self.scope.follows(type(item).__module__)), *buffers]
 
     def _look_at_array(self, value: Any, parts: Parts) -> None:
         """Leaves out what makes no difference, and adds what a restore may lose."""
