@@ -120,6 +120,6 @@ class ResumableBatch(EnvBatch):
         self.returns[restarted] = self.lengths[restarted] = 0
         for snapshots, own in resumed:
             snapshots.audit.resume(own)
-            self.has_other_hashes |= own.digests is not None and own.string_hash not in (None, hash("covey"))
+            self.has_other_hashes |= own.string_hash not in (None, hash("covey"))
         unrestored = [f"{name} could not be restored: {reason}" for reason in dict.fromkeys(reasons)]
         return [*unrestored, *self._inexact_because()]
