@@ -15,7 +15,7 @@ def test_free_cores_are_counted_without_an_affinity(monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity")
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     run = RunConfig(learner_threads=1, actor_threads=1)
-    assert FixedPlacement(run, SimpleNamespace(of_actor={}), True).free_resources().cores == 7
+    assert FixedPlacement(run, SimpleNamespace(of_actor={}, learners=1), True).free_resources().cores == 7
 
 
 @pytest.mark.parametrize(("system", "warns"), [("Darwin", False), ("Linux", True)])
