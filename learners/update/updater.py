@@ -55,7 +55,7 @@ class Optimizer:
         self, loss_function: Loss, *stacked: Any, shared: Sequence[Any] = (), cut: Cut | None = None
     ) -> Tensors:
         """As `Updater.steps`, but only this optimizer's parameters move."""
-        return self._updater._steps(self._group, loss_function, stacked, shared, cut)
+        return self._updater._steps(self._group, partial(self.step, cut=cut), loss_function, stacked, shared)
 
 
 class Updater:
@@ -188,7 +188,7 @@ class Updater:
         The tensors in `stacked`, and the outputs, are [updates, ...]. Compiled, this is faster than a loop
         over `step`.
         """
-        return self._steps(self._groups[POLICY], loss_function, stacked, shared, cut)
+        return self._steps(self._groups[POLICY], partial(self.step, cut=cut), loss_function, stacked, shared)
 
     @contextmanager
     def fixed_batch_norm(self, forward: Callable[[], object]) -> Iterator[None]:
@@ -242,18 +242,18 @@ class Updater:
     def _steps(
         self,
         group: ParameterGroup,
+        step: Callable[..., Tensors],
         loss: Loss,
         stacked: Sequence[Any],
         shared: Sequence[Any],
-        cut: Cut | None,
     ) -> Tensors:
         count = _count_minibatches(stacked)
         if self._watch and self._compiled and count > 1:  # It sees the policy after each update.
             ones = (_minibatch(stacked, slice(row, row + 1)) for row in range(count))
-            spans = [self._steps(group, loss, one, shared, cut) for one in ones]
+            spans = [self._steps(group, step, loss, one, shared) for one in ones]
             return {name: torch.cat([span[name] for span in spans]) for name in spans[0]}
         span = self._run_compiled(group, loss, stacked, shared)
-        return span or _one_by_one(lambda batch: self._step(group, loss, batch, cut), stacked, shared)
+        return span or _one_by_one(partial(step, loss), stacked, shared)
 
     def _run_compiled(
         self,
@@ -370,7 +370,7 @@ def _minibatch(stacked: Sequence[Any], rows: int | slice) -> Any:
     return replace_tensors(stacked, (tensor[rows] for tensor in tensors_of(stacked)))
 
 
-def _one_by_one(step: Callable[[Any], Tensors], stacked: Sequence[Any], shared: Sequence[Any]) -> Tensors:
+def _one_by_one(step: Callable[..., Tensors], stacked: Sequence[Any], shared: Sequence[Any]) -> Tensors:
     rows = zip(*(tensor.unbind() for tensor in tensors_of(stacked)), strict=True)
-    outputs = [step((*replace_tensors(stacked, iter(row)), *shared)) for row in rows]
+    outputs = [step(*replace_tensors(stacked, iter(row)), *shared) for row in rows]
     return {name: torch.stack([one[name] for one in outputs]) for name in outputs[0]}

@@ -235,7 +235,9 @@ def learn_once(settings, device, monkeypatch):
     for owner, name in ((updater, "upload"), (updater, "step"), (updater.policy, "value")):
         inner = getattr(owner, name)
         monkeypatch.setattr(
-            owner, name, lambda *args, name=name, inner=inner: events.append(name) or inner(*args)
+            owner,
+            name,
+            lambda *args, name=name, inner=inner, **options: events.append(name) or inner(*args, **options),
         )
     learned = settings.learner(updater, np.random.default_rng(0)).learn(data, Progress(0, 0, 1))
     return updater.policy.get_weights(), learned.priorities, events
