@@ -11,6 +11,7 @@ import psutil
 
 from covey.actors.collect.traces import tracing_files
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.common.cores import queued_seconds
 from covey.common.seeding import Globals
 
 log = logging.getLogger("covey")
@@ -47,10 +48,12 @@ def _time_steps(envs: EnvBatch) -> StepCost:
     generator, seconds, busy = np.random.default_rng(0), list[float](), list[float]()
     while len(seconds) < (3 if sum(seconds) > ENOUGH_SECONDS else STEPS):
         actions = envs.random_actions(generator)
-        before, started = _processor_time(children), time.perf_counter()
+        queued, before, started = queued_seconds(), _processor_time(children), time.perf_counter()
         envs.step(actions)
-        seconds.append(time.perf_counter() - started)
+        elapsed = time.perf_counter() - started
         busy.append(_processor_time(children) - before)
+        # On a crowded machine, an env that computes would look like one that waits, and get more processes.
+        seconds.append(max(elapsed - (queued_seconds() - queued), min(elapsed, busy[-1])))
     step = statistics.median(seconds)
     return StepCost(step, min(1.0, statistics.median(busy) / step), psutil.Process().memory_info().rss)
 
