@@ -3,25 +3,27 @@
 import copy
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from covey.common import secrets
 from covey.common.errors import ConfigError
 
 log = logging.getLogger("covey")
 
 Kind = Literal["method", "value"]
+_SECRET = "secret"
 
 
 @dataclass(frozen=True)
 class EnvCall:
     name: str
     arguments: Any
-    """The positional and the keyword arguments, packed."""
+    """The positional and the keyword arguments, packed. None if a secret among them is lost."""
     assigns: bool = False
     """Whether `name` is an attribute that is set to the one argument."""
 
@@ -33,10 +35,46 @@ class EnvCall:
             raise ConfigError(f"Give the name of the env's method or attribute as a string, not {name!r}.")
         if name in ("reset", "step", "close"):
             raise ConfigError(f"Only covey may call an env's {name}, since it keeps track of the episodes.")
-        return cls(name, _pack((tuple(args), dict(kwargs))), assigns)
+        call = cls(name, _pack((tuple(args), dict(kwargs))), assigns)
+        call.keep_secrets()
+        return call
+
+    def keep_secrets(self) -> None:
+        """Each counts as the newest value of the env argument that has its name, which a resume gives."""
+        args, kwargs = _unpack(self.arguments) or ((), {})
+        for name, value in [(self.name, args), *kwargs.items()]:
+            if new := [one for one in secrets.secrets_in(value, name) if not secrets.holds_secret(one)]:
+                secrets.keep_secret(name, new)
+
+    def concealed(self) -> "EnvCall":
+        """As a checkpoint holds it."""
+
+        def conceal(leaf: Any) -> Any:
+            is_secret = type(leaf) in (str, int) and secrets.holds_secret(leaf)
+            return {_SECRET: secrets.concealed(leaf)} if is_secret else leaf
+
+        return replace(self, arguments=_with_leaves(self.arguments, conceal))
+
+    def revealed(self) -> "EnvCall":
+        """One that does nothing, if it took a secret that this process has not been given."""
+
+        def reveal(leaf: Any) -> Any:
+            if not isinstance(leaf, Mapping):
+                return leaf
+            found.append(secrets.revealed(leaf[_SECRET]))
+            return found[-1]
+
+        found: list[Any] = []
+        arguments = _with_leaves(self.arguments, reveal)
+        if None not in found:
+            return replace(self, arguments=arguments)
+        log.warning("The run's loop gave '%s' a secret, which is never stored. Give it again.", self.name)
+        return replace(self, arguments=None)
 
     def on(self, env: Any) -> list[Any]:
         """One result, or one for each env of a Gymnasium vector. Each env gets arguments of its own."""
+        if self.arguments is None:
+            return []
         args, kwargs = _unpack(self.arguments)
         owner = _owner(env, self.name)
         if owner is None and isinstance(vector := env.unwrapped, SyncVectorEnv):
@@ -101,6 +139,12 @@ def _pack(value: Any) -> Any:
         f"A checkpoint has to hold the arguments of a call to the envs, and cannot hold a "
         f"{type(value).__name__}. Use numbers, strings, None and NumPy arrays, in lists, tuples and dicts."
     )
+
+
+def _with_leaves(packed: Any, change: Callable[[Any], Any]) -> Any:
+    if not isinstance(packed, Mapping) or _SECRET in packed:
+        return change(packed)
+    return {kind: [_with_leaves(item, change) for item in items] for kind, items in packed.items()}
 
 
 def _unpack(packed: Any) -> Any:

@@ -36,12 +36,17 @@ class ResumableBatch(EnvBatch):
         self.snapshots = Snapshots(self.envs, factory)
         self._separate = [Snapshots([env], factory) for env in self.envs if self.saves_separately]
         if calls:
-            self._backend.calls = list(calls)
+            self._adopt(calls)
             with self.entropy:
                 for env in self._each_env():
                     repeat(calls, env)
             self.reset()
         return self._inexact_because()
+
+    def _adopt(self, calls: Sequence[EnvCall]) -> None:
+        self._backend.calls = list(calls)
+        for call in calls:
+            call.keep_secrets()
 
     def _each_env(self) -> Iterator[Any]:
         for index, env in enumerate(self.envs):
@@ -50,6 +55,7 @@ class ResumableBatch(EnvBatch):
 
     def call(self, call: EnvCall, keep: bool) -> list[Any]:
         """Without `keep`, the call must leave the envs as they are."""
+        call.keep_secrets()
         with self.entropy:
             results = [result for env in self._each_env() for result in call.on(env)]
         if keep:
@@ -100,7 +106,7 @@ class ResumableBatch(EnvBatch):
             return [f"{name} could not be restored: {changed}", *self.start(calls)]
         self.saves_separately |= is_separate(state)
         self.start()
-        self._backend.calls = list(calls)
+        self._adopt(calls)
         opening = self.inputs
         self.inputs = {part: np.array(column) for part, column in state["inputs"].items()}
         for counter, array in self._counters().items():

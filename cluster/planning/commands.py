@@ -26,7 +26,8 @@ class Command:
     settings: dict[str, Any] = field(default_factory=dict)
 
     def to_state(self) -> State:
-        return {"rounds": self.rounds, "call": self.call and vars(self.call), "settings": self.settings}
+        call = self.call and vars(self.call.concealed())
+        return {"rounds": self.rounds, "call": call, "settings": self.settings}
 
     @classmethod
     def of(cls, state: State) -> "Command":
@@ -36,7 +37,7 @@ class Command:
 
 
 def env_calls(commands: Iterable[Command]) -> list[EnvCall]:
-    return [command.call for command in commands if command.call]
+    return [command.call.revealed() for command in commands if command.call]
 
 
 def steered_settings(commands: Iterable[Command]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class Steering:
 
     def _carry_out(self, command: Command, earlier: dict[str, Any]) -> list[Any]:
         if command.call:
-            return self._ask_actors("call_envs", command.call, True)
+            return self._ask_actors("call_envs", command.call.revealed(), True)
         fleet, settings = self._fleet, earlier | command.settings
         if command.settings.keys() - RATE_SETTINGS:
             algorithm = to_build_from(self._experiment, settings).algorithm

@@ -69,8 +69,10 @@ _BY_NAME: list[tuple[str, Callable[[str], Any]]] = [
 _BY_FORM: list[tuple[str, Callable[[str], Any]]] = [
     # An S3 secret can hold slashes. Anywhere else, a slash after HOST:PORT begins the path.
     (r"(?:(?i:s3)://[^/\s:@?]*:|://[^/\s:?]*:(?!\d+[/?]))(?P<secret>[^\s@]{1,4096}+(?:@[^\s@/?]*)*)@", bool),
+    # With both an @ and a slash in the password, only the host's dot or port would tell where it ends.
+    (r"://[^/\s:?]*:(?P<secret>[^\s@/]{1,99}@(?!localhost)[^\s@/.:]*/[^\s]{0,99})@[\w-]", bool),
     (r"://(?!localhost)[\w-]+:(?P<secret>\d+/[^\s@/?]+)@", bool),
-    (r"://(?P<secret>[^/\s:@?]{20,})@", bool),
+    (r"://(?P<secret>[^/\s:@?]{8,})@", lambda text: len(text) >= 20 or not _is_plain(text)),
     (r"(?<![\w/:.-])[\w.-]+:(?!//)(?P<secret>\S{1,99})@(?:(?:tcp\d?|unix)\(|/)", bool),  # Go's MySQL driver.
     (r"jdbc:oracle:\w+:\w+/(?P<secret>\S+)@", bool),
     (r"\b(?i:bearer) (?P<secret>[\w+/=.~-]{8,})", lambda text: re.search(r"[\d=]|[^\W_]{17}", text)),
@@ -240,7 +242,9 @@ def keep_secret(label: str, secrets: Sequence[str]) -> None:
 
 def holds_secret(value: Any) -> bool:
     """Whether a known secret stands in it, or in its lists, tuples and dicts."""
-    return bool(_known) and _any_text(value, lambda text: any(secret in text for secret in _known))
+    if not _known or type(value) is int:
+        return bool(_known) and value.bit_length() < 256 and str(value) in _known
+    return _any_text(value, lambda text: any(secret in text for secret in _known))
 
 
 def _any_text(value: Any, test: Callable[[str], bool], depth: int = 6) -> bool:
@@ -267,14 +271,23 @@ def scrubbed(text: str) -> str:
     return HIDDEN.join(_pieces(text)[::2])
 
 
-def concealed(text: str) -> list[str]:
+def concealed(value: str | bytes | int) -> dict[str, Any]:
     """Plain text and the labels of secrets, by turns. `revealed` undoes it, in any process that has them."""
-    return [_known[piece] if place % 2 else piece for place, piece in enumerate(_pieces(text))]
+    pieces = _pieces(value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value))
+    pieces[1::2] = [_known[secret] for secret in pieces[1::2]]
+    return {"pieces": pieces, "form": type(value).__name__}
 
 
-def revealed(pieces: list[str]) -> str:
-    secrets = {label: secret for secret, label in _known.items()}
-    return "".join(secrets.get(piece, HIDDEN) if place % 2 else piece for place, piece in enumerate(pieces))
+def revealed(hidden: Mapping[str, Any]) -> str | bytes | int | None:
+    """None if this process has not been given one of the secrets."""
+    secrets, pieces = {label: secret for secret, label in _known.items()}, list(hidden["pieces"])
+    if not secrets.keys() >= set(pieces[1::2]):
+        return None
+    pieces[1::2] = [secrets[label] for label in pieces[1::2]]
+    text = "".join(pieces)
+    if hidden["form"] == "bytes":
+        return text.encode(errors="surrogateescape")
+    return int(text) if hidden["form"] == "int" and text.isdecimal() else text
 
 
 def _scrub_record(record: logging.LogRecord) -> bool:

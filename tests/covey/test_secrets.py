@@ -94,6 +94,19 @@ class Takes(CartPoleEnv):
         assert secret is None or type(secret) is str
 
 
+class Account(CartPoleEnv):
+    def __init__(self, api_key=None, password=None):
+        super().__init__()
+        self.api_key, self.password, self.session = api_key, password, None
+
+    def login(self, **given):
+        self.session = given
+
+    def step(self, action):
+        self.request = {"password": self.password}
+        return super().step(action)
+
+
 class Everything(Observer):
     def __init__(self):
         self.seen = []
@@ -163,6 +176,8 @@ def test_a_secret_is_hidden_and_the_rest_stays(name, value, stored):
         "ann/{}@db",
         "jdbc:oracle:thin:ann/{}@db:1521/sales",
         "postgresql://ann:123/{}@db/sales",
+        "postgresql://ann:p@ss/{}@db/sales",
+        "https://Zq7x9{}@db/sales",
         "sim --password {} --size 3",
         "Signed(api_keys=['{}'])",
     ],
@@ -189,6 +204,7 @@ def test_a_secret_within_a_text_is_hidden(text):
         ("compass", "north"),
         ("use_auth", True),
         ("url", "https://host:8080/users/ann@corp?page=2"),
+        ("url", "ssh://build-agent2@host/maps"),
         ("model", "hf_models/a-long-name-of-a-model-in-a-folder"),
         ("model", "meta/Llama-2-7b@main"),
         ("goal_token", "blue"),
@@ -263,6 +279,42 @@ def test_any_argument_of_a_wrapper_can_be_one(train, call):
     half = train("ppo", "CartPole-v1", wrappers=wrappers, steps=64, **SMALL)
     assert covey.resume(half.dir, steps=128, wrappers=wrappers).exact
     assert_clean(half.dir)
+
+
+def test_a_number_stays_out_of_the_envs_state(train):
+    args = {"password": 83920174}
+    result = train("ppo", Account, env_args=args, steps=64, **SMALL)
+    assert_clean(result.dir, hidden=["83920174"])
+    secrets._known.clear()
+    assert covey.resume(result.dir, env_args=args, steps=128).exact
+
+
+@pytest.mark.parametrize("inline", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_secret_that_the_loop_gives_comes_back_as_the_env_argument_of_its_name(fresh, inline):
+    settings = fresh(**SMALL, inline=inline)
+    with covey.start("ppo", Account, env_args={"api_key": "k3y-that-ran-out"}, **settings) as run:
+        next(iter(run))
+        run.set_env_attr("api_key", KEY)
+        run.call_envs("login", header=f"Key {KEY}")
+        next(iter(run))
+    assert_clean(run.dir, hidden=[KEY])
+    secrets._known.clear()
+    with covey.start(env_args={"api_key": KEY}, dir=run.dir, resume=True) as run:
+        assert run.call_envs("session")[0] == {"header": f"Key {KEY}"}
+        assert run.call_envs("api_key")[0] == KEY
+    assert run.result.exact
+
+
+def test_a_resume_asks_for_a_secret_that_only_the_loop_gave(fresh):
+    with covey.start("ppo", Account, **fresh(**SMALL)) as run:
+        run.call_envs("login", user="ann", db_password=PASSWORD)
+        next(iter(run))
+    secrets._known.clear()
+    with covey.start(dir=run.dir, resume=True) as run:
+        assert run.call_envs("session")[0] is None
+    assert not run.result.exact
+    assert "gave 'login' a secret, which is never stored" in Path(run.dir, "experiment.log").read_text()
+    assert_clean(run.dir)
 
 
 def test_what_was_hidden_is_said_once_and_can_be_marked_as_plain(train):

@@ -120,8 +120,9 @@ class Loader:
     def _found(self, node: Node, fresh: Any) -> Any:
         """What was not saved, since the new process has it too."""
         if node["kind"] == "secret":
-            text = secrets.revealed(node["pieces"])
-            return text.encode(errors="surrogateescape") if node["is_bytes"] else text
+            if (text := secrets.revealed(node)) is None:
+                raise Missing("it holds a secret that no env argument gives again")
+            return text
         if node["kind"] == "constant":
             if (found := self._now.object_at(*node["address"])) is None:
                 raise Missing(f"a new env lacks a part of {node['address'][0].rpartition('/')[2]}")

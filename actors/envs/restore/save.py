@@ -64,7 +64,7 @@ class Saver:
         cls = type(value)
         if (
             (cls is float and value == value)
-            or (cls is int and -(2**64) < value < 2**128)
+            or (cls is int and -(2**64) < value < 2**128 and not secrets.holds_secret(value))
             or (cls is str and len(value) < LARGE_LENGTH and not secrets.holds_secret(value))
             or cls is bool
             or value is None
@@ -104,10 +104,8 @@ class Saver:
     def _node(self, value: Any) -> Node:
         if address := self._constant_at(value):
             return {"kind": "constant", "address": address}
-        if type(value) in (str, bytes) and secrets.holds_secret(value):
-            is_bytes = type(value) is bytes
-            text = value.decode(errors="surrogateescape") if is_bytes else value
-            return {"kind": "secret", "pieces": secrets.concealed(text), "is_bytes": is_bytes}
+        if type(value) in (str, bytes, int) and secrets.holds_secret(value):
+            return {"kind": "secret", **secrets.concealed(value)}
         kind = kind_of(value)
         opaque = {"kind": "opaque", "type": self._scope.local(kind.label)}
         has_secret = type(value) not in (dict, list, tuple, set) and secrets.holds_secret(value)
