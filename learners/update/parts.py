@@ -97,7 +97,8 @@ class Parts:
     def results(self, job: Job, cut: Cut | None) -> Tensors:
         """The whole minibatch's gradient and outputs."""
         size = (cut or _BY_ROWS).size(*job.batch)
-        ends = sorted({size * index // self._count for index in range(self._count + 1)})
+        count = min(self._count, max(1, size // 2)) if job.buffers else self._count  # Batch norm needs two.
+        ends = sorted({size * index // count for index in range(count + 1)})
         spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
         rules = None if cut or len(spans) < 2 else self._rules_by_trial(job, spans)
         if len(spans) < 2 or rules == {}:

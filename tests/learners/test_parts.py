@@ -121,6 +121,12 @@ def with_modes(shape):
     return nn.Sequential(nn.Linear(shape[0], 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 8))
 
 
+def test_batch_norm_gets_no_part_of_one_row(train):
+    assert train(
+        **FULL["dqn"] | {"network": with_modes, "batch_size": 5, "learners": 4, "steps": 600}
+    ).updates
+
+
 @pytest.mark.parametrize("name", ["sac with memory", "losses that average"])
 def test_a_resume_is_exact(train, fresh, name):
     settings = RUNS[name] | {"learners": 2}
