@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from covey.learners.update.updater import Updater
 
 MAX_HIDDEN_WEIGHTS = 100_000_000
+OF_THE_WEIGHTS = Trait("It says what the weights mean, so init_from cannot change it.", (FIXED,))
 OF_THE_RATE = Trait("It reaches the updates through `Algorithm.rate`, so steering it builds no worker again.")
 
 

@@ -31,7 +31,7 @@ from covey.common.errors import ConfigError, explaining_exits
 from covey.common.metrics import Metric, metrics_of_info
 from covey.common.settings import having, require_defaults, require_known
 from covey.common.state import Columns
-from covey.learners.algorithm import Algorithm, adapted, compiles_by_default
+from covey.learners.algorithm import OF_THE_WEIGHTS, Algorithm, adapted, compiles_by_default
 from covey.learners.memory import MemorySettings, cell_factory, cell_of
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
 
@@ -202,7 +202,9 @@ def initial_weights(experiment: Experiment) -> Columns | None:
     )
     has_memory = cell_of(experiment.algorithm) is not None
     had_memory = any(name.startswith("tower.cell.") for name in file.weights)
-    for name in (MemorySettings if has_memory or had_memory else Algorithm).fixed_settings:
+    common = (MemorySettings if has_memory or had_memory else Algorithm).fixed_settings
+    own = having(type(experiment.algorithm), OF_THE_WEIGHTS)
+    for name in (*common, *(name for name in own if name in file.description.settings)):
         if (before := file.description.settings.get(name)) != now.get(name):
             raise ConfigError(
                 f"init_from has {name} = {before}, and this run {now.get(name)}. Leave {name} out."

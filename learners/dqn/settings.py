@@ -14,9 +14,9 @@ from covey.actors.noise import NoiseSource
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
-from covey.common.settings import FIXED, Count, Real
+from covey.common.settings import Count, Real
 from covey.common.state import Array, Columns
-from covey.learners.algorithm import FitSettings, Fraction, Learner
+from covey.learners.algorithm import OF_THE_WEIGHTS, FitSettings, Fraction, Learner
 from covey.learners.replay_settings import ReplayFitSettings, ReplaySettings
 
 if TYPE_CHECKING:
@@ -70,11 +70,11 @@ class DQN(ReplaySettings):
     """Transitions in one update. With memory, the default is 512."""
     double: bool = True
     """Let the online network choose the target's action (Double Q)."""
-    dueling: Annotated[bool, FIXED] = True
+    dueling: Annotated[bool, OF_THE_WEIGHTS] = True
     """Learn a state value and advantages."""
     loss: Literal["huber", "squared"] = "squared"
     """The loss on the TD error. Huber's is steadier against outliers, and so underrates a rare reward."""
-    quantiles: Annotated[Count, Field(ge=0, le=1_000), FIXED] = 0
+    quantiles: Annotated[Count, Field(ge=0, le=1_000), OF_THE_WEIGHTS] = 0
     """Learn so many quantiles of each action's return, as QR-DQN does; 0 for its mean alone."""
     munchausen: bool = False
     """Add the scaled log-probability of the action under a softmax of the values to its reward."""
@@ -97,7 +97,7 @@ class DQN(ReplaySettings):
     """The length of the linear fall, or the exponential's time constant. Default: a fifth of anneal_steps."""
     epsilon_hold: Annotated[Count, Field(ge=1, le=100_000)] = 16
     """Steps for which every second env keeps a random action, up to the rollout's end; 1 for none."""
-    value_rescaling: Annotated[bool, FIXED] = False
+    value_rescaling: Annotated[bool, OF_THE_WEIGHTS] = False
     """Learn values squashed as by a square root, for rewards of very different sizes."""
 
     def unused(self) -> dict[str, str]:

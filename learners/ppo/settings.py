@@ -14,7 +14,7 @@ from covey.common.errors import ConfigError
 from covey.common.settings import FIXED, INITIAL, Count, Real
 from covey.common.state import Array
 from covey.learners.adders import SegmentAdder
-from covey.learners.algorithm import FitSettings, Fraction, Learner, Progress
+from covey.learners.algorithm import OF_THE_WEIGHTS, FitSettings, Fraction, Learner, Progress
 from covey.learners.memory import MemorySettings
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class PPO(MemorySettings):
     """Standardize the advantages of each round."""
     target_kl: Annotated[Real, Field(ge=0)] = 0.0
     """Skip a round's remaining epochs once an epoch's mean KL divergence is above this; 0 for never."""
-    shared_tower: Annotated[bool, FIXED] = False
+    shared_tower: Annotated[bool, OF_THE_WEIGHTS] = False
     """One network for the policy and the value, in place of one each."""
     central_value: Annotated[bool, FIXED] = False
     """In a PettingZoo env, take advantages from a critic that also sees the env's state(), as MAPPO does."""

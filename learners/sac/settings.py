@@ -11,8 +11,8 @@ from pydantic import Field
 
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
-from covey.common.settings import FIXED, INITIAL, Count, Real
-from covey.learners.algorithm import FitSettings, Learner
+from covey.common.settings import INITIAL, Count, Real
+from covey.learners.algorithm import OF_THE_WEIGHTS, FitSettings, Learner
 from covey.learners.replay_settings import ReplayFitSettings, ReplaySettings
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class SAC(ReplaySettings):
     """Where a learned temperature starts."""
     target_entropy: Real = -1.0
     """The entropy that a learned temperature aims for, for each dimension of the action. Below 0.68."""
-    quantiles: Annotated[Count, Field(ge=0, le=1_000), FIXED] = 0
+    quantiles: Annotated[Count, Field(ge=0, le=1_000), OF_THE_WEIGHTS] = 0
     """Each critic learns so many quantiles of the return, as in TQC; 0 for its mean alone."""
     dropped_quantiles: Annotated[Count, Field(ge=0)] = 2
     """For each critic, how many of the highest quantiles a target leaves out."""

@@ -46,6 +46,12 @@ def test_a_policy_that_does_not_fit_is_refused_and_the_directory_stays_free(trai
     assert covey.train(**settings).state == "finished"
 
 
+@pytest.mark.parametrize("change", [{"value_rescaling": True}, {"quantiles": 5}, {"dueling": False}])
+def test_a_setting_that_gives_the_weights_another_meaning_is_named(train, change):
+    with pytest.raises(covey.ConfigError, match=f"Leave {next(iter(change))} out"):
+        train(init_from=train("dqn", "CartPole-v1", steps=1).dir, steps=1, **change)
+
+
 def test_the_command_takes_the_algorithm_and_env_from_init_from(train, tmp_path):
     first = train("ppo", "CartPole-v1", steps=1)
     flags = [
