@@ -22,6 +22,10 @@ _OPENERS: dict[str, tuple[int, str | None]] = {
     **dict.fromkeys(("os.path.getsize", "os.listdir", "os.scandir"), (0, "r")),
     **dict.fromkeys(("sqlite3.connect", "sqlite3.dbapi2.connect"), (0, _DATABASE)),
     "h5py.File.__init__": (1, None),
+    # These keep their own reference to `open`. The first serves `np.loadtxt` and `np.genfromtxt`.
+    **dict.fromkeys(
+        ("numpy.lib.npyio.DataSource.open", "bz2.BZ2File.__init__", "tarfile.TarFile.__init__"), (1, None)
+    ),
 }
 """Each with the place of the path among its arguments, and its mode if that does not follow the path."""
 

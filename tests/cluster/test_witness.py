@@ -133,8 +133,15 @@ def test_and_one_in_an_hdf5_file(fresh, tmp_path):
     [
         ("with open(FILE, 'a') as log: log.write('.')", "len(FILE.read_text())", "count"),
         ("FILE.with_name(uuid.uuid4().hex).open('w').close()", "len(os.listdir(FILE.parent))", "envs"),
+        ("with open(FILE, 'a') as log: log.write('1 ')", "len(np.loadtxt(FILE))", "count"),
+        ("with open(FILE, 'a') as log: log.write('1 ')", "len(np.genfromtxt(FILE))", "count"),
+        (
+            "import bz2\nwith bz2.open(f'{FILE}.bz2', 'a') as log: log.write(b'.')",
+            "len(__import__('bz2').open(f'{FILE}.bz2').read())",
+            "count.bz2",
+        ),
     ],
-    ids=["a log", "a folder"],
+    ids=["a log", "a folder", "loadtxt", "genfromtxt", "bz2"],
 )
 def test_what_is_first_read_back_after_the_witnessed_rounds_is_caught(fresh, tmp_path, step, shown, name):
     (tmp_path / "envs").mkdir()
