@@ -1,8 +1,9 @@
 """How runs scale, on an env that sleeps as a slow simulator would.
 
-    python benchmarks/scaling.py processes|actors|straggler|costs|cartpole
+    python benchmarks/scaling.py processes|slices|actors|straggler|costs|cartpole
 
 processes  Whole default commands at 10 ms a step, against the same with `--processes 1`. The rest is async.
+slices     The actors' processor time for Pong's eight envs on eight processes, against one.
 actors     Steps per second with 1 and 32 actors, at 100 ms a step, so that two cores can serve them all.
 straggler  Four actors, one of them ten times slower, against the sum of what each makes in a like fleet.
 costs      What a call and a byte cost, and the driver's time for one rollout.
@@ -21,6 +22,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import results
 
 import covey
@@ -88,6 +90,28 @@ def processes() -> None:
     for algorithm in ALGORITHMS:
         (auto, own), (one, other) = ended[algorithm, "auto"], ended[algorithm, "1"]
         print(f"{algorithm}: {one / auto:.1f} times as fast, {'same' if own == other else 'OTHER'} weights")
+
+
+def slices() -> None:
+    seconds, hashes = {1: [], 8: []}, set()
+    for count in [*seconds] * 3:
+        settings = {
+            "config": Path(__file__).with_name("workloads") / "pong.toml",
+            "epochs": 1,
+            "eval_every": 0,
+        }
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            covey.start(**settings, processes=count, dir=folder, progress=False) as run,
+        ):
+            own = [psutil.Process(one.identity["pid"]) for one in run._driver._fleet.actors]
+            marks = [(report.steps, sum(sum(one.cpu_times()[:2]) for one in own)) for report in run]
+        steps, spent = np.subtract(marks[-1], marks[1])
+        seconds[count].append(spent / steps)
+        hashes.add(run.result.weights_sha256)
+        print(f"{len(own)} processes: {1e3 * spent / steps:.2f} ms a step", flush=True)
+    ratio = np.median(seconds[8]) / np.median(seconds[1])
+    print(f"{ratio:.2f} times the processor time, {'same' if len(hashes) == 1 else 'OTHER'} weights")
 
 
 def actors() -> None:
@@ -160,5 +184,5 @@ def cartpole() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["processes", "actors", "straggler", "costs", "cartpole"])
+    parser.add_argument("what", choices=["processes", "slices", "actors", "straggler", "costs", "cartpole"])
     globals()[parser.parse_args().what]()

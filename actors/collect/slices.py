@@ -2,6 +2,7 @@
 
 The last bits of a matrix product depend on the batch's size and on a row's place in it, and not on the other
 rows' values. So the policy always gets the whole batch's shape, with blanks for the rows that are elsewhere.
+Only the built-in CNNs, which cost the most, leave the blanks out: see `narrowing`.
 """
 
 import copy
@@ -11,6 +12,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from covey.actors.collect.narrowing import Narrowing
 from covey.actors.envs.backends.step import Step
 from covey.actors.player import Choice, Player
 from covey.actors.policies.policy import Policy, device_of, to_tensors
@@ -25,6 +27,7 @@ class SlicePlayer:
     def __init__(self, player: Player, rows: slice, size: int) -> None:
         self._player, self._rows, self._size = player, rows, size
         self.has_memory, self.draw_noise = player.has_memory, player.draw_noise
+        self._narrowing = Narrowing(player.policy, rows)
 
     def _padded(self, values: Array, blank: float) -> Array:
         whole = np.full((self._size, *values.shape[1:]), blank, values.dtype)
@@ -41,7 +44,8 @@ class SlicePlayer:
         return whole
 
     def act(self, inputs: Columns, noise: Array | None) -> Choice:
-        choice = self._player.act(self.padded_inputs(inputs), noise)
+        with self._narrowing.active():
+            choice = self._player.act(self.padded_inputs(inputs), noise)
         return Choice(choice.action[self._rows], choice.kept)
 
     def extras(self, choices: Sequence[Choice]) -> Columns:
