@@ -16,7 +16,7 @@ from covey.actors.policies.distributions import ILLEGAL, Gaussian
 from covey.actors.policies.encoder import PartEncoder
 from covey.actors.policies.networks import DefaultNetwork, ReLU
 from covey.actors.policies.normalizer import FAR_OUT
-from covey.actors.policies.policy import Policy
+from covey.actors.policies.policy import Policy, Tensors, device_of
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.spaces.actions import MASK, Choices
 from covey.common.state import Array, Columns
@@ -31,11 +31,29 @@ def fast_forward(policy: Policy, same_bits: bool) -> "FastQ | FastActorCritic | 
     With `same_bits` the kernels are torch's. NumPy's are about twice as fast, and have other last bits.
     """
     own: Any = policy
-    is_flat = all(part.channel_axes is None for part in policy.spaces.parts.values())
-    if not (is_flat and type(policy) in (QPolicy, ActorCritic) and type(own.tower) is DefaultNetwork):
+    if not _is_plain(own):
         return None
+    network = _network(policy, [*own.tower.layers, own.head], same_bits)
+    return FastQ(own, network, same_bits) if type(policy) is QPolicy else FastActorCritic(own, network)
+
+
+def fast_value(policy: ActorCritic) -> Callable[[Tensors], Tensor]:
+    """`policy.value`, with NumPy's kernels where there is a fast form. It has no gradient."""
+    if not (_is_plain(policy) and device_of(policy).type == "cpu"):
+        return policy.value
+    tower: Any = policy.value_tower or policy.tower
+    network = _network(policy, [*tower.layers, policy.value_head], same_bits=False)
+    return lambda inputs: torch.from_numpy(network({name: one.numpy() for name, one in inputs.items()})[:, 0])
+
+
+def _is_plain(policy: Any) -> bool:
+    is_flat = all(part.channel_axes is None for part in policy.spaces.parts.values())
+    return is_flat and type(policy) in (QPolicy, ActorCritic) and type(policy.tower) is DefaultNetwork
+
+
+def _network(policy: Policy, modules: Sequence[nn.Module], same_bits: bool) -> Network:
     encodings = [(name, _encoding(encoder)) for name, encoder in policy.encoders.by_name.items()]
-    layers = [(_torch_layer if same_bits else _numpy_layer)(one) for one in (*own.tower.layers, own.head)]
+    layers = [(_torch_layer if same_bits else _numpy_layer)(one) for one in modules]
 
     def network(inputs: Columns) -> Array:
         parts = [encode(inputs[name]) for name, encode in encodings]
@@ -46,7 +64,7 @@ def fast_forward(policy: Policy, same_bits: bool) -> "FastQ | FastActorCritic | 
             values = layer(values)
         return np.asarray(values.numpy() if same_bits else values)
 
-    return FastQ(own, network, same_bits) if type(policy) is QPolicy else FastActorCritic(own, network)
+    return network
 
 
 class FastQ:

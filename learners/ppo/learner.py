@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.actors.policies.actor_critic import ActorCritic
+from covey.actors.policies.fast import fast_value
 from covey.actors.policies.policy import Tensors, in_batches
 from covey.common.state import Columns, State, take
 from covey.learners.adders import Segment
@@ -113,12 +114,13 @@ class PPOLearner:
         Values come from the learner's weights, which with lag are newer than the actors' were.
         """
         inputs, parts, values = source.inputs, [], []
+        value = fast_value(self._policy) if self._updater.is_compiled else self._policy.value
         # Rows are valued while later ones travel, unless they belong to sequences.
         spans = self._updater.upload_slices(inputs) if source.segment.memory is None else [slice(None)]
         for span in spans:
             part, *others = self._updater.upload(take(inputs, span), *(more if span is spans[-1] else ()))
             parts.append(part)
-            values.append(source.evaluate(self._policy.value, part, self._policy.spaces))
+            values.append(source.evaluate(value, part, self._policy.spaces))
         return {name: torch.cat([part[name] for part in parts]) for name in inputs}, torch.cat(values), others
 
     @torch.no_grad()

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch.utils.flop_counter import FlopCounterMode
 
 from covey.actors.collect.envs import collect
+from covey.actors.collect.slices import SlicePlayer
 from covey.actors.noise import NormalNoise
 from covey.actors.player import Player
-from covey.actors.policies.fast import fast_forward
+from covey.actors.policies.fast import fast_forward, fast_value
 from covey.actors.policies.policy import to_tensors
-from covey.common.state import concatenate
+from covey.common.state import concatenate, take
 from tests.envs import Counter
 from tests.helpers import started
 from tests.policies import FLAT, NESTED, THREE, UNEVEN, random_policy, situations
@@ -55,6 +57,38 @@ def test_a_player_chooses_as_the_modules_do(kind, same_bits):
             np.testing.assert_allclose(extras[name][step], column, rtol=0, atol=tolerance)
     assert len(np.unique(choices[0].action)) > 1
     np.testing.assert_equal(inputs, before)
+
+
+@pytest.mark.parametrize("kind", ["standardized", "gaussian", "several choices"])
+def test_the_fast_values_are_those_of_the_modules(kind):
+    policy, inputs = policy_and_inputs(kind)
+    tensors, fast = to_tensors(inputs), fast_value(policy)
+    assert fast != policy.value
+    with torch.no_grad():
+        torch.testing.assert_close(fast(tensors), policy.value(tensors))
+    np.testing.assert_equal(inputs, policy_and_inputs(kind)[1])
+
+
+@pytest.mark.parametrize("shape", [(84, 84, 4), (32, 32, 3), (10, 10, 4)])
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_slice_of_images_gets_the_whole_batchs_bits_for_less_arithmetic(shape, memory):
+    trained = random_policy("ppo", spaces.Box(0, 255, shape, np.uint8), THREE, False, memory=memory)
+    inputs = concatenate([trained._inputs(*one) for one in situations(trained, 11)])
+    policy, noise = trained._module, np.zeros((11, 3), np.float32)
+    names, draws = list(policy.state_dict()), torch.get_rng_state()
+
+    def played(player, rows):
+        player.act(take(inputs, rows), noise)
+        with FlopCounterMode(display=False) as counter:
+            choice = player.act(take(inputs, rows), noise)
+        return player.extras([choice])["log_prob"][0], counter.get_total_flops()
+
+    whole, cost = played(Player(policy), slice(0, 11))
+    for rows in (slice(0, 1), slice(3, 4), slice(3, 6), slice(10, 11)):
+        own, own_cost = played(SlicePlayer(Player(policy), rows, 11), rows)
+        np.testing.assert_array_equal(own, whole[rows])
+        assert own_cost < cost
+    assert list(policy.state_dict()) == names and torch.equal(torch.get_rng_state(), draws)
 
 
 @pytest.mark.parametrize("kind", ["dqn", "gaussian"])
