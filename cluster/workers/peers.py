@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 from concurrent import futures
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -53,9 +54,9 @@ class GlooPeers:
         address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(address))
         self._group: Any = None
-        self._joining: futures.Future[Any] | None = futures.ThreadPoolExecutor(1).submit(
-            distributed.ProcessGroupGloo, self._store, rank, size, timedelta(seconds=timeout)
-        )
+        self._joining: futures.Future[Any] | None = futures.ThreadPoolExecutor(
+            1, initializer=_never_preempt
+        ).submit(distributed.ProcessGroupGloo, self._store, rank, size, timedelta(seconds=timeout))
 
     def meet(self, entries: dict[str, bytes]) -> tuple[dict[str, bytes], bool]:
         """Take what the others have said. Returns all that is known here, and whether the link is up."""
@@ -84,6 +85,12 @@ class GlooPeers:
     def close(self) -> None:
         """The others then stop waiting for this one."""
         self._group = None
+
+
+def _never_preempt() -> None:
+    """Gloo's threads inherit this. Its loop would preempt a thread that holds a lock, and spin on that."""
+    with suppress(AttributeError, OSError):  # It only saves time, and only Linux has it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _interface_of(address: str) -> str:
