@@ -11,7 +11,7 @@ from covey.actors.collect.traces import Traces, first_difference, merged
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.layout import processes_for
 from covey.cluster.workers.actors import Actors
-from covey.cluster.workers.building import ACTOR, LEARNER
+from covey.cluster.workers.building import ACTOR, EVALUATOR, LEARNER
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.messages import ActorReport, ActRequest
 from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, Placement, WorkerLost
@@ -85,8 +85,10 @@ class Sizing:
         """One env is timed where it will run, and where a crash or a hang cannot take the driver down."""
         fleet = self._fleet
         fleet.reset()
-        imports = [fleet.submit(process, "import", ACTOR) for process in fleet.actors]
-        imports += [fleet.submit(learner, "import", LEARNER) for learner in fleet.having("learner")]
+        classes = {"actor": ACTOR, "learner": LEARNER, "evaluator": EVALUATOR}
+        imports = [
+            fleet.submit(one, "import", name) for role, name in classes.items() for one in fleet.having(role)
+        ]
         timing = fleet.submit(
             fleet.actors[0], "run", time_env, self._experiment.recipe, self._run.actor_threads
         )

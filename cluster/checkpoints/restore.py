@@ -74,6 +74,8 @@ def restore(
     actors = Actors(steered, fleet)
     building = build_learners(steered, fleet)
     starting = actors.restore(counters.start_rounds, states, snapshot.format, calls)
+    for evaluator in fleet.having("evaluator"):  # Not waited for: training can begin without it.
+        evaluator.setup_tasks.append(build_evaluator(experiment, fleet, evaluator))
     replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
     same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
     recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
@@ -88,8 +90,6 @@ def restore(
     if settings:
         fleet.result(fleet.to_learners("follow_rate_of", with_settings(experiment, settings)))
     platform, unlike = _common_platform(of_learner, actors.ask("platform"))
-    for evaluator in fleet.having("evaluator"):  # Last, and not waited for: training can begin without it.
-        evaluator.setup_tasks.append(build_evaluator(experiment, fleet, evaluator))
 
     reasons = [str(change) for change in changed.values() if not change.keeps_exact]
     reasons += [*unlike, *(platform_changes(saved.platform, platform) if saved else [])]

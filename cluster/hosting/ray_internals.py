@@ -11,8 +11,10 @@ import pkgutil
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +110,11 @@ def starting_privately() -> Iterator[None]:
     Ray has no switch for those services, which would only slow the start. A stop signal would end Ray, or
     the driver, before the run has saved.
     """
+    get_node = "ray._private.services.get_node"
     with (
+        _replaced(get_node, partial(_once_registered, _private(get_node))),
+        # Ray then starts its node's agent without the parts that serve a dashboard.
+        _replaced("ray._private.utils.get_dashboard_dependency_error", ImportError),
         _replaced("ray._private.node.Node.start_api_server", _do_nothing) as has_no_server,
         _replaced("ray._private.node.Node.start_monitor", _do_nothing),
         _replaced("ray._private.node.Node.start_log_monitor", _do_nothing),
@@ -120,6 +126,15 @@ def starting_privately() -> Iterator[None]:
         if not (has_no_server or _reads_bootstrap_file()):
             raise _refusal("nothing keeps it from contacting cloud metadata addresses")
         yield
+
+
+def _once_registered(get_node: Callable[..., Any], address: str, *args: Any) -> Any:
+    """Ray's own wait for its node looks only once a second. If this one is in vain, that reports it."""
+    with suppress(AttributeError, TypeError):
+        head, deadline = _private("ray._raylet.GcsClient")(address=address), time.monotonic() + 5
+        while not head.get_all_node_info(timeout=30) and time.monotonic() < deadline:
+            time.sleep(0.02)
+    return get_node(address, *args)
 
 
 def _do_nothing(*args: Any, **options: Any) -> None:

@@ -13,6 +13,7 @@ from covey.learners.replay.spec import envs_by_shard
 _WORKERS = __name__.rpartition(".")[0]
 """Workers are named, not imported, so that the driver does without torch."""
 ACTOR, LEARNER = f"{_WORKERS}.actor:ActorWorker", f"{_WORKERS}.learner:LearnerWorker"
+EVALUATOR = f"{_WORKERS}.evaluator:EvaluatorWorker"
 
 
 def build_learners(experiment: Experiment, fleet: Fleet) -> list[Task]:
@@ -33,7 +34,7 @@ def link_learners(fleet: Fleet) -> None:
 
 
 def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> Task:
-    return fleet.submit(evaluator, "build", f"{_WORKERS}.evaluator:EvaluatorWorker", experiment)
+    return fleet.submit(evaluator, "build", EVALUATOR, experiment)
 
 
 def build_shard(experiment: Experiment, fleet: Fleet, shard: Member, capacity: int, start_round: int) -> Task:
