@@ -24,6 +24,7 @@ CARTPOLE: dict[str, Entry] = {
     **SB3,
     "SBX": ("baselines.speed", {"package": "sbx"}),
     "RLlib": ("rllib.speed", {}),
+    "rejax": ("pure_jax.speed", {}),
     "covey": ("ours.speed", {}),
     "covey, Python envs": ("ours.speed", {"native_envs": False}),
     "covey --no-compile": ("ours.speed", {"compile": False}),
@@ -40,6 +41,8 @@ WORKLOADS: dict[str, dict[str, Entry]] = {
     "sac": {
         **SB3,
         "SBX": CARTPOLE["SBX"],
+        "rejax": CARTPOLE["rejax"],
+        "RLtools": ("compiled_cpp.speed", {}),
         "covey": ("ours.speed", {}),
         "covey --learners 2": ("ours.speed", {"learners": 2}),
     },
