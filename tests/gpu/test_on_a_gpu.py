@@ -69,6 +69,16 @@ def test_one_hash_twice_and_through_a_resume(on_device, name, compile):
     assert "cannot be" not in Path(resumed.dir, "experiment.log").read_text()
 
 
+@pytest.mark.parametrize("name", ["dqn", "ppo", "sac", "dqn-memory"])
+@EITHER_WAY
+def test_several_learners_have_one_hash_through_a_resume(on_device, name, compile):
+    settings = RUNS[name] | {"steps": 600, "compile": compile, "learners": 2}
+    resumed = covey.resume(stopped_at(400, **on_device(**settings)).dir)
+    whole = covey.train(**on_device(**settings))
+    assert (resumed.weights_sha256, resumed.exact) == (whole.weights_sha256, True)
+    assert whole.updates and "cannot be" not in log_of(whole)
+
+
 @pytest.mark.parametrize("name", ["dqn-images", "ppo-images"])
 def test_it_learns_and_its_checkpoint_goes_on_without_a_gpu(on_device, device, name):
     result = covey.train(**on_device(**RUNS[name], steps=1_500))
