@@ -15,6 +15,9 @@ from torch import Tensor, distributed
 from covey.cluster.workers.runtime import WorkerLost
 
 MEETING_SECONDS = 0.05
+CHECK_EVERY = timedelta(seconds=2)
+_ABANDONED: list[Any] = []
+"""Groups with a call under way, which their destructor would wait for."""
 
 
 class _RelayedStore(distributed.Store):  # type: ignore[name-defined, misc]
@@ -50,6 +53,7 @@ class GlooPeers:
         import ray
 
         self.rank, self.size, self._store = rank, size, _RelayedStore(timeout)
+        self._store.set(f"node of {rank}", ray.get_runtime_context().get_node_id().encode())
         # Gloo would go by the host's name, and a private Ray has to stay on loopback.
         address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(address))
@@ -75,12 +79,33 @@ class GlooPeers:
         sent = own.cpu()
         gathered = [torch.empty_like(sent) for _ in range(self.size)]
         try:
-            self._group.allgather([gathered], [sent]).wait()
+            self._await(self._group.allgather([gathered], [sent]))
         except RuntimeError:
             self.close()
         if self._group is None:
             raise WorkerLost("another learner was lost")
         return [one.to(own.device) for one in gathered]
+
+    def _await(self, work: Any) -> None:
+        """A node that is cut off closes no connection, so Gloo alone would wait out its whole timeout."""
+        while True:  # Ends by that timeout.
+            with suppress(RuntimeError):  # The last wait raises any error but this one's timeout again.
+                work.wait(CHECK_EVERY)
+            if work.is_completed():
+                work.wait()
+                return
+            if self._has_lost_node():
+                _ABANDONED.append(self._group)
+                raise RuntimeError("a learner's node was lost")
+
+    def _has_lost_node(self) -> bool:
+        import ray
+
+        try:
+            dead = {node["NodeID"].encode() for node in ray.nodes() if not node["Alive"]}  # type: ignore[no-untyped-call]
+        except ray.exceptions.RpcError:  # This node is the one that is cut off, and may yet come back.
+            return False
+        return any(self._store.get(f"node of {rank}") in dead for rank in range(self.size))
 
     def close(self) -> None:
         """The others then stop waiting for this one."""

@@ -23,6 +23,9 @@ from tests.helpers import ROOT, alive, own_environment, wait_until
 SUBNET = "192.0.2."  # Reserved for examples.
 _OWN = ["--mount", "--uts", "--pid"]
 _SHAPE = "root tbf rate {}mbit burst 64kb latency 50ms"
+# Ray gives a host up after 20 s, and the host gives up on its head, where each would take a minute.
+_HASTE = {"RAY_health_check_timeout_ms": "3000", "RAY_health_check_period_ms": "1000"}
+_HASTE |= {"RAY_gcs_rpc_server_reconnect_timeout_s": "20"}
 
 
 def why_no_hosts():
@@ -172,7 +175,13 @@ def ray_variables():
     """For hosts that `start_ray`: a token, and no word to anyone else."""
     lean = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
     lean |= {"RAY_enable_metrics_collection": "0"}
-    return private_settings("/tmp") | lean | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    return private_settings("/tmp") | lean | _HASTE | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+
+
+def workers_on(hosts):
+    listed = psutil.process_iter(["cmdline"])
+    workers = {one for one in listed if "".join(one.info["cmdline"] or ()).startswith("ray::Worker")}
+    return [process for host in hosts for process in host.processes() if process in workers]
 
 
 def said(process, text):

@@ -9,16 +9,16 @@ import psutil
 import pytest
 
 import covey
-from tests.cluster.hosting.namespace_hosts import Network, ray_variables, said, why_no_hosts
-from tests.helpers import FULL_DQN, flags, status_once, wait_until
+from tests.cluster.hosting.namespace_hosts import Network, ray_variables, said, why_no_hosts, workers_on
+from tests.helpers import FULL_DQN, FULL_PPO, flags, status_once, wait_until
 
 pytestmark = pytest.mark.slow
 
-DQN = FULL_DQN | {"anneal_steps": 10**6, "compile": False, "eval_every": 0, "checkpoint_every": 500}
-ENDLESS = DQN | {"steps": 10**9}
-# Ray gives a host up after 20 s, and the host gives up on its head, where each would take a minute.
-HASTE = {"RAY_health_check_timeout_ms": "3000", "RAY_health_check_period_ms": "1000"}
-HASTE |= {"RAY_gcs_rpc_server_reconnect_timeout_s": "20"}
+LEAN = {"anneal_steps": 10**6, "compile": False, "eval_every": 0, "checkpoint_every": 500}
+DQN = FULL_DQN | LEAN
+SAC = {"algorithm": "sac", "env": "Pendulum-v1", "preset": "off", "hidden": [16], "seed": 1}
+SAC |= {"actors": 2, "warmup_steps": 200, "batch_size": 32, "samples_per_insert": 2}
+ENDLESS = {"steps": 10**9}
 
 WIDE = """
 import gymnasium as gym, numpy as np
@@ -44,7 +44,7 @@ class Wide(CartPoleEnv):
 def network(tmp_path_factory):
     if reason := why_no_hosts():
         pytest.skip(reason)
-    with closing(Network(tmp_path_factory.mktemp("hosts"), 3, **ray_variables(), **HASTE)) as network:
+    with closing(Network(tmp_path_factory.mktemp("hosts"), 3, **ray_variables())) as network:
         head = network.hosts[0]
         head.start_ray(head, cpus=0)
         yield network
@@ -103,15 +103,9 @@ def learners_host(hosts, status):
     return next(host for host in hosts if {host.name} == names_in(status, "learner"))
 
 
-def workers_on(hosts):
-    listed = psutil.process_iter(["cmdline"])
-    workers = {one for one in listed if "".join(one.info["cmdline"] or ()).startswith("ray::Worker")}
-    return [process for host in hosts for process in host.processes() if process in workers]
-
-
 def ended_exactly(driver, hosts, train, settings):
     """Stops an endless run. Returns its status."""
-    if is_endless := settings is ENDLESS:
+    if is_endless := settings["steps"] == ENDLESS["steps"]:
         assert workers_on(hosts)
         send(driver, signal.SIGTERM)
     assert driver.wait(180) == (128 + signal.SIGTERM if is_endless else 0), driver.log.read_text()
@@ -139,7 +133,7 @@ def test_a_link_of_100_megabits_costs_only_time(hosts, start, train):
 
 
 def test_a_run_waits_out_a_short_cut_and_spreads_again_after_a_long_one(hosts, start, train):
-    driver = start(ENDLESS)
+    driver = start(DQN | ENDLESS)
     steady = learners_host(hosts, training_on(driver, *hosts[1:]))
     [flaky] = set(hosts[1:]) - {steady}
 
@@ -158,4 +152,18 @@ def test_a_run_waits_out_a_short_cut_and_spreads_again_after_a_long_one(hosts, s
     flaky.ray.wait(120)
     rejoin(hosts)
     training_on(driver, steady, flaky)
-    assert ended_exactly(driver, hosts, train, ENDLESS)["recoveries"] == 1, driver.log.read_text()
+    assert ended_exactly(driver, hosts, train, DQN | ENDLESS)["recoveries"] == 1, driver.log.read_text()
+
+
+@pytest.mark.parametrize("settings", [FULL_DQN, FULL_PPO, SAC], ids=["dqn", "ppo", "sac"])
+def test_learners_on_two_hosts_outlive_a_cut_between_them(hosts, start, train, settings):
+    settings = settings | LEAN | ENDLESS | {"learners": 4}
+    driver = start(settings | {"learner_processes": 2, "learner_cpus": 0})
+    _, steady, flaky = hosts
+    assert names_in(training_on(driver, steady, flaky), "learner") == {steady.name, flaky.name}
+    flaky.cut()
+    said(driver, "Rolling back")
+    training_on(driver, steady)
+    flaky.reconnect()  # Only now does its Ray hear that it was given up.
+    flaky.ray.wait(120)
+    assert ended_exactly(driver, hosts, train, settings)["recoveries"] == 1, driver.log.read_text()
