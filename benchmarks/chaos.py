@@ -5,7 +5,7 @@
 The seed chooses the faults and their moments. The driver, an actor's process, a shard or the learner gets
 SIGKILL, or the run is resized: it gets SIGTERM. Two faults in five wait until a checkpoint is being written.
 Once the driver has gone, the same command is run again, as a scheduler would, with another `--processes`.
-DQN, PPO with memory, SAC and self-play take turns.
+DQN, PPO with memory, SAC and self-play take turns, first with one learner and then with four.
 """
 
 import argparse
@@ -38,7 +38,7 @@ RUNS = {
     "dqn": f"dqn CartPole-v1 --no-native-envs {REPLAY}",
     "ppo": "ppo CartPole-v1 --no-native-envs --memory gru --memory-size 16 --epochs 2",
     "sac": f"sac Pendulum-v1 --batch-size 128 {REPLAY}",
-    "self-play": "ppo classic/tictactoe-v3 --epochs 2",
+    "self-play": "ppo classic/tictactoe-v3 --epochs 2 --self-play-every 600",
 }
 PROCESSES = range(1, 4)
 DEADLINE = 300
@@ -94,15 +94,16 @@ def is_alive(process: psutil.Process) -> bool:
 class Trial:
     """One run, under attack."""
 
-    def __init__(self, algorithm: str, folder: Path, dice: random.Random) -> None:
-        self.algorithm, self.folder, self.dice, self.processes = algorithm, folder, dice, 0
+    def __init__(self, algorithm: str, learners: str, folder: Path, dice: random.Random) -> None:
+        self.algorithm, self.learners, self.folder, self.dice = algorithm, learners, folder, dice
+        self.processes = 0
         self.seen: set[psutil.Process] = set()
         self.last_victim = 0
         self.launch()
 
     def launch(self) -> None:
         self.processes = self.dice.choice([count for count in PROCESSES if count != self.processes])
-        more = ("--resume", "--processes", str(self.processes), "--max-recoveries", "100")
+        more = ("--resume", "--processes", str(self.processes), "--max-recoveries", "100", self.learners)
         with self.folder.with_suffix(".log").open("a") as log:
             self.driver = subprocess.Popen(command(self.algorithm, self.folder, *more), stderr=log)
 
@@ -156,9 +157,8 @@ class Trial:
         return was_writing
 
 
-def attack(algorithm: str, folder: Path, kills: list[Kill], dice: random.Random) -> tuple[list[bool], int]:
+def attack(trial: Trial, kills: list[Kill]) -> tuple[list[bool], int]:
     """Returns whether each kill that was made hit a checkpoint, and how many processes were left over."""
-    trial = Trial(algorithm, folder, dice)
     try:
         in_checkpoint = [
             trial.strike(kill) for kill in itertools.takewhile(lambda _: trial.has_steps_left(), kills)
@@ -169,7 +169,7 @@ def attack(algorithm: str, folder: Path, kills: list[Kill], dice: random.Random)
                 with suppress(subprocess.TimeoutExpired):
                     trial.driver.wait(1)
         if trial.driver.poll() != 0:
-            sys.exit(f"The run did not finish:\n{folder.with_suffix('.log').read_text()}")
+            sys.exit(f"The run did not finish:\n{trial.folder.with_suffix('.log').read_text()}")
     finally:
         trial.driver.kill()
     return in_checkpoint, sum(map(is_alive, trial.seen))
@@ -185,20 +185,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for number in itertools.takewhile(lambda _: totals["made"] < args.kills, itertools.count()):
             algorithm, folder = list(RUNS)[number % len(RUNS)], Path(scratch, f"run{number}")
-            if algorithm not in expected:
-                subprocess.run(
-                    command(algorithm, Path(scratch, algorithm), "--inline"), check=True, timeout=DEADLINE
-                )
-                expected[algorithm] = covey.status(Path(scratch, algorithm))["weights_sha256"]
+            learners = f"--learners={4 if number // len(RUNS) % 2 else 1}"
+            if (name := f"{algorithm} {learners}") not in expected:
+                alone = Path(scratch, name)
+                subprocess.run(command(algorithm, alone, learners, "--inline"), check=True, timeout=DEADLINE)
+                expected[name] = covey.status(alone)["weights_sha256"]
             kills = plan(algorithm, min(args.kills_per_run, args.kills - totals["made"]), dice)
-            in_checkpoint, left_over = attack(algorithm, folder, kills, dice)
+            in_checkpoint, left_over = attack(Trial(algorithm, learners, folder, dice), kills)
             status, kills = covey.status(folder), kills[: len(in_checkpoint)]
-            is_exact = status["exact"] and status["weights_sha256"] == expected[algorithm]
+            is_exact = status["exact"] and status["weights_sha256"] == expected[name]
             totals.update(exact=is_exact * len(kills), in_checkpoint=sum(in_checkpoint), left_over=left_over)
             totals.update(made=len(kills))
             totals.update(kill.victim for kill in kills)
             victims = ", ".join(f"{kill.victim} after {kill.steps}" for kill in kills)
-            print(f"{algorithm}: {victims}: {'exact' if is_exact else 'DIFFERENT'}", flush=True)
+            print(f"{name}: {victims}: {'exact' if is_exact else 'DIFFERENT'}", flush=True)
     by_role = ", ".join(
         f"{totals[role]} {role}" for role in ("driver", "actor", "shard", "learner", "resize")
     )
