@@ -61,8 +61,9 @@ def become_another_user(tmp_path, monkeypatch):
 
     def become():
         monkeypatch.setenv("XDG_STATE_HOME", str(next(homes)))
-        for name in [name for name in sys.modules if name.startswith("_covey_file_")]:
-            del sys.modules[name]
+        for name, file in references.file_modules().items():
+            if Path(file).is_relative_to(tmp_path):  # Other tests still hold classes of theirs.
+                del sys.modules[name]
         for mark in tmp_path.rglob("ran"):
             mark.unlink()
 
@@ -71,7 +72,10 @@ def become_another_user(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def project(tmp_path, become_another_user):
+def project(tmp_path, become_another_user, monkeypatch):
+    # Earlier tests in this process have had a `mine` too.
+    monkeypatch.setattr(sys, "path", [place for place in sys.path if not Path(place, "mine.py").exists()])
+    sys.modules.pop("mine", None)
     (folder := tmp_path / "project").mkdir()
     (folder / "mine.py").write_text(CODE)
     return folder

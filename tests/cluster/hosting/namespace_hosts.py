@@ -150,7 +150,8 @@ class Network:
     def __init__(self, folder, count, shared=(), **variables):
         environment = {
             **own_environment(),
-            **dict.fromkeys(("HOME", "TMPDIR", "XDG_STATE_HOME"), "/tmp"),
+            **dict.fromkeys(("HOME", "TMPDIR"), "/tmp"),
+            "XDG_STATE_HOME": "/tmp/state",  # Its folder `covey` would shadow an editable install.
             "PYTHONUSERBASE": site.getuserbase(),
             "PYTHONUNBUFFERED": "1",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
