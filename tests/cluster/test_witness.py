@@ -20,7 +20,7 @@ from covey.actors.envs.trial import MakingWatch
 from covey.cluster import driver
 from covey.cluster.checkpoints import clock
 from tests.actors.resuming import Case, anew
-from tests.helpers import FULL, QUIET, finish, launch, log_of, series, stopped_at
+from tests.helpers import FULL, QUIET, finish, launch, log_of, series, stopped_at, wait_until
 
 SMALL = {"algorithm": "ppo", "steps": 1024, "envs_per_actor": 2, "rollout_steps": 64, "epochs": 1}
 
@@ -191,7 +191,10 @@ def test_no_other_copy_is_made_beside_an_env_that_is_alone(train, tmp_path):
 def test_what_the_audit_finds_is_logged_at_once(fresh, tmp_path):
     env = Case("", "self.seen.setdefault(n, 1)", "len(self.seen)", methods="seen = {}").write(tmp_path)
     with covey.start(**fresh(**SMALL, env=env)) as run:
-        logs = [Path(run.dir, "experiment.log").read_text() for _ in run]
+        file, logs = Path(run.dir, "experiment.log"), []
+        for _ in run:  # A thread writes the log. No round is played during the wait for it.
+            wait_until(lambda: "WARNING" in file.read_text(), timeout=30)
+            logs.append(file.read_text())
     for log in (logs[0], logs[-1]):
         assert len(re.findall("WARNING.* not exact: Env is not reproducible: Env.seen changes", log)) == 1
 
