@@ -19,7 +19,7 @@ test: bytecode
 test-all: bytecode
 	$(BIN)/$(PYTEST)
 
-# It needs neither Ray nor an extra. PY names a Python that has covey's other dependencies, and pytest.
+# It needs neither Ray nor an extra. PY names a Python in which covey and pytest are installed.
 test-gpu: $(if $(PY),,$(READY_FOR_TESTS))
 	$(or $(PY),$(BIN)/python) -m pytest --confcutdir tests/gpu tests/gpu --device cuda --report gpu-report.md
 
