@@ -14,6 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from covey.learners.update import rewrites, torch_internals
 
+# Even in its deterministic mode, torch times the block sizes of pointwise kernels. They can round apart.
+_GPU_OPTIONS = {"triton.autotune_pointwise": False}
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -87,6 +90,6 @@ def compile_graph(module: fx.GraphModule, arguments: list[Tensor]) -> Callable[.
         "compile_threads": 1,  # More would leave a pool of processes behind.
         "fallback_random": True,  # Dropout draws from the generator that is checkpointed.
         "deterministic": True,  # No choice of kernels by timing them.
-    } | (rewrites.OPTIONS if arguments[0].is_cpu else {})
+    } | (rewrites.OPTIONS if arguments[0].is_cpu else _GPU_OPTIONS)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # They concern the compiler's internals.
         return torch_internals.compile_module(module, arguments, options)

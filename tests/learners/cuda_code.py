@@ -166,13 +166,13 @@ def code_of(module, arguments):
 
 
 def compile_kernels(code):
-    """Each in the first of its configurations. Gives the sizes of their machine code."""
+    """For each kernel, the size of its machine code in each configuration that torch would time."""
     sizes = []
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "async_compile.triton":
             name, source = map(ast.literal_eval, node.args)
             kernel = getattr(PyCodeCache.load(source), name)
-            sizes.append(len(kernel._precompile_config(kernel.configs[0]).kernel.asm["cubin"]))
+            sizes.append([len(kernel._precompile_config(one).kernel.asm["cubin"]) for one in kernel.configs])
     return sizes
 
 

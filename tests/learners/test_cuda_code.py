@@ -45,7 +45,12 @@ def faults(case):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_an_update_compiles_for_a_gpu_and_stays_there(found, name):
     assert faults(found[name]) == {} and found[name]["warnings"] == []
-    assert found[name]["kernels"] and all(found[name]["kernels"])
+    assert found[name]["kernels"] and all(map(all, found[name]["kernels"]))
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_no_kernel_is_chosen_by_timing(found, name):
+    assert {len(configurations) for configurations in found[name]["kernels"]} == {1}
 
 
 def test_storing_the_outputs_does_not_sort(found):
