@@ -15,6 +15,7 @@ from covey.cluster.observers.events import Report
 from covey.cluster.observers.reporter import crosses
 from covey.cluster.planning.commands import checked_change
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.layout import rounds_to_evaluation
 from covey.cluster.recovery import Recovery
 from covey.cluster.reporting import Reporting
 from covey.cluster.schedules.schedule import Schedule
@@ -30,6 +31,8 @@ T = TypeVar("T")
 
 HURRIED_SECONDS = 5.0
 """After a signal, a witness that would take longer is not waited for."""
+EVALUATOR_LEAD_SECONDS = 15.0
+"""How long before they are needed the evaluators start."""
 
 
 class Driver:
@@ -211,11 +214,16 @@ class Driver:
         )
         self.saver.is_due |= crosses(run.checkpoint_every, before, counters.steps)
         self._clock.end_round()
+        if (
+            rounds_to_evaluation(run, counters.steps) * self._clock.last_round_seconds
+            < EVALUATOR_LEAD_SECONDS
+        ):
+            evaluations.start_evaluators()
 
     def _extra_eval_lag(self) -> int:
         """Slow envs get until the next evaluation, if nothing that reaches the weights can tell."""
         run = self._run
-        if self.is_watched or run.stop_at_return is not None or len(self._fleet.having("evaluator")) < 2:
+        if self.is_watched or run.stop_at_return is not None or self._fleet.evaluators < 2:
             return 0
         return max(0, (run.eval_every or 0) // (run.total_envs * run.rollout_steps) - run.eval_lag)
 

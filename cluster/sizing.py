@@ -9,7 +9,7 @@ from functools import cached_property
 from covey.actors.collect.timing import StepCost, time_env
 from covey.actors.collect.traces import Traces, first_difference, merged
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.planning.layout import processes_for
+from covey.cluster.planning.layout import EARLY_EVALUATION_ROUNDS, processes_for, rounds_to_evaluation
 from covey.cluster.workers.actors import Actors
 from covey.cluster.workers.building import ACTOR, EVALUATOR, LEARNER
 from covey.cluster.workers.fleet import Fleet
@@ -35,7 +35,7 @@ class Sizing:
         self._placement = Placement() if self._is_fixed else fleet.runtime.placement
         self.has_lost_node = self._placement.has_lost_node
         self._may_grow = run.processes == "auto" and run.witness and experiment.envs_in_actor > 1
-        self._is_tried = False
+        self._is_tried = self._evaluates_early = False
         self._inexact_because: list[str] = []
         self.envs_interfere = False
         """Whether envs that run side by side were seen to affect each other. Evaluation's would too."""
@@ -47,6 +47,7 @@ class Sizing:
     def arrange(self, steps: int, was_split: bool) -> list[str]:
         """Size the fleet for a restore to `steps`. Returns why choosing the size has cost exactness."""
         actors, self._starts = self._run.actors, self._starts + 1
+        self._evaluates_early = rounds_to_evaluation(self._run, steps) <= EARLY_EVALUATION_ROUNDS
         if self._place() == actors and self._may_grow:
             self._grow(steps)
         if self._place() > actors and not (self._is_tried or was_split):
@@ -56,7 +57,7 @@ class Sizing:
         if self._announced != (count := self._place()) and not self._is_fixed:
             lack = f", until there is room for {self._wanted}" if count < self._wanted else ""
             log.info("%s the envs%s.", f"{count} processes step" if count > 1 else "One process steps", lack)
-            if (evaluators := len(self._fleet.having("evaluator"))) > 1:
+            if (evaluators := self._fleet.evaluators) > 1:
                 log.info("%d evaluators share the evaluations.", evaluators)
         self._announced = count
         return self._inexact_because
@@ -65,7 +66,8 @@ class Sizing:
         placement = self._placement
         if not placement.is_placed(self._wanted, self._core_share):
             self._fleet.vacate(politely=not placement.has_lost_node())
-        self._fleet.resize(placement.place(self._wanted, self._core_share, self._stop_reason))
+        processes = placement.place(self._wanted, self._core_share, self._stop_reason)
+        self._fleet.resize(processes, evaluators=int(self._evaluates_early))
         return len(self._fleet.actors)
 
     def _grow(self, steps: int) -> None:

@@ -165,7 +165,7 @@ def _restore_shards(
         if is_same:
             state = replay.states[shard.index]
             tasks.append(fleet.submit(shard, "resume", state.live[ITEMS][0], state.generator))
-    fleet.results(tasks, run.start_timeout)
+    fleet.await_starting(tasks)
     for spans in replay.pieces():
         routed = route(spans, run.total_envs, count)
         fleet.results(fleet.submit(fleet.shards[shard], "load", share) for shard, share in routed.items())

@@ -14,6 +14,7 @@ from covey.cluster.hosting.local_ray import caller_has_ray, environment, fixed_h
 from covey.cluster.hosting.resources import demands, total
 from covey.cluster.hosting.user_code import UserCode
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.planning.layout import shards_join_actor
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.planning.sizes import require_fits
 from covey.cluster.workers.runtime import InlineRuntime, Runtime
@@ -109,6 +110,8 @@ def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:
         log.warning("RAY_ADDRESS is set, but this run stays on this machine. --address joins a cluster.")
     needed = total(demands(run, cluster_has_gpu=False))
     # Ray starts a process ahead for each CPU, so one for each worker lets them start side by side.
-    workers = run.first_processes + run.most_learner_processes + (run.shards or 0) + bool(run.eval_every)
+    processes, learners = run.first_processes, run.most_learner_processes
+    shards = 0 if shards_join_actor(run, processes, learners, usable_cores()) else run.shards or 0
+    workers = processes + learners + shards + bool(run.eval_every)
     crash = f"Error: The run's process was killed, or Ray died and ended it. Checkpoints are safe. {advice}"
     return local_ray(max(workers, math.ceil(needed.get("CPU", 0))), needed, crash)

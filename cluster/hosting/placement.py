@@ -36,6 +36,8 @@ class FixedPlacement(Placement):
 
     def __init__(self, run: RunConfig, reservation: Reservation, is_private: bool) -> None:
         self._run, self.reservation, self._is_private = run, reservation, is_private
+        if is_private:
+            self.cores = usable_cores()
 
     @property
     def learners(self) -> int:

@@ -19,13 +19,15 @@ from ray import exceptions
 from covey.cluster.hosting.node_health import NodeHealth
 from covey.cluster.hosting.placement import ElasticPlacement, FixedPlacement
 from covey.cluster.hosting.user_code import UserCode
-from covey.cluster.workers.runtime import EVERY_ROUND, Call, Handle, Host, Reply, WorkerLost
+from covey.cluster.workers.runtime import EVERY_ROUND, Call, Handle, Host, LocalHandle, Reply, WorkerLost
 from covey.common.errors import TrainingError
 from covey.common.interrupts import keep_shelter_from_children
 
 MAX_PRINTED_LINES = 100
 FEW_CALLS = 8
 """Among more, it pays to ask for all that have ended, and not only for the first."""
+_IN_THIS_PROCESS: dict[str, Handle] = {}
+"""By name. Through Ray, a worker that called its own process would wait for itself."""
 
 
 class _WorkerError(Exception):
@@ -107,6 +109,7 @@ class Worker:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
         code.install()
         self._name, self._host, self._log = name, Host(), _LogBuffer()
+        _IN_THIS_PROCESS[name] = LocalHandle(self._host)
         logger = logging.getLogger("covey")
         logger.addHandler(self._log)
         logger.setLevel(logging.INFO)
@@ -189,6 +192,8 @@ class _RayHandle:
     health: NodeHealth
 
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
+        if own := _IN_THIS_PROCESS.get(self.name):
+            return own.call(recovery, method, *args, payloads=payloads)
         self.health.poll()
         if method.rpartition(":")[2] in EVERY_ROUND:
             # Ray serializes each argument apart, at many times pickle's cost, but passes bytes as they are.

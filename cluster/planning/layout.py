@@ -13,6 +13,8 @@ LEAST_SLICE_SECONDS = 0.05
 LEAST_SAVING_SECONDS = 30.0
 """Over the rest of the run. Starting the processes takes a good part of that."""
 PROCESSES_PER_EVALUATOR = 2
+EARLY_EVALUATION_ROUNDS = 200
+"""For an evaluation within so many rounds, an evaluator starts beside the other workers."""
 
 
 class Slice(NamedTuple):
@@ -40,6 +42,23 @@ def evaluators_for(run: RunConfig, processes: int) -> int:
         return int(bool(run.eval_every))
     envs = min(run.eval_episodes, run.eval_envs)
     return _fewest_with_like_slices(envs, math.ceil(processes / PROCESSES_PER_EVALUATOR))
+
+
+def rounds_to_evaluation(run: RunConfig, steps: int) -> float:
+    if not run.eval_every:
+        return math.inf
+    return min(run.eval_every - steps % run.eval_every, run.steps - steps) / (
+        run.total_envs * run.rollout_steps
+    )
+
+
+def shards_join_actor(run: RunConfig, processes: int, learners: int, cores: float) -> bool:
+    """Without a core of their own, shards save their calls by living where their items come from.
+
+    Several actors would wait for each other's shards, and async replaces a lost worker alone.
+    """
+    is_one_actor = processes == run.actors == 1 and not run.rules.inexact_because
+    return is_one_actor and cores < learners + 1 + (run.shards or 0)
 
 
 def _fewest_with_like_slices(envs: int, processes: int) -> int:

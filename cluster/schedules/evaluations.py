@@ -188,8 +188,14 @@ class Evaluations:
             self._estimated = best.steps
             self._begin(replace(best, round=round_, weights=self._fleet.runtime.put(best.weights)))
 
+    def start_evaluators(self) -> None:
+        """Those that have yet to start. Nobody waits for them."""
+        for evaluator in self._fleet.add_evaluators():
+            evaluator.setup_tasks.append(build_evaluator(self._experiment, self._fleet, evaluator))
+
     def _begin(self, candidate: Candidate) -> None:
-        if self._fleet.having("evaluator"):
+        if self._fleet.evaluators:
+            self.start_evaluators()
             playing = (
                 self._judge.judge(candidate.steps, candidate.training)
                 if candidate.score is None

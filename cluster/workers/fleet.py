@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from covey.cluster.planning.layout import evaluators_for
+from covey.cluster.planning.layout import evaluators_for, shards_join_actor
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.workers.runtime import Call, Handle, Runtime, WorkerLost
+from covey.cluster.workers.runtime import Call, Guest, Handle, Runtime, WorkerLost
 from covey.common.errors import TrainingError
 
 log = logging.getLogger("covey")
@@ -30,6 +30,8 @@ class Member:
     """Calls that prepare the worker, which nobody waits for. They are read before its next call."""
     losses_in_a_row: int = 0
     """How many workers in this place were lost without finishing a call."""
+    host: "Member | None" = None
+    """The member whose process it lives in, if it has none of its own."""
 
     @property
     def name(self) -> str:
@@ -79,23 +81,47 @@ class Fleet:
         self.shards: list[Member] = []
         self.resize(run.actors if processes is None else processes)
 
-    def resize(self, processes: int) -> None:
-        """Start the workers that are missing, and end any that this many actor processes leave over."""
-        present = {(member.role, member.index): member for member in self.members}
-        run = self._run
+    def resize(self, processes: int, evaluators: int = 0) -> None:
+        """Start the workers that are missing, and end any that this many actor processes leave over.
+
+        Of the evaluators, only so many start now.
+        """
+        present = {(member.role, member.index): member for member in self.members if not member.host}
+        run, placement = self._run, self.runtime.placement
+        are_guests = shards_join_actor(run, processes, placement.learners, placement.cores)
+        shards = (run.shards or 0) if processes else 0
         counts = {
-            "learner": self.runtime.placement.learners,
+            "learner": placement.learners,
             "actor": processes,
-            "shard": run.shards or 0,
-            "evaluator": evaluators_for(run, processes),
+            "shard": 0 if are_guests else shards,
+            "evaluator": min(evaluators_for(run, processes), max(evaluators, len(self.having("evaluator")))),
         }
         places = [(role, index) for role, count in counts.items() for index in range(count)]
         self.members = [present.pop(place) if place in present else self._spawn(*place) for place in places]
-        self.actors, self.shards = self.having("actor"), self.having("shard")
+        self.actors = self.having("actor")
+        for index in range(shards if are_guests else 0):
+            host = self.actors[0]
+            self.members.append(Member("shard", index, Guest(host.handle, f"shard {index}"), host=host))
+        self.shards = self.having("shard")
         self._end(list(present.values()), politely=True)
 
     def _spawn(self, role: str, index: int) -> Member:
         return Member(role, index, self.runtime.spawn(name_of(role, index), role))
+
+    @property
+    def evaluators(self) -> int:
+        """How many share an evaluation, once they have started."""
+        return evaluators_for(self._run, len(self.actors))
+
+    def add_evaluators(self) -> list[Member]:
+        """Empty processes for those that have yet to start."""
+        added = [
+            self._spawn("evaluator", index) for index in range(len(self.having("evaluator")), self.evaluators)
+        ]
+        for member in added:
+            member.setup_tasks.append(self.submit(member, "reset"))
+        self.members += added
+        return added
 
     @property
     def learner(self) -> Member:
@@ -210,7 +236,8 @@ class Fleet:
         deadline = time.monotonic() + timeout
         while not self.runtime.ready([task.call], INTERRUPT_SECONDS):
             if time.monotonic() > deadline:
-                raise WorkerLost(f"{task.member.name} did not start within {timeout:g} s (start_timeout)")
+                name = (task.member.host or task.member).name
+                raise WorkerLost(f"{name} did not start within {timeout:g} s (start_timeout)")
             self.interrupt()
 
     def fetch(self, payload: Any) -> Any:
@@ -219,7 +246,7 @@ class Fleet:
     def reset(self) -> None:
         """Leave every member alive and empty, and refuse all earlier calls from now on."""
         self.recovery += 1
-        tasks = [self.submit(member, "reset") for member in self.members]
+        tasks = [self.submit(member, "reset") for member in self.members if not member.host]
         deadline = time.monotonic() + SURVIVOR_TIMEOUT
         starting = []
         for task in tasks:
@@ -238,6 +265,9 @@ class Fleet:
         for task in starting:
             self._await(task, self.start_timeout)
             self.result(task)
+        for guest in self.shards:
+            if guest.host:
+                guest.handle, guest.identity = Guest(guest.host.handle, guest.name), guest.host.identity
 
     def dismiss(self, politely: bool) -> None:
         """End the workers. `politely` lets them close their envs first."""
@@ -259,4 +289,5 @@ class Fleet:
             log.warning("Not every env was closed: %s.", lost)
         finally:
             for member in members:
-                self.runtime.kill(member.handle)
+                if not member.host:
+                    self.runtime.kill(member.handle)

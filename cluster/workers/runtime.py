@@ -1,5 +1,6 @@
 """How a call reaches a worker. Inline and on Ray, this is all that differs."""
 
+import math
 import os
 import socket
 import threading
@@ -63,11 +64,25 @@ class Handle(Protocol):
         """With `payloads`, the method returns a tuple: the reply's value, then that many payloads."""
 
 
+@dataclass(frozen=True)
+class Guest:
+    """The handle of a worker that lives in another's process."""
+
+    host: Handle
+    slot: str
+
+    def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
+        return self.host.call(recovery, f"{self.slot}:{method}", *args, payloads=payloads)
+
+
 class Placement:
     """The resources that a run holds. These defaults are for resources that never change, as inline.
 
     A `core_share` is how much of its CPUs a process needs. It is below 1 if its envs mostly wait.
     """
+
+    cores = math.inf
+    """How many all the workers share, if they have no others."""
 
     @property
     def learners(self) -> int:
@@ -119,7 +134,7 @@ class Runtime(Protocol):
 class Host:
     """Holds a process's workers. A recovery builds them anew, and calls from before it are then refused.
 
-    A process may host several actors. A method such as "2:act" is for actor 2.
+    A process may host several actors, or shards too. A method such as "2:act" is for the one in slot 2.
     """
 
     def __init__(self) -> None:
@@ -167,9 +182,11 @@ class _Done:
         return self.reply
 
 
-class _InlineHandle:
-    def __init__(self) -> None:
-        self._host = Host()
+class LocalHandle:
+    """Its calls run at once, in this process."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._lock = threading.Lock()  # The checkpoint thread calls shards too.
 
     def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
@@ -184,7 +201,7 @@ class InlineRuntime:
     placement = Placement()
 
     def spawn(self, name: str, role: str) -> Handle:
-        return _InlineHandle()
+        return LocalHandle(Host())
 
     def kill(self, handle: Handle) -> None:
         handle.call(-1, "reset")
