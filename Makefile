@@ -19,9 +19,10 @@ test: bytecode
 test-all: bytecode
 	$(BIN)/$(PYTEST)
 
-# It needs neither Ray nor an extra. PY names a Python in which covey and pytest are installed.
+# It needs no extra, and without Ray skips one file. PY names a Python in which covey and pytest are installed.
 test-gpu: $(if $(PY),,$(READY_FOR_TESTS))
-	$(or $(PY),$(BIN)/python) -m pytest --confcutdir tests/gpu tests/gpu --device cuda --report gpu-report.md
+	PYTHONHASHSEED=0 $(or $(PY),$(BIN)/python) -m pytest \
+		--confcutdir tests/gpu tests/gpu --device cuda --report gpu-report.md
 
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile covey again.
 bytecode: $(READY_FOR_TESTS)

@@ -84,18 +84,26 @@ class _Calling(nn.Module):
         }
 
 
+def has_own_layers(policy: nn.Module, settings: Algorithm) -> bool:
+    return settings.network is not None or any(isinstance(part, UserCell) for part in policy.modules())
+
+
 class CompiledUpdates:
     def __init__(
-        self, modules: Mapping[str, nn.Module], settings: Algorithm, owner: object, applies: bool = True
+        self,
+        modules: Mapping[str, nn.Module],
+        settings: Algorithm,
+        owner: object,
+        applies: bool = True,
+        fuses: bool = True,
     ) -> None:
         """`modules` has the policy, and gains whatever else the owner's optimizers train.
 
-        Unless a graph `applies` the gradient, that is among its outputs.
+        Unless a graph `applies` the gradient, that is among its outputs. Unless it `fuses`, it keeps
+        torch's own kernels, and needs no compiler.
         """
-        self._modules, self._settings, self._applies = modules, settings, applies
-        self._has_own_layers = settings.network is not None or any(
-            isinstance(part, UserCell) for part in modules[POLICY].modules()
-        )
+        self._modules, self._settings, self._applies, self._fuses = modules, settings, applies, fuses
+        self._has_own_layers = has_own_layers(modules[POLICY], settings)
         self._unwatched = {id(modules[POLICY]), id(settings), id(owner)}
         self._rates: dict[str, Tensor] = {}
         """As tensors, so that they can change without a new graph."""
@@ -169,16 +177,18 @@ class CompiledUpdates:
                 "its arguments keep changing. Give it tensors of fixed shapes, padded with weights of 0."
             )
         started = time.perf_counter()
-        torch_internals.require_cpp_compiler()
+        if self._fuses:
+            torch_internals.require_cpp_compiler()
         self._rates.setdefault(name, torch.zeros_like(call.group.adam.step))
         self._unwatched.add(id(call.group))
         trace, names = self._trace(call)
         if self._has_own_layers:
             self._require_repeatable(trace, call)
-        span = Span(trace, call.minibatch, call.shared)
+        span = Span(trace, call.minibatch, call.shared, self._fuses)
         self.inexact_reason = None
         self._compiled[key] = _Compiled(kind, trace, span, names, self._closure(call.loss))
-        log.info("Compiled the update in %.0f s.", time.perf_counter() - started)
+        done = "Compiled" if self._fuses else "Traced"
+        log.info("%s the update in %.0f s.", done, time.perf_counter() - started)
 
     def _trace(self, call: _Call) -> tuple[graphs.Trace, list[str]]:
         group, calling = call.group, _Calling(self._modules.values())

@@ -22,7 +22,9 @@ MAX_UPDATES = 256
 class Span:
     """The update's own tensors are `minibatch`, of which each update gets another, and then `shared`."""
 
-    def __init__(self, trace: graphs.Trace, minibatch: Sequence[Tensor], shared: Sequence[Tensor]) -> None:
+    def __init__(
+        self, trace: graphs.Trace, minibatch: Sequence[Tensor], shared: Sequence[Tensor], fuses: bool = True
+    ) -> None:
         size = sum(tensor.nbytes for tensor in (*minibatch, *trace.outputs))
         self._capacity = max(1, min(MAX_UPDATES, BUFFER_BYTES // size)) if minibatch else 1
         self._cursor = trace.fixed[0].new_zeros(1, dtype=torch.int64)
@@ -32,7 +34,7 @@ class Span:
         )
         self._fixed = [*trace.fixed, self._cursor, *self._minibatches, *self._outputs]
         module = _at_cursor(trace.module, len(trace.fixed), len(minibatch), self._outputs)
-        update = graphs.compile_graph(module, [*self._fixed, *shared])
+        update = graphs.compile_graph(module, [*self._fixed, *shared]) if fuses else module.forward
         is_captured = not self._cursor.is_cpu and _is_capturable(trace)
         self._repeat = (_CudaGraph if is_captured else _Loop)(update, self._fixed)
 
@@ -119,23 +121,23 @@ class _CudaGraph:
     """The first update runs as it is, which warms the kernels up. Then it is captured."""
 
     def __init__(self, update: Callable[..., object], fixed: Sequence[Tensor]) -> None:
-        self._loop = _Loop(update, fixed)
+        self._update, self._fixed = update, fixed
         self._shared: list[Tensor] | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, count: int, shared: Sequence[Tensor]) -> None:
         if self._shared is None:
             self._shared = [tensor.clone() for tensor in shared]
-            self._loop(1, self._shared)
+            self._update(*self._fixed, *self._shared)
             self._capture(self._shared)
             count -= 1
         else:
             for own, given in zip(self._shared, shared, strict=True):
                 own.copy_(given)
-        if self._graph is None:
-            self._loop(count, self._shared)
-        else:
-            for _ in range(count):
+        for _ in range(count):
+            if self._graph is None:
+                self._update(*self._fixed, *self._shared)
+            else:
                 self._graph.replay()
 
     def _capture(self, shared: Sequence[Tensor]) -> None:
@@ -145,7 +147,7 @@ class _CudaGraph:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-                self._loop(1, shared)
+                self._update(*self._fixed, *shared)
         except RuntimeError as error:  # The same kernels then run one by one, to the same bits.
             torch.cuda.set_stream(stream)  # A failed capture leaves its own stream current.
             log.warning("The compiled update cannot be a CUDA graph, and runs without one: %s", error)

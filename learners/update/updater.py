@@ -15,11 +15,11 @@ from covey.actors.policies.policy import Policy, Tensors
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.metrics import Tally, add_to
 from covey.common.state import Array, State
-from covey.learners.algorithm import Algorithm
+from covey.learners.algorithm import Algorithm, has_known_loss
 from covey.learners.losses import Cut, Loss
 from covey.learners.update import transfer
 from covey.learners.update.closures import replace_tensors, tensors_of
-from covey.learners.update.compiled import CompiledUpdates
+from covey.learners.update.compiled import CompiledUpdates, has_own_layers
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
 from covey.learners.update.parts import Job, Parts
 from covey.learners.update.transfer import Item, Prepared
@@ -89,8 +89,11 @@ class Updater:
         self._modules: dict[str, nn.Module] = {POLICY: policy}
         """The policy, and by optimizer the modules that are no part of it."""
         self._groups = {POLICY: ParameterGroup(POLICY, _trainable(policy), settings, self.device)}
-        self._compiled = CompiledUpdates(self._modules, settings, self, not parts) if compile else None
-        self._parts = parts
+        self._parts, self._compiled = parts, None
+        self._is_built_in = has_known_loss(settings) and not has_own_layers(policy, settings)
+        # On a GPU, launching the kernels one by one takes far longer than running them.
+        if compile or (self._is_built_in and self.device.type == "cuda"):
+            self._compiled = CompiledUpdates(self._modules, settings, self, not parts, fuses=compile)
 
     def add_optimizer(
         self,

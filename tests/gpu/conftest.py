@@ -1,4 +1,4 @@
-"""`make test-gpu`: all that needs a GPU, inline, and a short report.
+"""`make test-gpu`: all that needs a GPU, and a short report.
 
 With `--device cpu` the same tests run on the CPU, which tests the tests. Without the option they are skipped.
 """
@@ -46,7 +46,7 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_terminal_summary(config, terminalreporter):
-    if not (file := config.getoption("--report", None)):
+    if not (file := config.getoption("--report", None)) or hasattr(config, "workerinput"):
         return
     import torch
 

@@ -1,6 +1,5 @@
 import gc
 import time
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -43,10 +42,20 @@ SAC = {
 }
 MEMORY = {"memory": "gru", "memory_size": 16}
 IMAGES = {"env": Side, "normalize_observations": False, "learning_rate": 3e-4}
+
+
+class Own(covey.PPO):
+    """Covey cannot know that this loss is a fixed graph, so it is eager unless it is compiled."""
+
+    def learner(self, updater, generator):
+        return PPOLearner(self, updater, generator)
+
+
 RUNS = {
     "dqn": FULL_DQN,
     "ppo": FULL_PPO,
     "sac": SAC,
+    "own": FULL_PPO | {"algorithm": Own},
     "ppo-vtrace": FULL_PPO | {"vtrace": True},
     "dqn-memory": FULL_DQN | MEMORY | {"sequence_length": 12, "burn_in": 2},
     "ppo-memory": FULL_PPO | MEMORY,
@@ -55,18 +64,19 @@ RUNS = {
     "ppo-images": FULL_PPO | IMAGES,
 }
 EACH = pytest.mark.parametrize("name", RUNS)
-EITHER_WAY = pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+EITHER_WAY = pytest.mark.parametrize("compile", [False, True], ids=["uncompiled", "compiled"])
 
 
 @EACH
 @EITHER_WAY
-def test_one_hash_twice_and_through_a_resume(on_device, name, compile):
+def test_one_hash_twice_and_through_a_resume(on_device, device, name, compile):
     settings = RUNS[name] | {"steps": 1_200, "compile": compile}
     resumed = covey.resume(stopped_at(600, **on_device(**settings)).dir)
     whole = [covey.train(**on_device(**settings)) for _ in range(2)]
     assert {(one.weights_sha256, one.exact) for one in whole} == {(resumed.weights_sha256, resumed.exact)}
     assert resumed.exact and resumed.updates and not torch.are_deterministic_algorithms_enabled()
-    assert "cannot be" not in Path(resumed.dir, "experiment.log").read_text()
+    assert "cannot be" not in log_of(resumed)
+    assert ("Traced the update" in log_of(resumed)) == (device == "cuda" and not compile and name != "own")
 
 
 @pytest.mark.parametrize("name", ["dqn", "ppo", "sac", "dqn-memory"])
@@ -211,6 +221,23 @@ def test_auto_takes_the_gpu_and_kernels_that_may_differ_are_not_called_exact(on_
 
 @pytest.mark.parametrize("name", ["dqn", "ppo", "sac"])
 @EITHER_WAY
+def test_a_round_teaches_what_it_does_on_the_cpu(on_device, name, compile):
+    def weights(**more):
+        result = covey.train(**on_device(**RUNS[name], steps=steps) | more)
+        return result.updates, result.policy._file.weights
+
+    steps = 128 if name == "ppo" else 256  # Until the first updates, the two runs play alike.
+    (updates, on_cpu), (_, there) = weights(device="cpu"), weights(compile=compile)
+    _, unmoved = weights(device="cpu", learning_rate=1e-9)
+    moved, apart = (
+        np.linalg.norm(np.concatenate([(one[key] - on_cpu[key]).ravel() for key in one]))
+        for one in (unmoved, there)
+    )
+    assert updates and apart < 0.01 * moved
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo", "sac", "own"])
+@EITHER_WAY
 def test_an_update_does_not_wait_for_the_gpu(on_device, cuda, monkeypatch, name, compile):
     def strict(method):
         def call(updater, *arguments):
@@ -244,12 +271,12 @@ def test_arrays_arrive_whole(device):
         np.testing.assert_array_equal(tensor.cpu().numpy(), arrays[name], strict=True)
 
 
-@pytest.mark.parametrize("name", ["dqn", "ppo", "sac", "ppo-images"])
+@pytest.mark.parametrize("name", ["dqn", "ppo", "own", "sac", "ppo-images"])
 def test_updates_per_second(on_device, device, record_property, name):
     """Figures for the report, from the learner's own time. The graphs are those of the tests above."""
     for label, where, compile in (
         ("CPU", "cpu", False),
-        ("eager", device, False),
+        ("uncompiled", device, False),
         ("compiled", device, True),
     ):
         settings = on_device(**RUNS[name], steps=10**6, compile=compile) | {"device": where}
@@ -259,7 +286,7 @@ def test_updates_per_second(on_device, device, record_property, name):
                 if (updates := run._context.status.updates) > 20:
                     started = started or time.monotonic()
                     marks.append((updates, fleet.busy["learner"]))
-                if len(marks) > 3 and time.monotonic() - started > 3:
+                if len(marks) > 3 and time.monotonic() - started > 1.5:
                     break
         updates, seconds = np.subtract(marks[-1], marks[0])
         assert updates > 0
