@@ -39,16 +39,23 @@ def _mm(left: Tensor, right: Tensor) -> Any:
 
 
 def _mm_with_onednn(left: Tensor, right: Tensor) -> Any:
-    is_large = left.numel() * right.shape[1] >= LARGE and left.dtype == torch.float32
     # oneDNN would copy a transposed `left` in a pass of its own. The compiler fuses that copy.
-    return torch.ops.covey.mm(left.contiguous(), right) if is_large else _mm(left, right)
+    if is_large(left, right.shape[1]):
+        return torch.ops.covey.mm(left.contiguous(), right)
+    return _mm(left, right)
+
+
+def is_large(left: Tensor, columns: int) -> bool:
+    return left.numel() * columns >= LARGE and left.dtype == torch.float32 and left.dim() == 2
+
+
+def has_onednn() -> bool:
+    """On AMD's processors BLAS leaves AVX-512 unused, and oneDNN is twice as fast."""
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def for_cpu() -> dict[Any, Any]:
     """By the operation that each takes the place of."""
-    # On AMD's processors BLAS leaves AVX-512 unused, and oneDNN is twice as fast.
-    has_onednn = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
-        torch.ops.mkldnn, "_linear_pointwise"
-    )
-    mm = _mm_with_onednn if has_onednn else _mm
+    mm = _mm_with_onednn if has_onednn() else _mm
     return {aten.addmm.default: _addmm, aten.mm.default: mm}

@@ -25,9 +25,9 @@ def fused_adam(decoupled: bool) -> Callable[..., None]:
     return torch._fused_adamw_ if decoupled else torch._fused_adam_
 
 
-def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.mm` of float32 on a CPU, by oneDNN and not by BLAS. It has no gradient."""
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
     return product
 
 

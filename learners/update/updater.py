@@ -21,6 +21,7 @@ from covey.learners.update import transfer
 from covey.learners.update.closures import replace_tensors, tensors_of
 from covey.learners.update.compiled import CompiledUpdates, has_own_layers
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
+from covey.learners.update.linear import use_onednn
 from covey.learners.update.parts import Job, Parts
 from covey.learners.update.transfer import Item, Prepared
 
@@ -91,6 +92,8 @@ class Updater:
         self._groups = {POLICY: ParameterGroup(POLICY, _trainable(policy), settings, self.device)}
         self._parts, self._compiled = parts, None
         self._is_built_in = has_known_loss(settings) and not has_own_layers(policy, settings)
+        if self._is_built_in:
+            use_onednn(policy)
         # On a GPU, launching the kernels one by one takes far longer than running them.
         if compile or (self._is_built_in and self.device.type == "cuda"):
             self._compiled = CompiledUpdates(self._modules, settings, self, not parts, fuses=compile)
@@ -118,6 +121,8 @@ class Updater:
             self._with_modes += [added] if has_modes(added) else []
             self._kept_in_eval += [block for block in frozen_blocks(added) if block not in known]
             added.to(self.device).eval()
+            if self._is_built_in:
+                use_onednn(added)
         parameters = _trainable(nn.ModuleList(modules))
         self._groups[name] = ParameterGroup(name, parameters, settings, self.device)
         taken = set(parameters)
