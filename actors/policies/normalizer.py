@@ -32,14 +32,14 @@ class Normalizer(nn.Module):
         self.register_buffer("samples", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
-        self._any_scale, self._compress, self._has_extremes = any_scale, compress, False
+        self._any_scale, self._compress, self.has_extremes = any_scale, compress, False
         self.register_load_state_dict_post_hook(Normalizer.refresh)  # type: ignore[no-untyped-call]
 
     def forward(self, values: Tensor) -> Tensor:
         """From [batch, *shape] of any dtype to float32."""
         standardized = (values.float() - self.mean.float()) * torch.rsqrt(self.variance.float() + EPSILON)
         # A compiled update outlives the statistics that it was traced with, so it takes no shortcut.
-        if self._has_extremes or (self._any_scale and _is_traced_for_training(values)):
+        if self.has_extremes or (self._any_scale and _is_traced_for_training(values)):
             standardized = torch.where(self._is_extreme(), self._precisely(values), standardized)
         clipped = standardized.clamp(-FAR_OUT, FAR_OUT)
         if not self._compress:
@@ -49,7 +49,7 @@ class Normalizer(nn.Module):
 
     def constants(self) -> tuple[Array, Array] | None:
         """The mean and gain that `forward` now uses. None if it takes more than those."""
-        if self._has_extremes:
+        if self.has_extremes:
             return None
         return self.mean.float().numpy(), torch.rsqrt(self.variance.float() + EPSILON).numpy()
 
@@ -70,7 +70,7 @@ class Normalizer(nn.Module):
 
     def refresh(self, *_: Any) -> None:
         """Call it after the statistics have been overwritten in place."""
-        self._has_extremes = self._any_scale and not self.mean.is_meta and bool(self._is_extreme().any())
+        self.has_extremes = self._any_scale and not self.mean.is_meta and bool(self._is_extreme().any())
 
     def spread(self) -> Tensor:
         """The standard deviation, kept away from 0 for values that hardly vary."""

@@ -3,6 +3,7 @@
 The compiler is imported only when it is used, since that takes seconds.
 """
 
+import functools
 import importlib
 import logging
 import os
@@ -29,6 +30,38 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
     """`torch.mm` of float32 on a CPU, by oneDNN and not by BLAS. It has no gradient."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
     return product
+
+
+def watching_kernels(note: Callable[[Any, Any, dict[str, Any], Any], None]) -> AbstractContextManager[Any]:
+    """In it, `note` gets each kernel that has run, its arguments and its result, also from autograd."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):  # type: ignore[no-untyped-call]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # Or it would import the compiler.
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            note(func, args, kwargs or {}, result)
+            return result
+
+    return Watching()  # type: ignore[no-untyped-call]
+
+
+def mutates(kernel: Any) -> bool:
+    return bool(kernel._schema.is_mutable)
+
+
+def writing_into(kernel: Any, results: Sequence[Tensor]) -> Callable[..., Any] | None:
+    """The form of a kernel that is given its `results`, if it has one."""
+    inputs, packet = [(one.name, one.type) for one in kernel._schema.arguments], kernel.overloadpacket
+    for form in (getattr(packet, name) for name in packet.overloads()):
+        outputs = [one.name for one in form._schema.arguments if one.is_out]
+        others = [(one.name, one.type) for one in form._schema.arguments if not one.is_out]
+        if others == inputs and len(outputs) == len(results):
+            return functools.partial(form, **dict(zip(outputs, results, strict=True)))
+    return None
 
 
 @contextmanager

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from covey.actors.policies.modes import averaging, batch_norms, frozen_blocks, has_modes
+from covey.actors.policies.normalizer import Normalizer
 from covey.actors.policies.policy import Policy, Tensors
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.metrics import Tally, add_to
@@ -18,11 +19,12 @@ from covey.common.state import Array, State
 from covey.learners.algorithm import Algorithm, has_known_loss
 from covey.learners.losses import Cut, Loss
 from covey.learners.update import transfer
-from covey.learners.update.closures import replace_tensors, tensors_of
+from covey.learners.update.closures import identity, replace_tensors, tensors_of
 from covey.learners.update.compiled import CompiledUpdates, has_own_layers
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
 from covey.learners.update.linear import use_onednn
-from covey.learners.update.parts import Job, Parts
+from covey.learners.update.parts import Compute, Job, Parts
+from covey.learners.update.tape import Tapes
 from covey.learners.update.transfer import Item, Prepared
 
 
@@ -90,7 +92,7 @@ class Updater:
         self._modules: dict[str, nn.Module] = {POLICY: policy}
         """The policy, and by optimizer the modules that are no part of it."""
         self._groups = {POLICY: ParameterGroup(POLICY, _trainable(policy), settings, self.device)}
-        self._parts, self._compiled = parts, None
+        self._parts, self._compiled, self._tapes = parts, None, Tapes()
         self._is_built_in = has_known_loss(settings) and not has_own_layers(policy, settings)
         if self._is_built_in:
             use_onednn(policy)
@@ -234,18 +236,28 @@ class Updater:
     def _differentiate(
         self, group: ParameterGroup, loss: Loss, batch: tuple[Any, ...], cut: Cut | None
     ) -> Tensors:
+        is_coveys = not self._with_modes and str(getattr(loss, "__module__", "")).startswith("covey.")
+        eagerly: Compute = partial(group.differentiate, loss)
+        if is_coveys and self._is_built_in and self.device.type == "cpu":
+            key = group.name, identity(loss), *(one.has_extremes for one in self._normalizers)
+            eagerly = partial(self._tapes.run, key, eagerly)
         if self._parts is None:
-            return group.differentiate(loss, batch)
-        eagerly = partial(group.differentiate, loss)
+            return eagerly(batch)
 
         def compute(part: tuple[Any, ...]) -> Tensors:
             span = self._compiled and self._compiled.run(group, loss, (), part, 0.0, len(self._kept_in_eval))
             return {name: column[0] for name, column in span.items()} if span else eagerly(part)
 
-        is_coveys = not self._with_modes and str(getattr(loss, "__module__", "")).startswith("covey.")
         buffers = [buffer for module in self._with_modes for buffer in module.buffers()]
         job = Job(group.name, loss, batch, compute, eagerly, None if is_coveys else buffers)
         return self._parts.results(job, cut)
+
+    @cached_property
+    def _normalizers(self) -> list[Normalizer]:
+        """Their statistics decide which steps a pass takes."""
+        return [
+            one for root in self._modules.values() for one in root.modules() if isinstance(one, Normalizer)
+        ]
 
     def _steps(
         self,
