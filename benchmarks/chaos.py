@@ -40,6 +40,8 @@ RUNS = {
     "sac": f"sac Pendulum-v1 --batch-size 128 {REPLAY}",
     "self-play": "ppo classic/tictactoe-v3 --epochs 2 --self-play-every 600",
 }
+SHAPES = {"sac": ("--actors=1", "--envs-per-actor=8")}
+"""On few cores, a lone actor's shards live in its process."""
 PROCESSES = range(1, 4)
 DEADLINE = 300
 
@@ -94,8 +96,8 @@ def is_alive(process: psutil.Process) -> bool:
 class Trial:
     """One run, under attack."""
 
-    def __init__(self, algorithm: str, learners: str, folder: Path, dice: random.Random) -> None:
-        self.algorithm, self.learners, self.folder, self.dice = algorithm, learners, folder, dice
+    def __init__(self, algorithm: str, shape: list[str], folder: Path, dice: random.Random) -> None:
+        self.algorithm, self.shape, self.folder, self.dice = algorithm, shape, folder, dice
         self.processes = 0
         self.seen: set[psutil.Process] = set()
         self.last_victim = 0
@@ -103,7 +105,7 @@ class Trial:
 
     def launch(self) -> None:
         self.processes = self.dice.choice([count for count in PROCESSES if count != self.processes])
-        more = ("--resume", "--processes", str(self.processes), "--max-recoveries", "100", self.learners)
+        more = ("--resume", "--processes", str(self.processes), "--max-recoveries", "100", *self.shape)
         with self.folder.with_suffix(".log").open("a") as log:
             self.driver = subprocess.Popen(command(self.algorithm, self.folder, *more), stderr=log)
 
@@ -186,12 +188,13 @@ def main() -> None:
         for number in itertools.takewhile(lambda _: totals["made"] < args.kills, itertools.count()):
             algorithm, folder = list(RUNS)[number % len(RUNS)], Path(scratch, f"run{number}")
             learners = f"--learners={4 if number // len(RUNS) % 2 else 1}"
+            shape = [learners, *SHAPES.get(algorithm, ())]
             if (name := f"{algorithm} {learners}") not in expected:
                 alone = Path(scratch, name)
-                subprocess.run(command(algorithm, alone, learners, "--inline"), check=True, timeout=DEADLINE)
+                subprocess.run(command(algorithm, alone, *shape, "--inline"), check=True, timeout=DEADLINE)
                 expected[name] = covey.status(alone)["weights_sha256"]
             kills = plan(algorithm, min(args.kills_per_run, args.kills - totals["made"]), dice)
-            in_checkpoint, left_over = attack(Trial(algorithm, learners, folder, dice), kills)
+            in_checkpoint, left_over = attack(Trial(algorithm, shape, folder, dice), kills)
             status, kills = covey.status(folder), kills[: len(in_checkpoint)]
             is_exact = status["exact"] and status["weights_sha256"] == expected[name]
             totals.update(exact=is_exact * len(kills), in_checkpoint=sum(in_checkpoint), left_over=left_over)

@@ -1,4 +1,4 @@
-"""The machine's arithmetic peak: the best float32 matrix product that NumPy or torch makes."""
+"""The machine's arithmetic peak: the best float32 matrix product that NumPy, torch or oneDNN makes."""
 
 import os
 import timeit
@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
+from covey.learners.update.torch_internals import onednn_product
+
 
 def gigaflops(size: int) -> float:
     array = np.random.default_rng(0).random((size, size), np.float32)
-    seconds = min(
-        min(timeit.repeat(lambda matrix=matrix: matrix @ matrix, number=1, repeat=40))
-        for matrix in (array, torch.from_numpy(array))
-    )
+    tensor = torch.from_numpy(array)
+    products = lambda: array @ array, lambda: tensor @ tensor, lambda: onednn_product(tensor, tensor)
+    seconds = min(min(timeit.repeat(product, number=1, repeat=40)) for product in products)
     return 2 * size**3 / seconds / 1e9
 
 

@@ -36,7 +36,7 @@ class Drifting(gym.Wrapper):
         return self.seen(observation), *rest
 
     def seen(self, observation):
-        return np.append(observation, 1e9 + (self.time > 60) * observation[0])
+        return np.append(observation, 1 + 1e-5 * (self.time > 60) * observation[0])
 
 
 CASES = {
