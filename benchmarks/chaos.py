@@ -123,13 +123,13 @@ class Trial:
         if status.get("pid") != self.driver.pid or status["steps"] < kill.steps:
             return None
         # The count of recoveries would not do, since a kill during a recovery may add none.
-        workers = {worker["pid"]: worker["role"] for worker in status["workers"]}
+        workers = {worker["pid"] for worker in status["workers"]}
         if not workers or self.last_victim in workers or not all(map(psutil.pid_exists, workers)):
             return None
         self.seen |= set(psutil.Process(self.driver.pid).children(recursive=True))
         if kill.victim in ("driver", "resize"):
             return psutil.Process(self.driver.pid)
-        pids = [pid for pid, role in workers.items() if role == kill.victim]
+        pids = [worker["pid"] for worker in status["workers"] if worker["role"] == kill.victim]
         return psutil.Process(pids[kill.index % len(pids)]) if pids else None
 
     def has_steps_left(self) -> bool:

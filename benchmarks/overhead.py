@@ -7,7 +7,8 @@ checkpoints  The `dqn` workload with a full prioritized replay of a million tran
 watching     Both workloads with evaluation, TensorBoard, the display and the log on, and with all off.
 exactness    The share of an inline run of both workloads that goes to digests and fingerprints.
 table        The time and size of a checkpoint of an env with a constant table of 100 MB, and without.
-compiling    Runs of about a minute with the defaults and a cold cache, and with --no-compile.
+commands     Default commands from start to end: one round of PPO, and the default budgets of PPO and DQN.
+compiling    Budgets that are just long enough to compile, with a cold cache, and with --no-compile.
 driver       The processor time of the driver's process for each small async rollout.
 footprint    The most memory that all processes of each workload hold, compiled.
 memory       The resident memory of all processes in a run that turns that replay over ten times.
@@ -175,22 +176,25 @@ def table() -> None:
         print(f"{megabytes} MB: {max(seconds):.2f} s at most, and {size / MILLION:.1f} MB in the run")
 
 
+def seconds_to_train(words: str) -> float:
+    """With an empty cache of compiled code."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "covey", "train", *words.split(), "--dir", f"{folder}/run"]
+        cold, started = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}, time.time()
+        subprocess.run(command, env=cold, capture_output=True, check=True, timeout=600)
+        return time.time() - started
+
+
+def commands() -> None:
+    for words in ("ppo CartPole-v1 --steps 1", "ppo CartPole-v1 --no-preset", "dqn CartPole-v1 --no-preset"):
+        print(f"{words}: {seconds_to_train(words):.1f} s", flush=True)
+
+
 def compiling() -> None:
     for name, steps in (("ppo", 2_600_000), ("dqn", 1_000_000)):
-        seconds: dict[str, list[str]] = {"": [], "--no-compile": []}
-        for flag in [*seconds] * 2:
-            with tempfile.TemporaryDirectory() as folder:
-                command = f"-m covey train --config {WORKLOADS}/{name}.toml --steps {steps} {flag}".split()
-                cold, started = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}, time.time()
-                subprocess.run(
-                    [sys.executable, *command, "--dir", f"{folder}/run"],
-                    env=cold,
-                    capture_output=True,
-                    check=True,
-                    timeout=600,
-                )
-                seconds[flag].append(f"{time.time() - started:.0f} s")
-        print(f"{name}: {', '.join(seconds[''])}; with --no-compile {', '.join(seconds[flag])}", flush=True)
+        words = f"--config {WORKLOADS}/{name}.toml --steps {steps}"
+        default, eager = seconds_to_train(words), seconds_to_train(f"{words} --no-compile")
+        print(f"{name}: {default:.0f} s; with --no-compile {eager:.0f} s", flush=True)
 
 
 def resident() -> int:
@@ -287,6 +291,7 @@ if __name__ == "__main__":
         watching,
         exactness,
         table,
+        commands,
         compiling,
         driver,
         footprint,

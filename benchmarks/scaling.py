@@ -6,7 +6,7 @@ processes  Whole default commands at 10 ms a step, against the same with `--proc
 slices     The actors' processor time for Pong's eight envs on eight processes, against one.
 actors     Steps per second with 1 and 32 actors, at 100 ms a step, so that two cores can serve them all.
 straggler  Four actors, one of them ten times slower, against the sum of what each makes in a like fleet.
-costs      What a call and a byte cost, and the driver's time for one rollout.
+costs      A call, a byte, and the driver's time for a rollout, between the tests' hosts. It needs root.
 cartpole   Both algorithms' defaults with two actors, on three seeds.
 """
 
@@ -14,9 +14,10 @@ import argparse
 import itertools
 import os
 import re
+import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.workers.fleet import Fleet
 
 STEP_SECONDS = 0.01
+ON_HEAD = "import scaling; scaling.costs_on('host0:6379')"
 SHAPE = {"schedule": "async", "envs_per_actor": 1, "rollout_steps": 32, "eval_every": 0, "progress": False}
 ALGORITHMS = {"dqn": {"samples_per_insert": 4, "warmup_steps": 100}, "ppo": {"epochs": 4}}
 
@@ -142,25 +144,43 @@ def straggler() -> None:
 
 
 def costs() -> None:
-    run = RunConfig(eval_every=0, shards=1)
+    sys.path.append(str(Path(__file__).parent.parent))
+    from tests.cluster.hosting.namespace_hosts import Network, ray_variables, why_no_hosts
+
+    if reason := why_no_hosts():
+        sys.exit(f"This benchmark {reason}.")
+    with tempfile.TemporaryDirectory() as scratch, closing(Network(scratch, 3, **ray_variables())) as network:
+        head = network.hosts[0]
+        for host in network.hosts:
+            host.start_ray(head, cpus=0 if host is head else 20)
+        driver = head.start(
+            "env", f"--chdir={Path(__file__).resolve().parent}", sys.executable, "-c", ON_HEAD
+        )
+        driver.wait(900)
+        print(driver.log.read_text())
+        sys.exit(driver.returncode)
+
+
+def costs_on(address: str) -> None:
+    run = RunConfig(eval_every=0, address=address)
     runtime = connect(run)
     fleet = Fleet(runtime, run)
     try:
         fleet.reset()
-        for size, calls in ((0, 2_000), (2**20, 500), (2**25, 30)):
+        for size, calls in ((0, 1_000), (2**20, 200), (2**24, 20)):
             payload, started = np.ones(size, np.uint8), time.perf_counter()
             for _ in range(calls):
-                fleet.result(fleet.submit(fleet.shards[0], "ping", payload))
+                fleet.result(fleet.submit(fleet.actors[0], "ping", payload))
             print(f"A call with {size:,} bytes: {(time.perf_counter() - started) / calls * 1e3:.2f} ms")
     finally:
         fleet.dismiss(politely=False)
         runtime.close()
-    for shards in (1, 4):
-        cost = steady("dqn", 16, shards=shards)["driver_per_step"] * SHAPE["rollout_steps"]
-        print(
-            f"The driver's processor time for one rollout, with {shards} shards: {cost * 1e3:.1f} ms",
-            flush=True,
-        )
+    for count, shards in ((8, 1), (8, 4), (32, 4)):
+        # Each fleet makes the same number of rollouts, which leaves the two cores room.
+        slow = {"env_args": {"seconds": count / 1_600}, "compile": False}
+        cost = steady("dqn", count, 8, shards=shards, address=address, **slow)["driver_per_step"]
+        each = 1e3 * cost * SHAPE["rollout_steps"]
+        print(f"{count} actors and {shards} shards: {each:.1f} ms of the driver's time for a rollout")
 
 
 def cartpole() -> None:

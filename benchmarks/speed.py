@@ -55,6 +55,10 @@ WORKLOADS: dict[str, dict[str, Entry]] = {
         "covey": ("replays.ours", {}),
         "covey, ten times the capacity": ("replays.ours", {"capacity": 10**7}),
     },
+    "whole-dqn": {
+        **{name: CARTPOLE[name] for name in ("Stable-Baselines3", "SBX", "rejax")},
+        "covey": ("ours.whole", {}),
+    },
     "solve-dqn": SOLVE,
     "solve-ppo": {**SOLVE, "RLlib": ("rllib.solve", {}), "covey --inline": ("ours.solve", {"inline": True})},
 }
@@ -71,17 +75,19 @@ COLUMNS = {
 
 def measure(workload: str, system: str, seed: int) -> Figures:
     command = [sys.executable, __file__, workload, "--here", system, "--seed", str(seed)]
-    environment = os.environ | {"STARTED_AT": str(time.time())}
+    environment = os.environ | {"STARTED_AT": str(started := time.time())}
     done = subprocess.run(command, capture_output=True, text=True, timeout=1_800, env=environment)
     if done.returncode:
         sys.exit(f"{system} failed on {workload}:\n{done.stderr}")
     figures = json.loads(done.stdout.splitlines()[-1])
+    if workload.startswith("whole"):
+        figures["value"] = time.time() - started
     print(f"{workload}, seed {seed}, {system}: {figures}", file=sys.stderr, flush=True)
     return figures
 
 
 def print_table(workload: str, runs: dict[str, list[Figures]]) -> None:
-    is_time = workload.startswith("solve")
+    is_time = workload.startswith(("solve", "whole"))
     unit, form = (
         ("Seconds", ".1f") if is_time else ("Samples/s" if workload == "replay" else "Steps/s", ",.0f")
     )
@@ -128,7 +134,7 @@ def main() -> None:
         name, keywords = WORKLOADS[args.workloads[0]][args.here]
         module, _, function = name.partition(".")
         run = getattr(importlib.import_module(f"systems.{module}"), function)
-        print(json.dumps(run(args.workloads[0], args.seed, **keywords)))
+        print(json.dumps(run(args.workloads[0].removeprefix("whole-"), args.seed, **keywords)))
         return
     unequal = []
     for workload in args.workloads:

@@ -50,6 +50,13 @@ def speed(workload: str, seed: int, **settings: Any) -> Figures:
     return pace.figures() | scored | {"busy": statistics.mean(busy[len(busy) // 10 :])}
 
 
+def whole(workload: str, seed: int) -> Figures:
+    """The workload's own budget, which is too short to compile, so no cache helps."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = covey.train(config=WORKLOADS / f"{workload}.toml", seed=seed, dir=folder)
+    return {"updates_per_step": result.updates / result.steps}
+
+
 def solve(workload: str, seed: int, inline: bool = False) -> Figures:
     race = Race()
     if not inline:
