@@ -307,13 +307,18 @@ def _takes_float64(kind: type[Algorithm]) -> bool:
     return still_holds(kind, "takes_float64", parts) and kind.takes_float64
 
 
-def has_known_loss(algorithm: Algorithm) -> bool:
-    """A subclass's own loss may have effects in Python, which a traced update would skip."""
-    return still_holds(type(algorithm), "repays_compiling", {"policy", "learner", "architecture"})
+def is_built_in(algorithm: Algorithm) -> bool:
+    """Whether all the code that its updates run is covey's."""
+    parts = (
+        getattr(algorithm, name, None) for name in ("policy", "learner", "architecture", "fitter", "source")
+    )
+    return all(str(getattr(part, "__module__", "")).startswith("covey.") for part in parts if part)
 
 
 def compiles_by_default(algorithm: Algorithm, steps: int) -> bool:
-    return has_known_loss(algorithm) and algorithm.repays_compiling(steps)
+    """A subclass's own loss may have effects in Python, which a compiled update would skip."""
+    parts = {"policy", "learner", "architecture"}
+    return still_holds(type(algorithm), "repays_compiling", parts) and algorithm.repays_compiling(steps)
 
 
 def still_holds(kind: type[Algorithm], claim: str, parts: set[str]) -> bool:

@@ -18,9 +18,10 @@ class _Affine(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         (inputs, weight), (gradient,), wanted = context.saved_tensors, gradients, context.needs_input_grad
+        product: Any = torch.mm if torch.is_grad_enabled() else onednn_product  # For a second derivative.
         return (
-            onednn_product(gradient, weight) if wanted[0] else None,
-            onednn_product(gradient.t().contiguous(), inputs) if wanted[1] else None,
+            product(gradient, weight) if wanted[0] else None,
+            product(gradient.t().contiguous(), inputs) if wanted[1] else None,
             gradient.sum(0) if wanted[2] else None,
         )
 
@@ -35,7 +36,7 @@ class _Linear(nn.Linear):
 
 
 def use_onednn(network: nn.Module) -> None:
-    """For covey's own layers and losses, since the layers then lack a second derivative."""
+    """For covey's own layers and losses, since `torch.func` cannot transform these."""
     for layer in network.modules() if has_onednn() else ():
         if type(layer) is nn.Linear and layer.weight.is_cpu:
             layer.__class__ = _Linear

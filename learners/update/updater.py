@@ -16,7 +16,7 @@ from covey.actors.policies.policy import Policy, Tensors
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.metrics import Tally, add_to
 from covey.common.state import Array, State
-from covey.learners.algorithm import Algorithm, has_known_loss
+from covey.learners.algorithm import Algorithm, is_built_in
 from covey.learners.losses import Cut, Loss
 from covey.learners.update import transfer
 from covey.learners.update.closures import identity, replace_tensors, tensors_of
@@ -93,7 +93,7 @@ class Updater:
         """The policy, and by optimizer the modules that are no part of it."""
         self._groups = {POLICY: ParameterGroup(POLICY, _trainable(policy), settings, self.device)}
         self._parts, self._compiled, self._tapes = parts, None, Tapes()
-        self._is_built_in = has_known_loss(settings) and not has_own_layers(policy, settings)
+        self._is_built_in = is_built_in(settings) and not has_own_layers(policy, settings)
         if self._is_built_in:
             use_onednn(policy)
         # On a GPU, launching the kernels one by one takes far longer than running them.

@@ -24,3 +24,9 @@ def test_large_layers_give_the_same_values_and_gradients_through_onednn(monkeypa
 
     torch.testing.assert_close(results(quick), results(plain))
     assert len(calls) == products
+
+    def penalized(network):
+        (slope,) = torch.autograd.grad(network(inputs.requires_grad_()).sum(), inputs, create_graph=True)
+        return torch.autograd.grad(slope.square().mean(), network[0].weight)
+
+    torch.testing.assert_close(penalized(quick), penalized(plain))

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 
+import covey
 from covey.learners.update import tape
 from tests.gpu.test_on_a_gpu import RUNS
 from tests.helpers import FULL_DQN, FULL_PPO
@@ -64,6 +65,20 @@ def test_a_run_has_the_same_bits_with_and_without_tapes(train, plays, monkeypatc
     assert max(map(plays.count, plays)) > tape.CHECKED_CALLS
     monkeypatch.setattr(tape, "MAX_TAPES", 0)
     assert taped.weights_sha256 == train(**settings).weights_sha256
+
+
+class Hooked(covey.PPO):
+    """It may change what covey's own loss does, from Python."""
+
+    def learner(self, updater, generator):
+        return super().learner(updater, generator)
+
+    def repays_compiling(self, steps):
+        return False
+
+
+def test_an_algorithm_with_code_of_its_own_gets_no_tape(train, plays):
+    assert train(**FULL_PPO | {"algorithm": Hooked}, steps=640).updates > 10 and not plays
 
 
 def counting():
