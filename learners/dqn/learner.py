@@ -13,13 +13,11 @@ from covey.actors.policies.modes import evaluating
 from covey.actors.policies.policy import Policy, Tensors, device_of, in_batches, to_tensors
 from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
-from covey.actors.spaces.actions import MASK
 from covey.common.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Progress
 from covey.learners.dqn.settings import DQN
 from covey.learners.losses import offline, q_learning
 from covey.learners.sources.replay import Minibatch, rows_of
-from covey.learners.sources.sequences import SequenceBatch
 from covey.learners.sources.transitions import TransitionBatch
 from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Updater
@@ -68,6 +66,8 @@ class QObjective:
         self._settings, self._updater = settings, updater
         self._online = cast(QPolicy, updater.policy)
         self._target = TargetNetwork(self._online)
+        self._has_plain_rows = settings.source() is TransitionBatch
+        """Those go through `action_values`, which a subclass of the policy may have changed."""
         self._episodes_at_copy = 0
         self.conservatism = 0.0
         """The weight of CQL's penalty, which a fit sets."""
@@ -95,7 +95,7 @@ class QObjective:
         settings, updater = self._settings, self._updater
         steps = functools.partial(updater.steps, cut=settings.source().cut)
         periods = self._target_periods(len(batch["action"]))
-        if settings.has_memory or settings.quantiles or settings.munchausen or settings.value_rescaling:
+        if not self._has_plain_rows or settings.quantiles or settings.munchausen or settings.value_rescaling:
             groups = inputs, batch, context
             return [steps(self._loss, *(rows_of(one, span) for one in groups)) for span in periods]
 
@@ -152,7 +152,7 @@ class QObjective:
         """Without quantiles, an action's value is its one quantile."""
         settings, online = self._settings, self._online
         steps = settings.source()(online, settings, inputs, batch, context)
-        q = self._unroll(steps) if isinstance(steps, SequenceBatch) else self._look_up(inputs, context)
+        q = self._look_up(inputs, context) if self._has_plain_rows else self._from_features(steps)
         with torch.no_grad():
             reward, next_quantiles = batch["reward"], online.unrescale(q.next_quantiles)
             if q.target_values is None:
@@ -183,16 +183,14 @@ class QObjective:
             here = target.action_values(inputs) if settings.munchausen else None
         return _Estimates(*self._online.action_quantiles(inputs), *ahead, choosing, here)
 
-    def _unroll(self, steps: SequenceBatch) -> _Estimates:
-        """One pass of each network gives both the steps and their successors."""
-        mask = steps.frames[1].get(MASK)
-        (quantiles, values), (target_quantiles, target_values) = (
-            map(steps.split, network.quantiles_from(steps.unroll(network.tower), mask))
+    def _from_features(self, steps: Minibatch) -> _Estimates:
+        (now, after), (target_now, target_after) = (
+            steps.now_and_next(network.tower, network.quantiles_from)
             for network in (self._online, self._target.network)
         )
-        choosing = (values if self._settings.double else target_values)[1]
-        here = target_values[0] if self._settings.munchausen else None
-        return _Estimates(quantiles[0], values[0], target_quantiles[1], target_values[1], choosing, here)
+        choosing = (after if self._settings.double else target_after)[1]
+        here = target_now[1] if self._settings.munchausen else None
+        return _Estimates(now[0], now[1], target_after[0], target_after[1], choosing, here)
 
     def _total(
         self, steps: Minibatch, losses: Tensor, value: Tensor, target: Tensor, values: Tensor | None = None
@@ -203,7 +201,7 @@ class QObjective:
             outputs["priority"] = steps.priorities(target - value.detach())
         if not self.conservatism:
             return loss, outputs
-        if values is None or not self._settings.has_memory:
+        if values is None or self._has_plain_rows:
             values = self._online.action_values(steps.inputs)
         penalty = steps.mean(offline.conservative_loss(values, steps.batch["action"]))
         return loss + self.conservatism * penalty, outputs | {"losses/conservative_loss": penalty}

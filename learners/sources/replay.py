@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.actors.policies.networks import Tower
 from covey.actors.policies.policy import Policy, Tensors
+from covey.actors.spaces.actions import MASK
 from covey.common.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Learned, Progress
 from covey.learners.losses import Cut
@@ -18,6 +19,7 @@ from covey.learners.replay_settings import ReplaySettings
 from covey.learners.update.updater import Updater
 
 Column = TypeVar("Column", Array, Tensor)
+Head = Callable[[Tensor, Tensor | None], Sequence[Tensor]]
 
 
 class Objective(Protocol):
@@ -73,6 +75,10 @@ class Minibatch(ABC):
     @abstractmethod
     def next(self, tower: Tower) -> Tensor:
         """The tower's features of the observation that each row bootstraps from."""
+
+    def now_and_next(self, tower: Tower, head: Head) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """What `head` makes of both, given their features and their action masks."""
+        return head(self.now(tower), self.inputs.get(MASK)), head(self.next(tower), self.context.get(MASK))
 
     @abstractmethod
     def returns(

@@ -12,12 +12,13 @@ from torch import Tensor
 from covey.actors.policies.networks import Tower
 from covey.actors.policies.policy import Tensors
 from covey.actors.rollout import MEMORY, STARTS
+from covey.actors.spaces.actions import MASK
 from covey.common.state import Array, Columns
 from covey.learners.losses import Cut
 from covey.learners.replay.spec import Sample
 from covey.learners.replay_settings import ReplaySettings
 from covey.learners.sequence_adder import SequenceAdder
-from covey.learners.sources.replay import Minibatch, Objective, join_shards, rows_of
+from covey.learners.sources.replay import Head, Minibatch, Objective, join_shards, rows_of
 from covey.learners.update.updater import Updater
 
 _OF_STEPS = ACTION, REWARD, TERMINATED = SequenceAdder.ACTION, SequenceAdder.REWARD, SequenceAdder.TERMINATED
@@ -96,6 +97,11 @@ class SequenceBatch(Minibatch):
 
     def next(self, tower: Tower) -> Tensor:
         return self.split(self.unroll(tower))[1]
+
+    def now_and_next(self, tower: Tower, head: Head) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """One pass gives both the steps and their successors."""
+        now, after = zip(*map(self.split, head(self.unroll(tower), self.frames[1].get(MASK))), strict=True)
+        return now, after
 
     def returns(
         self, reward: Tensor, next_value: Tensor, judge: Callable[[], tuple[Tensor, Tensor | None]]
