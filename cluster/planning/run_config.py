@@ -183,7 +183,7 @@ class RunConfig(Settings):
     """On a cluster, the fewest that a run goes on with, or else waits for. Default: all at the start, and 1
     after the loss of a node."""
     shards: Annotated[Count | None, Field(ge=1, le=256), NEW_LAYOUT, NEEDS_REPLAY] = None
-    """Processes that hold the replay, for an algorithm that has one. Default: 1."""
+    """The parts that the replay is held in, for an algorithm that has one. Default: 1."""
     learners: Annotated[Count, Field(ge=1, le=256)] = 1
     """The parts that each minibatch is cut into. They run on as many cores, GPUs and nodes as there is room
     for. The last bits of the weights depend on their number, and never on where they run."""

@@ -114,7 +114,11 @@ class Fleet:
         return evaluators_for(self._run, len(self.actors))
 
     def add_evaluators(self) -> list[Member]:
-        """Empty processes for those that have yet to start."""
+        """Empty processes for those that have yet to start. It notes which earlier ones have come up."""
+        for member in self.having("evaluator"):
+            if not member.identity and member.setup_tasks and self.ended(member.setup_tasks[:1], wait=False):
+                with suppress(WorkerLost):  # Its first evaluation reads this again.
+                    self.result(member.setup_tasks[0], INTERRUPT_SECONDS / 100)
         added = [
             self._spawn("evaluator", index) for index in range(len(self.having("evaluator")), self.evaluators)
         ]

@@ -1,5 +1,6 @@
 """Which workers get a process on a private Ray, and when."""
 
+import itertools
 import os
 import signal
 
@@ -58,3 +59,10 @@ def test_a_distant_evaluation_has_no_evaluator_until_it_is_near(monkeypatch, fre
         fleet = run._driver._fleet
         counts = [len(fleet.having("evaluator")), *(len(fleet.having("evaluator")) for _ in run)]
     assert [counts[0], counts[1], counts[-1]] == [0, bool(lead), 1] and run.result.best_return == expected
+
+
+def test_an_evaluator_that_started_late_is_listed_before_it_has_worked(fresh):
+    small = {"actors": 1, "envs_per_actor": 1, "rollout_steps": 2, "epochs": 1}
+    with covey.start(**fresh(**FULL_PPO | small, steps=420, eval_every=410)) as run:
+        listed = [run._context.status.to_json()["evaluator"] for _ in itertools.islice(run, 100)]
+    assert listed[0] is None and listed[-1]["pid"] == os.getpid()
