@@ -66,8 +66,8 @@ class Tapes:
 
 class _Tape:
     def __init__(self, compute: Compute, batch: tuple[Any, ...]) -> None:
-        self._inputs = [tensor.clone() for tensor in tensors_of(batch)]
-        self._bytes = sum(tensor.nbytes for tensor in self._inputs)
+        self._bytes = 0
+        self._inputs = [tensor.clone() for tensor in self._kept(tensors_of(batch))]
         self._kernels: list[tuple[Any, Any, dict[str, Any], list[Tensor]]] = []
         with torch_internals.watching_kernels(self._note):
             self._results = compute(replace_tensors(batch, iter(self._inputs)))
@@ -79,11 +79,14 @@ class _Tape:
             raise _Unfit(f"it uses {kernel}")
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors_of((args, kwargs))}
         made = [one for one in tensors_of(result) if one.untyped_storage().data_ptr() not in given]
-        self._bytes += sum(tensor.nbytes for tensor in made)
+        if made or torch_internals.mutates(kernel):
+            self._kernels.append((kernel, args, kwargs, self._kept(made)))
+
+    def _kept(self, tensors: list[Tensor]) -> list[Tensor]:
+        self._bytes += sum(tensor.nbytes for tensor in tensors)
         if self._bytes > MAX_BYTES:
             raise _Unfit("it is large")
-        if made or torch_internals.mutates(kernel):
-            self._kernels.append((kernel, args, kwargs, made))
+        return tensors
 
     def play(self, tensors: list[Tensor]) -> Tensors:
         with torch.inference_mode():
