@@ -174,7 +174,10 @@ def attack(trial: Trial, kills: list[Kill]) -> tuple[list[bool], int]:
             sys.exit(f"The run did not finish:\n{trial.folder.with_suffix('.log').read_text()}")
     finally:
         trial.driver.kill()
-    return in_checkpoint, sum(map(is_alive, trial.seen))
+    left_over = list(filter(is_alive, trial.seen))
+    for process in left_over:
+        print(f"Left over: {process}", flush=True)
+    return in_checkpoint, len(left_over)
 
 
 def main() -> None:

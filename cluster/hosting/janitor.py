@@ -7,9 +7,13 @@ import os
 import shutil
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import psutil
+
+DYING_SECONDS = 10
+"""On a busy machine, a killed process takes a while to go."""
 
 
 def main(folder: str, driver: int, crash_message: str) -> None:
@@ -39,8 +43,17 @@ def main(folder: str, driver: int, crash_message: str) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(list(processes), timeout=0.2)
+    deadline = time.monotonic() + DYING_SECONDS
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """A zombie is not, though in a container nobody may ever reap it."""
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 if __name__ == "__main__":
