@@ -40,13 +40,28 @@ def main(folder: str, driver: int, crash_message: str) -> None:
     for process in list(processes):
         with suppress(psutil.NoSuchProcess):
             processes.update(process.children(recursive=True))
+    _end(processes)
+    _end(_strays(folder))
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _strays(folder: str) -> set[psutil.Process]:
+    """Workers that were still starting when their raylet died. They would look for it for a minute."""
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if folder in " ".join(process.cmdline()) and process.environ().get("RAY_TMPDIR") == folder:
+                found.add(process)
+    return found - {psutil.Process()}
+
+
+def _end(processes: set[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     deadline = time.monotonic() + DYING_SECONDS
     while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_alive(process: psutil.Process) -> bool:
