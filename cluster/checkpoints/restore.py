@@ -55,7 +55,7 @@ def restore(
         saved = found.manifest
         snapshot = read_snapshot(storage, saved, run.checkpoint_replay, found.contents)
     changed = changed_settings(saved, experiment) if saved else {}
-    lacks_replay = bool(saved and fleet.shards and not snapshot.shards)
+    lacks_replay = bool(saved and run.shards and not snapshot.shards)
     states = _actor_states(snapshot, run.actors, changed, lacks_replay)
     counters = snapshot.counters
     counters.start_rounds = [
