@@ -50,7 +50,9 @@ def _strays(folder: str) -> set[psutil.Process]:
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if folder in " ".join(process.cmdline()) and process.environ().get("RAY_TMPDIR") == folder:
+            command = " ".join(process.cmdline())
+            is_rays = folder in command or command.startswith("ray::")  # A worker soon takes that title.
+            if is_rays and process.environ().get("RAY_TMPDIR") == folder:
                 found.add(process)
     return found - {psutil.Process()}
 
