@@ -46,13 +46,16 @@ def main(folder: str, driver: int, crash_message: str) -> None:
 
 
 def _strays(folder: str) -> set[psutil.Process]:
-    """Workers that were still starting when their raylet died. They would look for it for a minute."""
+    """Workers and agents that were still starting when their raylet died. They would look for it for a minute."""
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             command = " ".join(process.cmdline())
-            is_rays = folder in command or command.startswith("ray::")  # A worker soon takes that title.
-            if is_rays and process.environ().get("RAY_TMPDIR") == folder:
+            if command.startswith("ray::"):  # Taking that title may wipe its environment.
+                is_ours = any(folder in file.path for file in process.open_files())
+            else:
+                is_ours = folder in command and process.environ().get("RAY_TMPDIR") == folder
+            if is_ours:
                 found.add(process)
     return found - {psutil.Process()}
 
