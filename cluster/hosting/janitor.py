@@ -46,7 +46,7 @@ def main(folder: str, driver: int, crash_message: str) -> None:
 
 
 def _strays(folder: str) -> set[psutil.Process]:
-    """Workers and agents that were still starting when their raylet died. They would look for it for a minute."""
+    """Workers and agents that were starting when their raylet died, and would look for it for a minute."""
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):

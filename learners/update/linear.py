@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.learners.update.rewrites import has_onednn, is_large
+from covey.learners.update.compiling.rewrites import has_onednn, is_large
 from covey.learners.update.torch_internals import onednn_product
 
 

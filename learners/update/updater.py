@@ -20,7 +20,7 @@ from covey.learners.algorithm import Algorithm, is_built_in
 from covey.learners.losses import Cut, Loss
 from covey.learners.update import transfer
 from covey.learners.update.closures import identity, replace_tensors, tensors_of
-from covey.learners.update.compiled import CompiledUpdates, has_own_layers
+from covey.learners.update.compiling.compiled import CompiledUpdates, has_own_layers
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
 from covey.learners.update.linear import use_onednn
 from covey.learners.update.parts import Compute, Job, Parts

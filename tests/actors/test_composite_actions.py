@@ -18,7 +18,7 @@ from covey.actors.policies.distributions import Product
 from covey.actors.policies.policy import to_tensors
 from covey.actors.spaces import Spaces
 from covey.learners.data.reading import read_rollouts
-from covey.learners.update import graphs
+from covey.learners.update.compiling import graphs
 from covey.serve import Inferer
 from tests.helpers import ROOT, series, stopped_at
 from tests.policies import FLAT, MIXED, THREE, UNEVEN, mask_for, named, random_policy, situations

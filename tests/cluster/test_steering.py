@@ -14,7 +14,7 @@ import pytest
 import covey
 from covey.cluster.workers.fleet import Fleet
 from covey.cluster.workers.runtime import WorkerLost
-from covey.learners.update import compiled, graphs
+from covey.learners.update.compiling import compiled, graphs
 from examples import curriculum
 from tests.helpers import FULL, ROOT, series, status_once
 

@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import covey
 from covey.learners.ppo.learner import PPOLearner
-from covey.learners.update import graphs, span
+from covey.learners.update.compiling import graphs, span
 from tests.gpu.test_on_a_gpu import RUNS
 from tests.helpers import QUIET, log_of
 

@@ -11,8 +11,9 @@ from torch import nn
 import covey
 from covey.cluster.planning.training import plan
 from covey.extend import Spaces, Updater
-from covey.learners.update import graphs, span, transfer
-from covey.learners.update.compiled import MAX_GRAPHS
+from covey.learners.update import transfer
+from covey.learners.update.compiling import graphs, span
+from covey.learners.update.compiling.compiled import MAX_GRAPHS
 from covey.learners.update.stages import Adam, reduce
 from tests.helpers import FULL, ROOT, WAREHOUSE, finish, launch, log_of, own_environment, stopped_at
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from covey.learners.update import linear, rewrites
+from covey.learners.update import linear
+from covey.learners.update.compiling import rewrites
 
 pytestmark = pytest.mark.skipif(not rewrites.has_onednn(), reason="needs AVX-512")
 

@@ -19,7 +19,7 @@ from covey.actors.policies.modes import averaging
 from covey.actors.policies.normalizer import Normalizer
 from covey.cli import main
 from covey.extend import ActorCritic, Spaces, Updater
-from covey.learners.update import graphs
+from covey.learners.update.compiling import graphs
 from covey.serve import Inferer
 from tests.envs import Bandit
 from tests.helpers import QUIET, log_of, series, stopped_at

@@ -6,7 +6,7 @@ from torch import nn
 
 import covey
 from covey.extend import Spaces, TargetNetwork, Updater
-from covey.learners.update import graphs
+from covey.learners.update.compiling import graphs
 
 SPACES = Spaces(Box(-1, 1, (3,)), Discrete(3))
 INPUTS = {"observation": torch.linspace(-1, 1, 24).reshape(8, 3)}

@@ -10,7 +10,7 @@ import torch
 
 import covey
 from covey.common.garbage import collection_paused
-from covey.learners.update import graphs, span
+from covey.learners.update.compiling import graphs, span
 from tests.helpers import FULL
 
 BETA = torch.tensor(0.5)

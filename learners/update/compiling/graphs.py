@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from covey.learners.update import rewrites, torch_internals
+from covey.learners.update import torch_internals
+from covey.learners.update.compiling import rewrites
 
 # Even in its deterministic mode, torch times the block sizes of pointwise kernels. They can round apart.
 _GPU_OPTIONS = {"triton.autotune_pointwise": False}

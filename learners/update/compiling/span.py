@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from covey.learners.update import graphs, torch_internals
+from covey.learners.update import torch_internals
+from covey.learners.update.compiling import graphs
 
 log = logging.getLogger("covey")
 aten = torch.ops.aten

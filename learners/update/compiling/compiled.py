@@ -19,11 +19,12 @@ from covey.common.garbage import collection_paused
 from covey.common.state import State
 from covey.learners.algorithm import Algorithm
 from covey.learners.losses import Loss
-from covey.learners.update import graphs, stages, torch_internals
+from covey.learners.update import stages, torch_internals
 from covey.learners.update.closures import identity, python_state, reachable, replace_tensors, signature
+from covey.learners.update.compiling import graphs
+from covey.learners.update.compiling.span import Span
 from covey.learners.update.group import GRAD_NORM, POLICY, ParameterGroup
 from covey.learners.update.parts import GRADIENT
-from covey.learners.update.span import Span
 
 log = logging.getLogger("covey")
 
