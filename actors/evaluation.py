@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from covey.actors.collect.slices import SlicePlayer
 from covey.actors.envs.agents.backend import Outcome
@@ -133,6 +134,7 @@ def play(
     """
     gauges = Gauges(metrics, ("action", "episode"), "eval/")
     played, player, team, (part, parts) = Played(), Player(policy), recipe.team_size, piece
+    at_once = 1 if recipe.source.instance and not isinstance(recipe.source.instance, VectorEnv) else at_once
     size, first, deadline = 0, 0, time.monotonic() + seconds
     while (first := first + size) < episodes:
         size = min(episodes - first, at_once)

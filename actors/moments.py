@@ -26,8 +26,13 @@ class Moments(NamedTuple):
         return cls(len(rows), rows.mean(axis=0), rows.var(axis=0))
 
     @classmethod
-    def of_observations(cls, rows: Array) -> "Moments":
+    def of_observations(cls, rows: Any) -> "Moments":
         """As a normalizer will see them: float64 is rounded to float32, unless that would lose too much."""
+        if not isinstance(rows, np.ndarray):  # A tensor, which is measured where it is.
+            if rows.device.type != "cpu":
+                mean, variance = rows.double().mean(0), rows.double().var(0, correction=0)
+                return cls(len(rows), mean.cpu().numpy(), variance.cpu().numpy())
+            rows = rows.cpu().numpy()
         if rows.dtype != np.float64:
             return cls.of(rows)
         shifted = cls.of(rows - rows[0])  # So a constant has a variance of exactly 0.

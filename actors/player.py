@@ -100,11 +100,19 @@ class Player:
             return np.zeros(shape, np.float32)
         return self.explore(self.source.draw(shape), epsilon)
 
-    @torch.inference_mode()
     def explore(self, draws: Array, epsilon: Array) -> Array:
         """As `draw_noise`, from standard normal draws that have been made already."""
+        return self._explore(draws, epsilon).cpu().numpy()
+
+    def draw_tensor(self, epsilon: Array) -> Tensor:
+        """As `draw_noise`, on the policy's device."""
+        assert self.source is not None
+        return self._explore(self.source.draw((*epsilon.shape, self.policy.noise_size)), epsilon)
+
+    @torch.no_grad()
+    def _explore(self, draws: Array, epsilon: Array) -> Tensor:
         normal = torch.tensor(draws, device=device_of(self.policy))
-        return self.policy.explore(normal, normal.new_tensor(epsilon, dtype=torch.float32)).cpu().numpy()
+        return self.policy.explore(normal, normal.new_tensor(epsilon, dtype=torch.float32))
 
     def act(self, inputs: Columns, noise: Array | None = None) -> Choice:
         """`noise` is one step of `draw_noise`. Without it, the actions are greedy."""

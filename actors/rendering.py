@@ -145,4 +145,6 @@ def _in_mode(recipe: EnvRecipe, mode: str, purpose: str) -> tuple[EnvRecipe, dic
             raise ConfigError(
                 f"{purpose.capitalize()} needs a single env, not a vector env. Name one with --env."
             )
+        if source.instance and env.render_mode != mode:
+            raise ConfigError(f"For {purpose}, give {source.name} the env argument render_mode='{mode}'.")
         return replace(recipe, source=source, native=False), dict(env.metadata)

@@ -14,6 +14,8 @@ For sequences, the rows are [steps * sequences], step after step, and `MEMORY` [
 before the first step. `STARTS` marks the rows that begin an episode, and `PREVIOUS` has each row's previous
 action and reward if the policy takes them.
 """
+GOALS = ACHIEVED, DESIRED = "observation.achieved_goal", "observation.desired_goal"
+"""The inputs of a goal env that hindsight works on."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,16 @@ class Rollout:
 
     def with_clipped_rewards(self) -> "Rollout":
         return replace(self, reward=self.reward.clip(-1, 1))
+
+    def on_host(self) -> "Rollout":
+        """With NumPy's arrays, if it was collected on a device."""
+        return self
+
+    def digested(self) -> list[Array]:
+        """The arrays by which two rollouts are compared."""
+        finals = (column for place in sorted(self.finals) for column in self.finals[place].values())
+        flags = (self.terminated, self.truncated, self.valid)
+        return [*self.inputs.values(), *finals, self.action, self.reward, *flags]
 
     def next_inputs(self, steps: Array, envs: Array) -> Columns:
         """The true successors of the given rows, also where an episode ended."""

@@ -134,7 +134,7 @@ def exactness() -> None:
         return call
 
     for owner, name in (
-        (actor, "_digest"),
+        (actor, "digest_of"),
         (learner, "digest_of"),
         (RepeatCheck, "check"),
         (DigestFile, "append"),

@@ -184,6 +184,8 @@ class Driver:
             self._save_now(schedule)
             log.info("The workers move at step %d, since %s.", schedule.counters.steps, reason)
             raise Rearrange(reason)
+        if self._run.single_instance and not (self._run.inline or self.saver.newest):
+            self._save_now(schedule)  # A rollback to the start cannot make this env anew.
         self._play_round(schedule)
         self._reported_rounds = schedule.counters.rounds
         return self._reporting.next_report(schedule.counters.steps)
@@ -260,7 +262,8 @@ class Driver:
         failures = evaluations.standings.ledger.failures
         caveat = f", but {failures} of its evaluations failed" if failures else ""
         if evaluations.passed and (best := evaluations.best):
-            reason = f"the policy of step {best.steps:,} scored {best.estimate:g} on fresh episodes"
+            episodes = "the latest training" if self._run.single_instance else "fresh"
+            reason = f"the policy of step {best.steps:,} scored {best.estimate:g} on {episodes} episodes"
             self._status.end("finished", reason + caveat)
         elif is_spent:
             self._status.end("finished", "the budget is spent" + caveat)

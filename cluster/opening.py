@@ -49,7 +49,9 @@ def open_training(
         raise ConfigError("resume needs dir, to know which run to continue.")
     if resume and is_run(storage := open_storage(given["dir"])):
         return _reopen(storage, given, from_step, metrics, stack)
-    experiment = learning_throughout(plan(given, metrics=metrics), given)
+    experiment = plan(given, metrics=metrics)
+    stack.callback(experiment.recipe.source.close)
+    experiment = learning_throughout(experiment, given)
     start = Start.of(experiment)
     preflight(experiment)
     require_trackers(experiment.run.track)
@@ -71,6 +73,7 @@ def _reopen(
     claim = claim_existing(storage, stack)
     before = saved_settings(storage, given)
     experiment = plan(given, before, metrics)
+    stack.callback(experiment.recipe.source.close)
     preflight(experiment)
     require_trackers(experiment.run.track)
     open_log(claim, experiment, stack)

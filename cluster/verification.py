@@ -1,7 +1,7 @@
 """Playing a stretch of a run again, and comparing each round with what the run gave. Nothing is written."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,13 +69,14 @@ def verify_run(storage: Storage, given: Mapping[str, Any], from_step: int | None
     if reason := RunConfig(**{key: saved[key] for key in saved.keys() & {"schedule"}}).rules.inexact_because:
         raise ConfigError(f"{storage.location} cannot be played again, since {reason}.")
     experiment = plan({**given, "eval_every": 0}, saved)
-    preflight(experiment)
-    first, last = _stretch(storage, from_step, experiment.run.checkpoint_replay)
-    require_resumable(last, experiment)
-    try:
-        return _compare(storage, experiment, first, last, "init_from" in given)
-    except WorkerLost as lost:
-        raise TrainingError(f"The run could not be verified, since {lost}. Try again.") from None
+    with closing(experiment.recipe.source):
+        preflight(experiment)
+        first, last = _stretch(storage, from_step, experiment.run.checkpoint_replay)
+        require_resumable(last, experiment)
+        try:
+            return _compare(storage, experiment, first, last, "init_from" in given)
+        except WorkerLost as lost:
+            raise TrainingError(f"The run could not be verified, since {lost}. Try again.") from None
 
 
 def _stretch(

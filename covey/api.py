@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,10 @@ from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvLike
 from covey.actors.episode_limits import FIRST_LIMIT, LAST_LIMIT
 from covey.actors.spaces import Spaces
+from covey.cluster.planning.envs.seating import against_opponent, find_opponent, require_able
 from covey.cluster.planning.experiment import source_of
 from covey.cluster.planning.merging import given_settings, over_stored
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.planning.seating import against_opponent, find_opponent, require_able
 from covey.cluster.run import Run, running
 from covey.cluster.rundir.reading import is_run, open_policy, open_run
 from covey.cluster.rundir.storage import open_storage
@@ -242,26 +242,27 @@ def evaluate(
             trained, env, env_args, env_secrets, wrappers, evaluation=True, autoreset=autoreset
         )
         recipe, rival = with_opponent(trained, recipe, opponent)
-    with Globals(0).active():
-        played, look = rendering.on_screen(recipe) if render else (recipe, None)
-    with Globals(seed % 2**32).active(), rendering.drawing(f"Rendering {recipe.source.name}"):
-        result = run_episodes(
-            module,
-            played,
-            episodes,
-            seed,
-            max_steps,
-            metrics=metrics,
-            stochastic=stochastic,
-            at_once=1 if render else at_once,
-            look=look,
-            opponent=rival,
-        )
-    if video is not None:
-        limit = limit if result.capped else max_steps or LAST_LIMIT
-        with Globals(seed % 2**32).active():
-            film = rendering.render_video(str(suffix), module, recipe, seed, limit, stochastic, rival)
-        Path(video).write_bytes(film)
+    with closing(recipe.source):
+        with Globals(0).active():
+            played, look = rendering.on_screen(recipe) if render else (recipe, None)
+        with Globals(seed % 2**32).active(), rendering.drawing(f"Rendering {recipe.source.name}"):
+            result = run_episodes(
+                module,
+                played,
+                episodes,
+                seed,
+                max_steps,
+                metrics=metrics,
+                stochastic=stochastic,
+                at_once=1 if render else at_once,
+                look=look,
+                opponent=rival,
+            )
+        if video is not None:
+            limit = limit if result.capped else max_steps or LAST_LIMIT
+            with Globals(seed % 2**32).active():
+                film = rendering.render_video(str(suffix), module, recipe, seed, limit, stochastic, rival)
+            Path(video).write_bytes(film)
     return result
 
 
@@ -296,6 +297,7 @@ def recipe_for(
     chosen = over_stored(given, stored, "this policy's env")
     chosen |= {"action_mask_from": described.action_mask_from}
     chosen |= {"autoreset": autoreset or (described.autoreset if is_same else None)}
+    chosen |= {"single_instance": described.single_instance if is_same else None}
     source = source_of(chosen.pop("env"), RunConfig(**chosen))
     source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)
     seating = Seating(described.train_agents, agent_id=described.agent_id)

@@ -94,7 +94,11 @@ def record(
         **trained._file.description.model_dump(include={"agents", "train_agents", "agent_id"}),
     )
     recorder = Recorder(trained._module, recipe, seed, None if greedy else chance, rival)
-    with Globals(seed % 2**32).active(), closing(recorder.batches(episodes, max_steps)) as batches:
+    with (
+        closing(source),
+        Globals(seed % 2**32).active(),
+        closing(recorder.batches(episodes, max_steps)) as batches,
+    ):
         write_transitions(path, batches, spaces, recording)
     return recorder.played
 

@@ -11,7 +11,7 @@ from covey.actors.rollout import MEMORY, PREVIOUS, STARTS, Rollout
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError, EnvError
 from covey.common.state import Array, Columns, State, concatenate, take
-from covey.learners.replay.spec import BETWEEN, Frames, Push, ReplaySpec
+from covey.learners.replay.spec import BETWEEN, OPENS, Frames, Push, ReplaySpec
 from covey.learners.returns import n_step_returns
 
 _FLAGS = ("valid", "terminated", "truncated")
@@ -100,9 +100,11 @@ class SegmentAdder:
         length = math.ceil(steps / math.ceil(steps / self._length))
         inputs = segment.inputs | {STARTS: starts}
         if self._previous:
-            inputs[PREVIOUS] = np.where(starts[..., None], 0, rollout.memory[:-1, :, -self._previous :])
+            inputs[PREVIOUS] = rollout.memory[np.arange(steps), :, -self._previous :]
+            inputs[PREVIOUS][starts] = 0
         bootstrap = segment.bootstrap | {MEMORY: rollout.memory[1:][truncated]}
-        return replace(segment, inputs=inputs, bootstrap=bootstrap, memory=rollout.memory[:-1:length].copy())
+        memory = rollout.memory[np.arange(0, steps, length)]  # A copy, of an array or a tensor alike.
+        return replace(segment, inputs=inputs, bootstrap=bootstrap, memory=memory)
 
     def get_state(self) -> State:
         return {}
@@ -121,7 +123,8 @@ class NStepAdder:
     An item has the `action` of its first step, the n-step `reward`, the `discount` for the value of its
     next observation, and those of the first step's extras that `extras` names. If a rollout's extras have
     both `value` and `next_value`, the items come with their TD errors as priorities. With `between`, they
-    also keep their later steps, so that a learner can shorten their sums with `cut_sums`.
+    also keep their later steps, so that a learner can shorten their sums with `cut_sums`. With
+    `marks_starts`, the frames say where episodes begin, which hindsight needs.
     """
 
     def __init__(
@@ -133,6 +136,7 @@ class NStepAdder:
         stacked: Collection[str] = (),
         extras: Collection[str] = (),
         between: bool = False,
+        marks_starts: bool = False,
     ) -> None:
         if isinstance(extras, str) or not set(extras).isdisjoint(_ITEM_COLUMNS):
             raise ConfigError(
@@ -140,7 +144,7 @@ class NStepAdder:
             )
         self._streams, self._n, self._gamma, self._depth = streams, n, gamma, depth
         self._stacked, self._extras = stacked if depth > 1 else (), sorted(extras)
-        self._keeps_between = between and n > 1
+        self._keeps_between, self._marks_starts = between and n > 1, marks_starts
         self._frames_sent = np.zeros(len(streams), np.int64)
         kinds: dict[str, type] = {"action": np.int64, "reward": np.float32, "frame": np.int64}
         kinds |= dict.fromkeys(_FLAGS, np.bool_)
@@ -217,6 +221,9 @@ class NStepAdder:
     def _frames(self, rollout: Rollout) -> tuple[Frames, Array]:
         frames, numbers = new_frames(rollout, self._streams, self._frames_sent, self._depth, self._stacked)
         self._frames_sent = frames.first + frames.counts
+        if self._marks_starts:
+            frames.columns[OPENS] = np.ones(frames.counts.sum(), np.bool_)
+            frames.columns[OPENS][successors_in(frames, numbers)[rollout.valid]] = False
         return frames, numbers
 
     def get_state(self) -> State:
@@ -255,6 +262,12 @@ def new_frames(
         columns[name][position[valid]] = successors
         columns[name][position[starts][:, None] + np.arange(-depth, 0)] = openings
     return Frames(streams, first, counts, columns), first + sent_after - 2
+
+
+def successors_in(frames: Frames, numbers: Array) -> Array:
+    """Where each row's successor lies in the columns of what `new_frames` gave."""
+    places: Array = numbers + 1 + np.cumsum(frames.counts) - frames.counts - frames.first
+    return places
 
 
 def _require_shifted(name: str, stacks: Array, successors: Array, depth: int) -> None:

@@ -22,7 +22,7 @@ from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Encoding
 from covey.common import references
 from covey.common.errors import ConfigError, suggest
-from covey.common.settings import FIXED, RESERVED_NAMES, Count, Real, Settings, Trait
+from covey.common.settings import FIXED, RESERVED_NAMES, Count, Items, Names, Real, Settings, Trait
 from covey.common.settings.foreign_names import counterpart, translate
 from covey.common.state import Array, Columns, State
 from covey.learners.replay.spec import ReplaySpec
@@ -132,6 +132,8 @@ class Algorithm(Settings):
     takes_float64: ClassVar[bool] = False
     """Whether its parts can take float64 inputs, as they can if only `Policy.encode` reads them. A subclass
     that builds a part of its own has to say so again."""
+    takes_tensors: ClassVar[bool] = False
+    """Whether its adder and learner can take a rollout that is still on a device. Likewise."""
 
     gamma: Fraction = 0.99
     """The discount per step."""
@@ -155,6 +157,9 @@ class Algorithm(Settings):
     """Normalize each hidden layer before its activation."""
     network: Any = None
     """Your own network, in place of the CNN and hidden layers."""
+    critic_only: Annotated[Names | None, Items("KEY", is_repeated=False), FIXED] = None
+    """Entries of the observation that a critic sees and the actor does not, by dotted key. DQN does without
+    them. Default: the critic group of a simulator of Isaac Lab or rsl_rl."""
     normalize_observations: Annotated[bool | None, FIXED] = None
     """Standardize Box observations, other than pixels, by their running mean and variance. Default: on,
     unless the network is your own."""
@@ -205,6 +210,10 @@ class Algorithm(Settings):
         """
         return False
 
+    def defaults_for(self, envs: int, rollout_steps: int | None) -> dict[str, Any]:
+        """Settings of its own or of the run that suit hundreds of `envs`. The user's own win over them."""
+        return {}
+
     def needs_state(self) -> bool:
         """Whether a rollout's inputs should also have a PettingZoo env's `state()`, flat, under "state"."""
         return False
@@ -238,7 +247,7 @@ class Algorithm(Settings):
 
     def normalizing(self, spaces: Spaces) -> Self:
         """With `normalize_observations` decided."""
-        can = any(part.continuous for part in spaces.parts.values())
+        can = any(part.continuous for part in spaces.policy_parts.values())
         if self.normalize_observations is None:  # A user's network may count on the env's own numbers.
             return self.replace(normalize_observations=can and self.network is None)
         if self.normalize_observations and not can:
@@ -289,7 +298,8 @@ def encoded_for(algorithm: Algorithm, spaces: Spaces) -> Spaces:
     any_scale = algorithm.any_observation_scale
     float64 = any_scale and bool(algorithm.normalize_observations) and _takes_float64(type(algorithm))
     compress = algorithm.observation_outliers == "compress"
-    encoding = Encoding(any_scale, float64, algorithm.raw_observations, compress, algorithm.shift_actions)
+    raw, hidden = algorithm.raw_observations, algorithm.critic_only or ()
+    encoding = Encoding(any_scale, float64, raw, compress, algorithm.shift_actions, hidden)
     return replace(spaces, encoding=encoding)
 
 
@@ -305,6 +315,10 @@ def _takes_float64(kind: type[Algorithm]) -> bool:
     """A subclass's own policy or learner may feed the inputs to float32 layers, whatever its base says."""
     parts = {"policy", "adder", "learner", "fitter", "appraise"}
     return still_holds(kind, "takes_float64", parts) and kind.takes_float64
+
+
+def takes_tensors(kind: type[Algorithm]) -> bool:
+    return still_holds(kind, "takes_tensors", {"adder", "learner", "appraise"}) and kind.takes_tensors
 
 
 def is_built_in(algorithm: Algorithm) -> bool:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from covey.actors.envs.arrays import on_host
 from covey.actors.player import Player
 from covey.common.errors import ConfigError
 from covey.common.settings import parse_count
@@ -24,7 +25,7 @@ class PolicyPlayer:
 
     def reset(self, ended: Any = None) -> None:
         """Forget the episode. For several envs, `ended` has a flag for each; without it, all forget."""
-        flags = np.ones(self._rows, np.bool_) if ended is None else np.atleast_1d(ended)
+        flags = np.ones(self._rows, np.bool_) if ended is None else np.atleast_1d(on_host(ended))
         if flags.shape != (self._rows,) or flags.dtype != np.bool_:
             raise ConfigError(
                 f"reset takes one true or false for each of {self._rows} envs, not {ended!r:.60}."
@@ -53,13 +54,13 @@ class PolicyPlayer:
 
     def value(self, observation: Any, mask: Any = None, *, reward: Any = None) -> Any:
         """As `TrainedPolicy.value`, for the observation that `act` is about to get. It remembers nothing."""
-        values = (
-            self._player.value(self._read(observation, mask, reward)) * self._policy._module.reward_scale()
-        )
+        inputs = self._read(observation, mask, reward, for_value=True)
+        values = self._player.value(inputs) * self._policy._module.reward_scale()
         return values if self._is_batched else float(values[0])
 
-    def _read(self, observation: Any, mask: Any, reward: Any) -> Columns:
-        inputs = (self._policy._batch_inputs if self._is_batched else self._policy._inputs)(observation, mask)
+    def _read(self, observation: Any, mask: Any, reward: Any, for_value: bool = False) -> Columns:
+        read = self._policy._batch_inputs if self._is_batched else self._policy._inputs
+        inputs, reward = read(observation, mask, for_value), on_host(reward)
         if (rows := len(next(iter(inputs.values())))) != self._rows:
             raise ConfigError(f"This player is for {self._rows} envs, and was given {rows} observations.")
         if self._policy._module.remembers_reward() and self._has_acted.any():

@@ -27,6 +27,7 @@ class Description(Stored):
     action_mask_from: str = "info"
     autoreset: str | None = None
     """That of a vector env which declares none."""
+    single_instance: bool | None = None
     eval_env_args: dict[str, Any] = Field(default={})
     stochastic: bool = False
     """Whether it samples its actions unless told otherwise."""

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class ReplayFitSettings(FitSettings):
-    online_only: ClassVar[tuple[str, ...]] = ("samples_per_insert", "warmup_steps")
+    online_only: ClassVar[tuple[str, ...]] = ("samples_per_insert", "warmup_steps", "her", "her_share")
 
     epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
     """Each draws as many samples as the data has steps. Default: enough for 5,000 updates, from 2 to 500."""
@@ -54,6 +54,10 @@ class ReplaySettings(MemorySettings):
     """How much of the bias of priorities is corrected at the start."""
     importance_exponent_end: Fraction = 1.0
     """Where importance_exponent has risen to after anneal_steps."""
+    her: Annotated[bool, FIXED] = False
+    """In a goal env, replay steps with goals that their episodes reached later (hindsight replay)."""
+    her_share: Annotated[Real, Field(gt=0, le=1)] = 0.8
+    """The share of each minibatch that gets such a goal."""
     polyak_rate: Annotated[Real, Field(gt=0, le=1)] = 0.005
     """The share of the online weights that enters the target at each update."""
     sequence_length: Annotated[int, FIXED] = 40
@@ -64,9 +68,15 @@ class ReplaySettings(MemorySettings):
     def unused(self) -> dict[str, str]:
         of_priorities = ("priority_exponent", "importance_exponent", "importance_exponent_end")
         idle = () if self.prioritized else of_priorities
-        return super().unused() | dict.fromkeys(idle, "unless prioritized is on")
+        of_hindsight = {} if self.her else {"her_share": "unless her is on"}
+        return super().unused() | dict.fromkeys(idle, "unless prioritized is on") | of_hindsight
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
+        if self.has_memory and self.her:
+            raise ConfigError(
+                "her cannot be used with memory, since what was remembered depends on the goal that the "
+                "episode really had. Leave one out; FrameStackObservation also shows the recent past."
+            )
         if self.has_memory:
             length, burn_in, _ = self._sequences()
             for name, least in (("replay_capacity", length), ("batch_size", length - burn_in)):
@@ -77,6 +87,18 @@ class ReplaySettings(MemorySettings):
                     )
         return self
 
+    def defaults_for(self, envs: int, rollout_steps: int | None) -> dict[str, Any]:
+        """Eight large updates for each step of the simulator, and a replay that holds whole episodes."""
+        batch_size = max(self.batch_size, min(envs, 2_048))
+        return {
+            "rollout_steps": 1,
+            "batch_size": batch_size,
+            "samples_per_insert": 8 * batch_size / envs,
+            "replay_capacity": max(self.replay_capacity, 250 * envs),
+            "warmup_steps": max(self.warmup_steps, 10 * envs),
+            "steps": 2_000 * envs,
+        }
+
     def updates_in(self, steps: int) -> float:
         return (steps - self.warmup_steps) * self.samples_per_insert / self.batch_size
 
@@ -84,7 +106,7 @@ class ReplaySettings(MemorySettings):
         sizes = self.replay_capacity, self.batch_size, self.samples_per_insert, self.warmup_steps
         spec = ReplaySpec(*sizes, self.priority_exponent if self.prioritized else None)
         if not self.has_memory:
-            return replace(spec, between=self.n_step - 1)
+            return replace(spec, between=self.n_step - 1, relabelled=self.her * self.her_share)
         # Room for the stored state: two GRUs' or an LSTM's.
         return spec.of_sequences(self._sequences(), extra_bytes=8 * self.memory_size)
 
@@ -101,7 +123,9 @@ class ReplaySettings(MemorySettings):
     def adder(self, spaces: Spaces, streams: Array) -> Adder:
         depth, stacked = spaces.frame_stack, tuple(spaces.parts)
         if not self.has_memory:
-            return NStepAdder(streams, self.n_step, self.gamma, depth, stacked, between=True)
+            return NStepAdder(
+                streams, self.n_step, self.gamma, depth, stacked, between=True, marks_starts=self.her
+            )
         length, _, period = self._sequences()
         return SequenceAdder(streams, length, period, depth, stacked, self.previous_size(spaces))
 

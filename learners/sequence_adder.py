@@ -9,7 +9,7 @@ from covey.actors.rollout import MEMORY, PREVIOUS, STARTS, Rollout
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns, State, concatenate, take
-from covey.learners.adders import NStepAdder, new_frames
+from covey.learners.adders import NStepAdder, new_frames, successors_in
 from covey.learners.algorithm import Algorithm
 from covey.learners.memory import MemorySettings
 from covey.learners.replay.spec import Frames, Push
@@ -68,7 +68,7 @@ class SequenceAdder:
     def _frames(self, rollout: Rollout) -> tuple[Frames, Array]:
         """The new frames, and the memory before each."""
         frames, seen = new_frames(rollout, self._streams, self._frames_sent, self._depth, self._stacked)
-        reached = (seen + 1 + np.cumsum(frames.counts) - frames.counts - frames.first)[rollout.valid]
+        reached = successors_in(frames, seen)[rollout.valid]
 
         def by_frame(grid: Array) -> Array:
             column = np.zeros((frames.counts.sum(), *grid.shape[2:]), grid.dtype)

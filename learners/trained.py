@@ -8,6 +8,7 @@ import numpy as np
 
 from covey.actors.envs.adapters.masks import INFO, METHOD, gymnasium_form, mask_path
 from covey.actors.envs.agents.roster import SELF, with_id
+from covey.actors.envs.arrays import on_host
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.noise import NormalNoise
 from covey.actors.opponents import Contestant
@@ -136,13 +137,17 @@ class TrainedPolicy:
         If the run had `clip_rewards`, it is the return of the clipped rewards.
         """
         self._require_no_memory("value")
-        return float(self._player.value(self._inputs(observation, mask)).item()) * self._module.reward_scale()
+        inputs = self._inputs(observation, mask, for_value=True)
+        return float(self._player.value(inputs).item()) * self._module.reward_scale()
 
-    def _inputs(self, observation: Any, mask: Any) -> Columns:
-        spaces = self._module.spaces
+    def _parts(self, for_value: bool) -> dict[str, Part]:
+        return self._module.value_parts if for_value else self._module.spaces.policy_parts
+
+    def _inputs(self, observation: Any, mask: Any, for_value: bool = False) -> Columns:
+        spaces, (observation, mask) = self._module.spaces, on_host((observation, mask))
         try:
             inputs = spaces.empty(1)
-            for name, part in spaces.parts.items():
+            for name, part in self._parts(for_value).items():
                 inputs[name][0] = part.read(observation)
             if mask is None and self._mask_path is not None:
                 mask = value_at(observation, self._mask_path)
@@ -154,14 +159,15 @@ class TrainedPolicy:
                 f"The {bad}. Give one observation, as {form} it. act_batch takes several."
             ) from None
 
-    def _batch_inputs(self, observations: Any, masks: Any) -> Columns:
-        spaces, is_list = self._module.spaces, isinstance(observations, list)
+    def _batch_inputs(self, observations: Any, masks: Any, for_value: bool = False) -> Columns:
+        spaces, parts, is_list = self._module.spaces, self._parts(for_value), isinstance(observations, list)
+        observations, masks = on_host((observations, masks))
         try:
-            rows = len(observations) if is_list else _rows(next(iter(spaces.parts.values())), observations)
+            rows = len(observations) if is_list else _rows(next(iter(parts.values())), observations)
             if not rows:
                 raise BadValue("batch", "is empty")
             inputs = spaces.empty(rows)
-            for name, part in spaces.parts.items():
+            for name, part in parts.items():
                 inputs[name][:] = (
                     list(map(part.read, observations)) if is_list else part.read(observations, (rows,))
                 )

@@ -12,6 +12,7 @@ import torch
 from covey.actors.collect.collector import LEARNING, Collected, CollectorSpec, CollectorState
 from covey.actors.collect.files import File, finding_leftovers, using_files
 from covey.actors.collect.slices import SlicePlayer, mixes_rows
+from covey.actors.collect.tensors import TensorBatch
 from covey.actors.collect.traces import Traces, merged, saves_itself, tracing, tracing_files
 from covey.actors.envs.backends.step import Step
 from covey.actors.envs.batch import EnvBatch
@@ -77,7 +78,7 @@ class EnvCollector:
         self._leftovers, self._watches_files = list[str](), False
         self._finding_leftovers = partial(finding_leftovers, dict[str, File](), self._leftovers)
         with tracing_files() as self._traces, self._finding_leftovers():  # They join the first round's.
-            self._envs = ResumableBatch(
+            self._envs = (TensorBatch if spec.recipe.steps_on_device else ResumableBatch)(
                 spec.recipe,
                 len(spec.envs) * team,
                 spec.seed,
@@ -135,7 +136,12 @@ class EnvCollector:
             tracing(envs.envs) if is_traced else nullcontext(Traces()) as traces,
             self._finding_leftovers() if self._watches_files else nullcontext(),
         ):
-            rollout = collect(envs, acting, epsilon)
+            watches_all = any(metric.scope == "action" for metric in self._gauges.metrics)
+            rollout = (
+                envs.collect(player, epsilon, watches_all)
+                if isinstance(envs, TensorBatch)
+                else collect(envs, acting, epsilon)
+            )
         traces, self._traces, self._memory = merged([self._traces, traces]), {}, player.memory
         reasons = envs.audit() + (self._order.look_at(envs) if self._order and envs.was_audited else [])
         if self._leftovers and self._watches_files and not is_traced:  # Or traces judge it.
@@ -147,7 +153,8 @@ class EnvCollector:
         # A game that ended before the agent's first turn has no transition, but it has a return.
         unplayed = [(outcome.mean_return, 0) for outcome in outcomes if not outcome.mean_length]
         finished, crashes, envs.finished, envs.crashes = envs.finished + unplayed, envs.crashes, [], []
-        return Collected(rollout, finished, outcomes, crashes, self._gauges.take(), reasons, traces, files)
+        tally = self._gauges.take() | envs.take_logged()
+        return Collected(rollout, finished, outcomes, crashes, tally, reasons, traces, files)
 
     def snapshot(self) -> CollectorState:
         memory = self._memory

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from covey.actors.envs.agents.backend import AgentEnvs, Outcome
 from covey.actors.envs.agents.games import LARGEST_REWARD
 from covey.actors.envs.agents.others import Masks, Others
 from covey.actors.envs.agents.roster import Roster
+from covey.actors.envs.arrays import ArrayKind
 from covey.actors.envs.backends.plain import PlainEnvs
 from covey.actors.envs.backends.step import Backend, Crash, Setup, Step, Steps, Watch, running_totals
 from covey.actors.envs.backends.vector import VectorEnvs
@@ -23,6 +24,7 @@ from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue, require
 from covey.common.errors import EnvError
+from covey.common.metrics import Tally
 from covey.common.seeding import derive_seed
 from covey.common.state import Array, Columns, concatenate
 
@@ -40,6 +42,10 @@ class EnvRecipe:
     use_mask: bool = True
     roster: Roster | None = None
     """If the env has several agents."""
+    arrays: ArrayKind = field(default_factory=ArrayKind)
+    """What a vector env gives and takes."""
+    steps_on_device: bool = False
+    """Whether a run's actors step it on the device of its tensors."""
 
     @property
     def team_size(self) -> int:
@@ -90,7 +96,8 @@ class EnvBatch:
         share_start: int = 0,
     ) -> None:
         count, first_index = math.ceil(count / recipe.team_size), first_index // recipe.team_size
-        self.recipe, self._owner, self._tolerant = recipe, owner, tolerant
+        self.recipe, self._owner = recipe, owner
+        self._tolerant = tolerant and not recipe.source.instance  # That cannot be rebuilt.
         self._games: AgentEnvs | None = None
         self.outcomes: list[Outcome] = []
         """Of the games that have ended, if the env has several agents, for the reader to clear in place."""
@@ -147,6 +154,10 @@ class EnvBatch:
     def is_present(self) -> Array:
         """Which columns have an agent that is to act."""
         return self._games.is_present if self._games else np.ones(self.count, np.bool_)
+
+    def take_logged(self) -> Tally:
+        """What a simulator has logged for its whole batch since the last call."""
+        return self._backend.logged.take() if isinstance(self._backend, VectorEnvs) else {}
 
     def random_actions(self, generator: np.random.Generator) -> Array:
         """Legal ones for what the envs show."""
@@ -213,8 +224,11 @@ class EnvBatch:
             except BadValue as bad:
                 bad.row, _ = finals[bad.row or 0]
                 raise
+        after = {name: grid[span.start + 1 : span.stop + 1] for name, grid in steps.inputs.items()}
         for name, part in spaces.parts.items():
-            part.check(steps.inputs[name][span.start + 1 : span.stop + 1].reshape(-1, *part.shape))
+            part.check(after[name].reshape(-1, *part.shape))
+        if spaces.masked and self.recipe.steps_on_device:  # Elsewhere each step's are checked at once.
+            spaces.choices.check_masks(np.concatenate(after[MASK]))
 
     def _count(self, steps: Steps, span: slice) -> None:
         valid, ended = steps.valid[span], steps.terminated[span] | steps.truncated[span]

@@ -100,6 +100,13 @@ def kind_of(env: Any, name: str) -> Kind | None:
     return None
 
 
+def attribute_of(env: Any, name: str) -> Any:
+    """Under any wrappers, and for a `SyncVectorEnv` that of its first env. None if there is none."""
+    if (owner := _owner(env, name)) is not None:
+        return getattr(owner, name)
+    return attribute_of(vector.envs[0], name) if isinstance(vector := env.unwrapped, SyncVectorEnv) else None
+
+
 def repeat(calls: Sequence[EnvCall], env: Any, seed: int | None = None) -> None:
     """For a new env in the place of one that got these calls. Give a `seed` if it has yet to be reset."""
     actions = [functools.partial(env.reset, seed=seed)] if calls and seed is not None else []
@@ -120,7 +127,9 @@ def _owner(env: Any, name: str) -> Any:
 
 def _layers(env: Any) -> Iterator[Any]:
     yield env
-    while env is not env.unwrapped and (inner := [key for key in ("aec_env", "env") if hasattr(env, key)]):
+    while env is not getattr(env, "unwrapped", env):
+        if not (inner := [key for key in ("aec_env", "env") if hasattr(env, key)]):
+            return
         env = getattr(env, "env" if "env" in dir(env) else inner[0])
         yield env
 

@@ -80,7 +80,8 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
         first = _Played(trace, stops[0], envs.audit(), sets[0], sets[1], caches)
 
     findings.warnings += [f"A run will not be exact. {reason}." for reason in first.inexact_because]
-    _try_again(recipe, first, findings)
+    if not recipe.source.instance:
+        _try_again(recipe, first, findings)
     unseeded = list(envs.entropy.places)
     if unseeded and findings.is_reproducible and trial.play(recipe, steps, entropy_seed=1).trace != trace:
         findings.is_reproducible = False

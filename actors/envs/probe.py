@@ -1,29 +1,34 @@
 """Make an env once, in the driver, to learn its spaces before anything starts."""
 
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
 from covey.actors.envs.adapters.masks import MaskInInfo, find_mask_origin
+from covey.actors.envs.adapters.simulators import critic_groups
 from covey.actors.envs.adapters.wrappers import wrapper_warnings
 from covey.actors.envs.agents.others import Masks
 from covey.actors.envs.agents.probing import spaces_of_game
 from covey.actors.envs.agents.roster import Roster, Seating
 from covey.actors.envs.agents.zoo import is_game
+from covey.actors.envs.arrays import ArrayKind, is_tensor
 from covey.actors.envs.backends.autoreset import TRIAL_ENVS, declared_mode, find_mode, mode_of
 from covey.actors.envs.backends.seeded import close_quietly
+from covey.actors.envs.backends.vector import start_seed
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
+from covey.actors.envs.entropy import Entropy
+from covey.actors.envs.goals import Goals
 from covey.actors.envs.source import AnyEnv, EnvSource
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.common.errors import ConfigError
-from covey.common.seeding import Globals
+from covey.common.seeding import Globals, derive_seed
 
 STACK_TRIAL_STEPS = 8
 
@@ -38,6 +43,10 @@ class Probe:
     warnings: tuple[str, ...] = ()
     """Why no new run should train on this env."""
     roster: Roster | None = None
+    arrays: ArrayKind = field(default_factory=ArrayKind)
+    can_step_on_device: bool = False
+    critic_groups: tuple[str, ...] = ()
+    """The observation's keys that the env's library keeps from the actor."""
 
 
 def probe(
@@ -48,55 +57,86 @@ def probe(
     seating: Seating | None = None,
     finds_mask: bool = False,
     finds_autoreset: bool = True,
+    seed: int = 0,
+    needs_goals: bool = False,
 ) -> Probe:
-    """With `finds_mask`, a mask that is not in info is looked for elsewhere. Stored runs say where it is."""
-    with Globals(0).active():
+    """With `finds_mask`, a mask that is not in info is looked for elsewhere. Stored runs say where it is.
+
+    An env that exists only once stays open, and has been made and reset as a run of this `seed` would.
+    """
+    with source.explaining_arguments():
+        source.parameters  # noqa: B018  It imports the env's code, and so torch, in time to be seeded.
+    with Globals(derive_seed(seed, "probe")).active(), Entropy(seed, 0):
         with source.explaining_arguments():
-            env = source.make(count)
+            env = source.make(count, seed=derive_seed(seed, "factory", 0))
         try:
             if is_game(env):
+                if needs_goals:
+                    raise ConfigError(
+                        f"her needs a goal env, and {source.name} is PettingZoo's. Leave it out."
+                    )
                 return _probe_game(env, source, action_mask, frame_stack or 1, seating or Seating())
-            (spaces, info), origin = _spaces_of(env, source, action_mask, frame_stack), source.mask_from
+            spaces, observation, info = _spaces_of(env, source, action_mask, frame_stack, start_seed(seed))
+            origin = source.mask_from
             if finds_mask and action_mask and not spaces.masked and spaces.actions.choices:
                 origin = find_mask_origin(env, info, spaces.choices)
-            warnings, size, is_undeclared = wrapper_warnings(env), None, False
+            found, is_undeclared = Probe(source, spaces, None, wrapper_warnings(env)), False
             if isinstance(env, VectorEnv):
-                size, is_undeclared = env.num_envs, declared_mode(env) is None
+                found, is_undeclared = _with_vector(found, env, observation, info), declared_mode(env) is None
                 if not is_undeclared:
                     mode_of(env, source.autoreset)  # Refuses a contradiction.
+            if needs_goals:
+                Goals(env, source.name, spaces, found.arrays)
         finally:
             close_quietly(env)
-        if origin != source.mask_from:
-            source = replace(source, mask_from=origin)
-            return probe(source, count, action_mask, frame_stack, finds_autoreset=finds_autoreset)
-        if is_undeclared and finds_autoreset and source.autoreset is None:
-            source = replace(source, autoreset=_tried_mode(source, spaces))
-    return Probe(source, spaces, size, warnings)
+    if origin != source.mask_from:
+        source = replace(source, mask_from=origin)
+        return probe(source, count, action_mask, frame_stack, finds_autoreset=finds_autoreset, seed=seed)
+    if is_undeclared and finds_autoreset and source.autoreset is None:
+        with Globals(0).active():
+            return replace(found, source=replace(source, autoreset=_tried_mode(source, spaces)))
+    return found
+
+
+def _with_vector(found: Probe, env: VectorEnv[Any, Any, Any], observation: Any, info: Any) -> Probe:
+    arrays, spaces = ArrayKind.found_in(observation), found.spaces
+    # Resetting by hand takes a read-back in each step, and other forms of a mask are read row by row.
+    has_plain_mask = not spaces.masked or (
+        is_tensor(info[MASK]) and info[MASK].shape == (env.num_envs, spaces.choices.size)
+    )
+    can = arrays.library == "torch" and has_plain_mask and declared_mode(env) is not AutoresetMode.DISABLED
+    return replace(
+        found,
+        vector_size=env.num_envs,
+        arrays=arrays,
+        can_step_on_device=can,
+        critic_groups=critic_groups(env),
+    )
 
 
 def _probe_game(env: Any, source: EnvSource, action_mask: bool, frame_stack: int, seating: Seating) -> Probe:
-    _reset(env, source)  # Some have their spaces only then.
+    _reset(env, source, 0)  # Some have their spaces only then.
     roster = Roster.of(env, source.name, seating)
     masks = Masks(roster, source.mask_from, action_mask)
     return Probe(source, spaces_of_game(env, source.name, roster, masks, frame_stack), None, (), roster)
 
 
 def _spaces_of(
-    env: AnyEnv, source: EnvSource, action_mask: bool, frame_stack: int | None
-) -> tuple[Spaces, Any]:
-    """With the info of a reset."""
+    env: AnyEnv, source: EnvSource, action_mask: bool, frame_stack: int | None, seed: int
+) -> tuple[Spaces, Any, Any]:
+    """With the observation and the info of a reset."""
     observation_space, action_space = (_space(env, source, name) for name in ("observation", "action"))
     _require_usable(env, observation_space, action_space)
-    reset = _reset(env, source)
+    reset = _reset(env, source, seed)
     if not (isinstance(reset, tuple) and len(reset) == 2 and isinstance(reset[1], dict)):
         raise ConfigError(f"{source.name}.reset() must return (observation, info), with info a dict.")
     is_masked = action_mask and reset[1].get(MASK) is not None
-    return Spaces(observation_space, action_space, is_masked, frame_stack or _declared_stack(env)), reset[1]
+    return Spaces(observation_space, action_space, is_masked, frame_stack or _declared_stack(env)), *reset
 
 
-def _reset(env: Any, source: EnvSource) -> Any:
+def _reset(env: Any, source: EnvSource, seed: int) -> Any:
     try:
-        return env.reset(seed=0)
+        return env.reset(seed=seed)
     except TypeError as error:
         if "reset() got an unexpected keyword" not in str(error):
             raise
@@ -107,6 +147,11 @@ def _reset(env: Any, source: EnvSource) -> Any:
 
 def _tried_mode(source: EnvSource, spaces: Spaces) -> str:
     """On a copy of its own, whose size does not depend on the run's."""
+    if source.instance:
+        raise ConfigError(
+            f"{source.name} declares no autoreset mode, and there is no copy of it to try. Give --autoreset "
+            "same-step if the step that ends an episode already shows the next one, and else next-step."
+        )
     env: Any = source.make(TRIAL_ENVS)
     try:
         return find_mode(env, spaces, source.name)

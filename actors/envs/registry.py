@@ -15,6 +15,7 @@ from gymnasium.envs.registration import (
     parse_env_id,
 )
 
+from covey.actors.envs.adapters.gymnax_envs import GymnaxMaker, import_gymnax
 from covey.actors.envs.adapters.pools import PoolMaker
 from covey.actors.envs.adapters.wrappers import parse_arguments
 from covey.actors.envs.agents.zoo import maker_of, registered_games
@@ -46,10 +47,11 @@ def find_maker(name: str) -> Any:
     place, _, last = name.rpartition(":")
     if not place:
         return _find_spec(name)
-    module = references.load_module(place)
+    module = import_gymnax() if place == "gymnax" else references.load_module(place)
     if hasattr(module, last.split(".")[0]):
         return references.load(name)
-    return PoolMaker.find(last) if place == "envpool" else _find_spec(last, also=dir(module))
+    makers: dict[str, Any] = {"envpool": PoolMaker, "gymnax": GymnaxMaker}
+    return makers[place].find(last) if place in makers else _find_spec(last, also=dir(module))
 
 
 def entry_point_of(env: Any) -> str | None:

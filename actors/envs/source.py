@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -14,8 +15,11 @@ from gymnasium.vector import VectorEnv
 
 from covey.actors.envs.adapters.atari import is_atari, make_atari
 from covey.actors.envs.adapters.foreign import drops_steps, refuse_foreign
+from covey.actors.envs.adapters.gymnax_envs import as_gymnax
+from covey.actors.envs.adapters.instance import Instance
 from covey.actors.envs.adapters.masks import INFO, with_mask_in_info
 from covey.actors.envs.adapters.pools import with_seeded_pool
+from covey.actors.envs.adapters.simulators import simulator_kind
 from covey.actors.envs.adapters.wrappers import NamedWrapper, WrapperLike, naming_missing_packages
 from covey.actors.envs.agents.zoo import is_game, without_checks
 from covey.actors.envs.arguments import ArgumentCopier, read_argument
@@ -50,6 +54,7 @@ class EnvSource:
     first_env_index: int = 0
     """Added to each `env_index`, to keep clear of the envs that others hold."""
     _copier: ArgumentCopier = field(default_factory=ArgumentCopier, repr=False, compare=False)
+    _instance: Instance = field(default_factory=Instance, repr=False, compare=False)
 
     @classmethod
     def find(
@@ -59,13 +64,21 @@ class EnvSource:
         wrappers: Sequence[WrapperLike] = (),
         mask_from: str = INFO,
         autoreset: str | None = None,
+        single_instance: bool | None = None,
     ) -> "EnvSource":
         refuse_foreign(env, "The env is")
-        if isinstance(env, gym.Env | VectorEnv) or is_game(env):
-            raise ConfigError(
-                "Every actor makes its own envs, so covey needs a way to make one, not an instance. "
-                "Pass the id, the class, or a function such as `lambda: MyEnv(size=8)`."
-            )
+        found, instance = tuple(map(NamedWrapper.find, wrappers)), Instance(single_instance)
+        if isinstance(env, gym.Env | VectorEnv) or is_game(env) or simulator_kind(env):
+            if instance.offer(_adapted(env, 1), is_users=True) is not instance.lent:
+                raise ConfigError(
+                    "Every actor makes its own envs, so covey needs a way to make one, not an instance. "
+                    "Pass the id, the class, or a function such as `lambda: MyEnv(size=8)`. For an env that "
+                    "can exist only once, pass single_instance=True."
+                )
+            if args:
+                raise ConfigError("env_args have no effect on an env that is already made. Leave them out.")
+            kind: Any = type(getattr(env, "unwrapped", env))
+            return cls(references.unsaved(kind), kind, {}, found, mask_from, autoreset, _instance=instance)
         if references.is_unsaved(env):
             raise ConfigError(
                 f"This run's env has no import reference: {env}. Pass it again, as env= in Python "
@@ -76,8 +89,22 @@ class EnvSource:
             raise ConfigError(
                 f"{env!r} is not an env. Give a Gymnasium id, a class, or a function that makes one."
             )
-        found = tuple(map(NamedWrapper.find, wrappers))
-        return cls(references.refer(env), maker, {}, found, mask_from, autoreset).with_args(args or {})
+        source = cls(references.refer(env), maker, {}, found, mask_from, autoreset, _instance=instance)
+        return source.with_args(args or {})
+
+    @property
+    def instance(self) -> Any:
+        """The env, if it exists only once and has been made."""
+        return self._instance.lent
+
+    def close(self) -> None:
+        """That env, unless the user has made it."""
+        self._instance.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process is told only the name of such an env, whose very import may start a simulator."""
+        named = {"maker": SimpleNamespace(__name__=self.name), "args": {}, "wrappers": ()}
+        return vars(self) | (named if self.instance else {})
 
     def with_args(self, args: Mapping[str, Any]) -> "EnvSource":
         """With these on top of its own."""
@@ -107,7 +134,7 @@ class EnvSource:
     @property
     def has_native_form(self) -> bool:
         """Whether `make` can give a native vector env that is the same env."""
-        is_bare = not self.wrappers and self.mask_from == INFO
+        is_bare = not self.wrappers and self.mask_from == INFO and not self.instance
         return (
             is_bare
             and isinstance(self.maker, EnvSpec)
@@ -132,16 +159,7 @@ class EnvSource:
 
     def make(self, count: int = 1, native: bool = False, seed: int = 0, env_index: int = 0) -> AnyEnv:
         """One env, or a vector of `count` if the maker gives vectors or `native` finds a native one."""
-        offered = dict(zip(OFFERED, (seed, self.first_env_index + env_index, self.evaluation), strict=True))
-        args = self._copier.copy(self.args) | {name: offered[name] for name in self.asks_for}
-        env = self._make_bare(args, count, native and not self.wrappers and self.mask_from == INFO)
-        refuse_foreign(env, f"{self.name} gave")
-        if not (isinstance(env, gym.Env | VectorEnv) or is_game(env)):
-            raise ConfigError(
-                f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env, a Gymnasium vector env or a "
-                "PettingZoo env. An env of the old `gym` package has to be ported or wrapped first."
-            )
-        env = without_checks(env) if is_game(env) else with_seeded_pool(env)
+        env = self.instance or self._instance.offer(self._make_new(count, native, seed, env_index))
         try:
             for place, wrapper in enumerate(self.wrappers):
                 keep_secret(f"wrapper {place}", wrapper.secrets)
@@ -151,6 +169,20 @@ class EnvSource:
             env.close()
             raise
         return wrapped
+
+    def _make_new(self, count: int, native: bool, seed: int, env_index: int) -> Any:
+        offered = dict(zip(OFFERED, (seed, self.first_env_index + env_index, self.evaluation), strict=True))
+        args = self._copier.copy(self.args) | {name: offered[name] for name in self.asks_for}
+        env = self._make_bare(args, count, native and not self.wrappers and self.mask_from == INFO)
+        refuse_foreign(env, f"{self.name} gave")
+        env = _adapted(env, count)
+        if not (isinstance(env, gym.Env | VectorEnv) or is_game(env)):
+            raise ConfigError(
+                f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env, a Gymnasium vector env, a "
+                "PettingZoo env or a simulator of Isaac Lab, rsl_rl or gymnax. An env of the old `gym` "
+                "package has to be ported or wrapped first."
+            )
+        return env
 
     def _make_bare(self, args: dict[str, Any], count: int, native: bool) -> Any:
         maker = self.maker
@@ -187,6 +219,14 @@ class EnvSource:
                 f"{self.name} cannot be made with the env arguments {dict(self.args)}: {error!r}, "
                 f"at {frame.filename}:{frame.lineno}."
             ) from error
+
+
+def _adapted(env: Any, count: int) -> Any:
+    if is_game(env):
+        return without_checks(env)
+    if kind := simulator_kind(env):
+        return kind(env)
+    return as_gymnax(env, count) or with_seeded_pool(env)
 
 
 def _parameters(maker: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

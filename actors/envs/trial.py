@@ -62,7 +62,7 @@ class Trial:
 
 
 def open_envs(recipe: EnvRecipe, entropy_seed: int = 0) -> ResumableBatch:
-    count = ENVS * recipe.team_size
+    count = (1 if recipe.source.instance else ENVS) * recipe.team_size
     return ResumableBatch(recipe, count, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed)
 
 

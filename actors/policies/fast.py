@@ -47,7 +47,7 @@ def fast_value(policy: ActorCritic) -> Callable[[Tensors], Tensor]:
 
 
 def _is_plain(policy: Any) -> bool:
-    is_flat = all(part.channel_axes is None for part in policy.spaces.parts.values())
+    is_flat = all(part.channel_axes is None for part in policy.spaces.policy_parts.values())
     return is_flat and type(policy) in (QPolicy, ActorCritic) and type(policy.tower) is DefaultNetwork
 
 

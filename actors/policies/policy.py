@@ -59,17 +59,23 @@ class Architecture:
     recurrence: Recurrence | None = None
     layer_norm: bool = False
 
-    def encoder(self, group: Group = "policy") -> Encoder:
-        """A new encoder. The critic's group is the env's whole state, which is always standardized."""
+    def parts(self, group: Group = "policy") -> dict[str, Part]:
+        """The critic's are the observation's entries for it, and any state of the whole env."""
         spaces = self.spaces
         if group == "policy":
-            return Encoder(spaces.parts, self.normalize_observations, spaces.encoding)
+            return spaces.policy_parts
         state = Part((), (spaces.state_size,), np.dtype(np.float32), continuous=True)
-        return Encoder({STATE: state}, True, replace(spaces.encoding, any_scale=False))
+        return spaces.critic_parts | ({STATE: state} if spaces.state_size else {})
+
+    def encoder(self, group: Group = "policy") -> Encoder:
+        """A new encoder. The critic's group is always standardized."""
+        return Encoder(
+            self.parts(group), self.normalize_observations or group == "critic", self.spaces.encoding
+        )
 
     def tower(self) -> Any:
         """A new network from the encoded parts to `width` features."""
-        parts = list(self.spaces.parts.values())
+        parts = list(self.parts().values())
         network = (
             DefaultNetwork(parts, self.hidden, self.activation, self.layer_norm)
             if self.network is None
@@ -97,6 +103,8 @@ class Policy(nn.Module, ABC):
         self.spaces = architecture.spaces
         self.noise_size = self.spaces.actions.size
         self.encoders = architecture.encoder()
+        self.value_parts = self.spaces.policy_parts
+        """The parts of the observation that `value` needs."""
         self.returns = Normalizer(()) if architecture.normalize_rewards else None
         self._layout = MemoryLayout([], self.spaces.actions)
 
@@ -139,9 +147,9 @@ class Policy(nn.Module, ABC):
         return self.encoders.normalizers() | ({} if self.returns is None else {RETURN: self.returns})
 
     def absorb(self, moments: Mapping[str, Moments]) -> None:
-        normalizers = self.normalizers()
-        for name, measured in moments.items():
-            normalizers[name].absorb(measured)
+        for name, normalizer in self.normalizers().items():
+            if name in moments:
+                normalizer.absorb(moments[name])
 
     def get_weights(self) -> Columns:
         return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}

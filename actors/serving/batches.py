@@ -56,8 +56,10 @@ def _blame(agent: Hashable, bad: BadValue) -> ConfigError:
 
 def _read(model: Model, given: Mapping[str, Any]) -> Columns:
     values: dict[str, Any] = {}
+    # An observation may come with the critic's entries, which the model has no input for.
+    known = {*model.inputs, *(model.spaces.parts if model.spaces else ())}
     for key, nested in given.items():
-        for name, value in _leaves(key, nested, model.inputs):
+        for name, value in _leaves(key, nested, known, model.inputs):
             if name in values:
                 raise BadValue(name, "is given twice")
             values[name] = value
@@ -69,13 +71,13 @@ def _read(model: Model, given: Mapping[str, Any]) -> Columns:
     return {name: _as_array(name, values[name], spec) for name, spec in model.inputs.items()}
 
 
-def _leaves(name: str, value: Any, inputs: Specs) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, value: Any, known: set[str], inputs: Specs) -> Iterator[tuple[str, Any]]:
     """Dicts and tuples stand for dotted names, so that an observation can come as its env gives it."""
-    if name in inputs:
+    if name in known:
         yield name, value
     elif isinstance(value, Mapping | tuple):
         for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(f"{name}.{key}", child, inputs)
+            yield from _leaves(f"{name}.{key}", child, known, inputs)
     elif not isinstance(value, np.ndarray) or value.size:  # A policy has no input for an empty Box.
         raise BadValue(name, f"is unknown. The model has: {', '.join(inputs)}.{suggest(str(name), inputs)}")
 
@@ -100,6 +102,8 @@ def _as_array(name: str, value: Any, spec: TensorSpec) -> Array:
 
 def _check(spaces: Spaces, batch: Columns) -> None:
     for name, part in spaces.parts.items():
+        if name not in batch:
+            continue
         if part.sizes is not None and (broken := batch[name] != batch[name].round()).any():
             raise BadValue(name, "is not a whole number", int(np.argwhere(broken)[0, 0]))
         part.check(batch[name])

@@ -45,7 +45,7 @@ class PolicyGraph(nn.Module):
         self._reward_scale = policy.reward_scale()
         self._explores_below = NormalDist().inv_cdf(RANDOM_SHARE ** (1 / policy.noise_size))
 
-        shapes = {name: part.shape for name, part in spaces.parts.items()}
+        shapes = {name: part.shape for name, part in spaces.policy_parts.items()}
         if spaces.masked:
             shapes[MASK] = (spaces.choices.mask_entries,)
         if stochastic:
@@ -55,9 +55,10 @@ class PolicyGraph(nn.Module):
         if policy.remembers_reward():
             shapes[PREVIOUS_REWARD] = ()
         self.inputs: Specs = {name: TensorSpec(shape, FLOAT) for name, shape in shapes.items()}
+        has_value = policy.value_parts.keys() <= shapes.keys()
         self.outputs: Specs = {
             **{part.name: TensorSpec(part.shape, FLOAT) for part in actions.parts},
-            VALUE: TensorSpec((), FLOAT),
+            **({VALUE: TensorSpec((), FLOAT)} if has_value else {}),
             **({NEXT_MEMORY: self.inputs[MEMORY]} if memory_size else {}),
         }
         self.rows: int | None = None
@@ -81,7 +82,8 @@ class PolicyGraph(nn.Module):
             for part, decoder in zip(self._parts, self.decoders, strict=True)
         ]
         remembered = [memory] if MEMORY in inputs else []
-        return *decoded, self.policy.value(inputs) * self._reward_scale, *remembered
+        value = [self.policy.value(inputs) * self._reward_scale] if VALUE in self.outputs else []
+        return *decoded, *value, *remembered
 
     def _explore(self, normal: Tensor) -> Tensor:
         if not isinstance(self.policy, QPolicy):
@@ -152,7 +154,7 @@ def _at_most(bound: Array) -> Array:
 def _float32_losses(policy: Policy) -> Iterator[str]:
     """In words, each part that the policy tells apart more finely than float32 can."""
     normalizers = policy.normalizers() if policy.spaces.encoding.any_scale else {}
-    for name, part in policy.spaces.parts.items():
+    for name, part in policy.spaces.policy_parts.items():
         if np.can_cast(part.dtype, FLOAT):
             continue
         if name in normalizers:
@@ -175,7 +177,7 @@ def _float32_losses(policy: Policy) -> Iterator[str]:
 
 
 def _require_exact_in_float32(spaces: Spaces) -> None:
-    ranges = {name: (part.start, part.sizes) for name, part in spaces.parts.items()}
+    ranges = {name: (part.start, part.sizes) for name, part in spaces.policy_parts.items()}
     for part in spaces.actions.parts:
         if isinstance(part.actions, Choices):
             ranges[part.name] = (part.actions.start, part.actions.sizes)

@@ -21,7 +21,8 @@ TOLERANCE = 1e-3
 
 def trial_inputs(graph: PolicyGraph, rows: int, generator: np.random.Generator) -> Columns:
     policy = graph.policy
-    inputs = {name: _trial_part(policy, part, rows, generator) for name, part in policy.spaces.parts.items()}
+    parts = policy.spaces.policy_parts
+    inputs = {name: _trial_part(policy, part, rows, generator) for name, part in parts.items()}
     if MASK in graph.inputs:
         leaves = [part.actions for part in policy.spaces.actions.parts]
         masks = [_trial_masks(leaf, rows, generator) for leaf in leaves if isinstance(leaf, Choices)]
@@ -83,7 +84,7 @@ def _failure(problem: str) -> CoveyError:
 def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
     """Takes the way of `policy.act`, not the graph's, so that masks and decoding are checked too."""
     spaces, rows = policy.spaces, len(next(iter(raw.values())))
-    columns = {name: raw[name].astype(part.dtype) for name, part in spaces.parts.items()}
+    columns = {name: raw[name].astype(part.dtype) for name, part in spaces.policy_parts.items()}
     if MASK in raw:
         columns[MASK] = np.array([spaces.choices.read_mask(mask) for mask in raw[MASK].astype(np.int8)])
     if MEMORY in raw:
@@ -95,9 +96,9 @@ def _differing(policy: Policy, raw: Columns, outputs: Columns) -> str | None:
     if EPSILON in raw:
         noise = policy.explore(torch.tensor(raw[EPSILON]), torch.full((1,), RANDOM_SHARE))
 
-    values = policy.value(inputs).numpy()
+    values = policy.value(inputs).numpy() if VALUE in outputs else np.zeros(rows)
     slack = TOLERANCE * max(1.0, float(np.abs(values).max()))
-    if not (np.abs(outputs[VALUE] / policy.reward_scale() - values) <= slack).all():
+    if VALUE in outputs and not (np.abs(outputs[VALUE] / policy.reward_scale() - values) <= slack).all():
         return VALUE
     # Rounding may break a near tie either way, so the model's choices get a small head start.
     for part in spaces.actions.parts:

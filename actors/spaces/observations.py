@@ -43,6 +43,16 @@ class Encoding:
     """Whether standardized values far out are compressed, and not clipped."""
     shift_actions: bool = True
     """Whether an action with one bound is moved inside it."""
+    critic_only: tuple[str, ...] = ()
+    """The dotted keys of the entries that the actor never sees."""
+
+    def hides(self, path: Path) -> bool:
+        return any(key in self.critic_only for key in keys_of(path))
+
+
+def keys_of(path: Path) -> list[str]:
+    """The dotted keys of a leaf and of all that holds it."""
+    return [".".join(map(str, path[: depth + 1])) for depth in range(len(path))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +141,8 @@ def parts_of(space: spaces.Space[Any], stacked: bool, encoding: Encoding) -> lis
         for path, leaf in leaves(space, "observation").items()
         if not isinstance(leaf, spaces.Box) or leaf.low.size
     ]
-    if encoding.raw:
-        parts = [_as_raw(part, part.within(space)) for part in parts]
+    if encoding.raw:  # The critic's own entries go to covey's layers.
+        parts = [part if encoding.hides(part.path) else _as_raw(part, part.within(space)) for part in parts]
     if not parts:
         raise ConfigError(f"The observation space {space} is empty. Give it at least one value.")
     features = sum(math.prod(part.encoded_shape) for part in parts)

@@ -10,14 +10,17 @@ from gymnasium import spaces
 
 from covey.actors.spaces.actions import MASK, Choices
 from covey.actors.spaces.composite import actions_of
-from covey.actors.spaces.observations import BadValue, Encoding, parts_of
-from covey.common.errors import ConfigError
+from covey.actors.spaces.observations import BadValue, Encoding, keys_of, parts_of
+from covey.common.errors import ConfigError, suggest
 from covey.common.state import Array, Columns, State
 
 
 @dataclass(eq=False)
 class Spaces:
-    """An env's spaces. A policy's *inputs* are its observation parts by name, and the mask if any."""
+    """An env's spaces. A policy's *inputs* are its observation parts by name, and the mask if any.
+
+    The actor sees `policy_parts` of the `parts`, and a critic `critic_parts` besides.
+    """
 
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
@@ -32,6 +35,9 @@ class Spaces:
         self.parts = {
             part.name: part for part in parts_of(self.observation_space, frame_stack > 1, self.encoding)
         }
+        self.critic_parts = {name: one for name, one in self.parts.items() if self.encoding.hides(one.path)}
+        self.policy_parts = {name: one for name, one in self.parts.items() if name not in self.critic_parts}
+        self._require_groups()
         self.actions = actions_of(self.action_space, self.encoding.shift_actions)
         if self.masked and self.actions.choices is None:
             raise ConfigError(
@@ -44,6 +50,18 @@ class Spaces:
                     f"frame_stack={frame_stack} declares that observations are stacks of {frame_stack} "
                     f"frames, but {name} has shape {part.shape}. Wrap the env in FrameStackObservation."
                 )
+
+    def _require_groups(self) -> None:
+        keys = dict.fromkeys(key for part in self.parts.values() for key in keys_of(part.path))
+        for key in self.encoding.critic_only:
+            if key not in keys:
+                has = f"has {', '.join(keys)}" if keys else "is one array. Make it a Dict"
+                raise ConfigError(
+                    f"critic_only names '{key}', which is no entry of the observation.{suggest(key, keys)} "
+                    f"The observation {has}."
+                )
+        if not self.policy_parts:
+            raise ConfigError("critic_only names the whole observation. Leave the actor at least one entry.")
 
     @property
     def choices(self) -> Choices:

@@ -29,7 +29,8 @@ class Change:
 
     def __str__(self) -> str:
         if self.edited:
-            what = self.name if self.name.endswith("opponent") else f"code of the {self.name}"
+            what = {"demos": "data of the demos"}.get(self.name, f"code of the {self.name}")
+            what = self.name if self.name.endswith("opponent") else what
             return f"the {what} has changed ({self.edited})"
         before, after = ("unset" if value is None else repr(value) for value in (self.before, self.after))
         return f"{self.name} was {before}, and is now {after}"

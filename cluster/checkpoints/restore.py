@@ -78,8 +78,11 @@ def restore(
         evaluator.setup_tasks.append(build_evaluator(experiment, fleet, evaluator))
     replay = SavedReplay(storage, saved.shards if saved and snapshot.shards else [], snapshot.shards)
     same_replay = _restore_shards(experiment, fleet, snapshot, replay, changed)
-    recorded = prefill(experiment, fleet, counters) if run.prefill and not saved else {}
+    recorded = [prefill(experiment, fleet, counters)] if run.prefill and not saved else []
     fleet.await_starting(building)
+    if demos := experiment.demos:
+        fleet.result(fleet.to_learners("keep_demos", put(demos.rollouts), experiment.demo_rows))
+        recorded += [] if saved else [demos.moments]
     link_learners(fleet)
 
     learning = fleet.to_learners(
@@ -159,9 +162,9 @@ def _restore_shards(
     elif not is_same:
         replay = replay.with_priorities(snapshot.priorities, spec.priority_exponent or 0.0)
 
-    tasks = []
+    tasks, calls = [], env_calls(counters.commands)
     for shard, capacity in zip(fleet.shards, counters.shard_capacities, strict=True):
-        tasks.append(build_shard(experiment, fleet, shard, capacity, counters.rounds))
+        tasks.append(build_shard(experiment, fleet, shard, capacity, counters.rounds, calls))
         if is_same:
             state = replay.states[shard.index]
             tasks.append(fleet.submit(shard, "resume", state.live[ITEMS][0], state.generator))

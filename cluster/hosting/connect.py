@@ -102,7 +102,7 @@ def connect(
             else ElasticPlacement(run, reservation, health)
         )
         stack.callback(placement.close)
-        return RayRuntime(placement, code, worker_variables, health, stack.pop_all())
+        return RayRuntime(placement, code, worker_variables, health, stack.pop_all(), run)
 
 
 def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:
@@ -112,6 +112,6 @@ def _private_ray(run: RunConfig, advice: str) -> AbstractContextManager[None]:
     # Ray starts a process ahead for each CPU, so one for each worker lets them start side by side.
     processes, learners = run.first_processes, run.most_learner_processes
     shards = 0 if shards_join_actor(run, processes, learners, usable_cores()) else run.shards or 0
-    workers = processes + learners + shards + bool(run.eval_every)
+    workers = learners + (0 if run.single_instance else processes + shards + bool(run.eval_every))
     crash = f"Error: The run's process was killed, or Ray died and ended it. Checkpoints are safe. {advice}"
     return local_ray(max(workers, math.ceil(needed.get("CPU", 0))), needed, crash)

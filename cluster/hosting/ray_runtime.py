@@ -19,6 +19,7 @@ from ray import exceptions
 from covey.cluster.hosting.node_health import NodeHealth
 from covey.cluster.hosting.placement import ElasticPlacement, FixedPlacement
 from covey.cluster.hosting.user_code import UserCode
+from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.workers.runtime import EVERY_ROUND, Call, Handle, Host, LocalHandle, Reply, WorkerLost
 from covey.common.errors import TrainingError
 from covey.common.interrupts import keep_shelter_from_children
@@ -207,6 +208,20 @@ class _RayHandle:
         return _RayCall(self.name, reply, rest, self.health)
 
 
+class _DriverHandle:
+    """A worker in the driver's own process, whose payloads lie in the object store like any other's."""
+
+    def __init__(self, runtime: "RayRuntime", timeout: float) -> None:
+        self._own, self._runtime, self._timeout = LocalHandle(Host()), runtime, timeout
+
+    def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
+        if method.rpartition(":")[2] in EVERY_ROUND:
+            packer = _Packer(args)
+            args = _Unpacker(packer.packed, self._runtime.fetch(packer.references, self._timeout)).load()
+        done = self._own.call(recovery, method, *args, payloads=payloads)
+        return replace(done, payloads=list(map(self._runtime.put, done.payloads)))
+
+
 class RayRuntime:
     def __init__(
         self,
@@ -215,8 +230,10 @@ class RayRuntime:
         worker_variables: Mapping[str, str],
         health: NodeHealth,
         connection: contextlib.ExitStack,
+        run: RunConfig,
     ) -> None:
         """`connection` ends whatever covey started for this run."""
+        self._run = run
         self.placement, self._code = placement, ray.put(code)
         self._health, self._connection = health, connection
         options: Any = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
@@ -226,11 +243,14 @@ class RayRuntime:
 
     def spawn(self, name: str, role: str) -> Handle:
         self._health.check()
+        if role == "actor" and self._run.single_instance:  # Its env is here, and cannot move.
+            return _DriverHandle(self, self._run.round_timeout)
         placed = self._class.options(**self.placement.reservation.options(name, role))
         return _RayHandle(name, placed.remote(name, self._code), self._health)
 
-    def kill(self, handle: _RayHandle) -> None:
-        self._health.ask_head(lambda: ray.kill(handle.actor))
+    def kill(self, handle: _RayHandle | _DriverHandle) -> None:
+        if isinstance(handle, _RayHandle):
+            self._health.ask_head(lambda: ray.kill(handle.actor))
 
     def put(self, value: Any) -> Any:
         self._health.poll()
@@ -240,8 +260,10 @@ class RayRuntime:
         with _translated("the object store", timeout, self._health):
             return ray.get(payload, timeout=timeout)
 
-    def ready(self, calls: Sequence[_RayCall], timeout: float) -> list[int]:
+    def ready(self, calls: Sequence[Any], timeout: float) -> list[int]:
         self._health.poll()
+        if made_here := [place for place, call in enumerate(calls) if not isinstance(call, _RayCall)]:
+            return made_here
         references = [call.reference for call in calls]
         done = set(ray.wait(references, timeout=timeout)[0])
         if done and len(references) > FEW_CALLS:

@@ -11,10 +11,10 @@ from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.registry import register_again
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
-from covey.cluster.planning.data_setting import stored_prefill
+from covey.cluster.planning.data_setting import Demos, stored_data
+from covey.cluster.planning.envs.seating import against_opponent
 from covey.cluster.planning.merging import run_values
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.planning.seating import against_opponent
 from covey.cluster.planning.sources import Sources
 from covey.cluster.rundir.storage import lasting_name
 from covey.common.locations import without_password
@@ -51,6 +51,7 @@ class Experiment:
     """Why an actor's envs cannot be split over processes, if that is plain before they run."""
     eval_args: dict[str, Any] = field(default_factory=dict)
     """`eval_env_args`, as the envs get them."""
+    demos: Demos | None = None
 
     @property
     def envs_in_actor(self) -> int:
@@ -64,6 +65,23 @@ class Experiment:
     @property
     def spaces(self) -> Spaces:
         return self.recipe.spaces
+
+    @property
+    def relabelled(self) -> float:
+        """The share of the replay's draws that get a goal in hindsight."""
+        return replay.relabelled if (replay := self.algorithm.replay()) else 0.0
+
+    @property
+    def demo_rows(self) -> int:
+        """How many of a minibatch's items come from the demos."""
+        replay = self.algorithm.replay()
+        return max(1, round(self.run.demo_share * replay.batch_size)) if replay and self.run.demos else 0
+
+    @property
+    def spare_env_index(self) -> int:
+        """The first `env_index` after those of the actors, the evaluations and the shards."""
+        run = self.run
+        return run.total_envs + run.eval_envs + ((run.shards or 0) if self.relabelled else 0)
 
     @property
     def evaluation_recipe(self) -> EnvRecipe:
@@ -83,7 +101,7 @@ class Experiment:
 def source_of(env: Any, run: RunConfig) -> EnvSource:
     mask_from = run.action_mask_from if run.action_mask else INFO
     register_again(env, run.env_entry_point, f"the env {env}")
-    return EnvSource.find(env, run.env_args, run.wrappers, mask_from, run.autoreset)
+    return EnvSource.find(env, run.env_args, run.wrappers, mask_from, run.autoreset, run.single_instance)
 
 
 def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
@@ -92,8 +110,7 @@ def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
     if "init_from" in values:
         values["init_from"] = lasting_name(values["init_from"])
     values |= {name: path for name, path in _stored_opponents(run).items() if name in values}
-    if "prefill" in values:
-        values["prefill"] = stored_prefill(values["prefill"])
+    values |= {name: stored_data(getattr(run, name)) for name in ("prefill", "demos") if getattr(run, name)}
     if "address" in values:
         values["address"] = without_password(values["address"])
     return plain(values)
@@ -128,6 +145,6 @@ def policy_file(plan: Plan, weights: Columns, steps: int, stochastic: bool = Fal
         "stochastic": stochastic,
         "eval_stochastic": stochastic,
         "agents": list(plan.agents),
-        "spare_env_index": run.total_envs + run.eval_envs,
+        "spare_env_index": plan.spare_env_index,
     }
     return PolicyFile(Description.model_validate(fields), weights)

@@ -11,10 +11,10 @@ from covey.actors.envs.arguments import without_secrets
 from covey.actors.envs.probe import probe
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import stored_path
+from covey.cluster.planning.envs.seating import require_several_agents, seating_of, with_mask_origin
 from covey.cluster.planning.experiment import source_of, stored_run_settings, with_stored_env
 from covey.cluster.planning.merging import build, require_applicable, run_values
 from covey.cluster.planning.run_config import FITS, FITS_WITH_ENV, RunConfig
-from covey.cluster.planning.seating import require_several_agents, seating_of, with_mask_origin
 from covey.cluster.rundir.reading import is_fit
 from covey.common import references
 from covey.common.errors import ConfigError
@@ -46,6 +46,10 @@ class FitPlan:
     @property
     def spaces(self) -> Spaces:
         return self.dataset.spaces
+
+    @property
+    def spare_env_index(self) -> int:
+        return self.run.total_envs + self.run.eval_envs
 
     def stored(self) -> dict[str, Any]:
         run = stored_run_settings(self.run, self.algorithm)
@@ -115,6 +119,8 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
         clip_rewards=clip_rewards,
         learner_threads=run.learner_threads or 1,
     )
+    if task.critic_groups and algorithm.critic_only is None:
+        algorithm = algorithm.replace(critic_only=task.critic_groups)
     algorithm, spaces = adapted(algorithm, task.spaces)
     # Once to refuse the spaces before the data is read, and again when its length is known.
     dataset = Dataset(data, spaces, algorithm.fit(spaces, 1), clip_rewards)
@@ -146,11 +152,13 @@ class _Task(NamedTuple):
     env: str = NO_ENV
     is_atari: bool = False
     agents: Sequence[str] = ()
+    critic_groups: tuple[str, ...] = ()
 
 
 def _task_of_env(env: Any, run: RunConfig, has_masks: bool) -> _Task:
     source = source_of(env, run)
     found = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run), True, finds_autoreset=False)
+    source.close()
     spaces, roster = found.spaces, found.roster
     if roster is None:
         require_several_agents(run, source.name)
@@ -159,7 +167,9 @@ def _task_of_env(env: Any, run: RunConfig, has_masks: bool) -> _Task:
         spaces = Spaces(spaces.observation_space, spaces.action_space, False, spaces.frame_stack)
     run = with_stored_env(run, source).replace(action_mask_from=found.source.mask_from)
     run = with_mask_origin(run, roster) if roster else run
-    return _Task(spaces, run, source.reference, source.is_atari, roster.names if roster else ())
+    return _Task(
+        spaces, run, source.reference, source.is_atari, roster.names if roster else (), found.critic_groups
+    )
 
 
 def _task_of_data(data: Data, pair: list[Any], run: RunConfig, has_masks: bool) -> _Task:

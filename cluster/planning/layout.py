@@ -37,6 +37,8 @@ def layout(actors: int, envs: int, processes: int) -> list[list[Slice]]:
 
 def evaluators_for(run: RunConfig, processes: int) -> int:
     """Envs that are worth splitting for training would otherwise keep the run waiting for evaluations."""
+    if run.single_instance:
+        return 0
     # Only the training envs have been checked for what splitting would change.
     if not run.eval_every or processes <= run.actors or run.eval_env_args:
         return int(bool(run.eval_every))
@@ -55,10 +57,11 @@ def rounds_to_evaluation(run: RunConfig, steps: int) -> float:
 def shards_join_actor(run: RunConfig, processes: int, learners: int, cores: float) -> bool:
     """Without a core of their own, shards save their calls by living where their items come from.
 
-    Several actors would wait for each other's shards, and async replaces a lost worker alone.
+    Several actors would wait for each other's shards, and async replaces a lost worker alone. An env that
+    exists only once has them beside it, since hindsight asks it for rewards.
     """
     is_one_actor = processes == run.actors == 1 and not run.rules.inexact_because
-    return is_one_actor and cores < learners + 1 + (run.shards or 0)
+    return bool(run.single_instance) or (is_one_actor and cores < learners + 1 + (run.shards or 0))
 
 
 def _fewest_with_like_slices(envs: int, processes: int) -> int:

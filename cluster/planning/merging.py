@@ -136,7 +136,7 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
     names = source.settings.keys() & {*kind.fixed_settings, "gamma", "network"}
     of_run = {"action_mask", "action_mask_from", "wrappers", "agent_id"}
     if "env" not in given or references.is_named_by(given["env"], source.env):
-        of_run |= {"env", "env_args", "env_entry_point", "train_agents", "autoreset"}
+        of_run |= {"env", "env_args", "env_entry_point", "train_agents", "autoreset", "single_instance"}
     run = source.model_dump(include=of_run - kind.model_fields.keys(), exclude_none=True)
     return {"algorithm": kind, **{name: source.settings[name] for name in names}, **run}
 

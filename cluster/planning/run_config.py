@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from covey.cluster.planning.data_setting import as_prefill
-from covey.common.settings import FIXED, Count, Items, Real, Settings, Trait, having
+from covey.cluster.planning.data_setting import as_data
+from covey.common.settings import FIXED, Count, Items, Names, Real, Settings, Trait, having
 from covey.learners.algorithm import Algorithm
 
 Positive = Annotated[Count, Field(ge=1, le=10**15)]
@@ -27,6 +27,7 @@ FITS = Trait("A fit has a use for it.")
 FITS_WITH_ENV = Trait("A fit has a use for it if it is given an env.", (FITS,))
 NEEDS_REPLAY = Trait("It cannot apply to an algorithm without a replay.")
 NEEDS_EVALUATION = Trait("It cannot apply without evaluations during the run.")
+NEEDS_COPIES = Trait("It cannot apply to an env that exists only once.")
 NEEDS_AGENTS = Trait("It cannot apply to an env with one agent.")
 NEEDS_SELF_PLAY = Trait("It cannot apply unless the opponent is the policy itself.", (NEEDS_AGENTS,))
 
@@ -92,11 +93,6 @@ def _processes(value: Any) -> int | str:
     return word if word == "auto" else int(word)
 
 
-def _names(value: Any) -> Any:
-    listed = [value] if isinstance(value, str | int) else value
-    return [str(name) for name in listed] if isinstance(listed, list | tuple) else value
-
-
 def _opponent(value: Any) -> Any:
     word = str(value).strip().lower()
     return (
@@ -108,7 +104,7 @@ Opponent = Annotated[str, BeforeValidator(_opponent), Field(min_length=1)]
 Wrappers = Annotated[tuple[Annotated[Any, BeforeValidator(_wrapper)], ...], BeforeValidator(_listed)]
 MaskOrigin = Annotated[str, BeforeValidator(_mask_origin)]
 Name = Annotated[str, Field(min_length=1)]
-Agents = Annotated[tuple[Name, ...], BeforeValidator(_names), Items("NAME", is_repeated=False)]
+Agents = Annotated[Names, Items("NAME", is_repeated=False)]
 Keys = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
 Trackers = Annotated[tuple[Annotated[str, BeforeValidator(_tracker)], ...], BeforeValidator(_listed)]
 Resources = Annotated[tuple[str, ...], Items("NAME=AMOUNT", is_repeated=False)]
@@ -129,9 +125,14 @@ class RunConfig(Settings):
     """Shipped settings that take the defaults' place: auto for the env's own, off, or a preset's name."""
     init_from: Annotated[str | None, KEEPS_WEIGHTS] = None
     """A run or policy file whose weights to start from. It also gives the algorithm, env and network."""
-    prefill: Annotated[Any, BeforeValidator(as_prefill), Items("DATA"), KEEPS_WEIGHTS, NEEDS_REPLAY] = None
+    prefill: Annotated[Any, BeforeValidator(as_data), Items("DATA"), KEEPS_WEIGHTS, NEEDS_REPLAY] = None
     """Episodes to load into the replay before the first step: any data that a fit takes, such as a Parquet
     file. As a flag: --prefill DATA, once for each."""
+    demos: Annotated[Any, BeforeValidator(as_data), Items("DATA"), NEEDS_REPLAY] = None
+    """Episodes that are kept for the whole run, and fill a share of each minibatch. It takes what prefill
+    does. As a flag: --demos DATA, once for each."""
+    demo_share: Annotated[Real, Field(gt=0, lt=1), NEEDS_REPLAY] = 0.5
+    """The share of each minibatch that comes from them."""
 
     env_args: Annotated[dict[str, Any], Items("KEY=VALUE"), NEW_ENVS, FITS_WITH_ENV] = Field(default={})
     """Keyword arguments for the env. As a flag: --env-arg KEY=VALUE, once for each. Give a secret with
@@ -143,6 +144,9 @@ class RunConfig(Settings):
     Gymnasium's, with any literal arguments in brackets. As a flag: --wrapper REF, once for each."""
     native_envs: Annotated[bool, NEW_ENVS] = True
     """Use the env's native vector form if it has one."""
+    single_instance: Annotated[bool | None, NEW_ENVS, NEW_SCORE] = None
+    """The env can exist only once. It is built in your own process, and its training episodes give the
+    scores. Default: for a simulator of Isaac Lab or rsl_rl."""
     autoreset: Literal["next-step", "same-step"] | None = None
     """When a vector env that declares no autoreset mode begins the next episode. Default: found by trying."""
     action_mask: Annotated[bool, FITS] = True
@@ -170,16 +174,16 @@ class RunConfig(Settings):
     self_play_newest: Annotated[Real | None, Field(ge=0, le=1), NEEDS_SELF_PLAY] = None
     """The share of games against the newest policy, and not one from the pool. Default: 0.5."""
 
-    actors: Annotated[Count, Field(ge=1, le=1_024), NEW_LAYOUT] = 1
+    actors: Annotated[Count, Field(ge=1, le=1_024), NEW_LAYOUT, NEEDS_COPIES] = 1
     """Batches of envs. Each has a process of its own, unless processes says otherwise."""
     envs_per_actor: Annotated[Count, Field(ge=1, le=16_384), NEW_ENVS, NEW_LAYOUT] = 8
     """Envs that an actor steps as one batch. Each learning agent of a parallel env counts as one."""
     rollout_steps: Annotated[Count, Field(ge=1, le=100_000)] = 64
     """Steps of each env in one round."""
-    processes: Annotated[int | str, BeforeValidator(_processes), ON_RAY] = "auto"
+    processes: Annotated[int | str, BeforeValidator(_processes), ON_RAY, NEEDS_COPIES] = "auto"
     """How many processes step the envs, from 1 to one for each env. It never changes the weights. auto is one
     for each actor, and more if the envs are slow and there is room."""
-    min_processes: Annotated[Count | None, Field(ge=1), ON_RAY] = None
+    min_processes: Annotated[Count | None, Field(ge=1), ON_RAY, NEEDS_COPIES] = None
     """On a cluster, the fewest that a run goes on with, or else waits for. Default: all at the start, and 1
     after the loss of a node."""
     shards: Annotated[Count | None, Field(ge=1, le=256), NEW_LAYOUT, NEEDS_REPLAY] = None
@@ -200,7 +204,8 @@ class RunConfig(Settings):
     device: Annotated[Literal["auto", "cpu", "cuda"], IMMATERIAL, FITS] = "auto"
     """Where the learner runs. auto takes a GPU if there is one."""
     actor_device: Literal["cpu", "cuda"] = "cpu"
-    """Where the actors' forward passes run. A GPU pays only for a large network. The bits depend on it."""
+    """Where the actors' forward passes run. A GPU pays only for a large network, and a simulator's own is
+    taken unasked. The bits depend on it."""
     compile: bool | None = None
     """Compile the update into one graph. It costs some seconds at the start, and needs a C++ compiler.
     Default: on if the budget's updates will repay that."""
@@ -241,16 +246,20 @@ class RunConfig(Settings):
     eval_stochastic: Annotated[bool | None, KEEPS_WEIGHTS, NEW_SCORE] = None
     """Whether the policy samples its actions, in evaluation and afterwards. DQN then acts at random 5% of the
     time. Default: if that is clearly better than greedy ones."""
-    eval_env_args: Annotated[dict[str, Any], Items("KEY=VALUE"), KEEPS_WEIGHTS] = Field(default={})
+    eval_env_args: Annotated[dict[str, Any], Items("KEY=VALUE"), KEEPS_WEIGHTS, NEEDS_COPIES] = Field(
+        default={}
+    )
     """Arguments on top of env_args, for evaluation only. As a flag: --eval-env-arg KEY=VALUE."""
     eval_envs: Annotated[Count, Field(ge=1, le=10_000), KEEPS_WEIGHTS] = 32
     """The most envs that an evaluation has open at once."""
-    eval_max_steps: Annotated[Positive | None, KEEPS_WEIGHTS, NEW_SCORE, NEEDS_EVALUATION] = None
+    eval_max_steps: Annotated[Positive | None, KEEPS_WEIGHTS, NEW_SCORE, NEEDS_EVALUATION, NEEDS_COPIES] = (
+        None
+    )
     """The step at which an evaluation episode is cut short, which leaves the evaluation without a score.
     Default: 30k if episodes seem endless, and else 1M."""
-    eval_lag: Annotated[Count, Field(ge=0, le=1_000), IMMATERIAL, NEEDS_EVALUATION] = 8
+    eval_lag: Annotated[Count, Field(ge=0, le=1_000), IMMATERIAL, NEEDS_EVALUATION, NEEDS_COPIES] = 8
     """Rounds after which an evaluation's result is read. Several evaluators may get longer."""
-    eval_video: Annotated[bool, IMMATERIAL, NEEDS_EVALUATION] = False
+    eval_video: Annotated[bool, IMMATERIAL, NEEDS_EVALUATION, NEEDS_COPIES] = False
     """Show an episode of each evaluation in TensorBoard."""
     stop_at_return: Annotated[Real | None, KEEPS_WEIGHTS, NEEDS_EVALUATION] = None
     """End the run with the first policy that reaches this mean return, and clearly so on fresh episodes."""
@@ -305,6 +314,10 @@ class RunConfig(Settings):
         if self.inline:
             unused |= dict.fromkeys(having(RunConfig, ON_RAY), "with inline, which does without Ray")
         unused |= dict.fromkeys(self.rules.unused, f"with schedule = '{self.schedule}'")
+        if self.single_instance:
+            unused |= dict.fromkeys(having(RunConfig, NEEDS_COPIES), "on an env that exists only once")
+        if not self.demos:
+            unused["demo_share"] = "without demos"
         if self.learners == 1:
             unused["learner_processes"] = "with one learner"
         if self.device == "cpu":

@@ -111,7 +111,7 @@ def _require_learner_fits(experiment: Experiment) -> None:
     algorithm, replay = experiment.algorithm, experiment.algorithm.replay()
     if algorithm.network is not None:
         return
-    parts = experiment.spaces.parts.values()
+    parts = experiment.spaces.policy_parts.values()
     widths = [
         sum(math.prod(part.encoded_shape) for part in parts if part.channel_axes is None),
         *algorithm.hidden,

@@ -12,6 +12,9 @@ from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import Probe, probe, require_stacked
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
+from covey.cluster.planning.data_setting import Demos
+from covey.cluster.planning.envs.seating import find_opponent, require_several_agents, seated, seating_of
+from covey.cluster.planning.envs.simulators import suited_to
 from covey.cluster.planning.experiment import Experiment, source_of, with_stored_env
 from covey.cluster.planning.merging import (
     build,
@@ -23,7 +26,6 @@ from covey.cluster.planning.merging import (
 )
 from covey.cluster.planning.presets import Preset, find_preset
 from covey.cluster.planning.run_config import NEEDS_REPLAY, RunConfig
-from covey.cluster.planning.seating import find_opponent, require_several_agents, seated, seating_of
 from covey.cluster.planning.sources import sources_of, sources_of_opponent
 from covey.cluster.rundir.reading import find_policy
 from covey.common import references
@@ -62,7 +64,12 @@ def plan(
 
     with explaining_exits():
         seating = seating_of(run, algorithm.needs_state())
-        found = probe(source, run.envs_per_actor, run.action_mask, run.frame_stack, seating, not resumed)
+        needs_goals = bool((replay := algorithm.replay()) and replay.relabelled)
+        found = probe(
+            *(source, run.envs_per_actor, run.action_mask, run.frame_stack, seating, not resumed),
+            seed=run.seed,
+            needs_goals=needs_goals,
+        )
     _refuse_unsaved_statistics(found, resumed)
     run, notes = _with_findings(run, found, given, resumed)
     source = found.source
@@ -76,25 +83,31 @@ def plan(
             f"{run.envs_per_actor}. Leave that out, or let the factory take a num_envs argument."
         )
     run = run.replace(envs_per_actor=found.vector_size or run.envs_per_actor)
+    run, algorithm, more_notes = suited_to(found, run, algorithm, settings)
     run = run.replace(**_derived_defaults(run, algorithm, found.spaces, source))
     algorithm, spaces = adapted(algorithm, found.spaces)
     algorithm = algorithm.fit(spaces, run.anneal_steps or run.steps)
     _require_consistent(run, algorithm)
-    recipe = EnvRecipe(source, spaces, run.native_envs, run.action_mask, roster)
+    is_on_device = found.can_step_on_device and found.arrays.device.startswith(run.actor_device)
+    recipe = EnvRecipe(source, spaces, run.native_envs, run.action_mask, roster, found.arrays, is_on_device)
+    demos = Demos.read(run.demos, spaces, algorithm, bool(run.clip_rewards)) if run.demos else None
     # A replay checks each frame as it stores it.
-    if spaces.frame_stack > 1 and "frame_stack" in given and not resumed and algorithm.replay() is None:
+    is_unchecked = not (resumed or algorithm.replay() or source.instance)
+    if spaces.frame_stack > 1 and "frame_stack" in given and is_unchecked:
         require_stacked(recipe)
     experiment = Experiment(
         algorithm,
         run,
         recipe,
         metrics=(*metrics, *metrics_of_info(run.info_metrics, metrics)),
-        sources=sources_of(source, algorithm),
+        sources=sources_of(source, algorithm) | ({"demos": {demos.digest: "its content"}} if demos else {}),
         warnings=(*found.warnings, *preset.warnings, *([] if resumed else what_is_hidden(dict(run)))),
-        notes=tuple(notes),
+        notes=(*notes, *more_notes),
         cannot_split=_cannot_split(recipe, found.vector_size),
         eval_args=eval_args,
+        demos=demos,
     )
+    _require_room_beside_demos(experiment)
     _require_fit_for_evaluation(experiment, resumed)
     _require_envs_for_processes(experiment)
     return _with_opponents(experiment) if roster else experiment
@@ -128,12 +141,23 @@ def _with_findings(
 
 
 def _cannot_split(recipe: EnvRecipe, vector_size: int | None) -> str | None:
+    if recipe.source.instance:
+        return "it exists only once"
     if vector_size:
         return "it is a vector env. Name a single env"
     is_native = recipe.native and recipe.source.has_native_form
     return (
         "it is stepped in its native vector form. --no-native-envs steps single ones" if is_native else None
     )
+
+
+def _require_room_beside_demos(experiment: Experiment) -> None:
+    run, replay = experiment.run, experiment.algorithm.replay()
+    if run.demos and replay and replay.batch_size - experiment.demo_rows < (run.shards or 1):
+        raise ConfigError(
+            f"demo_share = {run.demo_share:g} leaves some shard no part in a minibatch. "
+            "Lower it, or raise the batch size."
+        )
 
 
 def _require_envs_for_processes(experiment: Experiment) -> None:
@@ -165,7 +189,7 @@ def _with_opponents(experiment: Experiment) -> Experiment:
 
 def _require_fit_for_evaluation(experiment: Experiment, resumed: Mapping[str, Any] | None) -> None:
     run, source = experiment.run, experiment.evaluation_recipe.source
-    if not run.eval_env_args and not (run.eval_every and "evaluation" in source.asks_for):
+    if source.instance or not (run.eval_env_args or (run.eval_every and "evaluation" in source.asks_for)):
         return
     with explaining_exits():
         found = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run))

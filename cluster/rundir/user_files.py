@@ -12,7 +12,7 @@ from covey.cluster.rundir.storage import LocalStorage, Storage, read_json
 from covey.common import references
 
 PATHS = "paths.json"
-_LOCATIONS = ("init_from", "prefill", "opponent", "eval_opponent")
+_LOCATIONS = ("init_from", "prefill", "demos", "opponent", "eval_opponent")
 
 
 @dataclass

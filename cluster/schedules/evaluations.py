@@ -129,7 +129,10 @@ class Evaluations:
 
         Without a lag it is read as soon as it is there, and a lost evaluator is replaced with no rollback.
         """
-        self._experiment, self._run, self._fleet, self._lag = experiment, experiment.run, fleet, lag
+        self._experiment, self._run, self._fleet = experiment, experiment.run, fleet
+        self._is_by_training = bool(self._run.single_instance)
+        """Whether the actor's own episodes give the scores. They are there at once."""
+        self._lag = 0 if self._is_by_training else lag
         self._judge, self._errors, self._kept = Judge(self._run), EnvErrors(), Standings()
         self._jobs: collections.deque[_Job] = collections.deque()
         self._estimated: int | None = None
@@ -158,6 +161,8 @@ class Evaluations:
             saved.ledger,
         )
         self._errors = EnvErrors(dict(saved.eval_env_errors))
+        if self._is_by_training:
+            return
         unranked = [saved.best] if saved.best and saved.best.score is None else []
         # A later checkpoint may have found that one both best and pending.
         for candidate in {one.steps: one for one in [*unranked, *saved.pending]}.values():
@@ -183,7 +188,7 @@ class Evaluations:
 
     def estimate_best(self, round_: int) -> None:
         """Have the best policy play fresh episodes, unless it has."""
-        best = self.best
+        best = None if self._is_by_training else self.best
         if best and best.score is not None and not best.is_fresh and best.steps != self._estimated:
             self._estimated = best.steps
             self._begin(replace(best, round=round_, weights=self._fleet.runtime.put(best.weights)))
@@ -194,7 +199,13 @@ class Evaluations:
             evaluator.setup_tasks.append(build_evaluator(self._experiment, self._fleet, evaluator))
 
     def _begin(self, candidate: Candidate) -> None:
-        if self._fleet.evaluators:
+        if self._is_by_training:
+            playing, asking = (
+                self._judge.by_training(),
+                self._fleet.submit(self._fleet.actors[0], "recent_episodes"),
+            )
+            self._jobs.append(_Job(candidate, playing, next(playing), candidate.round, [asking]))
+        elif self._fleet.evaluators:
             self.start_evaluators()
             playing = (
                 self._judge.judge(candidate.steps, candidate.training)
@@ -320,6 +331,8 @@ class Evaluations:
         played, former, self.passed = verdict.episodes, self.best, verdict.passed
         if former is None or former.score is None or self.passed:
             is_better, is_close = True, False
+        elif self._is_by_training:  # The part of an episode says nothing against whole ones.
+            is_better, is_close = former.is_cut or (not played.cut and played.mean >= former.score), False
         else:
             is_better, is_close = played.mean >= former.score, _is_close(played, former)
         if is_better:

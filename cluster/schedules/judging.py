@@ -115,6 +115,14 @@ class Judge:
         self.ledger = replace(ledger, stochastic=verdict.stochastic)
         return verdict
 
+    def by_training(self) -> Playing[Verdict]:
+        """Where no env can be spared, the latest training episodes are all that there is to go by."""
+        run = self._run
+        played = yield Request(run.eval_episodes, self.max_steps, stochastic=True)
+        is_enough = not played.cut and len(played.returns) >= run.eval_episodes
+        passed = is_enough and run.stop_at_return is not None and played.mean >= run.stop_at_return
+        return Verdict(played, bool(run.eval_stochastic), passed)
+
     def _announce(self, steps: int, verdict: Verdict) -> None:
         policy = f"The policy of step {steps:,}"
         if cut := len(verdict.episodes.cut):

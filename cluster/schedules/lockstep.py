@@ -41,6 +41,7 @@ class Lockstep:
     ) -> None:
         self._run, self._replay, self._fleet = experiment.run, experiment.algorithm.replay(), fleet
         self.counters, self._actors = counters, Actors(experiment, fleet)
+        self._demo_rows = experiment.demo_rows
         self.evaluations = Evaluations(experiment, fleet, self._run.eval_lag)
         self._self_play = SelfPlay(self._run, fleet, counters.pool)
         # The payloads of the last lag+1 rounds, oldest first.
@@ -124,7 +125,7 @@ class Lockstep:
         updates = counters.limiter.spend(replay, counters.shard_sizes)
         tally["replay/fill"] = (sum(counters.shard_sizes) / replay.capacity, 1)
         tally["replay/samples_per_insert"] = replay.in_steps(updates * replay.batch_size, inserts)
-        shares = apportion(replay.batch_size, [1] * len(fleet.shards))
+        shares = apportion(replay.batch_size - self._demo_rows, [1] * len(fleet.shards))
         tasks = [
             fleet.submit(shard, "advance", counters.rounds, updates, share, self._priorities[0], payloads=1)
             for shard, share in zip(fleet.shards, shares, strict=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.cluster.planning.commands import env_calls
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.schedules.counters import Counters
 from covey.cluster.schedules.feeds import Deliver, LearnerInput, Pending
@@ -90,9 +91,9 @@ class ReplayFeed:
         self._unconfirmed.discard(shard)
         self._outdated |= {actor for actor, homes in enumerate(self._homes) if index in homes}
         successor = fleet.replace(shard, lost)
-        capacity = counters.shard_capacities[index]
+        capacity, calls = counters.shard_capacities[index], env_calls(counters.commands)
         successor.setup_tasks.append(
-            build_shard(self._experiment, fleet, successor, capacity, counters.rounds)
+            build_shard(self._experiment, fleet, successor, capacity, counters.rounds, calls)
         )
         self._ping(successor)
 
@@ -116,8 +117,8 @@ class ReplayFeed:
         fleet, limiter, size = self._fleet, self._counters.limiter, self._spec.batch_size
         updates = min(self._most_updates, int(limiter.samples // size))
         limiter.samples -= updates * size
-        tasks = []
-        for shard, share in zip(fleet.shards, apportion(size, self._counters.shard_sizes), strict=True):
+        tasks, shares = [], apportion(size - self._experiment.demo_rows, self._counters.shard_sizes)
+        for shard, share in zip(fleet.shards, shares, strict=True):
             if share:
                 due = self._priorities.pop(shard, [])
                 tasks.append(fleet.submit(shard, "draw", updates, share, due, payloads=1))

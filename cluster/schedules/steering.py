@@ -72,9 +72,12 @@ class Steering:
         return [answer for own in answers for answer in own]
 
     def _carry_out(self, command: Command, earlier: dict[str, Any]) -> list[Any]:
-        if command.call:
-            return self._ask_actors("call_envs", command.call.revealed(), True)
         fleet, settings = self._fleet, earlier | command.settings
+        if command.call:
+            answers = self._ask_actors("call_envs", call := command.call.revealed(), True)
+            relabelling = fleet.shards if self._experiment.relabelled else []
+            fleet.results(fleet.submit(shard, "call_envs", call) for shard in relabelling)
+            return answers
         if command.settings.keys() - RATE_SETTINGS:
             algorithm = to_build_from(self._experiment, settings).algorithm
             Actors(self._experiment, fleet).ask("rebuild", algorithm)

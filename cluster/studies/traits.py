@@ -24,7 +24,7 @@ Traits = dict[str, Any]
 
 _CODE = {"env": ("env", "wrappers"), "network": ("network", "memory"), "algorithm": ("algorithm",)}
 """For each entry of a run's sources that is code, the settings that name it."""
-_INPUTS = ("init_from", "prefill", "data", "opponent", "eval_opponent")
+_INPUTS = ("init_from", "prefill", "demos", "data", "opponent", "eval_opponent")
 
 
 def traits_of(runs: Sequence[SavedRun]) -> list[Traits]:

@@ -165,6 +165,12 @@ def _checked(
     settings: Mapping[str, Any], config: SweepConfig, metrics: Sequence[Metric], is_sent: bool
 ) -> Experiment:
     experiment = plan(settings, metrics=metrics)
+    if (source := experiment.recipe.source).instance:
+        source.close()
+        raise ConfigError(
+            f"{source.name} exists only once, and a sweep would make one for each run. Start the runs one "
+            "after another with `covey train`, or if it can be copied, pass --no-single-instance."
+        )
     initial_weights(experiment)
     run = experiment.run
     # One process gives the same weights for less memory, unless a setting calls for workers.

@@ -1,6 +1,7 @@
 """An actor: gets a rollout from its collector, turns it into items, and pushes them to their shards."""
 
 import copy
+import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ import torch
 from covey.actors.collect.collector import LEARNING, Collected, Collector, CollectorSpec, CollectorState
 from covey.actors.collect.envs import EnvCollector
 from covey.actors.collect.files import shared_file
+from covey.actors.collect.recent import RecentEpisodes
 from covey.actors.envs.agents.others import OPPONENT, SNAPSHOT, TEAMMATE
 from covey.actors.envs.agents.roster import SELF
 from covey.actors.envs.calls import EnvCall, Kind, kind_of
@@ -21,15 +23,16 @@ from covey.actors.evaluation import Outcomes
 from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.noise import NormalNoise
 from covey.actors.opponents import PolicyMapping
-from covey.actors.rollout import Rollout
+from covey.actors.rollout import GOALS, Rollout
 from covey.cluster.planning.experiment import Experiment
+from covey.cluster.workers.episodes import Episodes
 from covey.cluster.workers.machine import describe_platform, device_for, exempt_imports_from_collection
 from covey.cluster.workers.messages import ActorReport, ActorState, ActRequest
 from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, Handle, WorkerLost
 from covey.common.digests import digest_of
 from covey.common.metrics import Tally
 from covey.common.seeding import Globals, derive_seed
-from covey.learners.algorithm import Algorithm
+from covey.learners.algorithm import Algorithm, takes_tensors
 from covey.learners.replay.spec import MAX_ENVS, Push
 from covey.learners.trained import contestant_of
 from covey.migrations import with_new_keys
@@ -54,7 +57,7 @@ class ActorWorker:
     ) -> None:
         """`start_round` is the round in which the envs began: 0, unless they joined the run later."""
         run = experiment.run
-        if not run.inline:
+        if not (run.inline or run.single_instance):  # Or the process is the user's.
             exempt_imports_from_collection()
         seed = derive_seed(run.seed, "born", start_round) if start_round else run.seed
         self._algorithm, self._run, self._spaces = experiment.algorithm, run, experiment.spaces
@@ -63,6 +66,11 @@ class ActorWorker:
         self._discounted = np.zeros(run.envs_per_actor)
         self._noise = NormalNoise(derive_seed(seed, "noise", index))
         self._device = device_for(run.actor_device, "actor_device")
+        if experiment.recipe.steps_on_device:
+            self._device = torch.device(experiment.recipe.arrays.device)
+        self._keeps_tensors = run.inline and run.actors == 1 and takes_tensors(type(self._algorithm))
+        self._relabels = bool(experiment.relabelled)
+        self._recent = RecentEpisodes(run.envs_per_actor, run.eval_episodes) if run.single_instance else None
         self._globals = Globals(derive_seed(seed, "actor", index), run.actor_threads)
         with self._globals.active():
             others = _other_seats(experiment, envs)
@@ -112,6 +120,8 @@ class ActorWorker:
             self._noise.set_state(state.noise)
             self._discounted = np.array(state.discounted)
             self._globals.set_state(state.globals)
+            if self._recent:
+                self._recent = RecentEpisodes(self._run.envs_per_actor, self._run.eval_episodes, state.recent)
         return reasons
 
     def cannot_split(self) -> str | None:
@@ -155,22 +165,26 @@ class ActorWorker:
             rollout = (
                 collected.rollout.with_clipped_rewards() if self._run.clip_rewards else collected.rollout
             )
+            moments, digest = self._moments(rollout), digest_of(rollout.digested())
+            rollout = rollout if self._keeps_tensors else rollout.on_host()
             if request.appraises:
                 rollout = replace(
                     rollout, extras=rollout.extras | self._algorithm.appraise(self._policy, rollout)
                 )
             items = self._adder.add(rollout)
         inserts, unreachable = self._push(items, request.to_shards) if request.to_shards else ({}, {})
+        if self._recent:
+            self._recent.add(collected.rollout)
         scores = [outcome.score or 0.0 for outcome in collected.outcomes if outcome.against_snapshot]
         report = ActorReport(
             steps=rollout.steps,
             episodes=len(collected.finished),
             crashes=collected.crashes,
             inserts=inserts,
-            moments=self._moments(rollout),
+            moments=moments,
             tally=collected.tally | _episode_tally(collected),
             unreachable=unreachable,
-            digest=_digest(rollout),
+            digest=digest,
             inexact_because=collected.inexact_because,
             against_snapshot=(sum(scores), len(scores)),
             traces=collected.traces if request.is_traced else None,
@@ -201,15 +215,23 @@ class ActorWorker:
                 if rollout.steps and (measured := self._algorithm.measure_returns(sums[rollout.valid])):
                     moments[name] = measured
             elif rollout.steps:
-                moments[name] = Moments.of_observations(rollout.inputs[name][:-1][rollout.valid])
+                # In hindsight any achieved goal may be the desired one, so the two share their statistics.
+                names = GOALS if self._relabels and name in GOALS else (name,)
+                each = (Moments.of_observations(rollout.inputs[one][:-1][rollout.valid]) for one in names)
+                moments[name] = functools.reduce(Moments.merge, each)
         return moments
+
+    def recent_episodes(self) -> Episodes:
+        assert self._recent is not None
+        return Episodes(*self._recent.latest())
 
     def snapshot(self) -> tuple[None, ActorState]:
         with self._globals.active():  # An env's `state_dict` is the user's code.
             envs, memory = self._collector.snapshot()
         adder = copy.deepcopy(self._adder.get_state())  # Inline, it changes while it is written.
         noise, generators = self._noise.get_state(), self._globals.get_state()
-        return None, ActorState(envs, adder, noise, self._discounted.copy(), generators, memory)
+        recent = self._recent.totals.copy() if self._recent else None
+        return None, ActorState(envs, adder, noise, self._discounted.copy(), generators, memory, recent)
 
     def close(self) -> None:
         with self._globals.active():
@@ -218,11 +240,11 @@ class ActorWorker:
 
 def _spec(experiment: Experiment, seed: int, actor: int, envs: range) -> CollectorSpec:
     run, recipe = experiment.run, experiment.recipe
-    spare = replace(recipe.source, first_env_index=run.total_envs + run.eval_envs)
+    spare = replace(recipe.source, first_env_index=experiment.spare_env_index)
     return CollectorSpec(
         *(recipe, seed, actor, experiment.envs_in_actor, envs, experiment.metrics),
         same_bits=not run.compile,
-        spare=None if actor or envs.start else spare,
+        spare=None if actor or envs.start or run.single_instance else spare,
         is_inline=run.inline,
         tries_sets=run.witness,
     )
@@ -253,9 +275,3 @@ def _episode_tally(collected: Collected) -> Tally:
         tally["charts/episodic_return"] = (math.fsum(returns), len(returns))
         tally["charts/episodic_length"] = (sum(lengths), len(returns))
     return tally
-
-
-def _digest(rollout: Rollout) -> str:
-    finals = (column for place in sorted(rollout.finals) for column in rollout.finals[place].values())
-    flags = (rollout.terminated, rollout.truncated, rollout.valid)
-    return digest_of([*rollout.inputs.values(), *finals, rollout.action, rollout.reward, *flags])

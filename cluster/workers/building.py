@@ -1,10 +1,13 @@
 """The tasks that build a worker of each role in an empty process."""
 
 import time
+from collections.abc import Sequence
 
+from covey.actors.envs.calls import EnvCall
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.sizes import transition_bytes
 from covey.cluster.workers.fleet import Fleet, Member, Task
+from covey.cluster.workers.relabelling import Relabelling
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.seeding import derive_seed
 from covey.learners.replay.shard import ShardSpec
@@ -37,7 +40,14 @@ def build_evaluator(experiment: Experiment, fleet: Fleet, evaluator: Member) -> 
     return fleet.submit(evaluator, "build", EVALUATOR, experiment)
 
 
-def build_shard(experiment: Experiment, fleet: Fleet, shard: Member, capacity: int, start_round: int) -> Task:
+def build_shard(
+    experiment: Experiment,
+    fleet: Fleet,
+    shard: Member,
+    capacity: int,
+    start_round: int,
+    calls: Sequence[EnvCall] = (),
+) -> Task:
     run, spaces, replay = experiment.run, experiment.spaces, experiment.algorithm.replay()
     assert replay is not None
     spec = ShardSpec(
@@ -49,5 +59,6 @@ def build_shard(experiment: Experiment, fleet: Fleet, shard: Member, capacity: i
         tuple(spaces.parts),
         replay.sequences,
     )
-    arguments = (spec, shard.index, transition_bytes(experiment))
+    relabelling = Relabelling(experiment, shard.index, calls) if experiment.relabelled else None
+    arguments = (spec, shard.index, transition_bytes(experiment), relabelling)
     return fleet.submit(shard, "build", f"{_WORKERS}.shard:ShardWorker", *arguments)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from covey.actors.moments import Moments
+from covey.actors.rollout import Rollout
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.machine import (
     describe_platform,
@@ -27,6 +28,7 @@ from covey.common.state import Array, Columns, require_like
 from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.replay.shard import Priorities
 from covey.learners.replay.spec import Sample
+from covey.learners.sources.demos import Demonstrations
 from covey.learners.update.kernels import kernels
 from covey.learners.update.parts import Parts
 from covey.learners.update.torch_internals import import_compiler
@@ -52,7 +54,8 @@ class LearnerWorker:
         self._gauges = Gauges(experiment.metrics, ("update",), "train/")
         self._globals = Globals(derive_seed(run.seed, "learner"), run.learner_threads or 1)
         self._spaces, self._rate = experiment.spaces, self._algorithm.rate
-        self._learners = run.learners
+        self._learners, self._seed = run.learners, run.seed
+        self._demos: Demonstrations | None = None
         patience = run.round_timeout + run.start_timeout  # The driver's deadlines come first.
         self._peers = GlooPeers(rank, processes, patience) if processes > 1 else None
         self._build()
@@ -80,25 +83,33 @@ class LearnerWorker:
         weights, state = self._weights(), self.snapshot()[1]
         self._algorithm = algorithm
         self._build()
-        self.begin(weights, state, CHECKPOINT_FORMAT, {})
+        self.begin(weights, state, CHECKPOINT_FORMAT, ())
         self._updater.count_change()
+
+    def keep_demos(self, rollouts: Sequence[Rollout], rows: int) -> None:
+        self._demos = Demonstrations(rollouts, rows, self._algorithm, self._spaces, self._seed)
 
     def follow_rate_of(self, algorithm: Algorithm) -> None:
         self._rate = algorithm.rate
 
     def begin(
-        self, weights: Columns | None, state: LearnerState | None, format: int, recorded: dict[str, Moments]
+        self,
+        weights: Columns | None,
+        state: LearnerState | None,
+        format: int,
+        recorded: Sequence[dict[str, Moments]],
     ) -> tuple[dict[str, str], Columns]:
         """Start afresh, from weights, or from a checkpoint. Returns the platform and the weights.
 
-        `format` is that of the state's checkpoint. `recorded` has the statistics of prefilled data.
+        `format` is that of the state's checkpoint. `recorded` has the statistics of prefill and demos.
         """
         if weights is not None:
             whose = "the policy of init_from" if state is None else "the checkpoint's policy"
             require_like(weights, self._policy.get_weights(), whose)
             require_like(self._policy.get_weights(), weights, "the network")
             self._policy.set_weights(weights)
-        self._policy.absorb(recorded)
+        for measured in recorded:
+            self._policy.absorb(measured)
         with self._globals.active():  # After the weights are set: it may copy them.
             self._learner = self._algorithm.learner(self._updater, self._generator)
         if state is not None:
@@ -142,7 +153,8 @@ class LearnerWorker:
             for measured in moments:
                 self._policy.absorb(measured)
             updater.rate = self._rate(progress)
-            learned = self._learner.learn(data, progress)
+            demos = [self._demos.beside(data, updater.updates)] if self._demos and data else []
+            learned = self._learner.learn([*data, *demos] if demos else data, progress)
             tally = updater.finish_round() | self._gauges.take()
         numbers = {
             "charts/learning_rate": updater.rate,
@@ -176,7 +188,7 @@ class LearnerWorker:
 
 def _by_shard(priorities: Array | torch.Tensor, samples: Sequence[Sample]) -> list[Priorities]:
     ends = np.cumsum([sample.keys.shape[1] for sample in samples])
-    shares = np.split(torch.as_tensor(priorities).cpu().numpy(), ends[:-1], axis=1)
+    shares = np.split(torch.as_tensor(priorities).cpu().numpy(), ends, axis=1)[:-1]  # The rest are demos'.
     return [
         (sample.keys[np.isfinite(share)], share[np.isfinite(share)])
         for sample, share in zip(samples, shares, strict=True)

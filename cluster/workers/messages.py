@@ -77,6 +77,8 @@ class ActorState:
     globals: State | None
     memory: Array | None = None
     """[envs, size], if the policy has one."""
+    recent: Array | None = None
+    """The totals of `RecentEpisodes`, for an env that exists only once."""
 
     @classmethod
     def join(cls, slices: Sequence["ActorState"]) -> "ActorState":

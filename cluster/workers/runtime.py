@@ -187,9 +187,9 @@ class LocalHandle:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._lock = threading.Lock()  # The checkpoint thread calls shards too.
+        self._lock = threading.RLock()  # The checkpoint thread calls shards too, and so may their host.
 
-    def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> Call:
+    def call(self, recovery: int, method: str, *args: Any, payloads: int = 0) -> _Done:
         with self._lock:
             reply, *rest = self._host.call(recovery, method, payloads, *args)
         return _Done(reply, rest)

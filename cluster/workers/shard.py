@@ -1,7 +1,7 @@
-"""A replay shard's place in a round. It never imports torch."""
+"""A replay shard's place in a round. It does without torch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,11 +11,18 @@ from covey.common.state import State
 from covey.learners.replay.shard import Priorities, Shard, ShardSpec
 from covey.learners.replay.spec import MAX_ENVS, Sample
 
+if TYPE_CHECKING:
+    from covey.actors.envs.calls import EnvCall
+    from covey.cluster.workers.relabelling import Relabelling
+
 
 class ShardWorker:
-    def __init__(self, spec: ShardSpec, index: int, transition_bytes: int) -> None:
+    def __init__(
+        self, spec: ShardSpec, index: int, transition_bytes: int, relabelling: "Relabelling | None" = None
+    ) -> None:
         require_replay_fits(spec.capacity, transition_bytes, f"Shard {index}")
-        self._shard, self._index = Shard(spec), index
+        self._index, self._relabelling = index, relabelling
+        self._shard = Shard(spec, relabelling.open() if relabelling else None)
         self.add = self._shard.add
         self.stage, self.resume, self.load = self._shard.stage, self._shard.resume, self._shard.load
 
@@ -45,3 +52,11 @@ class ShardWorker:
 
     def piece(self, index: int) -> tuple[None, State]:
         return None, self._shard.piece(index)
+
+    def call_envs(self, call: "EnvCall") -> None:
+        if self._relabelling:
+            self._relabelling.call(call)
+
+    def close(self) -> None:
+        if self._relabelling:
+            self._relabelling.close()

@@ -158,7 +158,7 @@ def _shape_of(name: str, field: FieldInfo) -> dict[str, Any]:
     for kind in (field.annotation, *typing.get_args(field.annotation)[:1]):  # It may be optional.
         if typing.get_origin(kind) is Literal:
             return {"metavar": "|".join(map(str, typing.get_args(kind)))}
-    if typing.get_origin(field.annotation) in (tuple, list):
+    if items or typing.get_origin(field.annotation) in (tuple, list):
         return {"nargs": "*", "metavar": items.metavar if items else "N"}
     return {"metavar": name.rpartition("_")[2].upper()}
 

@@ -15,9 +15,9 @@ from covey.actors.envs.source import EnvSource
 from covey.cli.flags import Parser
 from covey.cli.training import ENV_HELP
 from covey.cluster.observers.display import duration, number, short_count, table
+from covey.cluster.planning.envs.seating import require_several_agents, seating_of, with_mask_origin
 from covey.cluster.planning.experiment import source_of
 from covey.cluster.planning.run_config import RunConfig
-from covey.cluster.planning.seating import require_several_agents, seating_of, with_mask_origin
 from covey.cluster.rundir.reading import how_to_go_on, open_run, read_run_config
 from covey.cluster.rundir.storage import open_storage
 from covey.common import trust
@@ -25,7 +25,15 @@ from covey.common.errors import ConfigError
 from covey.common.locations import split_query
 from covey.learners.registry import BUILT_IN
 
-_ENV_SETTINGS = {"env_args", "wrappers", "action_mask", "action_mask_from", "train_agents", "autoreset"}
+_ENV_SETTINGS = {
+    "env_args",
+    "wrappers",
+    "action_mask",
+    "action_mask_from",
+    "train_agents",
+    "autoreset",
+    "single_instance",
+}
 
 
 def _print_table(rows: Mapping[str, Any]) -> None:
@@ -161,6 +169,7 @@ def run_check(arguments: Sequence[str]) -> int:
         require_several_agents(run, source.name)
     origin = with_mask_origin(run, roster).action_mask_from if roster else source.mask_from
     findings = check_env(EnvRecipe(source, spaces, use_mask=use_mask, roster=roster))
+    source.close()
     findings.warnings += unlike
     findings.errors += found.warnings
     findings.warnings += [
@@ -182,6 +191,7 @@ def run_check(arguments: Sequence[str]) -> int:
             "env": source.name,
             "wrappers": ", ".join(run.wrappers) or None,
             "autoreset": source.autoreset,
+            "exists once": "yes, so its seeds and resumes were not tried" if source.instance else None,
             "is given": ", ".join(source.asks_for) or None,
             **(_about_agents(roster) if roster else {}),
             "observations": spaces.observation_space,

@@ -29,7 +29,7 @@ _MAKE_RUNS = ("train", "sweep", "fit")
 _EXAMPLE = "covey submit --address http://head:8265 -- train ppo CartPole-v1"
 _FILE_IN_WORD = re.compile(r"((?:[\w-]+=)*)(.*?)((?<=\.py):[^/(]+(?:\(.*)?)?", re.DOTALL)
 """As in `--network=net.py:Net`: what leads up to a path, the path, and a name in that file."""
-_TAKE_FOLDERS = ("--env-arg", "--eval-env-arg", "--prefill", "fit")
+_TAKE_FOLDERS = ("--env-arg", "--eval-env-arg", "--prefill", "--demos", "fit")
 """Only after these does a word name a folder to upload. Elsewhere a folder is an output, or a coincidence."""
 
 
@@ -196,6 +196,8 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
             )
     if settings.get("init_from") or (settings.get("resume") and "algorithm" not in settings):
         return _each_checked(settings)  # The other settings come from a saved run.
+    if settings.get("single_instance"):  # It is not for this machine to join.
+        return _each_checked(settings)
     with _explaining_checks():
         given = training.read_flags(
             training.train_parser(), arguments, settings.get("algorithm"), is_new=True

@@ -98,8 +98,8 @@ class Statistics:
 
     def add(self, rollout: Rollout) -> None:
         algorithm = self._algorithm
-        normalized = [name for name, part in self._spaces.parts.items() if part.continuous]
-        values = {name: rollout.inputs[name][:-1] for name in normalized if algorithm.normalize_observations}
+        parts = self._spaces.parts if algorithm.normalize_observations else self._spaces.critic_parts
+        values = {name: rollout.inputs[name][:-1] for name, part in parts.items() if part.continuous}
         if algorithm.normalize_rewards:
             values[RETURN] = discounted_so_far(rollout, self._carried, algorithm.gamma)
         for name, column in values.items():

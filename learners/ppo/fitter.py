@@ -42,7 +42,9 @@ class PPOFitter(Fitter):
         super().__init__(settings, Updater(policy, settings), dataset, clone_epochs + settings.epochs)
         self._settings, self._generator, self._clone_epochs = settings, generator, clone_epochs
         self._policy = cast(ActorCritic, policy)
-        self._learner = settings.replace(epochs=1, early_entropy_weight=0).learner(self.updater, generator)
+        # Its advantages come from the value that cloning has taught, and so from no privileged critic.
+        one_epoch = settings.replace(epochs=1, early_entropy_weight=0, critic_only=())
+        self._learner = one_epoch.learner(self.updater, generator)
         self._clone = self._policy
 
     def announce(self) -> None:

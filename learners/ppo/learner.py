@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from covey.common.state import Columns, State, take
 from covey.learners.adders import Segment
 from covey.learners.algorithm import Learned, Progress
 from covey.learners.losses.ppo import clipped_surrogate, clipped_value_loss
-from covey.learners.ppo.central import CentralValue
+from covey.learners.ppo.privileged import PrivilegedCritic
 from covey.learners.ppo.settings import PPO
 from covey.learners.returns import corrected, discounted_sums, td_errors
 from covey.learners.sources.rollout import BY_SEQUENCES, RolloutSource, flat_rows, select
@@ -32,7 +32,8 @@ class PPOLearner:
         self._settings, self._updater, self._generator = settings, updater, generator
         self._policy = cast(ActorCritic, updater.policy)
         self._has_warned = False
-        self._central = CentralValue(settings, updater) if settings.needs_state() else None
+        has_group = settings.needs_state() or settings.critic_only
+        self._critic = PrivilegedCritic(settings, self._policy, updater) if has_group else None
 
     def learn(self, data: Sequence[Segment], progress: Progress) -> Learned:
         settings, source = self._settings, RolloutSource(Segment.join(data))
@@ -40,6 +41,8 @@ class PPOLearner:
             return Learned()
         clip = settings.clip * progress.anneal(1.0, settings.anneal_clip_to)
         early = settings.early_entropy(progress)
+        if self._critic:
+            self._critic.absorb(segment)
         inputs, values, (bootstrap, rows, plan) = self._upload_and_value(
             source,
             segment.bootstrap,
@@ -56,28 +59,28 @@ class PPOLearner:
                 **source.shuffle(self._generator, settings.minibatch_size, settings.epochs),
             },
         )
-        if self._central:
-            self._central.absorb(segment)
-            values = self._central.values(inputs)
         log_ratios = self._log_ratios(inputs, rows, plan["indices"][0]) if settings.vtrace else None
         estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan, log_ratios)
         rows |= estimates
         with self._updater.fixed_batch_norm(lambda: self._pass_over(inputs, rows, plan["indices"][-1])):
             self._run_epochs(inputs, rows, plan)
-        if self._central:
-            self._central.learn(plan["indices"].flatten(0, 1), plan["weights"].flatten(0, 1), inputs, rows)
+            if self._critic:
+                self._critic.learn(plan["indices"].flatten(0, 1), plan["weights"].flatten(0, 1), inputs, rows)
         self._warn_of_spread()
         schedules = {"charts/clip_range": clip, "charts/entropy_weight": settings.entropy_weight + early}
         return Learned({**schedules, "losses/explained_variance": explained})
 
     def _run_epochs(self, inputs: Tensors, rows: Tensors, plan: Tensors) -> None:
         settings = self._settings
-        together = 1 if settings.target_kl else settings.epochs
-        for indices, weights in zip(
-            torch.split(plan["indices"], together), torch.split(plan["weights"], together), strict=True
-        ):
+        # Beside a privileged critic, the policy's own value serves only `policy.value`, and one epoch does.
+        has_spare_value = self._critic is not None and not settings.shared_tower
+        firsts = range(
+            1, settings.epochs if settings.target_kl else min(settings.epochs, 1 + has_spare_value)
+        )
+        spans = zip(*(plan[name].tensor_split(list(firsts)) for name in ("indices", "weights")), strict=True)
+        for number, (indices, weights) in enumerate(spans):
             outputs = self._updater.steps(
-                self._loss,
+                self._actor_loss if number and has_spare_value else self._loss,
                 indices.flatten(0, 1),
                 weights.flatten(0, 1),
                 shared=(inputs, rows, plan["clip"], plan["early"]),
@@ -114,7 +117,8 @@ class PPOLearner:
         Values come from the learner's weights, which with lag are newer than the actors' were.
         """
         inputs, parts, values = source.inputs, [], []
-        value = fast_value(self._policy) if self._updater.is_compiled else self._policy.value
+        own = fast_value(self._policy) if self._updater.is_compiled else self._policy.value
+        value = self._critic.value if self._critic else own
         # Rows are valued while later ones travel, unless they belong to sequences.
         spans = self._updater.upload_slices(inputs) if source.segment.memory is None else [slice(None)]
         for span in spans:
@@ -140,10 +144,7 @@ class PPOLearner:
         settings, policy, valid = self._settings, self._policy, plan["valid_rows"]
         next_values = values.roll(-1, 0)
         if len(plan["truncated_rows"]):
-            central = self._central
-            after_cuts = (
-                central.values(bootstrap) if central else in_batches(policy.value, bootstrap, policy.spaces)
-            )
+            after_cuts = in_batches((self._critic or policy).value, bootstrap, policy.spaces)
             next_values.view(-1).index_copy_(0, plan["truncated_rows"], after_cuts)
         steps = plan["reward"], values, next_values, plan["terminated"], plan["truncated"]
         if log_ratios is None:
@@ -165,12 +166,23 @@ class PPOLearner:
             advantages = (advantages - real.mean()) / (real.std(correction=0) + 1e-8)
         return {"advantage": advantages, "return": returns, "value": values.view(-1)}, explained
 
+    def _actor_loss(self, *minibatch: Any) -> tuple[Tensor, Tensors]:
+        return self._loss(*minibatch, learns_value=False)  # type: ignore[misc]
+
     def _loss(
-        self, index: Tensor, weight: Tensor, inputs: Tensors, rows: Tensors, clip: Tensor, early: Tensor
+        self,
+        index: Tensor,
+        weight: Tensor,
+        inputs: Tensors,
+        rows: Tensors,
+        clip: Tensor,
+        early: Tensor,
+        learns_value: bool = True,
     ) -> tuple[Tensor, Tensors]:
         """On the minibatch that `index` picks from the round's `inputs` and `rows`."""
         settings, inputs, batch = self._settings, select(inputs, index), select(rows, index)
         log_prob, entropies, value = self._policy.assess(inputs, batch["action"])
+        value = value if learns_value else value.detach()
         log_ratio = log_prob - batch["log_prob"]
         ratio = log_ratio.exp()
         policy_loss = clipped_surrogate(ratio, batch["advantage"], clip).dot(weight)

@@ -48,6 +48,7 @@ class PPO(MemorySettings):
     async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
     fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
     takes_float64: ClassVar[bool] = True
+    takes_tensors: ClassVar[bool] = True
     supports_memory: ClassVar[bool] = True
 
     layer_norm: bool = True
@@ -101,6 +102,12 @@ class PPO(MemorySettings):
         """Without it, a policy settles on the first thing that pays, and never finds what pays more."""
         length = min(progress.anneal_steps / 4, EARLY_ENTROPY_STEPS)
         return (self.early_entropy_weight or 0.0) * max(0.0, 1 - progress.steps / length)
+
+    def defaults_for(self, envs: int, rollout_steps: int | None) -> dict[str, Any]:
+        """As many rounds and updates as with few envs, on short rollouts and large minibatches."""
+        rollout_steps = rollout_steps or 24
+        size = envs * rollout_steps
+        return {"rollout_steps": rollout_steps, "minibatch_size": math.ceil(size / 4), "steps": 200 * size}
 
     def needs_state(self) -> bool:
         return self.central_value

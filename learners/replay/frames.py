@@ -8,7 +8,7 @@ import numpy as np
 from covey.common.state import Array, Columns, State
 from covey.learners.replay.images import Layout, Packed, join, split
 from covey.learners.replay.ring import Ring
-from covey.learners.replay.spec import Frames
+from covey.learners.replay.spec import OPENS, Frames
 
 _HEADROOM = 1.02
 
@@ -87,6 +87,16 @@ class FrameStore:
             name: Packed(np.frombuffer(b"".join(rows), np.uint8), len(rows), self._layouts[name])
             for name, rows in images.items()
         }
+
+    def episode_ends(self, streams: Array, frames: Array) -> Array:
+        """The newest frame that is held of each frame's episode."""
+        ends = np.empty_like(frames)
+        for stream in np.unique(streams).tolist():
+            ring, rows = self.rings[stream], streams == stream
+            opening = ring.oldest + (np.flatnonzero(ring.columns[OPENS]) - ring.oldest) % ring.capacity
+            opening = np.append(np.sort(opening[opening < ring.added]), ring.added)
+            ends[rows] = opening[np.searchsorted(opening, frames[rows], "right")] - 1
+        return ends
 
     def saved(self, rows: Columns) -> State:
         """A ring's rows as a span has them, which is as arrays of numbers."""

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from covey.actors.rollout import GOALS
 from covey.common.state import Array, Columns, State, concatenate, take
 from covey.learners.replay.frames import FrameStore
+from covey.learners.replay.hindsight import Hindsight
+from covey.learners.replay.images import Packed
 from covey.learners.replay.ring import Hold, Ring
-from covey.learners.replay.spec import BETWEEN, Between, PackedSample, Push, Sample, Sequences
+from covey.learners.replay.spec import BETWEEN, OPENS, Between, PackedSample, Push, Sample, Sequences
 from covey.learners.replay.table import Table
 
 PIECE_BYTES = 32 * 2**20
@@ -33,7 +36,8 @@ class ShardSpec:
 
 
 class Shard:
-    def __init__(self, spec: ShardSpec) -> None:
+    def __init__(self, spec: ShardSpec, hindsight: Hindsight | None = None) -> None:
+        self._hindsight, self._is_stacked = hindsight, spec.depth > 1
         self.table = Table(spec.capacity, spec.seed, spec.priority_exponent)
         self._sequences = spec.sequences
         frames = spec.capacity * (spec.sequences.period if spec.sequences else 1)
@@ -105,9 +109,14 @@ class Shard:
             frames, images = self.frames.get(streams, first + np.arange(self._sequences.length + 1)[:, None])
             inputs, next_inputs = {name: column.swapaxes(0, 1).copy() for name, column in frames.items()}, {}
         else:
+            later = items[BETWEEN[1]].shape[1] if BETWEEN[1] in items else 0
+            numbers = np.vstack([np.minimum(first + np.arange(1 + later)[:, None], last), last])
+            if self._hindsight:
+                frames, images = self._relabelled(self._hindsight, streams, numbers, items)
+            else:
+                frames, images = self.frames.get(streams, numbers)
+            frames.pop(OPENS, None)
             kept = [items.pop(name) for name in BETWEEN if name in items]
-            passed = np.minimum(first + np.arange(1 + kept[1].shape[1] if kept else 1)[:, None], last)
-            frames, images = self.frames.get(streams, np.vstack([passed, last]))
             inputs, next_inputs = take(frames, 0), take(frames, -1)
             between = Between(take(frames, slice(1, -1)), *kept) if kept else None
 
@@ -126,6 +135,32 @@ class Shard:
             between=between,
         )
         return PackedSample.of(sample, images) if images else sample
+
+    def _relabelled(
+        self, hindsight: Hindsight, streams: Array, numbers: Array, items: Columns
+    ) -> tuple[Columns, dict[str, Packed]]:
+        """The observations `numbers` [n + 1, rows], with new goals. It changes the `items` to match."""
+        first, (_, desired) = numbers[0], GOALS
+        rows, origins = hindsight.choose(
+            first, self.frames.episode_ends(streams, first), self.table.generator
+        )
+        numbers = np.vstack([numbers, first])
+        numbers[:-1, rows], numbers[-1, rows] = np.minimum(numbers[:-1, rows], origins), origins
+        frames, images = self.frames.get(streams, numbers)
+        for name in images.keys() & GOALS:
+            frames[name] = images.pop(name).unpack()[frames[name]]
+        if len(rows):
+            newest = [
+                frames[name][:, rows, -1] if self._is_stacked else frames[name][:, rows] for name in GOALS
+            ]
+            goal, after_steps = newest[0][-1], [one[1:-1].swapaxes(0, 1) for one in newest]
+            changed = hindsight.relabel(
+                take(items, rows), after_steps[0], after_steps[1], goal, origins - first[rows]
+            )
+            for name, column in changed.items():
+                items[name][rows] = column
+            frames[desired][:, rows] = goal[:, None] if self._is_stacked else goal
+        return take(frames, slice(-1)), images
 
     def _rings(self) -> Iterator[tuple[str, Ring, int]]:
         """Each ring's name, the ring, and the oldest of its rows that is still needed."""

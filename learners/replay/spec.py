@@ -14,6 +14,8 @@ MAX_ENVS = 2**20
 """A stream's number is its env's index, plus this times the round in which the stream began."""
 BETWEEN = ("between.steps", "between.action", "between.reward")
 """The columns of an item that come back in `Sample.between`."""
+OPENS = "frame.opens"
+"""For hindsight, the column that marks the frames of an episode's first observation."""
 
 
 class Sequences(NamedTuple):
@@ -42,6 +44,8 @@ class ReplaySpec:
     sequences: Sequences | None = None
     between: int = 0
     """The later steps that an item keeps: n - 1 for an `NStepAdder` with `between`. They count there too."""
+    relabelled: float = 0.0
+    """The share of drawn items that get a goal in hindsight. It takes an `NStepAdder` with `marks_starts`."""
 
     def of_sequences(self, sequences: Sequences, extra_bytes: int = 0) -> "ReplaySpec":
         """From a spec that counts steps, the one for the same steps in sequences."""

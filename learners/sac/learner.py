@@ -14,7 +14,7 @@ from covey.learners.algorithm import Progress
 from covey.learners.losses import sac
 from covey.learners.sac.policy import SACPolicy
 from covey.learners.sac.settings import SAC
-from covey.learners.sources.replay import rows_of
+from covey.learners.sources.replay import Minibatch, rows_of
 from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Updater
 
@@ -71,6 +71,13 @@ class SACObjective:
         fixed = self._settings.temperature
         return learned if fixed is None else torch.full_like(learned, fixed)
 
+    def _values(
+        self, critics: nn.ModuleList, steps: Minibatch, action: Tensor, is_next: bool = False
+    ) -> list[Tensor]:
+        encoders, features = self._policy.critic_encoders, steps.next if is_next else steps.now
+        group = encoders.forward(steps.raw(encoders.by_name, is_next))
+        return [critic(features(critic.tower), action, group=group) for critic in cast(list[Critic], critics)]
+
     def _critic_loss(
         self, inputs: Tensors, batch: Tensors, context: Tensors, temperature: Tensor
     ) -> tuple[Tensor, Tensors]:
@@ -83,10 +90,10 @@ class SACObjective:
 
         with torch.no_grad():
             action, log_prob = policy.sample(steps.next(policy.tower), batch["next_noise"])
-            ahead = [critic(steps.next(critic.tower), action) for critic in _each(self._targets.network)]
+            ahead = self._values(self._targets.network, steps, action, is_next=True)
             kept = settings.quantiles and 2 * (settings.quantiles - settings.dropped_quantiles)
             target = steps.returns(batch["reward"], sac.soft_value(ahead, log_prob, temperature, kept), judge)
-        values = [critic(steps.now(critic.tower), batch["action"]) for critic in _each(self._critics)]
+        values = self._values(self._critics, steps, batch["action"])
         losses = batch["weight"] * sac.critic_loss(values, target, settings.quantiles > 0)
         loss = steps.share_of(losses.mean()) / 2
         means = torch.stack(values).mean(2)
@@ -102,7 +109,7 @@ class SACObjective:
         """The gradient flows through the critics, which this step does not move."""
         steps = self._source(self._policy, self._settings, inputs, batch, context)
         action, log_prob = self._policy.sample(steps.now(self._policy.tower), batch["noise"])
-        values = [critic(steps.now(critic.tower), action) for critic in _each(self._critics)]
+        values = self._values(self._critics, steps, action)
         losses, value = sac.actor_loss(values, log_prob, temperature, self._settings.quantiles > 0)
         loss = steps.mean(losses)
         if self._cloning_weight:  # In proportion to the values, as in TD3+BC (Fujimoto and Gu, 2021).
@@ -121,7 +128,3 @@ class SACObjective:
 
     def set_state(self, state: State) -> None:
         self._targets.set_state(state["targets"])
-
-
-def _each(critics: nn.ModuleList) -> list[Critic]:
-    return cast(list[Critic], list(critics))

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from covey.actors.policies.critic import Critic
 from covey.actors.policies.memory.core import MemoryLayout
+from covey.actors.policies.normalizer import Normalizer
 from covey.actors.policies.policy import Architecture, Policy, Tensors
 
 LOG_STD_RANGE = (-10, 2)
@@ -32,6 +33,7 @@ class SACPolicy(Policy):
         self.tower = architecture.features() if architecture.recurrence else architecture.tower()
         self.layers = architecture.layers(self.tower.width) if architecture.recurrence else nn.Sequential()
         self.critic = Critic(architecture, self.noise_size, max(1, quantiles))
+        self.critic_encoders, self.value_parts = architecture.encoder("critic"), self.spaces.parts
         self._layout = MemoryLayout([self.tower, self.critic.tower], self.spaces.actions)
         width = architecture.hidden[-1] if len(self.layers) else self.tower.width
         self.head = nn.Linear(width, 2 * self.noise_size)
@@ -67,4 +69,8 @@ class SACPolicy(Policy):
         greedy, _ = self.sample(
             self.tower.step(encoded, inputs)[0], self.head.bias.new_zeros(1, self.noise_size)
         )
-        return self.critic.forward(self.critic.tower.step(encoded, inputs)[0], greedy).mean(1)
+        features, group = self.critic.tower.step(encoded, inputs)[0], self.critic_encoders.forward(inputs)
+        return self.critic.forward(features, greedy, group=group).mean(1)
+
+    def normalizers(self) -> dict[str, Normalizer]:
+        return super().normalizers() | self.critic_encoders.normalizers()

@@ -1,7 +1,7 @@
 """The learner of every built-in algorithm with a replay, between a source of minibatches and an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeVar
 
@@ -75,6 +75,10 @@ class Minibatch(ABC):
     @abstractmethod
     def next(self, tower: Tower) -> Tensor:
         """The tower's features of the observation that each row bootstraps from."""
+
+    def raw(self, names: Iterable[str], is_next: bool = False) -> Tensors:
+        """Those parts of each row's observation, or of the one that it bootstraps from."""
+        return {name: (self.context if is_next else self.inputs)[name] for name in names}
 
     def now_and_next(self, tower: Tower, head: Head) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """What `head` makes of both, given their features and their action masks."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from covey.actors.policies.policy import Tensors, in_batches
 from covey.actors.rollout import MEMORY
 from covey.actors.spaces import Spaces
-from covey.common.state import Array, Columns
+from covey.common.state import Columns, take
 from covey.learners.adders import Segment
 from covey.learners.losses import Cut
 
@@ -91,15 +91,13 @@ def _padded(segment: Segment, missing: int) -> Segment:
     if not missing:
         return segment
 
-    def padded(grid: Array, mode: str = "edge") -> Array:
-        widths = [(0, missing), *[(0, 0)] * (grid.ndim - 1)]
-        return np.pad(grid, widths, mode)  # type: ignore[call-overload, no-any-return]
-
+    steps = len(segment.valid)
+    rows = np.minimum(np.arange(steps + missing), steps - 1)
     flags = ("reward", "terminated", "truncated", "valid")
     return replace(
         segment,
-        inputs={name: padded(grid) for name, grid in segment.inputs.items()},
-        extras={name: padded(grid) for name, grid in segment.extras.items()},
-        action=padded(segment.action),
-        **{name: padded(getattr(segment, name), "constant") for name in flags},  # type: ignore[arg-type]
+        inputs=take(segment.inputs, rows),
+        extras=take(segment.extras, rows),
+        action=segment.action[rows],
+        **{name: np.pad(getattr(segment, name), [(0, missing), (0, 0)]) for name in flags},  # type: ignore[arg-type]
     )

@@ -1,7 +1,7 @@
 """Sequences from a replay, with stored state and burn-in, as in R2D2 (Kapturowski et al., 2019)."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,6 +97,9 @@ class SequenceBatch(Minibatch):
 
     def next(self, tower: Tower) -> Tensor:
         return self.split(self.unroll(tower))[1]
+
+    def raw(self, names: Iterable[str], is_next: bool = False) -> Tensors:
+        return {name: self.split(self.frames[1][name])[is_next] for name in names}
 
     def now_and_next(self, tower: Tower, head: Head) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """One pass gives both the steps and their successors."""

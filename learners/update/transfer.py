@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -32,8 +32,11 @@ def slices(*groups: Mapping[str, Array]) -> list[slice]:
 
 
 def upload(device: torch.device, *groups: Mapping[str, Array]) -> list[Tensors]:
-    """Each group as tensors on `device`. For a GPU the buffer is pinned, and nobody waits for the copy."""
-    arrays = [array for group in groups for array in group.values()]
+    """Each group as tensors on `device`. For a GPU the buffer is pinned, and nobody waits for the copy.
+
+    Any that are tensors already never touch the host.
+    """
+    arrays = [array for group in groups for array in group.values() if not isinstance(array, torch.Tensor)]
     starts = [0, *itertools.accumulate(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)]
     host = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=device.type == "cuda")
     raw = host.numpy()
@@ -44,7 +47,13 @@ def upload(device: torch.device, *groups: Mapping[str, Array]) -> list[Tensors]:
         moved[start : start + array.nbytes].view(_dtype_of(array)).view(array.shape)
         for array, start in zip(arrays, starts, strict=False)
     )
-    return [{name: next(tensors) for name in group} for group in groups]
+
+    def placed(array: Any) -> torch.Tensor:
+        if isinstance(array, torch.Tensor):
+            return array.to(device, copy=True, memory_format=torch.contiguous_format)  # For its alignment.
+        return next(tensors)
+
+    return [{name: placed(array) for name, array in group.items()} for group in groups]
 
 
 def prefetch(prepare: Callable[[Item], Prepared], items: Sequence[Item]) -> Iterator[Prepared]:

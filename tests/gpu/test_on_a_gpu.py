@@ -1,3 +1,4 @@
+import functools
 import gc
 import time
 
@@ -172,6 +173,8 @@ class Simulator(gym.vector.VectorEnv):
         return self.observe(), self.info()
 
     def step(self, actions):
+        assert isinstance(actions, torch.Tensor) == isinstance(self.observe(), torch.Tensor)
+        actions = np.array(actions.tolist())
         assert (actions != self.time % 3).all(), "an action was masked"
         self.time = self.time + 1
         ended = self.time == 5
@@ -205,6 +208,7 @@ def assert_tensors_teach_as_arrays_do(settings_of, to_tensor, mask_key):
 
 @pytest.mark.parametrize("mask_key", ["action_mask", "legal_actions"])
 def test_a_vector_env_may_keep_its_tensors_on_the_device(on_device, device, mask_key):
+    on_device = functools.partial(on_device, actor_device="cpu")  # A GPU's forward pass has other bits.
     assert_tensors_teach_as_arrays_do(on_device, lambda array: torch.tensor(array, device=device), mask_key)
 
 

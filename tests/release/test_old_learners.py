@@ -24,7 +24,7 @@ def test_a_central_critic_finds_the_statistics_of_the_state():
     }
     updater.set_state(upgraded("learner", {"optimizer": state}, 2)["optimizer"])
     (inputs,) = updater.upload({"observation": np.zeros((1, 2), "f"), "state": np.float32([[0, 0, 7]])})
-    assert learner._central.values(inputs).item() == 12
+    assert learner._critic.value(inputs).item() == 12
 
 
 @pytest.mark.parametrize(("folder", "is_on"), [(FIXTURES / "ppo", False), (FORMAT_2 / "sac", True)])

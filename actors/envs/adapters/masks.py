@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from gymnasium.vector.utils import iterate
 
 from covey.actors.envs.adapters.wrappers import layers_of, wrap_each
+from covey.actors.envs.arrays import ArrayKind, is_tensor
 from covey.actors.envs.backends.vector_info import (
     info_of,
     last_info,
@@ -228,9 +229,27 @@ class _VectorMaskInInfo(VectorWrapper):
         super().__init__(env)
         self._path = path
 
+    def _whole(self, observations: Any, info: dict[str, Any]) -> dict[str, Any] | None:
+        """The new entries of info, if the masks are tensors. Those stay whole, and on their device."""
+        path, last, key = self._path, info.get("final_info", {}), last_observations(info)
+        if not (ArrayKind.found_in(observations).library == "torch" and isinstance(last, dict)):
+            return None
+        if path is None:
+            masks, final = _masks_of(self.env), None
+        elif isinstance(path, str):
+            masks, final = info.get(path), last.get(path)
+        else:
+            masks = value_at(observations, path)
+            final = value_at(info[key], path) if key and isinstance(info[key], dict | tuple) else None
+        if not is_tensor(masks) or isinstance(self.single_action_space, spaces.MultiBinary):
+            return None
+        return {MASK: masks} | ({} if final is None else {"final_info": (last or info) | {MASK: final}})
+
     def _with_masks(self, observations: Any, info: dict[str, Any]) -> dict[str, Any]:
         info = {key: value for key, value in info.items() if key != f"_{MASK}"}
         path, rows = self._path, range(self.num_envs)
+        if (batch := self._whole(observations, info)) is not None:
+            return info | batch
         if path is None:
             masks = _masks_of(self.env)
             return info | {MASK: [gymnasium_form(mask, self.single_action_space) for mask in masks]}

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from covey.actors.envs.backends.vector_info import info_of, last_observations, on_host
+from covey.actors.envs.arrays import ArrayKind, on_host
+from covey.actors.envs.backends.vector_info import info_of, last_observations
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
 from covey.common.errors import ConfigError
@@ -124,14 +125,15 @@ class _Trial:
     def _play(self, redrawn: Array | None = None) -> Iterator[_Step]:
         """Always with the same seed and actions, but for those that `redrawn` [steps, envs] marks."""
         env, spaces, generator = self._env, self._spaces, np.random.default_rng(0)
-        _, info = env.reset(seed=0)
+        first, info = env.reset(seed=0)
+        arrays = ArrayKind.found_in(first)
         for index in itertools.count():
             legal = self._legal(info)
             chosen, *others = (spaces.actions.random(legal, env.num_envs, generator) for _ in range(6))
             for row in () if redrawn is None else np.flatnonzero(redrawn[index]):
                 unlike = (other[row] for other in others if (other[row] != chosen[row]).any())
                 chosen[row] = next(unlike, chosen[row])
-            actions = spaces.actions.decode(chosen)
+            actions = arrays.of(spaces.actions.decode(chosen))
             observation, reward, terminated, truncated, info = on_host(env.step(actions))
             ended = np.logical_or(np.asarray(terminated), np.asarray(truncated))
             has_last = bool(ended.any()) and last_observations(info) is not None

@@ -9,13 +9,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import iterate
 
 from covey.actors.envs.adapters.foreign import FOR_SEVERAL_AGENTS
+from covey.actors.envs.arrays import ArrayKind, on_host
 from covey.actors.envs.backends.autoreset import Vector, declared_mode, mode_of
+from covey.actors.envs.backends.batch_means import BatchMeans
 from covey.actors.envs.backends.seeded import close_quietly
-from covey.actors.envs.backends.step import Resuming, Setup, Step, Watch
-from covey.actors.envs.backends.vector_info import info_of, last_info, last_observation, on_host, own_info
+from covey.actors.envs.backends.step import Resuming, Setup, Step
+from covey.actors.envs.backends.vector_info import info_of, last_info, last_observation, own_info, row_in
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
@@ -55,16 +56,22 @@ def _reuses_memory(env: gym.Env[Any, Any], spaces: Spaces) -> bool:
     )
 
 
+def start_seed(seed: int, first_index: int = 0, starts: int = 1) -> int:
+    """By default, that of a run's very first reset."""
+    return derive_seed(seed, "vector", first_index, starts)
+
+
 class VectorEnvs:
     def __init__(self, make: Callable[[], Vector], setup: Setup, autoreset: str | None) -> None:
         self._make, self._seed, self._first_index = make, setup.seed, setup.first_index
         self._spaces, self._entropy, self._use_mask = setup.spaces, setup.entropy, setup.use_mask
-        self._on_crash, self._watch = setup.on_crash, setup.watch
+        self._on_crash, self._watch, self._once = setup.on_crash, setup.watch, setup.once
+        self.is_watched, self.logged, self._arrays = setup.watch is not None, BatchMeans(), ArrayKind()
         self._env = self._build()
-        self.count, self._mode = self._env.num_envs, mode_of(self._env, autoreset)
+        self.count, self.mode = self._env.num_envs, mode_of(self._env, autoreset)
         self._starts = 0
         self.calls: list[EnvCall] = []
-        self._resetting = np.zeros(self.count, np.bool_)
+        self.resetting = np.zeros(self.count, np.bool_)
         self._shown: Columns = {}
         """With SAME_STEP autoreset, the inputs before the next step."""
 
@@ -90,24 +97,38 @@ class VectorEnvs:
         return self._start(self._spaces.empty(self.count))
 
     def _start(self, inputs: Columns) -> Columns:
-        self._resetting = np.zeros(self.count, np.bool_)
+        self.resetting = np.zeros(self.count, np.bool_)
         while True:  # Ends when the reset works or `on_crash` raises.
             self._starts += 1
             self._entropy.begin(0, self._starts)
             try:
-                observation, info = on_host(self._env.reset(seed=self._start_seed()))
+                observation, info = self._env.reset(seed=self._start_seed())
             except Exception as error:
                 self._rebuild(error)
             else:
-                return self._remember(self._read(inputs, observation, info, self._resetting))
+                self._arrays, (observation, info) = (
+                    ArrayKind.found_in(observation),
+                    on_host((observation, info)),
+                )
+                return self._remember(self._read(inputs, observation, info, self.resetting))
 
     def _remember(self, inputs: Columns) -> Columns:
-        if self._mode is AutoresetMode.SAME_STEP:
+        if self.mode is AutoresetMode.SAME_STEP:
             self._shown = {name: rows.copy() for name, rows in inputs.items()}
         return inputs
 
     def _start_seed(self) -> int:
-        return derive_seed(self._seed, "vector", self._first_index, self._starts)
+        return start_seed(self._seed, self._first_index, self._starts)
+
+    def stands_at(self, inputs: Columns, ended: Array) -> None:
+        """After steps that were taken past this backend, on the env's own device."""
+        self.resetting = ended & (self.mode is AutoresetMode.NEXT_STEP)
+        self._remember(inputs)
+
+    def restart(self, error: Exception) -> Columns:
+        """After the env has raised in such a step."""
+        self._rebuild(error)
+        return self.start()
 
     def _rebuild(self, error: Exception) -> None:
         self._on_crash(list(range(self.count)), error)
@@ -133,7 +154,7 @@ class VectorEnvs:
         return inputs
 
     def step(self, chosen: Array, step: Step) -> None:
-        actions = self._spaces.actions.decode(chosen)
+        actions = self._arrays.of(self._spaces.actions.decode(chosen))
         try:
             observation, reward, terminated, truncated, info = on_host(self._env.step(actions))
         except Exception as error:
@@ -141,18 +162,20 @@ class VectorEnvs:
         if np.shape(reward) != (self.count,):
             advice = f". {FOR_SEVERAL_AGENTS}" * (math.prod(np.shape(reward)[1:]) > 1)
             raise BadValue("reward", f"has shape {np.shape(reward)}, not ({self.count},){advice}")
-        valid = np.logical_not(self._resetting, out=step.valid)
+        valid = np.logical_not(self.resetting, out=step.valid)
         terminated, truncated = np.asarray(terminated), np.asarray(truncated)  # They may be tensors.
         ended = np.logical_or(terminated, truncated) & valid
         terminated = np.logical_and(terminated, valid, out=step.terminated)
         np.logical_xor(ended, terminated, out=step.truncated)
         np.copyto(step.reward, reward, "unsafe", where=valid)
-        same_step = self._mode is AutoresetMode.SAME_STEP
-        inputs = self._read(step.inputs, observation, info, self._resetting if same_step else terminated)
+        same_step = self.mode is AutoresetMode.SAME_STEP
+        inputs = self._read(step.inputs, observation, info, self.resetting if same_step else terminated)
         if self._watch:
-            self._show(self._watch, chosen, observation, step, info)
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self._resetting = ended
+            self.show(chosen, observation, step, info, valid)
+        if self._arrays.library != "numpy" and not self._once:
+            self.logged.add(info)
+        if self.mode is AutoresetMode.NEXT_STEP:
+            self.resetting = ended
         elif same_step:
             step.finals = {
                 index: self._final(info, index, terminated[index]) for index in np.flatnonzero(ended).tolist()
@@ -191,27 +214,29 @@ class VectorEnvs:
             raise
         return final
 
-    def _show(
-        self, watch: Watch, chosen: Array, observations: Any, step: Step, info: Mapping[str, Any]
+    def show(
+        self, chosen: Array, observations: Any, step: Step, info: Mapping[str, Any], rows: Array
     ) -> None:
+        """Have the metrics measure the flagged `rows` of a step."""
+        assert self._watch is not None
         actions = self._spaces.actions.unpack(self._spaces.actions.pack(chosen))
-        for index, observation in enumerate(iterate(self._env.observation_space, observations)):
-            if step.valid[index]:
-                ended, own = bool(step.terminated[index] or step.truncated[index]), None
-                if ended and self._mode is AutoresetMode.SAME_STEP:
-                    last, own = last_observation(info, index), last_info(info, index)
-                    observation = observation if last is None else last
-                own = own_info(info, index) if own is None else own
-                watch(actions[index], observation, float(step.reward[index]), ended, own)
+        for index in np.flatnonzero(rows).tolist():
+            observation, own = row_in(observations, index), None
+            ended = bool(step.terminated[index] or step.truncated[index])
+            if ended and self.mode is AutoresetMode.SAME_STEP:
+                last, own = last_observation(info, index), last_info(info, index)
+                observation = observation if last is None else last
+            own = own_info(info, index) if own is None else own
+            self._watch(actions[index], observation, float(step.reward[index]), ended, own)
 
     def get_state(self) -> State:
-        return {"starts": self._starts, "resetting": self._resetting.copy()}
+        return {"starts": self._starts, "resetting": self.resetting.copy()}
 
     def set_state(self, state: State, resuming: Resuming) -> tuple[list[int], list[str]]:
         """A vector env has no seed for each episode, so nothing of it can be replayed."""
         restorer, saved, inputs = resuming.restorer, resuming.saved, resuming.inputs
         self._starts = state["starts"]
-        self._resetting = np.array(state["resetting"]) & (self._mode is AutoresetMode.NEXT_STEP)
+        self.resetting = np.array(state["resetting"]) & (self.mode is AutoresetMode.NEXT_STEP)
         self._remember(inputs)
         self._entropy.set_state(0, self._starts, state["entropy"])
         (env,) = saved.envs

@@ -1,23 +1,12 @@
 """Reading one env's share of a vector env's info."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from covey.actors.envs.arrays import on_host
 
 _LAST_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
 """Gymnasium's key, that of gymnax and ManiSkill, and that of Stable-Baselines3."""
-
-
-def on_host(value: Any) -> Any:
-    """With its torch tensors on the CPU, where NumPy can read them. JAX's arrays it can read anywhere."""
-    if type(value) is tuple or type(value) is list:
-        return type(value)([part if type(part) is np.ndarray else on_host(part) for part in value])
-    if isinstance(value, dict):
-        return value and {key: on_host(part) for key, part in value.items()}
-    torch = sys.modules.get("torch")  # The driver does without it.
-    return value.detach().cpu() if torch and isinstance(value, torch.Tensor) else value
 
 
 def info_of(info: Mapping[str, Any], index: Any, key: str) -> Any:
@@ -28,8 +17,9 @@ def info_of(info: Mapping[str, Any], index: Any, key: str) -> Any:
     value = info[key]
     if isinstance(value, Mapping):
         return own_info(value, index)
-    is_batched = isinstance(value, list | tuple) or getattr(value, "shape", None)
-    return on_host(value[index] if is_batched else value)
+    if not (isinstance(value, list | tuple) or getattr(value, "shape", None)):
+        return on_host(value)  # It holds for the whole batch.
+    return on_host(value[index]) if index < len(value) else None  # A simulator's may be of anything.
 
 
 def own_info(info: Mapping[str, Any], index: int) -> dict[str, Any]:
@@ -47,13 +37,13 @@ def last_observation(info: Mapping[str, Any], index: int) -> Any:
     key = last_observations(info)
     if key is None or (f"_{key}" in info and not info[f"_{key}"][index]):
         return None
-    return on_host(_row(info[key], index))
+    return on_host(row_in(info[key], index))
 
 
-def _row(batch: Any, index: int) -> Any:
+def row_in(batch: Any, index: int) -> Any:
     if isinstance(batch, Mapping):
-        return {key: _row(part, index) for key, part in batch.items()}
-    return tuple(_row(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
+        return {key: row_in(part, index) for key, part in batch.items()}
+    return tuple(row_in(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
 
 
 def last_info(info: Mapping[str, Any], index: int) -> dict[str, Any] | None:

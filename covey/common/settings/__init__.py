@@ -9,7 +9,15 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
 from covey.common.errors import ConfigError, suggest
@@ -49,6 +57,14 @@ def read_number(value: Any) -> Any:
 Count = Annotated[int, BeforeValidator(read_number)]
 """A whole number, however people write it: 1e6, 1_000_000, 500k."""
 Real = Annotated[float, BeforeValidator(read_number)]
+
+
+def _names(value: Any) -> Any:
+    listed = [value] if isinstance(value, str | int) else value
+    return [str(name) for name in listed] if isinstance(listed, list | tuple) else value
+
+
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_names)]
 
 
 def parse_count(value: Any, rule: str, least: int = 0) -> int:

@@ -1,0 +1,1 @@
+"""The settings that follow from the kind of env."""
