@@ -78,22 +78,16 @@ def demos(seed: int) -> None:
         success(f"MountainCarContinuous, {count} demos", seed, *task, steps=30_000, **recorded)
 
 
-class Blind(gym.vector.VectorObservationWrapper):
-    """Without the critic's group."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self.single_observation_space = gym.spaces.Dict(policy=env.single_observation_space["policy"])
-
-    def observations(self, observations: Any) -> Any:
-        return {"policy": observations["policy"]}
+class WithoutPhysics(load(DRONES)):
+    def get_observations(self) -> Any:
+        return {"policy": super().get_observations()["policy"]}
 
 
 def critic(seed: int) -> None:
-    for title, wrappers in (("privileged", []), ("plain", [lambda env: Blind(env)])):
+    for title, env in (("privileged", DRONES), ("plain", WithoutPhysics)):
         with tempfile.TemporaryDirectory() as folder:
-            settings = {"wrappers": wrappers, "single_instance": False, "eval_episodes": 32}
-            covey.train("ppo", DRONES, seed=seed, dir=folder, **QUIET, **settings)
+            settings = {"steps": 50_000, "single_instance": False, "eval_episodes": 32}
+            covey.train("ppo", env, seed=seed, dir=folder, **QUIET, **settings)
             returns = series(folder, "eval/episodic_return")
         print(f"{title}, seed {seed}: mean {np.mean(returns):.1f} of {returns}", flush=True)
 
@@ -146,7 +140,7 @@ def drones_with_rsl_rl(seed: int, folder: str) -> tuple[list[float], Any]:
     model = {"class_name": "MLPModel", "hidden_dims": HIDDEN, "activation": "elu", "obs_normalization": True}
     config = {
         "num_steps_per_env": ROLLOUT,
-        "save_interval": ROUNDS // 10,
+        "save_interval": 6,
         "obs_groups": {"actor": ["policy"], "critic": ["policy", "critic"]},
         "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution", "init_std": 1.0}},
         "critic": dict(model),

@@ -25,7 +25,7 @@ class Drones:
 
     def _draw(self) -> tuple[Tensor, ...]:
         position, velocity, wind = torch.randn(3, self.num_envs, 3, device=self.device)
-        return position, velocity, WIND_SPEED * wind, 0.6 + 0.8 * torch.rand_like(position[:, :1])
+        return position, velocity, WIND_SPEED * wind, 0.5 + torch.rand_like(position[:, :1])
 
     def get_observations(self) -> dict[str, Tensor]:
         return {
@@ -34,13 +34,14 @@ class Drones:
         }
 
     def step(self, actions: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor, dict[str, Any]]:
-        force = THRUST * actions.clamp(-1, 1) + GRAVITY * self.up + DRAG * (self.wind - self.velocity)
+        actions = actions.clamp(-1, 1)
+        force = THRUST * actions + GRAVITY * self.up + DRAG * (self.wind - self.velocity)
         self.velocity = self.velocity + DT * (force / self.mass - GRAVITY * self.up)
         self.position = self.position + DT * self.velocity
         decay = DT / GUST_SECONDS
         self.wind = (1 - decay) * self.wind + WIND_SPEED * (2 * decay) ** 0.5 * torch.randn_like(self.wind)
         distance = self.position.norm(dim=1)
-        closeness, power = (-distance).exp(), force.square().sum(1) / GRAVITY**2
+        power = self.mass[:, 0] ** 1.5 + 0.1 * actions.square().sum(1)  # To hover, and to manoeuvre.
         self.episode_length_buf = self.episode_length_buf + 1
         is_lost, is_late = distance > 10, self.episode_length_buf >= self.max_episode_length
         extras = {
@@ -49,7 +50,7 @@ class Drones:
             "log": {"distance": distance.mean(), "power": power.mean()},
         }
         self._begin_again(done := is_lost | is_late)
-        return self.get_observations(), closeness + 0.5 - 0.1 * power, done, extras
+        return self.get_observations(), 2 + (-distance).exp() - power, done, extras
 
     def _begin_again(self, done: Tensor) -> None:
         old = self.position, self.velocity, self.wind, self.mass

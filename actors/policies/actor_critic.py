@@ -52,8 +52,14 @@ class ActorCritic(Policy):
     def assess(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The actions' log-probabilities, the entropies and the values, each [batch]."""
         encoded = self.encode(inputs)
-        features, _ = self.tower.step(encoded, inputs)
-        log_prob, entropy = self.distribution.assess(self.head.forward(features), inputs.get(MASK), action)
+        features, log_prob, entropy = self.assess_actor(encoded, inputs, action)
         if self.value_tower is not None:
             features, _ = self.value_tower.step(encoded, inputs)
         return log_prob, entropy, self.value_head.forward(features).squeeze(1)
+
+    def assess_actor(
+        self, encoded: list[Tensor], inputs: Tensors, action: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The actor's part of `assess`, after its tower's features."""
+        features, _ = self.tower.step(encoded, inputs)
+        return features, *self.distribution.assess(self.head.forward(features), inputs.get(MASK), action)

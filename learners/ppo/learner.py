@@ -13,7 +13,7 @@ from covey.actors.policies.fast import fast_value
 from covey.actors.policies.policy import Tensors, in_batches
 from covey.common.state import Columns, State, take
 from covey.learners.adders import Segment
-from covey.learners.algorithm import Learned, Progress
+from covey.learners.algorithm import Learned, Progress, is_built_in
 from covey.learners.losses.ppo import clipped_surrogate, clipped_value_loss
 from covey.learners.ppo.privileged import PrivilegedCritic
 from covey.learners.ppo.settings import PPO
@@ -73,7 +73,7 @@ class PPOLearner:
     def _run_epochs(self, inputs: Tensors, rows: Tensors, plan: Tensors) -> None:
         settings = self._settings
         # Beside a privileged critic, the policy's own value serves only `policy.value`, and one epoch does.
-        has_spare_value = self._critic is not None and not settings.shared_tower
+        has_spare_value = bool(self._critic) and not settings.shared_tower and is_built_in(settings)
         firsts = range(
             1, settings.epochs if settings.target_kl else min(settings.epochs, 1 + has_spare_value)
         )
@@ -181,24 +181,26 @@ class PPOLearner:
     ) -> tuple[Tensor, Tensors]:
         """On the minibatch that `index` picks from the round's `inputs` and `rows`."""
         settings, inputs, batch = self._settings, select(inputs, index), select(rows, index)
-        log_prob, entropies, value = self._policy.assess(inputs, batch["action"])
-        value = value if learns_value else value.detach()
+        if learns_value:
+            log_prob, entropies, value = self._policy.assess(inputs, batch["action"])
+        else:
+            _, log_prob, entropies = self._policy.assess_actor(
+                self._policy.encode(inputs), inputs, batch["action"]
+            )
         log_ratio = log_prob - batch["log_prob"]
         ratio = log_ratio.exp()
         policy_loss = clipped_surrogate(ratio, batch["advantage"], clip).dot(weight)
-        value_loss = clipped_value_loss(value, batch["value"], batch["return"], settings.value_clip).dot(
-            weight
-        )
-        entropy = entropies.dot(weight)
-        loss = torch.add(policy_loss, value_loss, alpha=settings.value_weight)
+        loss, entropy, outputs = policy_loss, entropies.dot(weight), {"losses/policy_loss": policy_loss}
+        if learns_value:
+            errors = clipped_value_loss(value, batch["value"], batch["return"], settings.value_clip)
+            value_loss = outputs["losses/value_loss"] = errors.dot(weight)
+            loss = torch.add(loss, value_loss, alpha=settings.value_weight)
         if settings.entropy_weight:
             loss = torch.sub(loss, entropy, alpha=settings.entropy_weight)
         if settings.early_entropy_weight:
             loss = loss - early * entropy
         change = ratio.detach() - 1
-        return loss, {
-            "losses/policy_loss": policy_loss,
-            "losses/value_loss": value_loss,
+        return loss, outputs | {
             "losses/entropy": entropy,
             "losses/approx_kl": (change - log_ratio.detach()).dot(weight),
             "losses/clipfrac": (change.abs() > clip).float().dot(weight),

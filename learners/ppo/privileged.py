@@ -3,14 +3,15 @@ state as in MAPPO (Yu et al., 2022). It stays in the learner.
 """
 
 from dataclasses import replace
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey.actors.moments import Moments
 from covey.actors.policies.actor_critic import ActorCritic
 from covey.actors.policies.critic import Critic
-from covey.actors.policies.networks import offset_first_layer, orthogonal
+from covey.actors.policies.networks import DefaultNetwork, offset_first_layer, orthogonal
 from covey.actors.policies.policy import Tensors
 from covey.learners.adders import Segment
 from covey.learners.losses.ppo import clipped_value_loss
@@ -36,6 +37,11 @@ class PrivilegedCritic:
         orthogonal(self._critic.head, 1)
         if policy.spaces.encoding.compress:
             offset_first_layer(self._critic.layers)
+        # The group gets a say only as it proves to matter. At random it would be noise in the advantages.
+        first = next(
+            layer for layer in (*self._critic.layers, self._critic.head) if isinstance(layer, nn.Linear)
+        )
+        first.weight.data[:, -cast(DefaultNetwork, self._critic.group).width :] = 0
         self._optimizer = updater.add_optimizer("central_value", self._critic, self._encoder)
 
     def absorb(self, segment: Segment) -> None:
