@@ -310,7 +310,11 @@ class Driver:
     def leave_witness(self) -> None:
         """Call once the run has ended in a checkpoint. Nothing that goes wrong here can cost it anything."""
         schedule, self._schedule = self._schedule, None
-        if schedule is None or schedule.counters.inexact or not self._run.witness:
+        if (
+            schedule is None
+            or schedule.counters.inexact
+            or not (self._run.witness and self.saver.can_restore_envs)
+        ):
             return
         is_slow = (self._run.lag + 1) * self._clock.last_round_seconds > HURRIED_SECONDS
         rounds = schedule.witness()

@@ -239,7 +239,7 @@ def evaluate(
     metrics = [*metrics, *metrics_of_info(keys, metrics)]
     with trusting(trust or trained._is_trusted):
         recipe = recipe_for(
-            trained, env, env_args, env_secrets, wrappers, evaluation=True, autoreset=autoreset
+            trained, env, env_args, env_secrets, wrappers, True, autoreset, min(episodes, at_once)
         )
         recipe, rival = with_opponent(trained, recipe, opponent)
     with closing(recipe.source):
@@ -286,8 +286,12 @@ def recipe_for(
     wrappers: Sequence[WrapperLike] | None = None,
     evaluation: bool = False,
     autoreset: str | None = None,
+    count: int = 1,
 ) -> EnvRecipe:
-    """An env that the policy fits. Only the one that it was trained on inherits its `env_args`."""
+    """An env that the policy fits. Only the one that it was trained on inherits its `env_args`.
+
+    `count` is the size of a simulator that exists only once.
+    """
     own, described = trained._module.spaces, trained._file.description
     is_same = env is None or references.is_named_by(env, described.env)
     inherited = described.env_args | (described.eval_env_args if evaluation else {}) if is_same else {}
@@ -297,14 +301,18 @@ def recipe_for(
     chosen = over_stored(given, stored, "this policy's env")
     chosen |= {"action_mask_from": described.action_mask_from}
     chosen |= {"autoreset": autoreset or (described.autoreset if is_same else None)}
-    chosen |= {"single_instance": described.single_instance if is_same else None}
+    chosen |= {"single_instance": described.single_instance if is_same else described.single_instance or None}
     source = source_of(chosen.pop("env"), RunConfig(**chosen))
     source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)
     seating = Seating(described.train_agents, agent_id=described.agent_id)
-    found = probe(source, action_mask=described.action_mask, frame_stack=1, seating=seating)
+    found = probe(source, count, action_mask=described.action_mask, frame_stack=1, seating=seating)
     for warning in found.warnings:
         warnings.warn(warning, stacklevel=3)
     spaces = found.spaces
+    if own.is_seen_in(spaces):  # An env to play in may lack what only the critic saw.
+        own = replace(
+            own, observation_space=spaces.observation_space, encoding=replace(own.encoding, critic_only=())
+        )
     own.require_same(spaces, ("observation_space", "action_space"))
     spaces = Spaces(own.observation_space, own.action_space, spaces.masked, own.frame_stack, own.encoding)
     return EnvRecipe(found.source, spaces, use_mask=described.action_mask, roster=found.roster)

@@ -101,8 +101,8 @@ class SegmentAdder:
         inputs = segment.inputs | {STARTS: starts}
         if self._previous:
             inputs[PREVIOUS] = rollout.memory[np.arange(steps), :, -self._previous :]
-            inputs[PREVIOUS][starts] = 0
-        bootstrap = segment.bootstrap | {MEMORY: rollout.memory[1:][truncated]}
+            inputs[PREVIOUS][np.nonzero(starts)] = 0
+        bootstrap = segment.bootstrap | {MEMORY: rollout.memory[1:][np.nonzero(truncated)]}
         memory = rollout.memory[np.arange(0, steps, length)]  # A copy, of an array or a tensor alike.
         return replace(segment, inputs=inputs, bootstrap=bootstrap, memory=memory)
 

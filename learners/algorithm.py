@@ -159,7 +159,7 @@ class Algorithm(Settings):
     """Your own network, in place of the CNN and hidden layers."""
     critic_only: Annotated[Names | None, Items("KEY", is_repeated=False), FIXED] = None
     """Entries of the observation that a critic sees and the actor does not, by dotted key. DQN does without
-    them. Default: the critic group of a simulator of Isaac Lab or rsl_rl."""
+    them. The critic group of Isaac Lab or rsl_rl joins them, unless the list is empty."""
     normalize_observations: Annotated[bool | None, FIXED] = None
     """Standardize Box observations, other than pixels, by their running mean and variance. Default: on,
     unless the network is your own."""

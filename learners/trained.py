@@ -16,7 +16,7 @@ from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, row_of
-from covey.actors.spaces.nesting import value_at
+from covey.actors.spaces.nesting import Path, dotted, value_at
 from covey.actors.spaces.observations import BadValue, Part
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.seeding import Globals
@@ -150,7 +150,7 @@ class TrainedPolicy:
             for name, part in self._parts(for_value).items():
                 inputs[name][0] = part.read(observation)
             if mask is None and self._mask_path is not None:
-                mask = value_at(observation, self._mask_path)
+                mask = _mask_in(observation, self._mask_path)
             return self._with_masks(inputs, None if mask is None else [mask])
         except BadValue as bad:
             is_told = self._file.description.agent_id
@@ -173,7 +173,7 @@ class TrainedPolicy:
                 )
             if masks is None and (path := self._mask_path) is not None:
                 masks = (
-                    [value_at(one, path) for one in observations] if is_list else value_at(observations, path)
+                    [_mask_in(one, path) for one in observations] if is_list else _mask_in(observations, path)
                 )
             if masks is not None:
                 if not isinstance(masks, Mapping | tuple) and (np.isscalar(masks) or len(masks) != rows):
@@ -201,6 +201,13 @@ class TrainedPolicy:
             )
         spaces.check(inputs)
         return inputs
+
+
+def _mask_in(observation: Any, path: Path) -> Any:
+    try:
+        return value_at(observation, path)
+    except (KeyError, IndexError):  # It is among the critic's entries.
+        raise BadValue(dotted("observation", path), "is missing, which holds the action mask") from None
 
 
 def _rows(part: Part, observations: Any) -> int:

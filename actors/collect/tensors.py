@@ -11,7 +11,7 @@ from torch import Tensor
 from covey.actors.envs.arrays import is_tensor, on_host
 from covey.actors.envs.backends.step import Step, Steps
 from covey.actors.envs.backends.tensors import TensorActions, TensorSteps
-from covey.actors.envs.backends.vector import VectorEnvs
+from covey.actors.envs.backends.vector import VectorEnvs, lacking_last
 from covey.actors.envs.resumable import ResumableBatch
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy, Tensors, device_of, to_tensors
@@ -79,6 +79,8 @@ class TensorBatch(ResumableBatch):
             finally:
                 self._settle()  # Also after an exception, whose cause may be a bad value in an earlier row.
                 self._on_device = None
+            if self.recipe.needs_lasts and steps.lacks_lasts():
+                raise lacking_last()
         reward, terminated, truncated, valid = (
             np.concatenate([getattr(one, name) for one in self._settled])
             for name in ("reward", "terminated", "truncated", "valid")

@@ -53,4 +53,6 @@ def on_host(value: Any) -> Any:
         return type(value)([part if type(part) is np.ndarray else on_host(part) for part in value])
     if isinstance(value, Mapping):
         return {key: on_host(part) for key, part in value.items()}
-    return value.detach().cpu() if is_tensor(value) else np.asarray(value) if _is_jax(value) else value
+    if is_tensor(value):  # NumPy has no bfloat16.
+        return value.detach().cpu().float() if str(value.dtype) == "torch.bfloat16" else value.detach().cpu()
+    return np.asarray(value) if _is_jax(value) else value

@@ -46,6 +46,8 @@ class EnvRecipe:
     """What a vector env gives and takes."""
     steps_on_device: bool = False
     """Whether a run's actors step it on the device of its tensors."""
+    needs_lasts: bool = False
+    """Whether nothing may stand in for an episode's last observation, as with hindsight."""
 
     @property
     def team_size(self) -> int:
@@ -103,7 +105,15 @@ class EnvBatch:
         """Of the games that have ended, if the env has several agents, for the reader to clear in place."""
         self.entropy = Entropy(seed if entropy_seed is None else entropy_seed, first_index)
         setup = Setup(
-            recipe.spaces, seed, first_index, recipe.use_mask, self._crashed, watch, self.entropy, once
+            recipe.spaces,
+            seed,
+            first_index,
+            recipe.use_mask,
+            self._crashed,
+            watch,
+            self.entropy,
+            once,
+            recipe.needs_lasts,
         )
         with self.entropy:
             # Batches that play once follow one another, so each can have the same indices.

@@ -153,13 +153,15 @@ def _outside_bounds(env_spaces: Spaces, inputs: Columns) -> dict[str, str]:
     return found
 
 
-def network_inputs(spaces: Spaces) -> list[str]:
+def network_inputs(spaces: Spaces, critic_only: tuple[str, ...] = ()) -> list[str]:
     """A line for each observation part, on what a network is given."""
     raw = replace(spaces, encoding=replace(spaces.encoding, raw=True))
     lines = []
     for name, part in spaces.parts.items():
         line = f"{name}: float32 {part.encoded_shape}, {_treatment(part)}"
-        if part.dtype.kind != "f":
+        if part.path and part.path[0] in critic_only:
+            line = f"{name}: float32 {part.encoded_shape}, for the critic only"
+        elif part.dtype.kind != "f":
             line += f"; with --raw-observations, int64 {raw.parts[name].encoded_shape}"
         lines.append(line)
     return lines

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
+from covey.actors.envs.adapters.wrappers import layers_of
 from covey.actors.envs.arrays import ArrayKind, on_host
 from covey.actors.envs.calls import attribute_of
 from covey.actors.rollout import ACHIEVED, GOALS
@@ -75,6 +77,36 @@ class Goals:
                 f"{self._name}.{name} gives other results for the same goals. For her, add noise in step()."
             )
         return chosen
+
+
+def require_intact(env: Any, name: str, spaces: Spaces, may_step: bool) -> None:
+    """Refuses wrappers that change rewards or goals where `compute_reward` cannot know of it."""
+    layers = list(layers_of(env))
+    owner = next((layer for layer in layers if hasattr(layer, "compute_reward")), env)
+    outside = layers[: layers.index(owner)]
+    changed = any(isinstance(layer, gym.RewardWrapper | gym.vector.VectorRewardWrapper) for layer in outside)
+    if outside and may_step and isinstance(env, gym.Env) and not changed:
+        inner, step = list[Any](), owner.step
+
+        def noting(action: Any) -> Any:
+            inner.append(copy.deepcopy(outcome := step(action)))
+            return outcome
+
+        owner.step = noting
+        action = spaces.actions.random(None, 1, np.random.default_rng(0))
+        observation, reward, *_ = env.step(spaces.actions.unpack(spaces.actions.pack(action))[0])
+        goals = (
+            (spaces.parts[goal].within(observation), spaces.parts[goal].within(inner[-1][0]))
+            for goal in GOALS
+        )
+        changed = reward != inner[-1][1] or not all(
+            np.allclose(outer[-1] if spaces.frame_stack > 1 else outer, own) for outer, own in goals
+        )
+    if changed:
+        raise ConfigError(
+            f"A wrapper changes the rewards or the goals of {name}, and its compute_reward would not match "
+            "them. For her, give that wrapper a compute_reward of its own, or leave it out."
+        )
 
 
 def _trial_goals(spaces: Spaces) -> tuple[Array, Array]:

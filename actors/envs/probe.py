@@ -23,7 +23,7 @@ from covey.actors.envs.backends.seeded import close_quietly
 from covey.actors.envs.backends.vector import start_seed
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.envs.entropy import Entropy
-from covey.actors.envs.goals import Goals
+from covey.actors.envs.goals import Goals, require_intact
 from covey.actors.envs.source import AnyEnv, EnvSource
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK
@@ -87,6 +87,7 @@ def probe(
                     mode_of(env, source.autoreset)  # Refuses a contradiction.
             if needs_goals:
                 Goals(env, source.name, spaces, found.arrays)
+                require_intact(env, source.name, spaces, may_step=not (source.instance or spaces.masked))
         finally:
             close_quietly(env)
     if origin != source.mask_from:

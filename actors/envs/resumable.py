@@ -10,10 +10,21 @@ from covey.actors.envs.backends.vector import VectorEnvs
 from covey.actors.envs.batch import EnvBatch
 from covey.actors.envs.calls import EnvCall, repeat
 from covey.actors.envs.restore.restoring import Restorer
-from covey.actors.envs.restore.saved import Saved
+from covey.actors.envs.restore.saved import WAY_OUT, Saved
 from covey.actors.envs.restore.separately import SEPARATE, SeparateRestorer, is_separate, shared_among
 from covey.actors.envs.restore.snapshots import Snapshots
 from covey.common.state import Columns, State
+
+
+def needs_replay(state: State) -> str | None:
+    """Why the saved envs cannot simply be put back. One that exists only once is sent no old actions."""
+    is_vector = "starts" in state["backend"]
+    for env in Saved.of(state["backend"]["snapshot"]).envs:
+        if problem := env.unsaved or env.hidden or env.simulator:
+            return problem
+        if env.replay and not is_vector:
+            return "it holds something that only a replay of its episode would bring back"
+    return None
 
 
 class ResumableBatch(EnvBatch):
@@ -104,6 +115,9 @@ class ResumableBatch(EnvBatch):
         if ("starts" in state["backend"]) != isinstance(self._backend, VectorEnvs):
             changed = "it was a vector env and is now a single one, or the other way round"
             return [f"{name} could not be restored: {changed}", *self.start(calls)]
+        if self.recipe.source.instance and (problem := needs_replay(state)):
+            self._backend.go_on_from(state["backend"])
+            return [f"{name} could not be restored: {problem}. {WAY_OUT}", *self.start(calls)]
         self.saves_separately |= is_separate(state)
         self.start()
         self._adopt(calls)

@@ -272,6 +272,8 @@ def _call_with_time_limit(maker: Callable[..., Any], args: dict[str, Any]) -> An
         raise ConfigError(
             f"{TIME_LIMIT} does not work with PettingZoo envs. Give the env's own limit, such as max_cycles."
         )
+    if limit not in (None, -1) and (simulator_kind(env) or as_gymnax(env, 1)):
+        raise ConfigError(f"{TIME_LIMIT} does not work with a batched simulator. Set its own time limit.")
     if limit in (None, -1) or not isinstance(env, gym.Env | VectorEnv):
         return env
     return NamedWrapper(f"TimeLimit (for {TIME_LIMIT})", gym.wrappers.TimeLimit, None, (limit,)).apply(env)

@@ -120,6 +120,14 @@ class Spaces:
         observations, actions = _build(saved["observation_space"]), _build(saved["action_space"])
         return cls(observations, actions, saved["masked"], saved["frame_stack"])
 
+    def is_seen_in(self, other: "Spaces") -> bool:
+        """Whether `other` observes just what these show the actor, and these have more for a critic."""
+        ours, theirs = (
+            {name: _describe(part.within(one.observation_space)) for name, part in one.policy_parts.items()}
+            for one in (self, other)
+        )
+        return bool(self.critic_parts) and ours == theirs
+
     def require_same(self, other: "Spaces", fields: tuple[str, ...]) -> None:
         """Raise unless `other`, an env's spaces, agrees in `fields` with these, a run's."""
         ours, theirs = self.to_json(), other.to_json()

@@ -9,6 +9,7 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
+from covey.actors.envs.resumable import needs_replay
 from covey.cluster.checkpoints.find import FoundCheckpoint
 from covey.cluster.checkpoints.records import Snapshot, write_snapshot
 from covey.cluster.planning.experiment import Experiment
@@ -63,6 +64,8 @@ class Checkpointer:
         self._files_written = 0
         self.env_seconds = 0.0
         """For how long the last checkpoint held the actors up."""
+        self.can_restore_envs = True
+        """False if a resume from the last checkpoint is sure to begin new episodes."""
         self._pieces: dict[Member, list[Piece]] = {}
         """The replay files of the newest checkpoint, by shard. A shard that replaced a lost one has none."""
         # One thread for all: each new one would get a malloc arena of its own, and keep its buffers there.
@@ -205,6 +208,8 @@ class Checkpointer:
 
         try:
             snapshot, unsaved = gather()
+            if self._experiment.run.single_instance:
+                self.can_restore_envs = not needs_replay(snapshot.actors[0].envs)
             pieces = [
                 self._write_pieces(shard, place, state.live, new)
                 for shard, state, new in zip(shards, snapshot.shards, unsaved, strict=True)

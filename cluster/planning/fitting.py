@@ -12,6 +12,7 @@ from covey.actors.envs.probe import probe
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import stored_path
 from covey.cluster.planning.envs.seating import require_several_agents, seating_of, with_mask_origin
+from covey.cluster.planning.envs.simulators import hiding
 from covey.cluster.planning.experiment import source_of, stored_run_settings, with_stored_env
 from covey.cluster.planning.merging import build, require_applicable, run_values
 from covey.cluster.planning.run_config import FITS, FITS_WITH_ENV, RunConfig
@@ -119,8 +120,7 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
         clip_rewards=clip_rewards,
         learner_threads=run.learner_threads or 1,
     )
-    if task.critic_groups and algorithm.critic_only is None:
-        algorithm = algorithm.replace(critic_only=task.critic_groups)
+    algorithm = hiding(algorithm, task.critic_groups)
     algorithm, spaces = adapted(algorithm, task.spaces)
     # Once to refuse the spaces before the data is read, and again when its length is known.
     dataset = Dataset(data, spaces, algorithm.fit(spaces, 1), clip_rewards)

@@ -144,7 +144,7 @@ class RunConfig(Settings):
     Gymnasium's, with any literal arguments in brackets. As a flag: --wrapper REF, once for each."""
     native_envs: Annotated[bool, NEW_ENVS] = True
     """Use the env's native vector form if it has one."""
-    single_instance: Annotated[bool | None, NEW_ENVS, NEW_SCORE] = None
+    single_instance: Annotated[bool | None, NEW_ENVS, NEW_SCORE, FITS_WITH_ENV] = None
     """The env can exist only once. It is built in your own process, and its training episodes give the
     scores. Default: for a simulator of Isaac Lab or rsl_rl."""
     autoreset: Literal["next-step", "same-step"] | None = None
@@ -176,7 +176,7 @@ class RunConfig(Settings):
 
     actors: Annotated[Count, Field(ge=1, le=1_024), NEW_LAYOUT, NEEDS_COPIES] = 1
     """Batches of envs. Each has a process of its own, unless processes says otherwise."""
-    envs_per_actor: Annotated[Count, Field(ge=1, le=16_384), NEW_ENVS, NEW_LAYOUT] = 8
+    envs_per_actor: Annotated[Count, Field(ge=1, le=262_144), NEW_ENVS, NEW_LAYOUT] = 8
     """Envs that an actor steps as one batch. Each learning agent of a parallel env counts as one."""
     rollout_steps: Annotated[Count, Field(ge=1, le=100_000)] = 64
     """Steps of each env in one round."""
@@ -234,7 +234,7 @@ class RunConfig(Settings):
     """Torch and BLAS threads of each actor. The bits depend on it."""
     learner_threads: Annotated[Threads | None, FITS] = None
     """Torch threads of each learner. The bits depend on it. Default: 1, or 4 for one learner with a heavy
-    network."""
+    network or hundreds of envs."""
 
     eval_every: Annotated[Interval | None, IMMATERIAL] = None
     """Steps between evaluations; 0 for none. Default: a tenth of the budget, within 5k and 250k;

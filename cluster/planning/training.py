@@ -89,7 +89,9 @@ def plan(
     algorithm = algorithm.fit(spaces, run.anneal_steps or run.steps)
     _require_consistent(run, algorithm)
     is_on_device = found.can_step_on_device and found.arrays.device.startswith(run.actor_device)
-    recipe = EnvRecipe(source, spaces, run.native_envs, run.action_mask, roster, found.arrays, is_on_device)
+    recipe = EnvRecipe(
+        source, spaces, run.native_envs, run.action_mask, roster, found.arrays, is_on_device, needs_goals
+    )
     demos = Demos.read(run.demos, spaces, algorithm, bool(run.clip_rewards)) if run.demos else None
     # A replay checks each frame as it stores it.
     is_unchecked = not (resumed or algorithm.replay() or source.instance)

@@ -201,7 +201,7 @@ def run_check(arguments: Sequence[str]) -> int:
                 if part.channel_axes is not None
             )
             or None,
-            "network gets": "\n".join(network_inputs(spaces)),
+            "network gets": "\n".join(network_inputs(spaces, found.critic_groups)),
             "frame stack": spaces.frame_stack if spaces.frame_stack > 1 else None,
             "actions": spaces.action_space,
             "action mask": f"yes, from {described_origin(origin)}" if spaces.masked else "no",

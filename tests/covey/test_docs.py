@@ -21,7 +21,14 @@ PAGES = [
     *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
 ]
 RELEASE = "af51004"
-SLOW = {"docs/agents.md", "docs/director.md", "docs/experiments.md", "docs/recipes.md", "docs/sac.md"}
+SLOW = {
+    "docs/agents.md",
+    "docs/director.md",
+    "docs/experiments.md",
+    "docs/goals.md",
+    "docs/recipes.md",
+    "docs/sac.md",
+}
 
 # By a pattern of the command. Covey's flags are still parsed, and a script or make target has to exist.
 COMMANDS_NOT_RUN = {

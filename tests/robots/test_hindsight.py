@@ -3,10 +3,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import covey
-from covey.common.errors import ConfigError
+from covey.common.errors import ConfigError, EnvError
 from covey.extend import Learned
 from tests.helpers import stopped_at
 from tests.robots.simulators import BITS
@@ -172,6 +173,42 @@ class Noisy(Line):
         return np.random.random(np.shape(achieved_goal)[:-1])
 
 
+class InMetres(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation | {"desired_goal": observation["desired_goal"] / 100}
+
+
+class Reaching(gym.vector.VectorEnv):
+    """It resets within the step, and gives no last observation."""
+
+    single_observation_space, single_action_space = Line.observation_space, Line.action_space
+
+    def __init__(self, num_envs, convert):
+        self.num_envs, self.convert = num_envs, convert
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+
+    def reset(self, *, seed=None, options=None):
+        shapes = {key: (self.num_envs, *one.shape) for key, one in Line.observation_space.items()}
+        return {key: self.convert(np.zeros(shape, "f")) for key, shape in shapes.items()}, {}
+
+    def step(self, actions):
+        return (
+            self.reset()[0],
+            *(self.convert(np.ones(self.num_envs, kind)) for kind in ("f", bool, bool)),
+            {},
+        )
+
+
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_nothing_stands_in_for_the_last_goal(train, convert):
+    class Env(Reaching):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return -abs(achieved_goal - desired_goal).sum(-1)
+
+    with pytest.raises(EnvError, match=r"info\['final_obs'\] is missing, and her needs"):
+        train("dqn", lambda num_envs: Env(num_envs, convert), her=True)
+
+
 class Mute(Line):
     compute_reward = None
 
@@ -184,6 +221,8 @@ class Mute(Line):
         ({"env": NeedsInfo}, r"NeedsInfo.compute_reward.* empty info.* KeyError\('fuel'\)"),
         ({"env": Noisy}, "other results for the same goals"),
         ({"env": "classic/tictactoe-v3"}, "her needs a goal env"),
+        ({"wrappers": [lambda env: gym.wrappers.TransformReward(env, abs)]}, "A wrapper changes the rewards"),
+        ({"wrappers": [InMetres]}, "A wrapper changes the rewards or the goals of Line"),
         ({"memory": "gru"}, "her cannot be used with memory"),
         ({"algorithm": "ppo"}, "her is not a setting of PPO"),
         ({"her": False, "her_share": 0.5}, "her_share has no effect unless her is on"),

@@ -25,7 +25,7 @@ SWITCHES = {
     "gymnax": (PPO | {"env": "gymnax:CartPole-v1"}, [ACTOR, ACTOR]),
     "tensors": (PPO | GRU | {"env": DRONES, "single_instance": False, "actors": 2}, [ACTOR, LEARNER]),
     "one simulator": (PPO | {"env": DRONES, "eval_every": 500}, [LEARNER, LEARNER]),
-    "one goal env": (SAC | {"env": "PointMaze_UMaze-v3", "her": True, "single_instance": True}, [LEARNER]),
+    "one goal env": ({"algorithm": "dqn", "env": BITS, "her": True, "single_instance": True}, [LEARNER]),
 }
 
 

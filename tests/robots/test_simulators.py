@@ -8,13 +8,16 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import covey
-from covey.actors.collect.tensors import TensorBatch
+from covey.actors.collect.tensors import TensorBatch, TensorRollout
 from covey.actors.envs.backends.tensors import TensorActions
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.training import plan
 from covey.common import references
+from covey.common.digests import digest_of
 from covey.common.errors import ConfigError, EnvError
 from covey.common.seeding import Globals
+from covey.extend import Moments, Progress, Updater
+from covey.learners.ppo.learner import PPOLearner
 from tests.gpu.test_simulators import assert_a_rollout_stays_on_the_device
 from tests.helpers import log_of, series, stopped_at
 from tests.robots.simulators import DRONES, Counting, Lab
@@ -122,7 +125,7 @@ def test_actions_are_decoded_on_a_device_as_on_the_host(space):
 
 
 @pytest.mark.parametrize("memory", [{}, MEMORY])
-def test_a_round_needs_no_value_from_the_device(memory):
+def test_a_round_needs_no_value_from_the_device(monkeypatch, memory):
     """On `meta` a tensor has none to give."""
     experiment = plan({"algorithm": "ppo", "env": Lab, "envs_per_actor": 8, **memory})
     with Globals(0).active():
@@ -139,6 +142,34 @@ def test_a_round_needs_no_value_from_the_device(memory):
     assert all(grid.is_meta for grid in (*grids.values(), *extras.values(), *steps.inputs.values()))
     with pytest.raises(NotImplementedError, match="meta"):
         steps.read_back()
+
+    # The flags are all that the update needs on the host.
+    ended, never = np.arange(6)[:, None] == np.arange(8), np.zeros((6, 8), bool)
+    flags = {"terminated": never, "truncated": ended, "valid": ~never, "continues": never[0]}
+    tensors = {"inputs": steps.inputs, "extras": extras, "lasts": steps.lasts(*np.nonzero(ended)), **grids}
+    rollout = TensorRollout(reward=np.float32(ended), finals={}, **flags, **tensors)
+    monkeypatch.setattr(policy, "reward_scale", lambda: 1.0)  # This and the next are read once a round.
+    monkeypatch.setattr(PPOLearner, "_warn_of_spread", lambda self: None)
+    algorithm = experiment.algorithm.replace(critic_only=())
+    learner = algorithm.learner(updater := Updater(policy, algorithm), np.random.default_rng(0))
+    learner.learn([algorithm.adder(experiment.spaces, None).add(rollout)], Progress(0, 0, 100))
+    assert updater.updates == algorithm.epochs
+
+
+def test_a_gpus_statistics_and_digests_need_no_copy_of_the_rollout():
+    class Far(torch.Tensor):
+        device = torch.device("cuda")
+
+    def digest(action):
+        inputs, flags = {"observation": rows.view(4, 5, 3).as_subclass(Far)}, np.zeros((4, 5), bool)
+        rollout = TensorRollout(inputs, action.as_subclass(Far), {}, *[flags] * 4, flags[0], {})
+        assert sum(array.nbytes for array in rollout.digested()) < rows.nbytes
+        return digest_of(rollout.digested())
+
+    rows = torch.randn(20, 3, generator=torch.Generator().manual_seed(0)) * 3 + 100
+    there, here = Moments.of_observations(rows.as_subclass(Far)), Moments.of_observations(rows.numpy())
+    assert all(np.allclose(one, other, rtol=1e-12) for one, other in zip(there, here, strict=True))
+    assert digest(torch.zeros(4, 5)) == digest(torch.zeros(4, 5)) != digest(torch.eye(4, 5))
 
 
 @pytest.mark.parametrize("memory", [{}, MEMORY])
@@ -159,6 +190,36 @@ def test_isaac_labs_shape_is_learned_and_what_it_logs_is_read(train):
 def test_the_critic_group_can_be_shown_to_the_actor(command):
     line = "train ppo tests.robots.simulators:Lab --critic-only --steps 1 --inline --dir run"
     assert command(line)[0] == 0 and len(covey.load_policy("run")._module.encoders) == 2
+
+
+def test_naming_one_more_entry_keeps_the_critics_group_hidden(train):
+    class Touching(references.load(DRONES)):
+        def get_observations(self):
+            return super().get_observations() | {"contact": self.mass}
+
+    class Deployed(references.load(DRONES)):
+        def get_observations(self):
+            return {"policy": super().get_observations()["policy"]}
+
+    policy = train("ppo", Touching, critic_only="contact", steps=1).policy
+    assert list(policy._module.encoders.by_name) == ["observation.policy"]
+    assert covey.evaluate(policy, Deployed).returns == covey.evaluate(policy, Touching).returns
+
+
+def test_a_time_limit_that_cannot_apply_is_refused(train):
+    for env in (Lab, DRONES):
+        with pytest.raises(ConfigError, match="max_episode_steps does not work with a batched simulator"):
+            train("ppo", env, env_args={"max_episode_steps": 5})
+
+
+def test_gymnax_can_lose_its_time_limit_and_be_steered(fresh):
+    settings = fresh(
+        env_args={"max_episode_steps": -1}, envs_per_actor=1, rollout_steps=250, epochs=1, log_every=1
+    )
+    with covey.start("ppo", "gymnax:Pendulum-v1", steps=500, **settings) as run:
+        for _ in run:
+            run.call_envs("set_params", max_steps_in_episode=300)
+    assert series(run.dir, "charts/episodic_length") == [(500, 300)]
 
 
 def rsl_rl_drones(num_envs):
@@ -191,10 +252,34 @@ def older_drones(num_envs):
     return Older(num_envs)
 
 
+def oldest_drones(num_envs):
+    """As legged_gym's."""
+
+    class Oldest(references.load(DRONES)):
+        is_stepping = False
+
+        def get_observations(self):
+            return super().get_observations() if self.is_stepping else super().get_observations()["policy"]
+
+        def get_privileged_observations(self):
+            return super().get_observations()["critic"]
+
+        def step(self, actions):
+            self.is_stepping = True
+            groups, *rest = super().step(actions)
+            self.is_stepping = False
+            return groups["policy"], groups["critic"], *rest
+
+    return Oldest(num_envs)
+
+
 def test_every_form_of_rsl_rls_interface_gives_the_same(train):
     import tensordict  # noqa: F401
 
-    results = [train("ppo", env, **SMALL | {"steps": 1_000}) for env in (DRONES, rsl_rl_drones, older_drones)]
+    results = [
+        train("ppo", env, **SMALL | {"steps": 1_000})
+        for env in (DRONES, rsl_rl_drones, older_drones, oldest_drones)
+    ]
     assert len({result.weights_sha256 for result in results}) == 1
     assert all(series(result.dir, "env/power") for result in results)
 

@@ -5,12 +5,14 @@ import functools
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import covey
 from covey.actors.collect.recent import RecentEpisodes
 from covey.actors.rollout import Rollout
+from covey.common import references
 from covey.common.errors import ConfigError
 from tests.helpers import series, stopped_at
 from tests.robots.simulators import BITS, DRONES, Counting, Game, Lab
@@ -38,13 +40,26 @@ def test_one_that_you_have_built_is_taken_and_left_open(train):
     assert events.count("built") == 1 and "closed" not in events
 
 
+def test_a_used_simulator_without_a_reset_is_scored_on_whole_episodes(train):
+    class Steady(references.load(DRONES)):
+        """No drone is lost, and env i's episodes end after 10 + i steps."""
+
+        def step(self, actions):
+            self.max_episode_length = 10 + torch.arange(self.num_envs)
+            return super().step(actions)
+
+    env = Steady(4)
+    policy = train("ppo", env, steps=100, rollout_steps=7).policy
+    assert covey.evaluate(policy, env, episodes=12).lengths == (10, 11, 12, 13) * 3
+
+
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
 def test_a_game_has_one_client_at_a_time(train, tmp_path, algorithm):
     events = []
     env = functools.partial(Game, events.append)
     result = train(algorithm, env, single_instance=True, steps=12_000, eval_every=1_000)
     assert events == ["joined", "left"] and series(result.dir, SCORE)[-1][1] > 3.5
-    assert covey.evaluate(result.policy, env).mean_return == 5
+    assert covey.evaluate(result.policy, lambda: env()).mean_return == 5
     assert covey.record(result.policy, tmp_path / "games.parquet", env, episodes=3).episodes == 3
     assert events == ["joined", "left"] * 3
 
@@ -90,6 +105,23 @@ def test_a_resume_is_exact_or_says_why_not(train, fresh, env, is_exact):
         assert "state_dict()" in covey.status(result.dir)["inexact_because"][0]
 
 
+def test_a_live_env_is_stepped_for_training_alone(train):
+    """Neither a witness nor the replay of an episode moves a real robot."""
+    moves = []
+
+    class Robot(gym.Wrapper):
+        def __init__(self):
+            super().__init__(gym.make("HalfCheetah-v5"))
+
+        def step(self, action):
+            moves.append(1)
+            return super().step(action)
+
+    result = train("ppo", Robot, single_instance=True, rollout_steps=16, steps=32)
+    result = covey.resume(result.dir, env=Robot, steps=64)
+    assert len(moves) == result.steps == 64 and not result.exact
+
+
 def test_another_seed_builds_another_simulator(train):
     def first_round(seed):
         return series(train("ppo", DRONES, steps=1, rollout_steps=1, seed=seed).dir, "env/distance")
@@ -101,7 +133,7 @@ def test_hindsight_asks_the_one_env(train):
     made = []
 
     def make():
-        made.append(covey.common.references.load(BITS)(4))
+        made.append(references.load(BITS)(4))
         return made[-1]
 
     assert train("dqn", make, single_instance=True, her=True, steps=1_500).updates and len(made) == 1
@@ -126,7 +158,7 @@ def test_the_loop_can_steer_it(fresh):
 
 def test_it_can_be_checked_and_copied_if_you_say_so(command):
     status, said = command(f"check {DRONES}")
-    assert status == 0 and "exists once" in said
+    assert status == 0 and "exists once" in said and "(4,), for the critic only" in said
     status, said = command(
         f"train ppo {DRONES} --no-single-instance --actors 2 --steps 2k --inline --dir run"
     )

@@ -42,8 +42,8 @@ class GymnaxMaker:
     def __call__(self, num_envs: int, **args: Any) -> "GymnaxEnv":
         env, params = _made(self.task)
         fields = [field.name for field in dataclasses.fields(params)]
-        if "max_episode_steps" in args:
-            args["max_steps_in_episode"] = args.pop("max_episode_steps")
+        if limit := args.pop("max_episode_steps", None):
+            args["max_steps_in_episode"] = 2**30 if limit == -1 else limit
         known = [*fields, *inspect.signature(type(env)).parameters]
         for name in args.keys() - known:
             raise ConfigError(
@@ -51,7 +51,16 @@ class GymnaxMaker:
             )
         if own := {name: args.pop(name) for name in sorted(args.keys() - fields)}:
             env, params = import_gymnax().make(self.task, **own)
-        return GymnaxEnv(env, params.replace(**args), num_envs)
+        return GymnaxEnv(env, _changed(params, args), num_envs)
+
+
+def _changed(params: Any, values: dict[str, Any]) -> Any:
+    for name, value in values.items():
+        if np.asarray(value).dtype.kind not in "biuf":
+            raise ConfigError(f"gymnax's parameter {name} takes numbers, not {value!r}.")
+    return params.replace(
+        **{name: np.array(one) if isinstance(one, list) else one for name, one in values.items()}
+    )
 
 
 @functools.cache
@@ -92,6 +101,10 @@ class GymnaxEnv(VectorEnv[Any, Any, Any]):
 
         self._state, outcome = self._step(*self._state, actions, self.params)
         return jax.tree.map(np.asarray, outcome)
+
+    def set_params(self, **values: Any) -> None:
+        """For a run's loop to call."""
+        self.params = _changed(self.params, values)
 
     def state_dict(self) -> dict[str, Any]:
         import jax

@@ -26,6 +26,8 @@ class Instance:
             return env
         if not is_users:
             self._closer = weakref.finalize(self, env.close)
+        elif isinstance(env, SimulatorEnv):
+            env.is_used = hasattr(env.env, "episode_length_buf") and bool(env.env.episode_length_buf.any())
         if is_game(env):
             self.lent = _lent_game(is_turn_based(env))(env)
         else:

@@ -9,12 +9,17 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from covey.common.errors import ConfigError
+
 CRITIC_GROUPS = ("critic", "privileged", "privileged_state")
 """Isaac Lab's name for what only a critic may see, that of rsl_rl, and that of MuJoCo Playground."""
 
 
 class SimulatorEnv(VectorEnv[Any, Any, Any]):
     """It resets within the step."""
+
+    is_used = False
+    """Whether it may be in mid-episode."""
 
     def __init__(self, env: Any, count: int, observed: gym.Space[Any], actions: gym.Space[Any]) -> None:
         self.env, self.num_envs = env, count
@@ -50,7 +55,7 @@ class IsaacLabEnv(SimulatorEnv):
 
 
 class RslRlEnv(SimulatorEnv):
-    """The interface has no reset, so episodes begin wherever the simulator stands, as they do in rsl_rl."""
+    """The interface has no reset. A new simulator stands at the start of its episodes, and is left so."""
 
     def __init__(self, env: Any) -> None:
         groups, _ = _observe(env)
@@ -58,29 +63,51 @@ class RslRlEnv(SimulatorEnv):
         super().__init__(env, env.num_envs, _space_of(groups), getattr(env, "single_action_space", unbounded))
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        if self.is_used:
+            self._end_episodes()
+        self.is_used = False
         return _observe(self.env)
 
+    def _end_episodes(self) -> None:
+        env = self.env
+        if hasattr(env, "reset"):
+            env.reset()
+            return
+        env.episode_length_buf = env.episode_length_buf * 0 + env.max_episode_length
+        idle = env.episode_length_buf.new_zeros(self.num_envs, env.num_actions).float()
+        if not env.step(idle)[-2].all():
+            raise ConfigError(
+                f"{type(env).__name__} is in mid-episode, and goes on past its max_episode_length. Give it a "
+                "reset() that begins new episodes."
+            )
+
     def step(self, actions: Any) -> Any:
-        observation, reward, done, extras = self.env.step(actions)
-        ended, info = done.reshape(-1).bool(), dict(extras)
-        is_cut = ended & info.get("time_outs", ended.new_zeros(1)).reshape(-1).bool()
+        import torch
+
+        self.is_used = True
+        observation, *privileged, reward, done, extras = self.env.step(actions)
+        ended, info = torch.as_tensor(done).reshape(-1).bool(), dict(extras)
+        time_outs = info.get("time_outs")
+        is_cut = ended & (False if time_outs is None else torch.as_tensor(time_outs).reshape(-1).bool())
         if info.get("final_obs") is not None:
             info["final_obs"] = _groups(info["final_obs"], {})
         if "episode" in info:  # Its older name.
             info.setdefault("log", info["episode"])
-        return _groups(observation, extras), reward.reshape(-1), ended & ~is_cut, is_cut, info
+        return _groups(observation, extras, *privileged), reward.reshape(-1), ended & ~is_cut, is_cut, info
 
 
 def _observe(env: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     given = env.get_observations()
     observation, extras = given if isinstance(given, tuple) else (given, getattr(env, "extras", {}))
-    return _groups(observation, extras), dict(extras)
+    privileged = env.get_privileged_observations() if hasattr(env, "get_privileged_observations") else None
+    return _groups(observation, extras, privileged), dict(extras)
 
 
-def _groups(observation: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
-    """Before rsl_rl 3, an observation was the policy's group, and the others came with the extras."""
+def _groups(observation: Any, extras: Mapping[str, Any], privileged: Any = None) -> dict[str, Any]:
+    """Before rsl_rl 3, an observation was the policy's group. The others came with the extras, or apart."""
     if not isinstance(observation, Mapping):
-        return {**extras.get("observations", {}), "policy": observation}
+        apart = {} if privileged is None else {"critic": privileged}
+        return {**extras.get("observations", {}), **apart, "policy": observation}
     return {key: _groups(one, {}) if isinstance(one, Mapping) else one for key, one in observation.items()}
 
 

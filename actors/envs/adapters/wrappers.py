@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from covey.actors.envs.adapters.foreign import refuse_foreign
 from covey.actors.envs.agents.zoo import is_game
@@ -106,6 +106,14 @@ class NamedWrapper:
         except ConfigError:
             raise
         except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
+            if (
+                isinstance(error, AssertionError)
+                and env.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
+            ):
+                raise ConfigError(
+                    f"The wrapper {self.reference} cannot be applied: {error!r}. Gymnasium's observation "
+                    "wrappers refuse a vector env that resets within the step. Change the env itself instead."
+                ) from error
             raise ConfigError(
                 f"The wrapper {self.reference} cannot be applied: {error!r}. Wrappers apply in the order "
                 'given, and take arguments as in --wrapper "FrameStackObservation(stack_size=4)".'

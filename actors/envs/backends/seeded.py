@@ -150,6 +150,9 @@ class SeededEnvs(ABC):
                 lost.append(index)
         return lost, reasons
 
+    def go_on_from(self, state: State) -> None:
+        self._episode = [episode["episode"] for episode in state["envs"]]
+
     def close(self) -> None:
         for env in self._envs:
             close_quietly(env)

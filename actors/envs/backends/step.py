@@ -98,6 +98,7 @@ class Setup:
     watch: Watch | None
     entropy: Entropy
     once: bool
+    needs_lasts: bool = False
 
 
 class Resuming(NamedTuple):
@@ -137,5 +138,8 @@ class Backend(Protocol):
 
         Returns those envs, and every reason why the restore is not known to be exact.
         """
+
+    def go_on_from(self, state: State) -> None:
+        """Before `start`: the envs are not put back, but get the seeds that come next."""
 
     def close(self) -> None: ...

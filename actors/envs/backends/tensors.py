@@ -114,6 +114,9 @@ class TensorSteps:
             lasts[name] = torch.where(is_given, grid[steps, envs], lasts[name])
         return lasts
 
+    def lacks_lasts(self) -> bool:
+        return self._is_same_step and bool(((self.terminated | self.truncated) & ~self._has_last).any())
+
     def read_back(self) -> tuple[Steps, bool]:
         """The steps since the last call, and whether all their values are sound. Only if not, with inputs."""
         span, self.settled = slice(self.settled, self.taken), self.taken

@@ -56,6 +56,11 @@ def _reuses_memory(env: gym.Env[Any, Any], spaces: Spaces) -> bool:
     )
 
 
+def lacking_last(env: int | None = None) -> BadValue:
+    advice = "her needs the goal that an episode's last step achieved. In Isaac Lab, set compute_final_obs"
+    return BadValue("info['final_obs']", f"is missing, and {advice}", env)
+
+
 def start_seed(seed: int, first_index: int = 0, starts: int = 1) -> int:
     """By default, that of a run's very first reset."""
     return derive_seed(seed, "vector", first_index, starts)
@@ -67,7 +72,7 @@ class VectorEnvs:
         self._spaces, self._entropy, self._use_mask = setup.spaces, setup.entropy, setup.use_mask
         self._on_crash, self._watch, self._once = setup.on_crash, setup.watch, setup.once
         self.is_watched, self.logged, self._arrays = setup.watch is not None, BatchMeans(), ArrayKind()
-        self._env = self._build()
+        self._env, self._needs_lasts = self._build(), setup.needs_lasts
         self.count, self.mode = self._env.num_envs, mode_of(self._env, autoreset)
         self._starts = 0
         self.calls: list[EnvCall] = []
@@ -201,6 +206,8 @@ class VectorEnvs:
         """Without the last observation or its mask, the inputs before the step stand in for them."""
         spaces, observation = self._spaces, last_observation(info, index)
         mask = (last_info(info, index) or {}).get(MASK) if self._use_mask else None
+        if observation is None and self._needs_lasts:
+            raise lacking_last(index)
         if observation is None or (spaces.masked and mask is None and not terminated):
             final = take(self._shown, [index])
             for name in spaces.parts if spaces.frame_stack > 1 else ():  # A stack has to move on by a frame.
@@ -250,6 +257,9 @@ class VectorEnvs:
         self._replace()
         inputs.update(self.start())
         return list(range(self.count)), [f"it is a vector env, and {problem}. {WAY_OUT}"]
+
+    def go_on_from(self, state: State) -> None:
+        """Its one reset has been made already."""
 
     def close(self) -> None:
         close_quietly(self._env)

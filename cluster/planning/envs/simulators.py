@@ -27,9 +27,10 @@ def suited_to(
         defaults |= algorithm.defaults_for(
             run.total_envs, run.rollout_steps if "rollout_steps" in chosen else None
         )
-    if found.critic_groups and "critic_only" not in chosen:
-        defaults["critic_only"] = found.critic_groups
-        notes.append(f"The actor does not see the observation's {' and '.join(found.critic_groups)}.")
+        defaults |= {"learner_threads": 4} if run.learners == 1 else {}
+    if found.critic_groups and not run.init_from:  # A policy to start from has settled the matter.
+        algorithm = hiding(algorithm, found.critic_groups)
+        notes += [f"The actor does not see the observation's {key}." for key in algorithm.critic_only or ()]
     if found.can_step_on_device and found.arrays.device.startswith("cuda"):
         defaults["actor_device"] = "cuda"
         is_alone = run.actors == run.learners == 1 and not run.rules.inexact_because and run.device != "cpu"
@@ -41,6 +42,13 @@ def suited_to(
     of_run = run_values(defaults, kind)
     own = {key: value for key, value in defaults.items() if key not in of_run}
     return run.replace(**of_run) if of_run else run, algorithm.replace(**own) if own else algorithm, notes
+
+
+def hiding(algorithm: Algorithm, groups: tuple[str, ...]) -> Algorithm:
+    """With a simulator's own groups among `critic_only`, unless the user has made that empty."""
+    if not groups or algorithm.critic_only == ():
+        return algorithm
+    return algorithm.replace(critic_only=tuple(dict.fromkeys([*(algorithm.critic_only or ()), *groups])))
 
 
 def _for_one_instance(run: RunConfig, found: Probe, chosen: Collection[str]) -> RunConfig:
