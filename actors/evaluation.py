@@ -21,6 +21,9 @@ from covey.actors.noise import NormalNoise
 from covey.actors.opponents import EPSILON, Contestant, PolicyMapping
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
+from covey.actors.rivals import Chooser, ScriptedContestant
+from covey.actors.scripted import Scripted
+from covey.actors.scripted_player import ScriptedPlayer
 from covey.common.metrics import Gauges, Metric, Tally, add_to, means
 from covey.common.seeding import derive_seed
 from covey.common.state import Array
@@ -29,6 +32,7 @@ ENVS_AT_ONCE = 32
 NOISE_STEPS = 16
 ROLLOUT_BYTES = 2**22
 
+Playable = Policy | Scripted
 Look = Callable[[Any], None]
 """Is shown the first env after its reset, and after each step."""
 
@@ -102,7 +106,7 @@ class Played:
 
 
 def run_episodes(
-    policy: Policy, recipe: EnvRecipe, episodes: int, seed: int, max_steps: int | None, **options: Any
+    policy: Playable, recipe: EnvRecipe, episodes: int, seed: int, max_steps: int | None, **options: Any
 ) -> Evaluation:
     """`options` are those of `play`. Without `max_steps`, episodes go on to their end, if they have one."""
     limit = max_steps or (LAST_LIMIT if options.get("look") else FIRST_LIMIT)
@@ -114,7 +118,7 @@ def run_episodes(
 
 
 def play(
-    policy: Policy,
+    policy: Playable,
     recipe: EnvRecipe,
     episodes: int,
     seed: int,
@@ -123,7 +127,7 @@ def play(
     stochastic: bool = False,
     at_once: int = ENVS_AT_ONCE,
     look: Look | None = None,
-    opponent: Contestant | None = None,
+    opponent: Chooser | None = None,
     piece: tuple[int, int] = (0, 1),
     seconds: float = math.inf,
 ) -> Played:
@@ -133,7 +137,7 @@ def play(
     (i, n), it plays the i-th of n slices of each batch, as that would go among the rest.
     """
     gauges = Gauges(metrics, ("action", "episode"), "eval/")
-    played, player, team, (part, parts) = Played(), Player(policy), recipe.team_size, piece
+    played, team, (part, parts) = Played(), recipe.team_size, piece
     at_once = 1 if recipe.source.instance and not isinstance(recipe.source.instance, VectorEnv) else at_once
     size, first, deadline = 0, 0, time.monotonic() + seconds
     while (first := first + size) < episodes:
@@ -158,10 +162,7 @@ def play(
             envs.reset()
             if envs.count < count:  # A factory of vector envs has a size of its own.
                 size = stop = count = envs.count
-            player.memory, rows = None, size * team if count < size else envs.count
-            acting = SlicePlayer(player, slice(start * team, stop * team), rows) if count < size else player
-            streams = range(first * team, first * team + rows)
-            noises = _noise(policy, seed, streams) if stochastic else itertools.repeat(None)
+            acting, noises = _player_of(policy, envs, seed, stochastic, first, range(start, stop), size)
             results, playing = _play_once(envs, recipe, count, acting, noises, max_steps, deadline, look)
         for game in envs.outcomes:  # Its figures are means over its learning agents, who may not have moved.
             results[game.game] = game.mean_return, round(game.mean_length)
@@ -172,10 +173,31 @@ def play(
     return played
 
 
+def _player_of(
+    policy: Playable, envs: EnvBatch, seed: int, stochastic: bool, first: int, own: range, size: int
+) -> tuple[Player | SlicePlayer | ScriptedPlayer, Iterator[Array | None]]:
+    """For the envs `own` of a batch of `size`, which begins with the episode `first`. Also its noise."""
+    team, is_slice = envs.recipe.team_size, len(own) < size
+    if isinstance(policy, Scripted):
+        return ScriptedPlayer(policy, envs, seed, (first + own.start) * team, True), itertools.repeat(None)
+    player, rows = Player(policy), size * team if is_slice else envs.count
+    streams = range(first * team, first * team + rows)
+    return (
+        SlicePlayer(player, slice(own.start * team, own.stop * team), rows) if is_slice else player,
+        _noise(policy, seed, streams) if stochastic else itertools.repeat(None),
+    )
+
+
+def as_contestant(policy: Playable, agent_id: bool, epsilon: float | None = EPSILON) -> Chooser:
+    return (
+        ScriptedContestant(policy) if isinstance(policy, Scripted) else Contestant(policy, agent_id, epsilon)
+    )
+
+
 def lineup_for(
-    policy: Policy,
+    policy: Playable,
     recipe: EnvRecipe,
-    opponent: Contestant | None,
+    opponent: Chooser | None,
     epsilon: float | None,
     place: tuple[int, int] | None = None,
 ) -> PolicyMapping | None:
@@ -183,7 +205,7 @@ def lineup_for(
     if recipe.roster is None:
         return None
     lineup = PolicyMapping(recipe.roster, place=place)
-    lineup.roles[TEAMMATE] = Contestant(policy, recipe.roster.seating.agent_id, epsilon)
+    lineup.roles[TEAMMATE] = as_contestant(policy, recipe.roster.seating.agent_id, epsilon)
     lineup.roles |= {OPPONENT: opponent} if opponent else {}
     return lineup
 
@@ -192,7 +214,7 @@ def _play_once(
     envs: EnvBatch,
     recipe: EnvRecipe,
     count: int,
-    player: Player | SlicePlayer,
+    player: Player | SlicePlayer | ScriptedPlayer,
     noises: Iterator[Array | None],
     max_steps: int,
     deadline: float,

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from covey.actors.envs.agents.games import BrokenRule
-from covey.actors.envs.agents.others import Decision, Others
-from covey.actors.envs.agents.roster import Roster, with_id
+from covey.actors.envs.agents.others import OPPONENT, Decision, Others
+from covey.actors.envs.agents.roster import SELF, Roster, with_id
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
+from covey.actors.rivals import Chooser, Rivals
 from covey.actors.spaces.actions import MASK
 from covey.actors.spaces.observations import BadValue
 from covey.common.state import Array, Columns
@@ -84,7 +85,7 @@ class PolicyMapping(Others):
         """For a slice, `place` has the index of its first env and the size of the whole batch."""
         super().__init__(roster, snapshot_share)
         self._place = place
-        self.roles: dict[str, Contestant] = {}
+        self.roles: dict[str, Chooser] = {}
         self.ids: dict[str, str] = {}
         """By role, the id of the policy that `seat` gives it."""
         self.frozen: dict[str, Policy] = {}
@@ -98,9 +99,15 @@ class PolicyMapping(Others):
             self.frozen[name].set_weights(weights[name])
             playing[name] = Contestant(self.frozen[name], agent_id, epsilon)
         self.roles |= {role: playing.get(name, own) for role, name in self.ids.items()}
+        if isinstance(rivals := self.roles.get(OPPONENT), Rivals):
+            rivals.players[SELF] = own
+
+    def audit(self) -> list[str]:
+        """Call after each round. Returns why a run against the opponents is not exact."""
+        return rivals.audit() if isinstance(rivals := self.roles.get(OPPONENT), Rivals) else []
 
     def choose(self, decisions: Sequence[Decision], games: int) -> None:
-        groups: dict[Contestant | None, list[Decision]] = {}
+        groups: dict[Chooser | None, list[Decision]] = {}
         for decision in decisions:
             groups.setdefault(self.roles.get(decision.role), []).append(decision)
         for contestant, own in groups.items():

@@ -19,9 +19,8 @@ from PIL import Image
 
 from covey.actors.envs.adapters.wrappers import NamedWrapper
 from covey.actors.envs.batch import EnvRecipe
-from covey.actors.evaluation import Look, run_episodes
-from covey.actors.opponents import Contestant
-from covey.actors.policies.policy import Policy
+from covey.actors.evaluation import Look, Playable, run_episodes
+from covey.actors.rivals import Chooser
 from covey.common.errors import ConfigError, require_extra
 
 log = logging.getLogger("covey")
@@ -33,12 +32,12 @@ DEFAULT_FPS = 30
 
 def render_video(
     suffix: str,
-    policy: Policy,
+    policy: Playable,
     recipe: EnvRecipe,
     seed: int,
     max_steps: int,
     stochastic: bool = False,
-    opponent: Contestant | None = None,
+    opponent: Chooser | None = None,
 ) -> bytes:
     """A ".gif" or ".mp4" of the first episode that `run_episodes` plays on plain envs with this seed."""
     recipe, metadata = _in_mode(recipe, "rgb_array", "a video")

@@ -1,7 +1,7 @@
 """The driver: decides when a run plays a round, is evaluated, is saved, is steered and ends."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -73,6 +73,10 @@ class Driver:
     def step(self) -> Report | None:
         """One more round. None once the run has ended."""
         return self._with_recovery(self._step)
+
+    def new_evaluations(self) -> Iterator[Report]:
+        while self._reporting.evaluated:
+            yield self._reporting.evaluated.popleft()
 
     def save(self) -> None:
         self._with_recovery(self._save_now)

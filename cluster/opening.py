@@ -1,7 +1,7 @@
 """Opening a run, new or saved: every refusal comes before anything is written or started."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -25,9 +25,13 @@ from covey.cluster.rundir.reading import is_run, read_whole_config, refuse_to_re
 from covey.cluster.rundir.storage import Storage, open_storage
 from covey.common.errors import ConfigError
 from covey.common.metrics import Metric
+from covey.common.state import Columns
 from covey.learners.registry import algorithm_name, find_algorithm
 
 log = logging.getLogger("covey")
+
+InitialWeights = Callable[[Experiment], Columns]
+"""Gives a new run its weights, in place of `init_from`."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,12 @@ class Opened:
 
 
 def open_training(
-    given: Mapping[str, Any], resume: bool, from_step: int | None, metrics: Sequence[Metric], stack: ExitStack
+    given: Mapping[str, Any],
+    resume: bool,
+    from_step: int | None,
+    metrics: Sequence[Metric],
+    stack: ExitStack,
+    weights: InitialWeights | None = None,
 ) -> Opened:
     """The lock and the log are closed with `stack`."""
     if resume and not given.get("dir"):
@@ -52,7 +61,7 @@ def open_training(
     experiment = plan(given, metrics=metrics)
     stack.callback(experiment.recipe.source.close)
     experiment = learning_throughout(experiment, given)
-    start = Start.of(experiment)
+    start = Start.of(experiment, weights(experiment) if weights else None)
     preflight(experiment)
     require_trackers(experiment.run.track)
     names = (algorithm_name(type(experiment.algorithm)).rpartition(":")[2], experiment.recipe.source.name)

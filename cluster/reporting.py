@@ -4,6 +4,7 @@ import collections
 import logging
 import math
 
+from covey.actors.envs.symptoms import Symptom
 from covey.cluster.checkpoints.find import FoundCheckpoint
 from covey.cluster.checkpoints.repeats import RepeatCheck
 from covey.cluster.lifecycle import RunContext
@@ -28,7 +29,10 @@ class Reporting:
         """The metrics of the loop's next report."""
         self._held: collections.deque[tuple[int, dict[str, float | str]]] = collections.deque()
         """Rounds whose metrics have yet to enter `_next`."""
+        self.evaluated: collections.deque[Report] = collections.deque()
+        """The evaluations that the loop has yet to take."""
         self._last_round = self._last_evaluation = -1
+        self._named: set[Symptom] = set()
         self._known_reasons = {
             context.plan.run.rules.inexact_because,
             *(found.manifest.inexact if found else ()),
@@ -65,6 +69,11 @@ class Reporting:
             if reason not in self._known_reasons:
                 self._known_reasons.add(reason)
                 log.warning("From here the run is not exact: %s.", reason)
+        vitals = status.counters.vitals
+        for symptom in vitals.symptoms(self._context.plan.run.steps):
+            if symptom not in self._named:
+                self._named.add(symptom)
+                log.warning("%s", symptom.named(vitals.steps))
 
     def release(self, until_round: float = math.inf) -> None:
         """The loop may steer by metrics, so a checkpoint by the clock must not bring them any sooner."""
@@ -83,6 +92,7 @@ class Reporting:
             self._status.note_evaluation(reporter.last_evaluation())
             if steps > self._last_evaluation:
                 self._next, self._last_evaluation = self._next | result.metrics, steps
+                self.evaluated.append(Report(steps, result.metrics, wall_time=self._status.wall_time()))
         self._status.note_best(evaluations.best)
 
     def next_report(self, steps: int) -> Report:

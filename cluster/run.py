@@ -17,7 +17,7 @@ from covey.cluster.lifecycle import RunContext, lifecycle
 from covey.cluster.observers.display import Display
 from covey.cluster.observers.events import Report, Result
 from covey.cluster.observers.hub import ObserverLike, as_observer
-from covey.cluster.opening import Opened, open_training
+from covey.cluster.opening import InitialWeights, Opened, open_training
 from covey.cluster.planning.experiment import policy_file
 from covey.cluster.rundir.claim import writing_to
 from covey.cluster.rundir.reading import how_to_go_on, read_policy, write_run_config
@@ -46,6 +46,16 @@ class Run:
         """
         while self._driver and (report := self._driver.step()):
             yield report
+
+    def evaluations(self) -> Iterator[Report]:
+        """Trains from one evaluation to the next, up to the last. `steps` is that of the policy evaluated.
+
+        Each is given once. Leaving the loop stops the run, as it does the loop over the rounds.
+        """
+        is_running = True
+        while is_running and self._driver:
+            is_running = self._driver.step() is not None
+            yield from self._driver.new_evaluations()
 
     def _finish(self, is_watched: bool) -> None:
         if self._driver:
@@ -121,16 +131,17 @@ class Run:
 @contextmanager
 def running(
     given: Mapping[str, Any],
-    resume: bool,
-    from_step: int | None,
-    observers: Sequence[ObserverLike],
-    metrics: Sequence[Metric],
-    interrupter: Interrupter | None,
-    retention: Retention | None,
+    resume: bool = False,
+    from_step: int | None = None,
+    observers: Sequence[ObserverLike] = (),
+    metrics: Sequence[Metric] = (),
+    interrupter: Interrupter | None = None,
+    retention: Retention | None = None,
+    weights: InitialWeights | None = None,
 ) -> Iterator[Run]:
     watchers = [as_observer(observer) for observer in observers]
     with ExitStack() as stack:
-        opened = open_training(given, resume, from_step, metrics, stack)
+        opened = open_training(given, resume, from_step, metrics, stack, weights)
         experiment, saved = opened.experiment, opened.found.manifest if opened.found else None
         shown = [Display(), *watchers] if experiment.run.progress else watchers
         context = stack.enter_context(

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from covey.actors.envs.checking.check import Findings as Findings
     from covey.actors.evaluation import Evaluation as Evaluation
     from covey.api import evaluate as evaluate
     from covey.api import load_policy as load_policy
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from covey.api import status as status
     from covey.api import train as train
     from covey.api import verify as verify
+    from covey.checking import check as check
     from covey.cluster.observers.events import Report as Report
     from covey.cluster.observers.events import Result as Result
     from covey.cluster.run import Run as Run
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from covey.experiments import sweep as sweep
     from covey.exporting import export as export
     from covey.exporting import to_rllib as to_rllib
+    from covey.importing import import_model as import_model
     from covey.learners.dqn.settings import DQN as DQN
     from covey.learners.playing import PolicyPlayer as PolicyPlayer
     from covey.learners.ppo.settings import PPO as PPO
@@ -39,10 +42,14 @@ if TYPE_CHECKING:
     from covey.learners.trained import TrainedPolicy as TrainedPolicy
     from covey.offline import fit as fit
     from covey.offline import record as record
+    from covey.tournaments import Tournament as Tournament
+    from covey.tournaments import tournament as tournament
 
 # Every worker imports this package, so nothing is loaded until it is asked for.
 _HOMES = {
     "common.errors": ("CheckpointError", "ConfigError", "CoveyError", "EnvError", "TrainingError"),
+    "actors.envs.checking.check": ("Findings",),
+    "checking": ("check",),
     "actors.evaluation": ("Evaluation",),
     "common.metrics": ("Metric",),
     "api": ("evaluate", "load_policy", "resume", "start", "status", "train", "verify"),
@@ -54,6 +61,8 @@ _HOMES = {
     "cluster.studies.sweep": ("SweepResult",),
     "experiments": ("compare", "sweep"),
     "exporting": ("export", "to_rllib"),
+    "importing": ("import_model",),
+    "tournaments": ("Tournament", "tournament"),
     "offline": ("fit", "record"),
     "learners.dqn.settings": ("DQN",),
     "learners.ppo.settings": ("PPO",),

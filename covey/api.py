@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.adapters.wrappers import WrapperLike
-from covey.actors.envs.agents.roster import Seating
-from covey.actors.envs.batch import EnvRecipe
-from covey.actors.envs.probe import probe
+from covey.actors.envs.agents.roster import RANDOM
 from covey.actors.envs.source import EnvLike
 from covey.actors.episode_limits import FIRST_LIMIT, LAST_LIMIT
-from covey.actors.spaces import Spaces
-from covey.cluster.planning.envs.seating import against_opponent, find_opponent, require_able
-from covey.cluster.planning.experiment import source_of
-from covey.cluster.planning.merging import given_settings, over_stored
+from covey.actors.scripted import Scripted, is_code
+from covey.cluster.planning.envs.opponents import file_of
+from covey.cluster.planning.merging import given_settings
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.run import Run, running
 from covey.cluster.rundir.reading import is_run, open_policy, open_run
@@ -27,7 +22,6 @@ from covey.cluster.rundir.storage import open_storage
 from covey.cluster.studies.folder import is_sweep
 from covey.cluster.studies.runs import require_runs
 from covey.cluster.verification import Verification, verify_run
-from covey.common import references
 from covey.common.errors import ConfigError, require_extra
 from covey.common.locations import Location, without_password
 from covey.common.metrics import Metric, metrics_of_info
@@ -35,10 +29,10 @@ from covey.common.seeding import Globals
 from covey.common.settings import parse_count
 from covey.common.trust import opened_with, remember, trusting
 from covey.learners.algorithm import Algorithm
+from covey.seats import Entrant, recipe_for, with_opponent
 
 if TYPE_CHECKING:
     from covey.actors.evaluation import Evaluation
-    from covey.actors.opponents import Contestant
     from covey.cluster.checkpoints.retention import Retention
     from covey.cluster.observers.events import Result
     from covey.cluster.observers.hub import ObserverLike
@@ -181,8 +175,20 @@ def as_trained(
     return policy
 
 
+def names_own_policy(text: str) -> bool:
+    return (text == RANDOM or is_code(text)) and not os.path.exists(text)
+
+
+def as_playable(policy: Any, trust: bool) -> TrainedPolicy | Scripted:
+    if isinstance(policy, Scripted):
+        return policy
+    if names_own_policy(policy) if isinstance(policy, str) else is_code(policy) and not file_of(policy):
+        return Scripted(None if policy == RANDOM else policy)
+    return as_trained(policy, trust)
+
+
 def evaluate(
-    policy: TrainedPolicy | Location,
+    policy: Any,
     env: EnvLike | None = None,
     *,
     episodes: int = 20,
@@ -196,7 +202,8 @@ def evaluate(
     info_metrics: Sequence[str] | None = None,
     envs: int | None = None,
     render: bool = False,
-    opponent: TrainedPolicy | Location | None = None,
+    opponent: Any = None,
+    agents: Sequence[str] | None = None,
     autoreset: str | None = None,
     env_secrets: Mapping[str, str] | None = None,
     trust: bool = False,
@@ -204,6 +211,8 @@ def evaluate(
     """Play episodes. What is left as None is as in the run's evaluations.
 
     Args:
+        policy: A run, a policy file or a trained policy. Or your own: a function of an observation, an
+            object with `act`, a reference such as "file.py:name", or "random".
         env: By default the one that the policy was trained on, with its `env_args` and `eval_env_args`.
         max_steps: The step at which an episode is cut short; by default only if it seems endless. The
             result's `capped` counts those, whose returns hold only what was earned up to the cut.
@@ -213,8 +222,9 @@ def evaluate(
         info_metrics: Entries of an episode's last info, whose means go into the result's `metrics`.
         envs: The most envs that are open at once.
         render: Show the episodes, one after another.
-        opponent: In a PettingZoo env, who plays the other agents: "random", "self", or a policy, run or
-            policy file. The result's `outcomes` then has the wins, draws and losses by seat.
+        opponent: In a PettingZoo env, who plays the other agents: "self", what `policy` takes, a list from
+            which each game draws one, or either by agent. `outcomes` then has the results by seat.
+        agents: Those that your own policy plays, by name or prefix, as with `train_agents`.
         autoreset: As the run's setting, for another `env`.
         env_secrets: Env arguments, each with the name of the environment variable that holds it.
         trust: As for `load_policy`.
@@ -226,22 +236,24 @@ def evaluate(
         raise ConfigError(f"video must be a .gif or .mp4 file in a folder that exists, not {video}.")
     if suffix == ".mp4":
         require_extra("An .mp4 video", "video", "av")
-    trained = as_trained(policy, trust=trust)
+    entrant = policy if isinstance(policy, Entrant) else Entrant.of(as_playable(policy, trust), agents)
+    if stochastic is not None and isinstance(entrant.policy, Scripted):
+        raise ConfigError("stochastic has no effect on your own policy. Leave it out.")
     from covey.actors import rendering
     from covey.actors.evaluation import run_episodes
 
-    module, described = trained._module, trained._file.description
+    module, described = entrant.policy, entrant.described
     at_once = (
         described.eval_envs if envs is None else parse_count(envs, "envs is a whole number of at least 1", 1)
     )
     stochastic = described.eval_stochastic if stochastic is None else stochastic
     keys = _checked("info_metrics", described.info_metrics if info_metrics is None else info_metrics)
     metrics = [*metrics, *metrics_of_info(keys, metrics)]
-    with trusting(trust or trained._is_trusted):
+    with trusting(trust or entrant.is_trusted):
         recipe = recipe_for(
-            trained, env, env_args, env_secrets, wrappers, True, autoreset, min(episodes, at_once)
+            entrant, env, env_args, env_secrets, wrappers, True, autoreset, min(episodes, at_once)
         )
-        recipe, rival = with_opponent(trained, recipe, opponent)
+        recipe, rival = with_opponent(entrant, recipe, opponent)
     with closing(recipe.source):
         with Globals(0).active():
             played, look = rendering.on_screen(recipe) if render else (recipe, None)
@@ -276,63 +288,3 @@ def playing_counts(episodes: Any, max_steps: Any, seed: Any) -> tuple[int, int, 
         parse_count(max_steps, "max_steps is a whole number of at least 1", 1),
         parse_count(seed, "seed is a whole number of at least 0"),
     )
-
-
-def recipe_for(
-    trained: TrainedPolicy,
-    env: EnvLike | None,
-    env_args: Mapping[str, Any] | None,
-    env_secrets: Mapping[str, str] | None = None,
-    wrappers: Sequence[WrapperLike] | None = None,
-    evaluation: bool = False,
-    autoreset: str | None = None,
-    count: int = 1,
-) -> EnvRecipe:
-    """An env that the policy fits. Only the one that it was trained on inherits its `env_args`.
-
-    `count` is the size of a simulator that exists only once.
-    """
-    own, described = trained._module.spaces, trained._file.description
-    is_same = env is None or references.is_named_by(env, described.env)
-    inherited = described.env_args | (described.eval_env_args if evaluation else {}) if is_same else {}
-    stored = described.model_dump(include={"env", "env_entry_point", "wrappers"}) | {"env_args": inherited}
-    named = {} if wrappers is None else {"wrappers": wrappers}
-    given = given_settings(None, env, env_args=dict(env_args or {}), env_secrets=env_secrets, **named)
-    chosen = over_stored(given, stored, "this policy's env")
-    chosen |= {"action_mask_from": described.action_mask_from}
-    chosen |= {"autoreset": autoreset or (described.autoreset if is_same else None)}
-    chosen |= {"single_instance": described.single_instance if is_same else described.single_instance or None}
-    source = source_of(chosen.pop("env"), RunConfig(**chosen))
-    source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)
-    seating = Seating(described.train_agents, agent_id=described.agent_id)
-    found = probe(source, count, action_mask=described.action_mask, frame_stack=1, seating=seating)
-    for warning in found.warnings:
-        warnings.warn(warning, stacklevel=3)
-    spaces = found.spaces
-    if own.is_seen_in(spaces):  # An env to play in may lack what only the critic saw.
-        own = replace(
-            own, observation_space=spaces.observation_space, encoding=replace(own.encoding, critic_only=())
-        )
-    own.require_same(spaces, ("observation_space", "action_space"))
-    spaces = Spaces(own.observation_space, own.action_space, spaces.masked, own.frame_stack, own.encoding)
-    return EnvRecipe(found.source, spaces, use_mask=described.action_mask, roster=found.roster)
-
-
-def with_opponent(
-    trained: TrainedPolicy, recipe: EnvRecipe, opponent: TrainedPolicy | Location | None
-) -> tuple[EnvRecipe, Contestant | None]:
-    """With the seats of `opponent`, or else of the one that the run's evaluations had, and who takes them."""
-    from covey.actors.opponents import Contestant
-    from covey.learners.trained import TrainedPolicy, opponent_for
-
-    if recipe.roster is None and opponent is not None:
-        raise ConfigError(f"opponent is for PettingZoo envs, and {recipe.source.name} has one agent.")
-    opponent = trained._file.description.eval_opponent if opponent is None else opponent
-    if recipe.roster is None or opponent is None:
-        return recipe, None
-    recipe = replace(recipe, roster=(roster := against_opponent(recipe.roster)))
-    if isinstance(opponent, TrainedPolicy):
-        require_able(opponent._file, roster)
-        return recipe, Contestant(opponent._module, opponent._file.description.agent_id)
-    choice = _checked("opponent", opponent)
-    return recipe, opponent_for(trained._module, recipe, choice, find_opponent(choice, roster))

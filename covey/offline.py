@@ -10,7 +10,8 @@ from covey.actors.envs.adapters.wrappers import WrapperLike
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.registry import entry_point_of
 from covey.actors.envs.source import EnvLike
-from covey.api import AlgorithmLike, as_trained, playing_counts, recipe_for, with_opponent
+from covey.actors.scripted import Scripted
+from covey.api import AlgorithmLike, as_playable, playing_counts
 from covey.cluster.observers.hub import ObserverLike, as_observer
 from covey.cluster.planning.fitting import plan_fit
 from covey.cluster.planning.merging import given_settings
@@ -24,6 +25,7 @@ from covey.learners.algorithm import Fraction
 from covey.learners.data.reading import Data
 from covey.learners.data.schema import FORMAT, Recording
 from covey.learners.data.writing import write_transitions
+from covey.seats import Entrant, recipe_for, with_opponent
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
     from covey.actors.evaluation import Evaluation
     from covey.cluster.observers.events import Result
     from covey.common.interrupts import Interrupter
-    from covey.learners.trained import TrainedPolicy
 
 
 class _Exploration(Settings):
@@ -39,7 +40,7 @@ class _Exploration(Settings):
 
 
 def record(
-    policy: TrainedPolicy | Location,
+    policy: Any,
     path: Location,
     env: EnvLike | None = None,
     *,
@@ -50,7 +51,8 @@ def record(
     env_args: Mapping[str, Any] | None = None,
     max_steps: int = 30_000,
     wrappers: Sequence[WrapperLike] | None = None,
-    opponent: TrainedPolicy | Location | None = None,
+    opponent: Any = None,
+    agents: Sequence[str] | None = None,
     autoreset: str | None = None,
     env_secrets: Mapping[str, str] | None = None,
     trust: bool = False,
@@ -58,6 +60,7 @@ def record(
     """Play episodes into a new Parquet file, each cut short after `max_steps`. Gives their returns.
 
     Args:
+        policy: As for `evaluate`, and so is `agents`.
         path: A path or a pyarrow filesystem URI, ending in `.parquet`.
         env: By default the one that the policy was trained on, with its `env_args`.
         epsilon: For DQN, the chance of a random action; 0.1 by default. PPO and SAC sample their actions.
@@ -71,16 +74,18 @@ def record(
     chance = (_Exploration() if epsilon is None else _Exploration(epsilon=epsilon)).epsilon
     if not split_query(path)[0].lower().endswith(".parquet"):
         raise ConfigError("A recording's name must end in .parquet.")
-    trained = as_trained(policy, trust=trust)
+    entrant = Entrant.of(as_playable(policy, trust), agents)
+    if isinstance(entrant.policy, Scripted) and (greedy or epsilon is not None):
+        raise ConfigError("epsilon and greedy have no effect on your own policy. Leave them out.")
     from covey.actors.policies.actor_critic import ActorCritic
     from covey.learners.data.recording import Recorder
 
-    if epsilon is not None and (greedy or isinstance(trained._module, ActorCritic)):
+    if epsilon is not None and (greedy or isinstance(entrant.policy, ActorCritic)):
         reason = "with greedy" if greedy else "with PPO, which samples from its own distribution"
         raise ConfigError(f"epsilon has no effect {reason}. Leave it out.")
-    with trusting(trust or trained._is_trusted):
-        recipe = recipe_for(trained, env, env_args, env_secrets, wrappers, autoreset=autoreset)
-        recipe, rival = with_opponent(trained, recipe, opponent)
+    with trusting(trust or entrant.is_trusted):
+        recipe = recipe_for(entrant, env, env_args, env_secrets, wrappers, autoreset=autoreset)
+        recipe, rival = with_opponent(entrant, recipe, opponent)
     source, spaces = recipe.source, recipe.spaces
     recording = Recording(
         format=FORMAT,
@@ -91,9 +96,10 @@ def record(
         wrappers=[wrapper.reference for wrapper in source.wrappers],
         env_entry_point=entry_point_of(source.reference),
         action_mask_from=source.mask_from,
-        **trained._file.description.model_dump(include={"agents", "train_agents", "agent_id"}),
+        agents=list(recipe.roster.names) if recipe.roster else [],
+        **entrant.described.model_dump(include={"train_agents", "agent_id"}),
     )
-    recorder = Recorder(trained._module, recipe, seed, None if greedy else chance, rival)
+    recorder = Recorder(entrant.policy, recipe, seed, None if greedy else chance, rival)
     with (
         closing(source),
         Globals(seed % 2**32).active(),

@@ -123,6 +123,8 @@ class Algorithm(Settings):
     """Defaults for run settings, such as `rollout_steps`."""
     async_defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults under the async schedule, for settings of the run or of the algorithm."""
+    tuning_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Defaults for a run that starts from a trained policy, which it should not first unlearn."""
     fixed_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that saved state depends on, which a resume cannot change. `FIXED` fields join them."""
     initial_settings: ClassVar[tuple[str, ...]] = ()
@@ -157,6 +159,8 @@ class Algorithm(Settings):
     """Normalize each hidden layer before its activation."""
     network: Any = None
     """Your own network, in place of the CNN and hidden layers."""
+    own_logits: Annotated[bool, OF_THE_WEIGHTS] = False
+    """Your network gives each discrete action's logit or value itself, and covey adds no head."""
     critic_only: Annotated[Names | None, Items("KEY", is_repeated=False), FIXED] = None
     """Entries of the observation that a critic sees and the actor does not, by dotted key. DQN does without
     them. The critic group of Isaac Lab or rsl_rl joins them, unless the list is empty."""
@@ -276,6 +280,7 @@ class Algorithm(Settings):
             bool(self.normalize_observations),
             self.normalize_rewards,
             layer_norm=self.layer_norm,
+            own_logits=self.own_logits,
         )
 
     def network_factory(self) -> Callable[[Any], Any] | None:
@@ -305,8 +310,13 @@ def encoded_for(algorithm: Algorithm, spaces: Spaces) -> Spaces:
 
 def adapted(algorithm: Algorithm, spaces: Spaces) -> tuple[Algorithm, Spaces]:
     """The algorithm with `normalize_observations` decided, and an env's spaces encoded for it."""
-    if algorithm.raw_observations and algorithm.network is None:
-        raise ConfigError("raw_observations has no effect without your own network. Leave it out.")
+    for name in ("raw_observations", "own_logits"):
+        if getattr(algorithm, name) and algorithm.network is None:
+            raise ConfigError(f"{name} has no effect without your own network. Leave it out.")
+    if algorithm.own_logits and spaces.actions.has_box:
+        raise ConfigError(
+            f"own_logits is for discrete actions, and this env has {spaces.action_space}. Leave it out."
+        )
     algorithm = algorithm.normalizing(encoded_for(algorithm, spaces))
     return algorithm, encoded_for(algorithm, spaces)
 

@@ -58,6 +58,8 @@ class MemorySettings(Algorithm):
         from covey.actors.policies.memory.core import Recurrence
 
         cell = cell_factory(self)
+        if cell is not None and self.own_logits:
+            raise ConfigError("With own_logits no cell can follow the network. Leave out that or memory.")
         recurrence = None if cell is None else Recurrence(cell, self.memory_size, self.feed_previous)
         return replace(super().architecture(spaces), recurrence=recurrence)
 

@@ -39,7 +39,7 @@ class Description(Stored):
     """Those of a PettingZoo env, in the order that `agent_id` counts them."""
     train_agents: list[str] = Field(default=[])
     agent_id: bool = False
-    eval_opponent: str | None = None
+    eval_opponent: str | list[str] | dict[str, str | list[str]] | None = None
     spare_env_index: int = 0
     """The first `env_index` that the run itself never hands out, for playing the policy beside it."""
 

@@ -1,7 +1,7 @@
 """A trained policy as users hold it: one observation in, one action out."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from covey.actors.envs.adapters.masks import INFO, METHOD, gymnasium_form, mask_path
 from covey.actors.envs.agents.roster import SELF, with_id
 from covey.actors.envs.arrays import on_host
-from covey.actors.envs.batch import EnvRecipe
 from covey.actors.noise import NormalNoise
 from covey.actors.opponents import Contestant
 from covey.actors.player import Player
-from covey.actors.policies.policy import Policy
+from covey.actors.rivals import Chooser, Rivals, ScriptedContestant
+from covey.actors.scripted import Scripted
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, row_of
 from covey.actors.spaces.nesting import Path, dotted, value_at
@@ -217,15 +217,17 @@ def _rows(part: Part, observations: Any) -> int:
         raise BadValue(part.name, "is missing, or is no batch") from None
 
 
-def contestant_of(file: PolicyFile) -> Contestant:
-    """A stored policy as an opponent. It samples, or all its games against a greedy policy would be alike."""
-    return Contestant(TrainedPolicy(file, "the opponent")._module, file.description.agent_id)
+def contestant_of(policy: PolicyFile | TrainedPolicy | Scripted) -> Chooser:
+    """A trained opponent samples, or all its games against a greedy policy would be alike."""
+    if isinstance(policy, Scripted):
+        return ScriptedContestant(policy)
+    trained = TrainedPolicy(policy, "the opponent") if isinstance(policy, PolicyFile) else policy
+    return Contestant(trained._module, trained._file.description.agent_id)
 
 
-def opponent_for(
-    policy: Policy, recipe: EnvRecipe, choice: str | None, file: PolicyFile | None
-) -> Contestant | None:
-    """Whom `policy` meets outside training. `file` is what `choice` names, if that is a path."""
-    if choice == SELF and recipe.roster:
-        return Contestant(policy, recipe.roster.seating.agent_id)
-    return contestant_of(file) if file else None
+def rivals_of(
+    names: Mapping[int, Sequence[str]], members: Mapping[str, Any], own: Chooser | None = None
+) -> Rivals:
+    """`own` plays where a league names the policy itself."""
+    players = {name: contestant_of(member) for name, member in members.items()}
+    return Rivals(names, players | ({SELF: own} if own else {}))

@@ -144,6 +144,7 @@ class EnvCollector:
             )
         traces, self._traces, self._memory = merged([self._traces, traces]), {}, player.memory
         reasons = envs.audit() + (self._order.look_at(envs) if self._order and envs.was_audited else [])
+        reasons += self._others.audit() if self._others else []
         if self._leftovers and self._watches_files and not is_traced:  # Or traces judge it.
             self._watches_files, env = False, self._spec.recipe.source.name
             name = min(self._leftovers)

@@ -19,6 +19,7 @@ import cloudpickle
 import numpy as np
 
 from covey.actors.envs.backends.seeded import close_quietly
+from covey.actors.envs.backends.step import Step
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.registry import creator_of
 from covey.actors.envs.restore.audit import filled_caches, shared_digests, title
@@ -61,16 +62,19 @@ class Trial:
     unrestored: list[str]
 
 
-def open_envs(recipe: EnvRecipe, entropy_seed: int = 0) -> ResumableBatch:
-    count = (1 if recipe.source.instance else ENVS) * recipe.team_size
+def open_envs(recipe: EnvRecipe, entropy_seed: int = 0, envs: int = ENVS) -> ResumableBatch:
+    count = (1 if recipe.source.instance else envs) * recipe.team_size
     return ResumableBatch(recipe, count, seed=0, owner="the check", tolerant=False, entropy_seed=entropy_seed)
 
 
-def random_play(envs: ResumableBatch, steps: range) -> Iterator[str]:
-    """The digest of each step. Its actions depend on its number alone."""
+def random_play(envs: ResumableBatch, steps: range) -> Iterator[Step]:
+    """A step's actions depend on its number alone."""
     for number in steps:
-        step = envs.step(envs.random_actions(np.random.default_rng(number)))
-        yield digest_of([*step.inputs.values(), step.reward, step.terminated, step.truncated])
+        yield envs.step(envs.random_actions(np.random.default_rng(number)))
+
+
+def digest(step: Step) -> str:
+    return digest_of([*step.inputs.values(), step.reward, step.terminated, step.truncated])
 
 
 def play(
@@ -85,15 +89,15 @@ def play(
             unrestored = envs.set_state(saved["envs"])
         worker.set_state(saved["globals"])
         with worker.active(), closing(envs):
-            resumed = list(random_play(envs, range(stop.steps, steps)))
+            resumed = list(map(digest, random_play(envs, range(stop.steps, steps))))
         for _, cache in caches_of(envs):
             cache.cache_clear()
     with Globals(0).active(), closing(open_envs(recipe, entropy_seed)) as envs:
         envs.start()
         trace, deadline = [digest_of(envs.inputs.values())], time.monotonic() + MAX_SECONDS
         try:
-            for digest in random_play(envs, range(steps or MAX_STEPS)):
-                trace.append(digest)
+            for step in random_play(envs, range(steps or MAX_STEPS)):
+                trace.append(digest(step))
                 if steps is None and time.monotonic() > deadline:
                     break
         except Exception as error:  # It is part of what the env does, and has to repeat like the rest.

@@ -20,8 +20,8 @@ class ActorCritic(Policy):
         self._layout = MemoryLayout(
             [self.tower, self.value_tower] if self.value_tower else [self.tower], actions
         )
-        self.head = nn.Linear(self.tower.width, actions.size)
-        self.value_head = nn.Linear(self.tower.width, 1)
+        self.head = architecture.head(self.tower, actions.size)
+        self.value_head = None if architecture.own_logits else nn.Linear(self.tower.width, 1)
         self.distribution = distribution_of(actions, initial_std)
         for module, gain in (
             (self.tower, 2**0.5),
@@ -47,7 +47,15 @@ class ActorCritic(Policy):
 
     def value(self, inputs: Tensors) -> Tensor:
         tower = self.tower if self.value_tower is None else self.value_tower
-        return self.value_head.forward(tower.step(self.encode(inputs), inputs)[0]).squeeze(1)
+        return self._value_from(tower.step(self.encode(inputs), inputs)[0], inputs.get(MASK))
+
+    def _value_from(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        if self.value_head is not None:
+            return self.value_head.forward(features).squeeze(1)
+        # The mean of a network's own logits does not depend on their order, nor the policy on their mean.
+        if mask is None:
+            return features.mean(1)
+        return features.masked_fill(~mask, 0).sum(1) / mask.sum(1).clamp(min=1)
 
     def assess(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The actions' log-probabilities, the entropies and the values, each [batch]."""
@@ -55,7 +63,7 @@ class ActorCritic(Policy):
         features, log_prob, entropy = self.assess_actor(encoded, inputs, action)
         if self.value_tower is not None:
             features, _ = self.value_tower.step(encoded, inputs)
-        return log_prob, entropy, self.value_head.forward(features).squeeze(1)
+        return log_prob, entropy, self._value_from(features, inputs.get(MASK))
 
     def assess_actor(
         self, encoded: list[Tensor], inputs: Tensors, action: Tensor

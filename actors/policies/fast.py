@@ -39,7 +39,7 @@ def fast_forward(policy: Policy, same_bits: bool) -> "FastQ | FastActorCritic | 
 
 def fast_value(policy: ActorCritic) -> Callable[[Tensors], Tensor]:
     """`policy.value`, with NumPy's kernels where there is a fast form. It has no gradient."""
-    if not (_is_plain(policy) and device_of(policy).type == "cpu"):
+    if not (_is_plain(policy) and policy.value_head and device_of(policy).type == "cpu"):
         return policy.value
     tower: Any = policy.value_tower or policy.tower
     network = _network(policy, [*tower.layers, policy.value_head], same_bits=False)

@@ -19,6 +19,7 @@ from covey.actors.policies.normalizer import Normalizer
 from covey.actors.rollout import MEMORY
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Part
+from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns
 
 Group = Literal["policy", "critic"]
@@ -58,6 +59,7 @@ class Architecture:
     normalize_rewards: bool = False
     recurrence: Recurrence | None = None
     layer_norm: bool = False
+    own_logits: bool = False
 
     def parts(self, group: Group = "policy") -> dict[str, Part]:
         """The critic's are the observation's entries for it, and any state of the whole env."""
@@ -82,6 +84,17 @@ class Architecture:
             else UserNetwork(parts, self.network)
         )
         return RecurrentTower(network, self.recurrence, self.spaces.actions) if self.recurrence else network
+
+    def head(self, tower: Any, outputs: int) -> Any:
+        """From a tower's features to so many logits or action values, unless it gives those itself."""
+        if not self.own_logits:
+            return nn.Linear(tower.width, outputs)
+        if tower.width != outputs:
+            raise ConfigError(
+                f"With own_logits the network must give [batch, {outputs}], a number for each action, and "
+                f"it gave [batch, {tower.width}]."
+            )
+        return nn.Identity()
 
     def features(self) -> Any:
         """A tower without the hidden layers: the CNNs or the user's network, and the core."""

@@ -23,7 +23,7 @@ class QPolicy(Policy):
         self.tower = architecture.tower()
         self._layout = MemoryLayout([self.tower], self.spaces.actions)
         self.dueling, self.rescaled = dueling, rescaled
-        self.head = nn.Linear(self.tower.width, self.spaces.actions.size + dueling)
+        self.head = architecture.head(self.tower, self.spaces.actions.size + dueling)
 
     def _features(self, inputs: Tensors) -> Tensor:
         return self.tower.step(self.encode(inputs), inputs)[0]  # type: ignore[no-any-return]

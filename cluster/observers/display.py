@@ -5,6 +5,7 @@ import math
 import shlex
 import time
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 from urllib.parse import parse_qsl
 
 import numpy as np
@@ -229,3 +230,11 @@ def tensorboard_command(location: str) -> str:
     words = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value]
     words += ["tensorboard", "--logdir", shlex.quote(as_argument(place))]
     return " ".join(words) + ("  # It needs boto3." if variables else "")
+
+
+def print_fields(rows: Mapping[str, Any]) -> None:
+    width = max(map(len, rows)) + 2
+    for label, value in rows.items():
+        if value is not None:
+            text = f"{value:,}" if type(value) is int else str(value)
+            print(f"{label:{width}}" + text.replace("\n", "\n" + " " * width))

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from covey.actors.envs.adapters.masks import INFO
-from covey.actors.envs.agents.roster import RANDOM, SELF
 from covey.actors.envs.arguments import store_arguments
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.registry import register_again
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import Demos, stored_data
+from covey.cluster.planning.envs.opponents import Leagues, stored_opponent
 from covey.cluster.planning.envs.seating import against_opponent
 from covey.cluster.planning.merging import run_values
 from covey.cluster.planning.run_config import RunConfig
@@ -44,9 +44,9 @@ class Experiment:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """These and the warnings wait until the log is open."""
-    opponent: PolicyFile | None = None
-    eval_opponent: PolicyFile | None = None
-    """Those that the settings of these names name by a path."""
+    opponent: Leagues | None = None
+    eval_opponent: Leagues | None = None
+    """What the settings of these names name."""
     cannot_split: str | None = None
     """Why an actor's envs cannot be split over processes, if that is plain before they run."""
     eval_args: dict[str, Any] = field(default_factory=dict)
@@ -116,9 +116,9 @@ def stored_run_settings(run: RunConfig, algorithm: Algorithm) -> dict[str, Any]:
     return plain(values)
 
 
-def _stored_opponents(run: RunConfig) -> dict[str, str]:
+def _stored_opponents(run: RunConfig) -> dict[str, Any]:
     named = {"opponent": run.opponent, "eval_opponent": run.eval_opponent}
-    return {name: lasting_name(path) for name, path in named.items() if path and path not in (RANDOM, SELF)}
+    return {name: stored_opponent(choice) for name, choice in named.items() if choice is not None}
 
 
 def with_stored_env(run: RunConfig, source: EnvSource) -> RunConfig:

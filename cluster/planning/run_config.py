@@ -1,6 +1,7 @@
 """The settings of a run, whatever its algorithm."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -94,13 +95,36 @@ def _processes(value: Any) -> int | str:
 
 
 def _opponent(value: Any) -> Any:
-    word = str(value).strip().lower()
-    return (
-        word if word in ("random", "self") else os.fspath(value) if isinstance(value, os.PathLike) else value
-    )
+    """One policy, a list of several, or either by agent. A flag gives the last as AGENT=POLICY."""
+    named = list(value) if isinstance(value, list | tuple) else [value]
+    pairs = [one.split("=", 1) for one in named if _names_an_agent(one)]
+    if pairs and len(pairs) < len(named):
+        raise ValueError("must name an agent for each policy, as AGENT=POLICY, or for none")
+    if pairs:
+        value = {agent: [one for other, one in pairs if other == agent] for agent, _ in pairs}
+    if isinstance(value, Mapping):
+        return {str(agent): _league(one) for agent, one in value.items()} or None
+    return _league(value) if named and value is not None else None
 
 
-Opponent = Annotated[str, BeforeValidator(_opponent), Field(min_length=1)]
+def _names_an_agent(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.match(r"[\w-]+=", value)) and not os.path.exists(value)
+
+
+def _league(value: Any) -> Any:
+    league = list(map(_policy, value if isinstance(value, list | tuple) and value else [value]))
+    return league if len(league) > 1 else league[0]
+
+
+def _policy(value: Any) -> Any:
+    if callable(value) or hasattr(value, "act"):
+        return value
+    if not (value and isinstance(value, str | os.PathLike)):
+        raise ValueError("must be random, self, a run, a policy, a function, or a list of those")
+    return word if (word := str(value).strip().lower()) in ("random", "self") else os.fspath(value)
+
+
+Opponent = Annotated[Any, BeforeValidator(_opponent), Items("[AGENT=]POLICY")]
 Wrappers = Annotated[tuple[Annotated[Any, BeforeValidator(_wrapper)], ...], BeforeValidator(_listed)]
 MaskOrigin = Annotated[str, BeforeValidator(_mask_origin)]
 Name = Annotated[str, Field(min_length=1)]
@@ -162,9 +186,9 @@ class RunConfig(Settings):
 
     train_agents: Annotated[Agents, NEW_ENVS, NEW_SCORE, FITS_WITH_ENV, NEEDS_AGENTS] = ()
     """In a PettingZoo env, the agents that learn, by name or prefix. Default: all."""
-    opponent: Annotated[Opponent | None, NEW_ENVS, NEEDS_AGENTS] = None
-    """Who plays the other agents: random, self, or a run or policy file. Default: self in a turn-based env
-    without train_agents, and else random."""
+    opponent: Annotated[Opponent, NEW_ENVS, NEEDS_AGENTS] = None
+    """Who plays the other agents: random, self, a run, a policy file or file.py:function. Each game draws
+    one of several. Default: self in a turn-based env without train_agents, and else random."""
     agent_id: Annotated[bool, FITS_WITH_ENV, NEEDS_AGENTS] = False
     """Tell the policy which agent it plays."""
     self_play_pool: Annotated[Count | None, Field(ge=0, le=1_000), NEEDS_SELF_PLAY] = None
@@ -241,7 +265,7 @@ class RunConfig(Settings):
     with stop_at_return, a fifth of that."""
     eval_episodes: Annotated[Count, Field(ge=1, le=10_000), KEEPS_WEIGHTS, NEEDS_EVALUATION] = 10
     """Episodes in one evaluation. Against an opponent, the default is 100."""
-    eval_opponent: Annotated[Opponent | None, KEEPS_WEIGHTS, NEW_SCORE, NEEDS_AGENTS] = None
+    eval_opponent: Annotated[Opponent, KEEPS_WEIGHTS, NEW_SCORE, NEEDS_AGENTS] = None
     """Who plays the other agents in an evaluation: as for opponent. Default: random."""
     eval_stochastic: Annotated[bool | None, KEEPS_WEIGHTS, NEW_SCORE] = None
     """Whether the policy samples its actions, in evaluation and afterwards. DQN then acts at random 5% of the

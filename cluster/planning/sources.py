@@ -19,12 +19,13 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from covey.actors.envs.source import EnvSource
+from covey.cluster.planning.envs.opponents import Leagues, file_of
 from covey.common import references
 from covey.common.references import module_of
 from covey.common.trust.identity import locate
 from covey.learners.algorithm import Algorithm
 from covey.learners.memory import cell_factory
-from covey.learners.policy_file import PolicyFile, weights_sha256
+from covey.learners.policy_file import weights_sha256
 from covey.learners.registry import find_algorithm
 
 Sources = dict[str, dict[str, str]]
@@ -49,7 +50,16 @@ def sources_of_algorithm(algorithm: Algorithm) -> Sources:
     }
 
 
-def sources_of_opponent(file: PolicyFile) -> dict[str, str]:
+def sources_of_opponents(leagues: Leagues) -> dict[str, str]:
+    each = map(_sources_of_opponent, leagues.members.values())
+    return {digest: name for sources in each for digest, name in sources.items()}
+
+
+def _sources_of_opponent(member: Any) -> dict[str, str]:
+    if (file := file_of(member)) is None:
+        return _digests(member.code)
+    if file is not member:  # It was loaded with code that the file may not name.
+        return {weights_sha256(file.weights): "its weights"}
     described = file.description
     code = sources_of_algorithm(find_algorithm(described.algorithm).checked_alone(described.settings))
     return code["network"] | code["algorithm"] | {weights_sha256(file.weights): "its weights"}

@@ -13,7 +13,8 @@ from covey.actors.envs.probe import Probe, probe, require_stacked
 from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import Demos
-from covey.cluster.planning.envs.seating import find_opponent, require_several_agents, seated, seating_of
+from covey.cluster.planning.envs.opponents import find_opponents
+from covey.cluster.planning.envs.seating import require_several_agents, seated, seating_of
 from covey.cluster.planning.envs.simulators import suited_to
 from covey.cluster.planning.experiment import Experiment, source_of, with_stored_env
 from covey.cluster.planning.merging import (
@@ -26,7 +27,7 @@ from covey.cluster.planning.merging import (
 )
 from covey.cluster.planning.presets import Preset, find_preset
 from covey.cluster.planning.run_config import NEEDS_REPLAY, RunConfig
-from covey.cluster.planning.sources import sources_of, sources_of_opponent
+from covey.cluster.planning.sources import sources_of, sources_of_opponents
 from covey.cluster.rundir.reading import find_policy
 from covey.common import references
 from covey.common.errors import ConfigError, explaining_exits
@@ -178,14 +179,17 @@ def _require_envs_for_processes(experiment: Experiment) -> None:
 def _with_opponents(experiment: Experiment) -> Experiment:
     run, training, evaluation = experiment.run, experiment.recipe.roster, experiment.evaluation_recipe.roster
     assert training and evaluation
-    files = {
-        "opponent": find_opponent(run.opponent, training),
-        "eval_opponent": find_opponent(run.eval_opponent, evaluation),
+    found = {
+        "opponent": find_opponents(run.opponent, training),
+        "eval_opponent": find_opponents(run.eval_opponent, evaluation),
     }
     # A run that is named may since have trained on, which a resume then notices.
-    sources = experiment.sources | {name: sources_of_opponent(file) for name, file in files.items() if file}
+    sources = {name: sources_of_opponents(one) for name, one in found.items() if one and one.members}
     return replace(
-        experiment, sources=sources, opponent=files["opponent"], eval_opponent=files["eval_opponent"]
+        experiment,
+        sources=experiment.sources | sources,
+        opponent=found["opponent"],
+        eval_opponent=found["eval_opponent"],
     )
 
 

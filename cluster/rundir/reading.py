@@ -182,7 +182,7 @@ def open_policy(
 
 def _relocated(storage: Storage, file: PolicyFile) -> PolicyFile:
     described = file.description
-    moved = relocated(storage, described.model_dump(include=set(references.CODE_SETTINGS)))
+    moved = relocated(storage, described.model_dump(include={*references.CODE_SETTINGS, "eval_opponent"}))
     return replace(
         file,
         description=described.model_copy(update=moved | {"settings": relocated(storage, described.settings)}),

@@ -26,7 +26,10 @@ def remember_paths(storage: Storage, config: Mapping[str, Any]) -> None:
     if not isinstance(storage, LocalStorage):
         return
     known = _read(storage)
-    locations = [place for places in _locations(config).values() for place in places]
+    locations = references.opponents_in([config.get(key) for key in _LOCATIONS])
+    locations = [
+        place for place in locations if isinstance(place, str) and not references.is_reference(place)
+    ]
     files = {place: _file_of(place) for place in (*references.places_in(config), *locations)}
     paths = known | {
         place: _Place(str(file), os.path.relpath(file, storage.root.resolve()))
@@ -49,17 +52,11 @@ def relocated(storage: Storage, settings: Mapping[str, Any]) -> dict[str, Any]:
         beside = (root / paths[place].relative).resolve()
         return str(beside) if str(beside) != paths[place].absolute and beside.exists() else place
 
-    moved = {
-        key: now(settings[key]) if isinstance(settings[key], str) else list(map(now, places))
-        for key, places in _locations(settings).items()
+    moved = references.with_places(settings, now)
+    return moved | {
+        key: references.each_opponent(moved[key], lambda one: now(one) if isinstance(one, str) else one)
+        for key in settings.keys() & _LOCATIONS
     }
-    return references.with_places(settings, now) | moved
-
-
-def _locations(settings: Mapping[str, Any]) -> dict[str, list[str]]:
-    values: dict[str, Any] = {key: settings.get(key) for key in _LOCATIONS}
-    listed = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
-    return {key: places for key, places in listed.items() if all(isinstance(one, str) for one in places)}
 
 
 def _file_of(place: str) -> Path | None:

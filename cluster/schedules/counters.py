@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from covey.actors.envs.backends.step import Crash
+from covey.actors.envs.symptoms import Vitals
 from covey.cluster.planning.commands import Command
 from covey.cluster.planning.run_config import RunConfig
 from covey.cluster.rundir.manifest import Manifest
@@ -83,6 +84,7 @@ class Counters:
     """What the user's loop has done to the envs and the settings so far."""
     pool: Pool = field(default_factory=Pool)
     recurring: EnvErrors = field(default_factory=EnvErrors)
+    vitals: Vitals = field(default_factory=Vitals)
 
     @classmethod
     def of(cls, saved: Manifest | None) -> "Counters":
@@ -107,6 +109,7 @@ class Counters:
         self.episodes += report.episodes
         self.env_errors += len(report.crashes)
         self.recurring.add(report.crashes, self.rounds)
+        self.vitals.add(report.vitals)
         add_to(tally, report.tally)
         for reason in report.inexact_because:
             self.mark_inexact(reason)

@@ -19,6 +19,7 @@ from covey.actors.collect.recent import RecentEpisodes
 from covey.actors.envs.agents.others import OPPONENT, SNAPSHOT, TEAMMATE
 from covey.actors.envs.agents.roster import SELF
 from covey.actors.envs.calls import EnvCall, Kind, kind_of
+from covey.actors.envs.symptoms import VitalsWatch
 from covey.actors.evaluation import Outcomes
 from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.noise import NormalNoise
@@ -34,7 +35,7 @@ from covey.common.metrics import Tally
 from covey.common.seeding import Globals, derive_seed
 from covey.learners.algorithm import Algorithm, takes_tensors
 from covey.learners.replay.spec import MAX_ENVS, Push
-from covey.learners.trained import contestant_of
+from covey.learners.trained import rivals_of
 from covey.migrations import with_new_keys
 
 DRAWS = "it draws from the global generators of random, NumPy or torch. Draw from self.np_random"
@@ -114,6 +115,8 @@ class ActorWorker:
         with self._in_envs():
             saved = CollectorState(state.envs, state.memory) if state else None
             reasons = self._collector.start(saved, calls, sliceable or self._spec.is_slice)
+        recipe = self._spec.recipe
+        self._vitals = VitalsWatch(self._spaces, not (state or recipe.roster or recipe.steps_on_device))
         if state is not None:
             if state.adder is not None:
                 self._adder.set_state(with_new_keys(state.adder, self._adder.get_state(), format))
@@ -188,6 +191,7 @@ class ActorWorker:
             inexact_because=collected.inexact_because,
             against_snapshot=(sum(scores), len(scores)),
             traces=collected.traces if request.is_traced else None,
+            vitals=self._vitals.look_at(collected.rollout),
         )
         return report, None if request.to_shards else items
 
@@ -260,7 +264,7 @@ def _other_seats(experiment: Experiment, envs: range) -> PolicyMapping | None:
         {OPPONENT: LEARNING, SNAPSHOT: SNAPSHOT} if run.opponent == SELF else {}
     )
     if experiment.opponent:
-        mapping.roles[OPPONENT] = contestant_of(experiment.opponent)
+        mapping.roles[OPPONENT] = rivals_of(experiment.opponent.names, experiment.opponent.members)
     if run.self_play_pool:
         mapping.frozen[SNAPSHOT] = experiment.algorithm.policy(experiment.spaces).eval()
     return mapping

@@ -6,11 +6,12 @@ from covey.actors.envs.backends.step import Crash
 from covey.actors.evaluation import Outcomes, Played, play
 from covey.actors.opponents import Contestant
 from covey.actors.rendering import render_video
+from covey.actors.rivals import Rivals
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.episodes import Episodes, Request
 from covey.common.seeding import Globals, derive_seed
 from covey.common.state import Columns
-from covey.learners.trained import opponent_for
+from covey.learners.trained import rivals_of
 
 log = logging.getLogger("covey")
 
@@ -60,11 +61,11 @@ class EvaluatorWorker:
     def _seed_of(self, request: Request) -> int:
         return derive_seed(self._experiment.run.seed, "evaluator", *request.stream)
 
-    def _opponent(self) -> Contestant | None:
-        experiment = self._experiment
-        return opponent_for(
-            self._policy, self._recipe, experiment.run.eval_opponent, experiment.eval_opponent
-        )
+    def _opponent(self) -> Rivals | None:
+        if not (leagues := self._experiment.eval_opponent):
+            return None
+        own = Contestant(self._policy, self._experiment.run.agent_id)
+        return rivals_of(leagues.names, leagues.members, own)
 
     def _play(self, weights: Columns, request: Request, piece: tuple[int, int]) -> tuple[Played, Globals]:
         run, seed = self._experiment.run, self._seed_of(request)

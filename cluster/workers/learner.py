@@ -108,6 +108,7 @@ class LearnerWorker:
             require_like(weights, self._policy.get_weights(), whose)
             require_like(self._policy.get_weights(), weights, "the network")
             self._policy.set_weights(weights)
+            self._updater.starts_trained = True
         for measured in recorded:
             self._policy.absorb(measured)
         with self._globals.active():  # After the weights are set: it may copy them.

@@ -4,12 +4,13 @@ A new field of a state needs a default, which earlier checkpoints then get.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey.actors.collect.collector import CollectorState
 from covey.actors.collect.traces import Traces
 from covey.actors.envs.backends.step import Crash
+from covey.actors.envs.symptoms import Vitals
 from covey.actors.moments import Moments
 from covey.common.metrics import Tally
 from covey.common.state import Array, State
@@ -45,6 +46,7 @@ class ActorReport:
     against_snapshot: tuple[float, int] = (0.0, 0)
     """In self-play, the total score and the number of the games that ended against a policy of the pool."""
     traces: Traces | None = None
+    vitals: Vitals = field(default_factory=Vitals)
 
 
 @dataclass(frozen=True)

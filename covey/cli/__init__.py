@@ -21,12 +21,13 @@ COMMANDS = {
     "eval": ("policies", "play greedy episodes with a run's policy"),
     "check": ("inspecting", "try an environment in seconds, without Ray"),
     "export": ("policies", "write a run's policy as ONNX or safetensors"),
+    "import": ("policies", "make a run from a model of Stable-Baselines3"),
     "record": ("policies", "write a policy's episodes to Parquet"),
     "fit": ("fitting", "learn from recorded episodes, with no live environment"),
     "submit": ("submitting", "run a command on a Ray cluster, as a job"),
 }
 """Each command's module, and its summary."""
-OPEN_STORED_CODE = ("train", "resume", "sweep", "verify", "eval", "export", "record", "fit")
+OPEN_STORED_CODE = ("train", "resume", "sweep", "verify", "eval", "export", "import", "record", "fit")
 """The commands that take --trust."""
 
 _SIGPIPE = 13

@@ -5,27 +5,30 @@ import json
 import math
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covey import api
+from covey.actors.scripted import Scripted
+from covey.checking import ENV_SETTINGS
 from covey.cli.flags import Parser
+from covey.common import references
+from covey.common.errors import ConfigError
 from covey.common.locations import without_password
 from covey.exporting import export
+from covey.importing import import_model
+from covey.seats import Entrant
 
-if TYPE_CHECKING:
-    from covey.learners.trained import TrainedPolicy
 
-
-def _parser(command: str, description: str) -> Parser:
+def _parser(command: str, description: str, also: str = "") -> Parser:
     parser = Parser(command, description)
-    parser.add_argument("run", metavar="RUN", help="a run's directory, or a policy file")
+    parser.add_argument("run", metavar="RUN", help=f"a run's directory, or a policy file{also}")
     parser.add_argument("--checkpoint", metavar="last|best|STEP", help="default: last")
     parser.add_code("network", "algorithm", "memory")
     return parser
 
 
 def _playing_parser(command: str, description: str, episodes: int, max_steps: str) -> Parser:
-    parser = _parser(command, description)
+    parser = _parser(command, description, "; or your own policy as file.py:name, or random")
     parser.add_argument("--episodes", metavar="N", help=f"default: {episodes}")
     parser.add_argument("--seed", metavar="N", help="default: 0")
     parser.add_argument(
@@ -34,18 +37,40 @@ def _playing_parser(command: str, description: str, episodes: int, max_steps: st
     parser.add_argument("--env", help="default: the run's")
     parser.add_argument(
         "--opponent",
-        metavar="random|self|RUN",
-        help="in a PettingZoo env, who plays the other agents; default: as in the run's evaluations",
+        action="append",
+        metavar="[AGENT=]POLICY",
+        help="in a PettingZoo env, who plays the other agents: self, or what RUN can be; each game draws one "
+        "of several; default: as in the run's evaluations",
     )
+    parser.add_argument("--agents", nargs="+", metavar="NAME", help="those that your own policy plays")
     parser.add_run_settings({"env_args", "wrappers", "autoreset"}, "the env; default: as in the run")
     return parser
 
 
-def _pop_policy(given: dict[str, Any]) -> "TrainedPolicy":
+def _pop_policies(given: dict[str, Any]) -> dict[str, Any]:
     loading = {
         key: given.pop(key) for key in ("checkpoint", "network", "algorithm", "memory") if key in given
     }
-    return api.load_policy(given.pop("run"), **loading)
+    policies = {}
+    for place, name in enumerate([given.pop("run"), *given.pop("others", ())], 1):
+        shown = without_password(name)
+        is_own = api.names_own_policy(name)
+        policies[f"{shown} ({place})" if shown in policies else shown] = (
+            api.as_playable(name, False) if is_own else api.load_policy(name, **loading)
+        )
+    if loading and all(isinstance(one, Scripted) for one in policies.values()):
+        raise ConfigError(f"--{min(loading)} has no effect on your own policy. Leave it out.")
+    return policies
+
+
+def _print_tournament(policies: dict[str, Any], given: dict[str, Any], as_json: bool) -> None:
+    from covey.tournaments import tournament
+
+    played = tournament(policies, **given)
+    outcomes = {
+        name: {other: one._asdict() for other, one in own.items()} for name, own in played.outcomes.items()
+    }
+    print(json.dumps({"ratings": played.ratings, "outcomes": outcomes}) if as_json else played)
 
 
 def _tell_of_capped(count: int) -> None:
@@ -56,6 +81,9 @@ def _tell_of_capped(count: int) -> None:
 def run_eval(arguments: Sequence[str]) -> int:
     description = "Play episodes with a run's policy, by default as the run's own evaluations did."
     parser = _playing_parser("eval", description, 20, "only if it seems endless")
+    parser.add_argument(
+        "others", nargs="*", metavar="OTHER", help="with more, all play one another and are rated"
+    )
     parser.add_run_settings({"eval_env_args", "info_metrics"}, "the evaluation; default: as in the run")
     parser.add_argument(
         "--stochastic",
@@ -68,12 +96,16 @@ def run_eval(arguments: Sequence[str]) -> int:
     parser.add_argument("--video", metavar="FILE", help="also film the first episode, as .gif or .mp4")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     given = parser.read(arguments)
-    as_json, policy = given.pop("json", False), _pop_policy(given)
+    as_json, policies = given.pop("json", False), _pop_policies(given)
     if "eval_env_args" in given:
         given["env_args"] = given.get("env_args", {}) | given.pop("eval_env_args")
     if given.keys() & {"video", "render"}:
         # Pygame would look for a sound card, and complain at length on a server.
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if len(policies) > 1:
+        _print_tournament(policies, given, as_json)
+        return 0
+    (policy,) = policies.values()
     result = api.evaluate(policy, **given)
     if as_json:
         keys = ("mean_return", "std_return", "mean_length", "episodes", "capped", "returns", "lengths")
@@ -87,14 +119,15 @@ def run_eval(arguments: Sequence[str]) -> int:
             more |= {"mean_return": None, "std_return": None, "cut_return": result.mean_return}
         print(json.dumps({key: getattr(result, key) for key in keys} | more))
         return 0
-    described = policy._file.description
+    described = Entrant.of(policy).described
     is_sampled = given.get("stochastic", described.eval_stochastic)
     what = "No score. Return up to the cut" if result.capped else "Mean return"
     print(
         f"{what} {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
         f"{result.mean_length:,.1f} over {result.episodes} {'sampled ' if is_sampled else ''}episodes."
     )
-    opponent = without_password(given.get("opponent") or described.eval_opponent or "random")
+    named = references.opponents_in(given.get("opponent") or described.eval_opponent or "random")
+    opponent = ", ".join(map(without_password, named))
     for seat, (wins, draws, losses) in result.outcomes.items():
         print(f"As {seat}, against {opponent}: {wins} won, {draws} drawn, {losses} lost.")
     for tag, value in result.metrics.items():
@@ -115,7 +148,7 @@ def run_record(arguments: Sequence[str]) -> int:
     parser.add_argument("--epsilon", help="for DQN, the chance of a random action; default: 0.1")
     parser.add_argument("--greedy", action="store_true", help="always take the best action")
     given = parser.read(arguments)
-    policy = _pop_policy(given)
+    (policy,) = _pop_policies(given).values()
     played = record(policy, **given)
     print(
         f"Wrote {played.episodes:,} episodes and {sum(played.lengths):,} steps, with a mean return of "
@@ -137,4 +170,15 @@ def run_export(arguments: Sequence[str]) -> int:
     given = parser.read(arguments)
     export(given.pop("run"), **given)
     print(f"Wrote {given['path']}.")
+    return 0
+
+
+def run_import(arguments: Sequence[str]) -> int:
+    parser = Parser("import", "Make a run from a PPO, DQN or SAC model of Stable-Baselines3.")
+    parser.add_argument("model", metavar="MODEL.zip", help="the file that model.save wrote")
+    parser.add_argument("--env", required=True, help="the one that it was trained on")
+    parser.add_argument("--vec-normalize", metavar="FILE", help="its VecNormalize's pickle; it needs --trust")
+    parser.add_run_settings({"dir", *ENV_SETTINGS})
+    result = import_model(**parser.read(arguments))
+    print(f"Wrote {result.dir}. Score it with `covey eval`, or train on from it with --init-from.")
     return 0

@@ -186,10 +186,15 @@ def _checked(command: Sequence[str]) -> dict[str, Any]:
     if name != "train":
         return {}
     settings = training.with_config(training.train_parser().peek(arguments))
-    for setting in ("init_from", "opponent", "eval_opponent"):
-        source = str(settings.get(setting, ""))
-        is_path = setting == "init_from" or source.lower() not in ("random", "self")
-        if source and is_path and _is_relative(source) and not os.path.isfile(source):
+    opponents = RunConfig.checked_alone({name: settings.get(name) for name in references.OPPONENT_SETTINGS})
+    sources = [("init_from", str(settings.get("init_from", "")))] + [
+        (name, source)
+        for name in references.OPPONENT_SETTINGS
+        for source in references.opponents_in(getattr(opponents, name))
+        if source not in ("random", "self") and not references.is_reference(source)
+    ]
+    for setting, source in sources:
+        if source and _is_relative(source) and not os.path.isfile(source):
             raise ConfigError(
                 f"{source} is no file here, and runs are not uploaded. Give {setting} a policy file, "
                 "or name the run as the cluster sees it."

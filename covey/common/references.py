@@ -19,7 +19,10 @@ CODE_SETTINGS = frozenset({"algorithm", "env", "env_entry_point", "network", "me
 """The settings that can hold references."""
 WITH_ARGUMENTS = frozenset({"env_entry_point", "wrappers"})
 """Those whose references may have arguments in brackets."""
+OPPONENT_SETTINGS = ("opponent", "eval_opponent")
+"""Those that hold references among locations, in lists and by agent."""
 
+_REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*", re.DOTALL)
 _UNSAVED = "<not saved"
 _FILE_MODULE = "_covey_file_"
 _JOB_FOLDER = re.compile(r".*/working_dir_files/[^/]+")
@@ -48,6 +51,26 @@ def is_unsaved(value: object) -> bool:
     return isinstance(value, str) and value.rpartition(":")[0] == _UNSAVED
 
 
+def is_reference(text: str) -> bool:
+    """Where it could also be a location."""
+    return bool(_REFERENCE.fullmatch(text))
+
+
+def each_opponent(choice: Any, change: Callable[[Any], Any]) -> Any:
+    """The value of such a setting, with `change` applied to each policy in it."""
+    if isinstance(choice, Mapping):
+        return {agent: each_opponent(one, change) for agent, one in choice.items()}
+    if isinstance(choice, list | tuple):
+        return [each_opponent(one, change) for one in choice]
+    return None if choice is None else change(choice)
+
+
+def opponents_in(choice: Any) -> list[Any]:
+    found: list[Any] = []
+    each_opponent(choice, found.append)
+    return found
+
+
 def name_in(reference: str) -> str:
     """The name without its file or module, which stays the same when the file moves."""
     return reference.rpartition(":")[2].strip(" >")
@@ -73,6 +96,10 @@ def with_places(settings: Mapping[str, Any], change: Callable[[str], str]) -> di
     for key in settings.keys() & CODE_SETTINGS:
         value = settings[key]
         result[key] = list(map(changed, value)) if isinstance(value, list | tuple) else changed(value)
+    for key in settings.keys() & OPPONENT_SETTINGS:
+        result[key] = each_opponent(
+            settings[key], lambda one: changed(one) if is_reference(str(one)) else one
+        )
     return result
 
 

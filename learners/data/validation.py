@@ -4,12 +4,12 @@ import numpy as np
 
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, ActionPart, Choices
+from covey.actors.spaces.encoding import BoxScale, encode_choices
 from covey.actors.spaces.nesting import dotted
 from covey.actors.spaces.observations import BadValue, Part, require
 from covey.common.errors import ConfigError
 from covey.common.state import Array, Columns
 from covey.learners.data import schema
-from covey.learners.data.encoding import BoxScale, encode_choices
 from covey.learners.data.files import ArrowRows
 from covey.learners.data.schema import NEXT
 from covey.learners.data.trajectories import ListRows

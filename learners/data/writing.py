@@ -14,11 +14,11 @@ from pyarrow import fs, parquet
 
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, Continuous
+from covey.actors.spaces.encoding import BoxScale
 from covey.common.errors import ConfigError
 from covey.common.locations import Location, has_real_folders, without_password
 from covey.common.state import Array, Columns
 from covey.learners.data import schema
-from covey.learners.data.encoding import BoxScale
 from covey.learners.data.files import locate
 from covey.learners.data.schema import NEXT
 

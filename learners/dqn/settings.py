@@ -48,6 +48,7 @@ class DQNFitSettings(ReplayFitSettings):
     online_only: ClassVar[tuple[str, ...]] = (
         *ReplayFitSettings.online_only,
         *("epsilon_schedule", "epsilon_start", "epsilon_end", "epsilon_steps", "epsilon_hold"),
+        "random_warmup",
     )
 
     conservatism: Annotated[Real, Field(ge=0, le=1_000)] = 0.5
@@ -59,6 +60,11 @@ class DQN(ReplaySettings):
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 100_000, "envs_per_actor": 8, "rollout_steps": 16}
     async_defaults: ClassVar[Mapping[str, Any]] = {"prioritized": True, "epsilon_schedule": "ladder"}
+    tuning_defaults: ClassVar[Mapping[str, Any]] = {
+        "random_warmup": False,
+        "epsilon_start": 0.1,
+        "learning_rate": 3e-4,
+    }
     supports_memory: ClassVar[bool] = True
     fit_settings: ClassVar[type[FitSettings] | None] = DQNFitSettings
     takes_float64: ClassVar[bool] = True
@@ -89,6 +95,8 @@ class DQN(ReplaySettings):
     hold too few copies for values to converge."""
     epsilon_schedule: Literal["linear", "exponential", "ladder"] = "linear"
     """How the chance of a random action falls. The ladder is Ape-X's: a constant of its own for each env."""
+    random_warmup: bool = True
+    """Act at random during the warm-up. Off, the warm-up explores as the steps just after it do."""
     epsilon_start: Fraction = 1.0
     """Epsilon when the warm-up ends."""
     epsilon_end: Fraction = 0.02
@@ -106,6 +114,8 @@ class DQN(ReplaySettings):
             unused |= dict.fromkeys(
                 ("munchausen_temperature", "munchausen_weight"), "unless munchausen is on"
             )
+        if self.own_logits:
+            unused |= dict.fromkeys(("dueling", "quantiles"), "with own_logits")
         idle = "target_every" if self.target_update == "polyak" else "polyak_rate"
         unused[idle] = f"with target_update = '{self.target_update}'"
         if self.epsilon_schedule == "ladder":
@@ -142,7 +152,7 @@ class DQN(ReplaySettings):
         else:
             left = np.exp(-since) if self.epsilon_schedule == "exponential" else np.maximum(0, 1 - since)
             epsilon = self.epsilon_end + (self.epsilon_start - self.epsilon_end) * left
-        return np.where(steps < self.warmup_steps, 1.0, epsilon)
+        return np.where(steps < self.warmup_steps * self.random_warmup, 1.0, epsilon)
 
     def noise(self, normal: NoiseSource, envs: Array) -> NoiseSource:
         # One draw decides both whether to explore and how, so holding it leaves epsilon as it is.
@@ -165,7 +175,7 @@ class DQN(ReplaySettings):
         architecture = self.architecture(spaces)
         if self.quantiles:
             return QuantileQPolicy(architecture, self.dueling, self.quantiles, self.value_rescaling)
-        return QPolicy(architecture, self.dueling, self.value_rescaling)
+        return QPolicy(architecture, self.dueling and not self.own_logits, self.value_rescaling)
 
     def appraise(self, policy: Policy, rollout: Rollout) -> Columns:
         from covey.learners.dqn.learner import appraise

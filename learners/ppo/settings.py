@@ -46,6 +46,7 @@ class PPO(MemorySettings):
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 200_000, "envs_per_actor": 16, "rollout_steps": 64}
     async_defaults: ClassVar[Mapping[str, Any]] = {"lag": 4}
+    tuning_defaults: ClassVar[Mapping[str, Any]] = {"early_entropy_weight": 0.0}
     fit_settings: ClassVar[type[FitSettings] | None] = PPOFitSettings
     takes_float64: ClassVar[bool] = True
     takes_tensors: ClassVar[bool] = True

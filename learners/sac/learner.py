@@ -18,6 +18,16 @@ from covey.learners.sources.replay import Minibatch, rows_of
 from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Updater
 
+TWIN_NOISE = 0.01
+
+
+def _make_twin(twin: Critic, trained: Critic) -> None:
+    """A copy, with a little of its own first weights, since equal critics would stay equal."""
+    own = [parameter.detach().clone() for parameter in twin.layers.parameters()]
+    twin.load_state_dict(trained.state_dict())
+    for parameter, noise in zip(twin.layers.parameters(), own, strict=True):
+        parameter.data += TWIN_NOISE * noise
+
 
 class SACObjective:
     def __init__(
@@ -28,6 +38,8 @@ class SACObjective:
         self._source, self._cloning_weight = settings.source(), cloning_weight
         # The twin is no part of the policy: it is checkpointed, but never sent to the actors.
         twin = Critic(settings.architecture(policy.spaces), policy.noise_size, max(1, settings.quantiles))
+        if updater.starts_trained:  # The lower of two values counts, and a new critic's is noise.
+            _make_twin(twin, policy.critic)
         if settings.has_memory:  # The actors store no state for a core that they do not have.
             twin.tower = policy.critic.tower
         self._critics = nn.ModuleList([policy.critic, twin])

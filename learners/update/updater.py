@@ -85,6 +85,8 @@ class Updater:
         self.rate = settings.learning_rate
         self.updates = 0
         """The steps of the optimizer that has made the most."""
+        self.starts_trained = False
+        """Whether the policy's weights are not new ones. It is set before the learner is built."""
         self.skipped = 0
         """The steps, of any optimizer, whose gradient was not finite."""
         self.device = next(policy.parameters(), torch.zeros(())).device

@@ -15,7 +15,7 @@ import pytest
 
 import covey
 from covey.actors.envs import arguments, trial
-from covey.actors.envs.check import check_env
+from covey.actors.envs.checking.check import check_env
 from covey.actors.envs.restore import fingerprint, save
 from covey.actors.envs.resumable import ResumableBatch
 from covey.actors.envs.source import EnvSource

@@ -49,7 +49,8 @@ class _Table:
     """By learning seat."""
     generator: np.random.Generator
     """For the other seats. Each game has its own, so that none depends on the rest of the batch."""
-    opponent_role: str = OPPONENT
+    opponent_role: str
+    lot: int
     chosen: dict[int, Array] = field(default_factory=dict)
     """By seat, the packed actions of the next move."""
     log: dict[int, list[Array]] = field(default_factory=dict)
@@ -57,6 +58,8 @@ class _Table:
     acted: set[int] = field(default_factory=set)
     """The learning seats whose transition is open."""
     moves_after_leaving: int = 0
+    have_chosen: set[int] = field(default_factory=set)
+    """The other seats whose episode has begun."""
     is_over: bool = False
 
 
@@ -102,7 +105,7 @@ class AgentEnvs(SeededEnvs):
         generator = np.random.default_rng(self._derive(index, episode, "others"))
         role = SNAPSHOT if generator.random() < self._others.snapshot_share else OPPONENT
         columns = {seat: index * roster.team_size + place for place, seat in enumerate(learning)}
-        return _Table(Game(roster), columns, generator, role)
+        return _Table(Game(roster), columns, generator, role, self._derive(index, episode, "league"))
 
     @property
     def is_present(self) -> Array:
@@ -225,6 +228,7 @@ class AgentEnvs(SeededEnvs):
         game, side = table.game, self._roster.side_of(tuple(table.columns))
         for seat, view in game.ended.items():
             table.memories.pop(seat, None)
+            table.have_chosen.discard(seat)
             if seat in table.acted:
                 column = table.columns[seat]
                 (step.terminated if view.terminated else step.truncated)[column] = True
@@ -248,9 +252,9 @@ class AgentEnvs(SeededEnvs):
             role = TEAMMATE if seat in side else table.opponent_role
             reward = game.take_unpaid(seat)
             legal, memory = self._masks.legal(seat, view, role != TEAMMATE), table.memories.get(seat)
-            decisions.append(
-                Decision(index, seat, role, view.observation, legal, reward, table.generator, memory)
-            )
+            of_game = table.generator, memory, table.lot, seat not in table.have_chosen
+            decisions.append(Decision(index, seat, role, view.observation, legal, reward, *of_game))
+            table.have_chosen.add(seat)
         if not goes_on and self._spaces.state_size:
             step.inputs[STATE][list(table.columns.values())] = self._state(index)
         return goes_on

@@ -32,6 +32,10 @@ class Decision:
     """Since the seat's last action."""
     generator: np.random.Generator
     memory: Array | None
+    lot: int
+    """A random number that stays the same throughout the game."""
+    is_first: bool
+    """Whether it is the first of its agent's episode."""
     action: Any = None
     """Packed, as envs log it."""
 

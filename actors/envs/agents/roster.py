@@ -96,17 +96,19 @@ class Roster:
     @cached_property
     def learners(self) -> tuple[int, ...]:
         """The seats that the learning policy can take."""
-        chosen: set[str] = set()
-        for given in self.seating.train_agents:
-            # A whole name is no prefix, or agent_1 would bring agent_10 along.
-            found = {given} & {*self.names} or {name for name in self.names if name.startswith(given)}
-            if not found:
-                raise ConfigError(
-                    f"No agent's name is or begins with '{given}'.{suggest(given, self.names)} "
-                    f"The agents are {', '.join(self.names)}."
-                )
-            chosen |= found
-        return tuple(seat for seat, name in enumerate(self.names) if name in chosen or not chosen)
+        chosen = {seat for given in self.seating.train_agents for seat in self.seats_named(given)}
+        return tuple(sorted(chosen or range(len(self.agents))))
+
+    def seats_named(self, given: str) -> list[int]:
+        """A whole name is no prefix, or agent_1 would bring agent_10 along."""
+        if given in self.names:
+            return [self.names.index(given)]
+        if not (seats := [seat for seat, name in enumerate(self.names) if name.startswith(given)]):
+            raise ConfigError(
+                f"No agent's name is or begins with '{given}'.{suggest(given, self.names)} "
+                f"The agents are {', '.join(self.names)}."
+            )
+        return seats
 
     @cached_property
     def is_each_for_itself(self) -> bool:

@@ -76,6 +76,11 @@ def _named_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield from _named_in(value)
         elif role in ARGUMENT_TABLES:
             yield from (("environment variable", f"${name}") for name in _variables(value))
+        elif role in references.OPPONENT_SETTINGS:
+            for text in _texts(references.opponents_in(value)):
+                # A flag's value may begin with the agent's name.
+                named = {text, text.partition("=")[2]}
+                yield from ((role, one) for one in sorted(named) if references.is_reference(one))
         elif role in references.CODE_SETTINGS:
             for text in _texts(value):
                 reference = references.split_call(text)[0] if role in references.WITH_ARGUMENTS else text

@@ -41,8 +41,8 @@ class BoxScale:
         scaled: Array = self._middle + self._reach * actions
         return scaled
 
-    def to_policy(self, actions: Array) -> Array:
-        scaled: Array = ((actions - self._middle) / self._reach).astype(np.float32)
+    def to_policy(self, actions: Array, dtype: type = np.float32) -> Array:
+        scaled: Array = ((actions - self._middle) / self._reach).astype(dtype)
         return scaled
 
     def require_inside(self, actions: Array, field: str) -> None:

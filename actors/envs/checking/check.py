@@ -1,4 +1,4 @@
-"""`covey check`: try an env with random actions, and say what would trouble a run."""
+"""Try an env with random actions, and say what would trouble a run."""
 
 import os
 import time
@@ -11,9 +11,11 @@ from gymnasium import spaces
 
 from covey.actors.envs import trial
 from covey.actors.envs.batch import EnvRecipe
+from covey.actors.envs.checking.learnable import Seen, ignored_actions, lasting_state
 from covey.actors.envs.restore.saved import WAY_OUT
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.observations import Part
+from covey.common import references
 from covey.common.digests import digest_of
 from covey.common.errors import EnvError
 from covey.common.seeding import Globals
@@ -22,12 +24,19 @@ from covey.common.state import Columns, encode, take
 
 @dataclass
 class Findings:
+    """What `covey.check` found. What it did not get to measure is None."""
+
     steps_per_second: float | None = None
     episodes: int = 0
+    """Of random play, as are the next three."""
+    mean_return: float | None = None
+    mean_length: float | None = None
+    reward_range: tuple[float, float] | None = None
     is_reproducible: bool | None = None
     is_restorable: bool | None = None
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    """What would stop a run."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +68,14 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
     with closing(envs):
         with worker.active():
             envs.start()
-        trace = [digest_of(envs.inputs.values())]
+        trace, seen = [digest_of(envs.inputs.values())], Seen(envs)
         for share in (0.5, 1):
             with worker.active():
                 started = time.perf_counter()
-                for digest in trial.random_play(envs, range(len(trace) - 1, int(share * trial.MAX_STEPS))):
+                for step in trial.random_play(envs, range(len(trace) - 1, int(share * trial.MAX_STEPS))):
                     seconds += time.perf_counter() - started
-                    trace.append(digest)
+                    trace.append(trial.digest(step))
+                    seen.add(step)
                     shown = take(envs.inputs, envs.is_present)
                     outside = _outside_bounds(recipe.spaces, shown) | outside
                     if seconds > share * trial.MAX_SECONDS:
@@ -75,13 +85,22 @@ def _try_out(recipe: EnvRecipe, findings: Findings) -> None:
             stops.append(trial.Stop(len(trace) - 1, encode({"envs": state, "globals": worker.get_state()})))
         steps = len(trace) - 1
         findings.steps_per_second, findings.episodes = steps * envs.count / seconds, len(envs.finished)
+        findings.reward_range = (seen.lowest, seen.highest) if seen.steps else None
+        if envs.finished:
+            findings.mean_return, findings.mean_length = np.mean(envs.finished, axis=0).tolist()
         sets = [trial.unsteady_sets(envs, is_pinned) for is_pinned in (False, True)]
         caches = sorted({f"{name}()" for name, _ in trial.caches_of(envs)})
         first = _Played(trace, stops[0], envs.audit(), sets[0], sets[1], caches)
+        is_enough = seen.is_enough
+        with worker.active():
+            findings.warnings += seen.symptoms()
 
     findings.warnings += [f"A run will not be exact. {reason}." for reason in first.inexact_because]
     if not recipe.source.instance:
         _try_again(recipe, first, findings)
+    if findings.is_reproducible:
+        findings.warnings += ignored_actions(recipe, trace[1:]) if is_enough else []
+        findings.warnings += lasting_state(recipe, steps)
     unseeded = list(envs.entropy.places)
     if unseeded and findings.is_reproducible and trial.play(recipe, steps, entropy_seed=1).trace != trace:
         findings.is_reproducible = False
@@ -114,6 +133,10 @@ def _try_again(recipe: EnvRecipe, first: _Played, findings: Findings) -> None:
     except trial.TrialFailed as failure:
         findings.warnings.append(f"It was tried in this process only, since {failure}.")
         again = trial.play(recipe, steps, first.stop)
+    else:
+        # A class without a file reaches the other process as a copy, which is not what was saved here.
+        if references.is_unsaved(recipe.source.reference):
+            again = replace(trial.play(recipe, steps, first.stop), trace=again.trace)
     findings.is_reproducible = again.trace == first.trace and not first.inexact_because
     if again.trace != first.trace:
         findings.is_restorable = False

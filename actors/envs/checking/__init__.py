@@ -1,0 +1,1 @@
+"""`covey check`: what random play shows of an env."""
