@@ -14,11 +14,12 @@ from gymnasium.vector import VectorEnv
 from covey.actors.collect.slices import SlicePlayer
 from covey.actors.envs.agents.backend import Outcome
 from covey.actors.envs.agents.others import OPPONENT, TEAMMATE
+from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.backends.step import Step
 from covey.actors.envs.batch import EnvBatch, EnvRecipe
 from covey.actors.episode_limits import FIRST_LIMIT, LAST_LIMIT
 from covey.actors.noise import NormalNoise
-from covey.actors.opponents import EPSILON, Contestant, PolicyMapping
+from covey.actors.opponents import EPSILON, PolicyMapping, contestant_for
 from covey.actors.player import Player
 from covey.actors.policies.policy import Policy
 from covey.actors.rivals import Chooser, ScriptedContestant
@@ -62,6 +63,8 @@ class Evaluation:
     metrics: dict[str, float | str] = field(default_factory=dict)
     outcomes: dict[str, Outcomes] = field(default_factory=dict)
     """Against an opponent, by the seat that the policy played."""
+    policy_returns: dict[str, float] = field(default_factory=dict)
+    """If several policies played together, the mean return of each. Their mean is `mean_return`."""
 
     @property
     def episodes(self) -> int:
@@ -102,7 +105,11 @@ class Played:
             if game.score is not None:
                 scores.setdefault(game.seat, []).append(game.score)
         by_seat = {seat: Outcomes.of(own) for seat, own in scores.items()}
-        return Evaluation(returns, lengths, len(self.cut), means(self.tally), by_seat)
+        games = [dict(game.by_policy) for _, game in sorted(self.outcomes.items())]
+        by_policy = {
+            name: float(np.mean([game[name] for game in games])) for name in (games[0] if games else ())
+        }
+        return Evaluation(returns, lengths, len(self.cut), means(self.tally), by_seat, by_policy)
 
 
 def run_episodes(
@@ -188,9 +195,11 @@ def _player_of(
     )
 
 
-def as_contestant(policy: Playable, agent_id: bool, epsilon: float | None = EPSILON) -> Chooser:
+def as_contestant(policy: Playable, roster: Roster, epsilon: float | None = EPSILON) -> Chooser:
     return (
-        ScriptedContestant(policy) if isinstance(policy, Scripted) else Contestant(policy, agent_id, epsilon)
+        ScriptedContestant(policy)
+        if isinstance(policy, Scripted)
+        else contestant_for(policy, roster, epsilon)
     )
 
 
@@ -205,7 +214,7 @@ def lineup_for(
     if recipe.roster is None:
         return None
     lineup = PolicyMapping(recipe.roster, place=place)
-    lineup.roles[TEAMMATE] = as_contestant(policy, recipe.roster.seating.agent_id, epsilon)
+    lineup.roles[TEAMMATE] = as_contestant(policy, recipe.roster, epsilon)
     lineup.roles |= {OPPONENT: opponent} if opponent else {}
     return lineup
 

@@ -76,6 +76,20 @@ class Contestant:
         player.reward(rewards)
 
 
+def contestant_for(policy: Policy, roster: Roster, epsilon: Array | float | None = EPSILON) -> Chooser:
+    """If it is several policies, each takes the seats of its own agents."""
+    agent_id, by_agent = roster.seating.agent_id, getattr(policy, "by_agent", None)
+    if not roster.groups or by_agent is None:
+        return Contestant(policy, agent_id, epsilon)
+    return Rivals(
+        {seat: [name] for name, seats in roster.groups.items() for seat in seats},
+        {
+            name: Contestant(by_agent[roster.names[seats[0]]], agent_id, epsilon)
+            for name, seats in roster.groups.items()
+        },
+    )
+
+
 class PolicyMapping(Others):
     """Which policy plays each role. A role without one is played at random."""
 
@@ -93,13 +107,12 @@ class PolicyMapping(Others):
 
     def seat(self, learning: Policy, weights: Mapping[str, Columns], epsilon: Array) -> None:
         """Fill the roles for one rollout. The learning policy stands in for any that has no weights yet."""
-        agent_id = self._roster.seating.agent_id
-        own, playing = Contestant(learning, agent_id, epsilon), {}
+        own, playing = contestant_for(learning, self._roster, epsilon), {}
         for name in self.frozen.keys() & weights.keys():
             self.frozen[name].set_weights(weights[name])
-            playing[name] = Contestant(self.frozen[name], agent_id, epsilon)
+            playing[name] = contestant_for(self.frozen[name], self._roster, epsilon)
         self.roles |= {role: playing.get(name, own) for role, name in self.ids.items()}
-        if isinstance(rivals := self.roles.get(OPPONENT), Rivals):
+        if OPPONENT not in self.ids and isinstance(rivals := self.roles.get(OPPONENT), Rivals):
             rivals.players[SELF] = own
 
     def audit(self) -> list[str]:

@@ -81,9 +81,8 @@ class RunContext:
         from covey.learners.trained import TrainedPolicy
 
         algorithm = self.plan.algorithm
-        return TrainedPolicy(
-            file, self.storage.location, algorithm.network, type(algorithm), memory=cell_of(algorithm)
-        )
+        kind = algorithm if file.description.policies else type(algorithm)
+        return TrainedPolicy(file, self.storage.location, algorithm.network, kind, memory=cell_of(algorithm))
 
 
 def _set_aside_details(storage: Storage) -> dict[str, Any]:

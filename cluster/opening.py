@@ -26,7 +26,7 @@ from covey.cluster.rundir.storage import Storage, open_storage
 from covey.common.errors import ConfigError
 from covey.common.metrics import Metric
 from covey.common.state import Columns
-from covey.learners.registry import algorithm_name, find_algorithm
+from covey.learners.registry import algorithm_name, find_algorithm, name_of
 
 log = logging.getLogger("covey")
 
@@ -64,7 +64,7 @@ def open_training(
     start = Start.of(experiment, weights(experiment) if weights else None)
     preflight(experiment)
     require_trackers(experiment.run.track)
-    names = (algorithm_name(type(experiment.algorithm)).rpartition(":")[2], experiment.recipe.source.name)
+    names = (name_of(experiment.algorithm).rpartition(":")[2], experiment.recipe.source.name)
     claim = claim_new(experiment.run.dir, names, experiment.stored(), stack)
     open_log(claim, experiment, stack)
     _warn(experiment)

@@ -127,6 +127,7 @@ def load_policy(
     path: Location,
     checkpoint: str | int = "last",
     *,
+    policy_name: str | None = None,
     network: Any = None,
     algorithm: type[Algorithm] | str | None = None,
     seed: int = 0,
@@ -137,6 +138,7 @@ def load_policy(
 
     Args:
         checkpoint: "last", "best", or a checkpoint's step.
+        policy_name: Picks one, if the run trained several. Without it, they are in the result's `policies`.
         network: Your own network, if the run has no import reference to it. Likewise `algorithm`, and
             `memory` for your own cell.
         seed: For the actions that it samples.
@@ -150,17 +152,22 @@ def load_policy(
         file = open_policy(path, checkpoint, replaced=given)
     from covey.learners.trained import TrainedPolicy
 
-    policy = TrainedPolicy(file, without_password(path), network, algorithm, seed, memory)
-    policy._is_trusted = trust
+    own_file = file if policy_name is None else file.member(policy_name)
+    policy = TrainedPolicy(own_file, without_password(path), network, algorithm, seed, memory)
+    policy._is_trusted, policy._rest = trust, None if policy_name is None else file
     return policy
 
 
 def as_trained(
-    policy: TrainedPolicy | Location, trust: bool, checkpoint: str | int = "last", **code: Any
+    policy: TrainedPolicy | Location,
+    trust: bool,
+    checkpoint: str | int = "last",
+    policy_name: str | None = None,
+    **code: Any,
 ) -> TrainedPolicy:
     """`code` is what the user has given of `network`, `algorithm` and `memory`."""
     if isinstance(policy, str | os.PathLike):
-        return load_policy(policy, checkpoint, trust=trust, **code)
+        return load_policy(policy, checkpoint, policy_name=policy_name, trust=trust, **code)
     from covey.learners.trained import TrainedPolicy
 
     if not isinstance(policy, TrainedPolicy):
@@ -172,14 +179,19 @@ def as_trained(
             "checkpoint, network, algorithm and memory have no effect on a policy that is already loaded. "
             "Leave them out, or give the run's directory."
         )
-    return policy
+    if policy_name is None:
+        return policy
+    policy._file.member(policy_name)  # Refuses a name that it lacks.
+    return policy.policies[policy_name]
 
 
 def names_own_policy(text: str) -> bool:
     return (text == RANDOM or is_code(text)) and not os.path.exists(text)
 
 
-def as_playable(policy: Any, trust: bool) -> TrainedPolicy | Scripted:
+def as_playable(policy: Any, trust: bool, policy_name: str | None = None) -> TrainedPolicy | Scripted:
+    if policy_name is not None:
+        return as_trained(policy, trust, policy_name=policy_name)
     if isinstance(policy, Scripted):
         return policy
     if names_own_policy(policy) if isinstance(policy, str) else is_code(policy) and not file_of(policy):
@@ -203,6 +215,7 @@ def evaluate(
     envs: int | None = None,
     render: bool = False,
     opponent: Any = None,
+    policy_name: str | None = None,
     agents: Sequence[str] | None = None,
     autoreset: str | None = None,
     env_secrets: Mapping[str, str] | None = None,
@@ -224,6 +237,7 @@ def evaluate(
         render: Show the episodes, one after another.
         opponent: In a PettingZoo env, who plays the other agents: "self", what `policy` takes, a list from
             which each game draws one, or either by agent. `outcomes` then has the results by seat.
+        policy_name: Picks one of a run's several policies. By default the others then take their own seats.
         agents: Those that your own policy plays, by name or prefix, as with `train_agents`.
         autoreset: As the run's setting, for another `env`.
         env_secrets: Env arguments, each with the name of the environment variable that holds it.
@@ -236,7 +250,9 @@ def evaluate(
         raise ConfigError(f"video must be a .gif or .mp4 file in a folder that exists, not {video}.")
     if suffix == ".mp4":
         require_extra("An .mp4 video", "video", "av")
-    entrant = policy if isinstance(policy, Entrant) else Entrant.of(as_playable(policy, trust), agents)
+    entrant = (
+        policy if isinstance(policy, Entrant) else Entrant.of(as_playable(policy, trust, policy_name), agents)
+    )
     if stochastic is not None and isinstance(entrant.policy, Scripted):
         raise ConfigError("stochastic has no effect on your own policy. Leave it out.")
     from covey.actors import rendering

@@ -34,12 +34,12 @@ def require_env_settings(settings: Mapping[str, Any], who: str) -> None:
         raise ConfigError(f"{who} takes no '{min(others)}'. Its settings are {', '.join(sorted(known))}.")
 
 
-def _probe_first_kind(source: EnvSource, run: RunConfig) -> tuple[Probe, list[str]]:
-    """Where unlike agents would stop a run, those like the first are tried, with a warning."""
+def _probe_first_kind(source: EnvSource, run: RunConfig) -> tuple[Probe, bool]:
+    """Of unlike agents, those like the first are tried. It also tells whether there were such."""
     try:
-        return probe(source, action_mask=run.action_mask, seating=seating_of(run), finds_mask=True), []
+        return probe(source, action_mask=run.action_mask, seating=seating_of(run), finds_mask=True), False
     except UnlikeAgents as refusal:
-        return probe(source, action_mask=run.action_mask, seating=Seating(refusal.alike)), [str(refusal)]
+        return probe(source, action_mask=run.action_mask, seating=Seating(refusal.alike)), True
 
 
 def _about_agents(roster: Roster) -> dict[str, str | None]:
@@ -87,7 +87,6 @@ def check(env: EnvLike, **settings: Any) -> Findings:
     origin = with_mask_origin(run, roster).action_mask_from if roster else source.mask_from
     findings = check_env(EnvRecipe(source, spaces, use_mask=use_mask, roster=roster))
     source.close()
-    findings.warnings += unlike
     findings.errors += found.warnings
     findings.warnings += [
         f"Covey leaves the parameter '{name}' alone, since it has a default. Without one, it is filled in."
@@ -111,6 +110,7 @@ def check(env: EnvLike, **settings: Any) -> Findings:
             "exists once": "yes, so its seeds and resumes were not tried" if source.instance else None,
             "is given": ", ".join(source.asks_for) or None,
             **(_about_agents(roster) if roster else {}),
+            "policies": "a run has one for each kind of agents, and this tried the first" if unlike else None,
             "observations": spaces.observation_space,
             "images": ", ".join(
                 f"{name} (channels, height, width: {part.encoded_shape})"

@@ -29,6 +29,7 @@ def export(
     path: Location,
     *,
     checkpoint: str | int = "last",
+    policy_name: str | None = None,
     stochastic: bool | None = None,
     network: Any = None,
     algorithm: type[Algorithm] | str | None = None,
@@ -39,7 +40,7 @@ def export(
 
     Args:
         path: A `.onnx` file, which is checked against the policy first, or a `.safetensors` file.
-        checkpoint: As for `load_policy`, and so are `network`, `algorithm`, `memory` and `trust`.
+        checkpoint: As for `load_policy`, and so are `policy_name` and the last four.
         stochastic: Add the ONNX input `epsilon`, of standard normal noise, by which the policy samples. By
             default it is added if the policy is `stochastic`, and a `covey.serve.Inferer` then fills it.
     """
@@ -51,8 +52,9 @@ def export(
         raise ConfigError("stochastic has no effect on a .safetensors file, which can sample. Leave it out.")
     own = {"network": network, "algorithm": algorithm, "memory": memory}
     code = {name: value for name, value in own.items() if value is not None}
-    trained = as_trained(policy, trust, checkpoint, **code)
+    trained = as_trained(policy, trust, checkpoint, policy_name, **code)
     if is_onnx:
+        trained._require_one("An ONNX file")
         data = _as_onnx(trained, stochastic)
     else:
         data = _as_safetensors(trained, code, is_greedy=stochastic is False)
@@ -67,6 +69,7 @@ def to_rllib(policy: TrainedPolicy | Location, *, trust: bool = False) -> Policy
     # Ray holds RLlib's code whatever the extras, so it is RLlib's own needs that tell.
     require_extra("to_rllib", "rllib", "tree", "lz4", "ormsgpack", "scipy", "pandas")
     trained = as_trained(policy, trust=trust)
+    trained._require_one("RLlib")
     if trained._player.has_memory:
         raise ConfigError("to_rllib does not work with memory. Use policy.player(), or export it to ONNX.")
     from covey.cluster.rllib import wrap

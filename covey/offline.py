@@ -52,6 +52,7 @@ def record(
     max_steps: int = 30_000,
     wrappers: Sequence[WrapperLike] | None = None,
     opponent: Any = None,
+    policy_name: str | None = None,
     agents: Sequence[str] | None = None,
     autoreset: str | None = None,
     env_secrets: Mapping[str, str] | None = None,
@@ -60,7 +61,7 @@ def record(
     """Play episodes into a new Parquet file, each cut short after `max_steps`. Gives their returns.
 
     Args:
-        policy: As for `evaluate`, and so is `agents`.
+        policy: As for `evaluate`, and so are `policy_name` and `agents`.
         path: A path or a pyarrow filesystem URI, ending in `.parquet`.
         env: By default the one that the policy was trained on, with its `env_args`.
         epsilon: For DQN, the chance of a random action; 0.1 by default. PPO and SAC sample their actions.
@@ -74,7 +75,10 @@ def record(
     chance = (_Exploration() if epsilon is None else _Exploration(epsilon=epsilon)).epsilon
     if not split_query(path)[0].lower().endswith(".parquet"):
         raise ConfigError("A recording's name must end in .parquet.")
-    entrant = Entrant.of(as_playable(policy, trust), agents)
+    playable = as_playable(policy, trust, policy_name)
+    if not isinstance(playable, Scripted):
+        playable._require_one("A recording")
+    entrant = Entrant.of(playable, agents)
     if isinstance(entrant.policy, Scripted) and (greedy or epsilon is not None):
         raise ConfigError("epsilon and greedy have no effect on your own policy. Leave them out.")
     from covey.actors.policies.actor_critic import ActorCritic

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from covey.actors.envs.adapters.wrappers import WrapperLike
-from covey.actors.envs.agents.roster import Seating
+from covey.actors.envs.agents.roster import Roster, Seating
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.probe import probe
 from covey.actors.envs.source import EnvLike
@@ -22,7 +22,7 @@ from covey.cluster.planning.merging import given_settings, over_stored
 from covey.cluster.planning.run_config import RunConfig
 from covey.common import references, trust
 from covey.common.errors import ConfigError
-from covey.learners.policy_file import FORMAT, Description
+from covey.learners.policy_file import FORMAT, Description, PolicyFile
 
 if TYPE_CHECKING:
     from covey.actors.evaluation import Playable
@@ -47,6 +47,8 @@ class Entrant:
     policy: Playable
     described: Description
     is_trusted: bool = False
+    rest: PolicyFile | None = None
+    """The policies that it was trained with, itself among them."""
 
     @classmethod
     def of(cls, policy: TrainedPolicy | Scripted, agents: Sequence[str] | None = None) -> Entrant:
@@ -56,14 +58,14 @@ class Entrant:
                 raise ConfigError(
                     "A trained policy plays the agents that it was trained for. Leave agents out."
                 )
-            return cls(policy._module, policy._file.description, policy._is_trusted)
+            return cls(policy._module, policy._file.description, policy._is_trusted, policy._rest)
         blank: dict[str, Any] = {"algorithm": "", "settings": {}, "spaces": {}, "env": "", "env_args": {}}
         own = list(RunConfig.checked_alone({"train_agents": agents or ()}).train_agents)
         return cls(policy, Description(format=FORMAT, action_mask=True, steps=0, train_agents=own, **blank))
 
     def in_env_of(self, other: Entrant) -> Entrant:
         described = self.described.model_copy(update=other.described.model_dump(include=_OF_THE_ENV))
-        return Entrant(self.policy, described, other.is_trusted)
+        return replace(self, described=described, is_trusted=other.is_trusted)
 
 
 def recipe_for(
@@ -94,7 +96,9 @@ def recipe_for(
     chosen |= {"single_instance": described.single_instance if is_same else described.single_instance or None}
     source = source_of(chosen.pop("env"), RunConfig(**chosen))
     source = replace(source, evaluation=evaluation, first_env_index=described.spare_env_index)
-    seating = Seating(described.train_agents, agent_id=described.agent_id)
+    groups = {name: described.settings["policy"][name]["agents"] for name in described.policies}
+    agents = [agent for own in groups.values() for agent in own] or described.train_agents
+    seating = Seating(agents, agent_id=described.agent_id, policies=tuple(groups.items()))
     is_new = isinstance(policy, Scripted)
     found = probe(source, count, described.action_mask, None if is_new else 1, seating, finds_mask=is_new)
     for warning in found.warnings:
@@ -117,6 +121,16 @@ def _fitted(own: Spaces, spaces: Spaces) -> Spaces:
     return Spaces(own.observation_space, own.action_space, spaces.masked, own.frame_stack, own.encoding)
 
 
+def _with_rest(choice: Any, rest: PolicyFile, roster: Roster) -> dict[str, Any]:
+    """By agent: the other policies take their own seats, and `choice` those that are left."""
+    learned = {agent for agents in rest.agents_by_policy.values() for agent in agents}
+    others = {roster.names[seat] for seat in roster.opponents}
+    left = (
+        dict(choice) if isinstance(choice, Mapping) else dict.fromkeys(others - learned, choice or "random")
+    )
+    return left | dict.fromkeys(others & learned, rest)
+
+
 def with_opponent(entrant: Entrant, recipe: EnvRecipe, opponent: Any) -> tuple[EnvRecipe, Rivals | None]:
     """With the seats of `opponent`, or else of the one that the run's evaluations had, and who takes them."""
     from covey.actors.evaluation import as_contestant
@@ -132,11 +146,15 @@ def with_opponent(entrant: Entrant, recipe: EnvRecipe, opponent: Any) -> tuple[E
         trust.require_trusted({"opponent": choice}, "this policy's opponent")
     else:
         trust.remember({"opponent": choice})
+    if opponent is None and entrant.rest:
+        choice = _with_rest(choice, entrant.rest, recipe.roster)
+    if recipe.roster.groups and not recipe.roster.opponents and choice is not None:
+        raise ConfigError(
+            "Every agent has a policy, so none is left for an opponent. Pick one policy by its name."
+        )
     if choice is None and not (isinstance(entrant.policy, Scripted) and recipe.roster.opponents):
         return recipe, None
     recipe = replace(recipe, roster=(roster := against_opponent(recipe.roster)))
     if not (leagues := find_opponents(choice, roster)):
         return recipe, None
-    return recipe, rivals_of(
-        leagues.names, leagues.members, as_contestant(entrant.policy, roster.seating.agent_id)
-    )
+    return recipe, rivals_of(leagues.names, leagues.members, as_contestant(entrant.policy, roster))

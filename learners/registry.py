@@ -11,6 +11,7 @@ from covey.learners.dqn.settings import DQN
 from covey.learners.memory import CELLS, cell_of
 from covey.learners.ppo.settings import PPO
 from covey.learners.sac.settings import SAC
+from covey.learners.team.settings import Team
 
 BUILT_IN: dict[str, type[Algorithm]] = {"dqn": DQN, "ppo": PPO, "sac": SAC}
 
@@ -41,7 +42,25 @@ def algorithm_name(kind: type[Algorithm]) -> str:
     return next((name for name, known in BUILT_IN.items() if known is kind), None) or references.refer(kind)
 
 
+def name_of(algorithm: Algorithm) -> str:
+    return algorithm_name(algorithm.shared if isinstance(algorithm, Team) else type(algorithm))
+
+
+def algorithms_in(algorithm: Algorithm) -> list[Algorithm]:
+    return [one.algorithm for one in algorithm.members] if isinstance(algorithm, Team) else [algorithm]
+
+
 def stored_settings(algorithm: Algorithm) -> dict[str, Any]:
+    if isinstance(algorithm, Team):
+        tables = {
+            one.name: {
+                "algorithm": name_of(one.algorithm),
+                "agents": list(one.agents),
+                **stored_settings(one.algorithm),
+            }
+            for one in algorithm.members
+        }
+        return {"policy": tables}
     settings = algorithm.values()
     if "network" in settings:
         settings["network"] = references.refer(settings["network"])

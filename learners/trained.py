@@ -1,5 +1,6 @@
 """A trained policy as users hold it: one observation in, one action out."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,10 +22,12 @@ from covey.actors.spaces.observations import BadValue, Part
 from covey.common.errors import CheckpointError, ConfigError
 from covey.common.seeding import Globals
 from covey.common.state import Array, Columns, require_like
-from covey.learners.algorithm import encoded_for
+from covey.learners.algorithm import Algorithm, encoded_for
+from covey.learners.memory import cell_of
 from covey.learners.playing import PolicyPlayer
 from covey.learners.policy_file import PolicyFile, weights_sha256
 from covey.learners.registry import find_algorithm
+from covey.learners.team.settings import Member, Team
 
 
 class TrainedPolicy:
@@ -47,16 +50,21 @@ class TrainedPolicy:
         except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"In {where}, the field 'spaces' cannot be read: {error!r}.") from None
         with Globals(0).active():
-            built = find_algorithm(algorithm or described.algorithm).checked_alone(settings)
+            built = algorithm if isinstance(algorithm, Team) else _algorithm_of(file, algorithm, settings)
             self._module = built.policy(encoded_for(built, spaces)).eval()
         require_like(file.weights, self._module.get_weights(), where)
         self._module.set_weights(file.weights)
-        self._file = file
+        self._file, self._where, self._seed = file, where, seed
+        self._team = built if isinstance(built, Team) else None
+        self._rest: PolicyFile | None = None
+        """The file with several policies that this one was taken from."""
         self._is_trusted = False
         """Whether the user has vouched for all the code that it names, such as its env."""
         origin = described.action_mask_from
         self._mask_path = (
-            None if origin.startswith((INFO, METHOD)) else mask_path(spaces.observation_space, origin)
+            None
+            if self._team or origin.startswith((INFO, METHOD))
+            else mask_path(spaces.observation_space, origin)
         )
         self._player = Player(self._module, NormalNoise(seed))
         self.observation_space, self.action_space = spaces.observation_space, spaces.action_space
@@ -68,6 +76,23 @@ class TrainedPolicy:
     @property
     def weights_sha256(self) -> str:
         return weights_sha256(self._file.weights)
+
+    @functools.cached_property
+    def policies(self) -> dict[str, "TrainedPolicy"]:
+        """If the run trained several, each by its name. Only those can act."""
+        policies = {}
+        for member in self._team.members if self._team else ():
+            own, file = member.algorithm, self._file.member(member.name, own_best=False)
+            policy = TrainedPolicy(file, self._where, own.network, type(own), self._seed, cell_of(own))
+            policy._rest, policy._is_trusted, policies[member.name] = self._file, self._is_trusted, policy
+        return policies
+
+    def _require_one(self, what: str) -> None:
+        if names := list(self._file.description.policies):
+            raise ConfigError(
+                f"{what} needs one policy, and the run has {' and '.join(names)}. Pick one, as with --policy "
+                f"{names[0]}, policy_name='{names[0]}' or policy.policies['{names[0]}']."
+            )
 
     @property
     def agents(self) -> tuple[str, ...]:
@@ -88,9 +113,11 @@ class TrainedPolicy:
 
         With `envs`, it takes and gives batches of that many.
         """
+        self._require_one("A player")
         return PolicyPlayer(self, envs)
 
     def _require_no_memory(self, method: str) -> None:
+        self._require_one(method)
         if self._player.has_memory:
             raise ConfigError(
                 f"This policy has memory, which {method} cannot keep. Make `player = policy.player()`, "
@@ -201,6 +228,19 @@ class TrainedPolicy:
             )
         spaces.check(inputs)
         return inputs
+
+
+def _algorithm_of(file: PolicyFile, algorithm: Any, settings: Mapping[str, Any]) -> Algorithm:
+    described, members = file.description, []
+    if not described.policies:
+        return find_algorithm(algorithm or described.algorithm).checked_alone(settings)
+    if algorithm or settings.keys() != {"policy"}:
+        raise ConfigError("network, algorithm and memory are those of one policy. Pick it by its name too.")
+    for name, agents in file.agents_by_policy.items():
+        own = file.member(name)
+        built = _algorithm_of(own, None, own.description.settings)
+        members.append(Member(name, built, tuple(agents), described.policies[name].masked))
+    return Team(members=tuple(members))
 
 
 def _mask_in(observation: Any, path: Path) -> Any:

@@ -129,7 +129,9 @@ class EnvCollector:
         if LEARNING in weights:
             player.set_weights(weights[LEARNING])
         if self._others:  # All explore as much as the learning agents do, so that their games are fair.
-            self._others.seat(player.policy, weights, epsilon[0, :: self._spec.recipe.team_size])
+            self._others.seat(
+                player.policy, weights, epsilon[0].reshape(-1, self._spec.recipe.team_size).max(1)
+            )
         acting = SlicePlayer(player, self._rows, epsilon.shape[1]) if self._spec.is_slice else player
         with (
             using_files(self._ever_read) if self._spec.is_slice else nullcontext() as files,

@@ -14,6 +14,8 @@ from covey.common.errors import ConfigError
 from covey.common.references import is_unsaved, name_in, split_call
 from covey.common.settings import FIXED, having, plain
 from covey.common.settings.config_file import ARGUMENT_TABLES
+from covey.learners.algorithm import Algorithm
+from covey.learners.team.settings import Team
 
 _NAMES = ("algorithm", "env", "network", "memory")
 
@@ -37,9 +39,22 @@ class Change:
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Change]:
-    saved = without_secrets(saved)
+    saved, now = _flat(without_secrets(saved)), _flat(now)
     found = {name: Change(name, saved.get(name), now.get(name)) for name in {**saved, **now}}
     return {name: change for name, change in found.items() if not _is_same(name, change.before, change.after)}
+
+
+def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With each policy's own settings as policy.NAME.SETTING."""
+    tables = settings.get("policy") or {}
+    own = {f"policy.{name}.{key}": value for name, table in tables.items() for key, value in table.items()}
+    return {name: value for name, value in settings.items() if name != "policy"} | own
+
+
+def _of_members(algorithm: Algorithm) -> dict[str, Algorithm]:
+    """By the prefix of its settings."""
+    members = algorithm.members if isinstance(algorithm, Team) else ()
+    return {f"policy.{one.name}.": one.algorithm for one in members}
 
 
 def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Change]:
@@ -48,10 +63,14 @@ def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Ch
     now = experiment.stored()
     defaults = plain({name: fields[name].default for name in now.keys() & fields.keys()})
     harmless = having(RunConfig, KEEPS_WEIGHTS) - type(experiment.algorithm).model_fields.keys()
-    idle = experiment.algorithm.unused()
+    idle = set(experiment.algorithm.unused())
+    for prefix, own in _of_members(experiment.algorithm).items():
+        defaults |= plain({prefix + name: type(own).model_fields[name].default for name in own.values()})
+        idle |= {prefix + name for name in own.unused()}
+    now = _flat(now)
     return _edits(manifest, experiment) | {
         name: replace(change, keeps_exact=name in harmless)
-        for name, change in changes(defaults | manifest.config, now).items()
+        for name, change in changes(defaults | _flat(manifest.config), now).items()
         if name in now or name not in idle
     }
 
@@ -99,7 +118,7 @@ def _is_same(name: str, before: Any, after: Any) -> bool:
         return are_same_arguments(before, after)
     if name.partition(".")[0] in ARGUMENT_TABLES:  # A sweep compares them one by one.
         return are_same_arguments({name: before}, {name: after})
-    if name in _NAMES and before and after:
+    if (name.rpartition(".")[2] if name.startswith("policy.") else name) in _NAMES and before and after:
         if is_unsaved(before) or is_unsaved(after):  # Only their code can be compared.
             return True
         if ":" in before and ":" in after:  # The file may have moved.
@@ -114,7 +133,11 @@ def _is_same_wrapper(before: Any, after: Any) -> bool:
 
 def require_resumable(manifest: Manifest, experiment: Experiment) -> None:
     changed = changed_settings(manifest, experiment)
-    for name in ("algorithm", *having(RunConfig, FIXED), *experiment.algorithm.fixed_settings):
+    members = _of_members(experiment.algorithm).items()
+    of_members = [
+        prefix + name for prefix, own in members for name in ("algorithm", "agents", *own.fixed_settings)
+    ]
+    for name in ("algorithm", *having(RunConfig, FIXED), *experiment.algorithm.fixed_settings, *of_members):
         if name in changed and not changed[name].edited:
             raise ConfigError(
                 f"Cannot resume: {changed[name]}. What was saved depends on it; start a new run to change it."

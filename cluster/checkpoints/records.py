@@ -54,7 +54,8 @@ def write_snapshot(
         return write(f"{name}.safetensors", encode(state))
 
     def write_policy(name: str, weights: Columns, steps: int, stochastic: bool) -> File:
-        return write(name, policy_file(experiment, weights, steps, stochastic).to_bytes())
+        file = policy_file(experiment, weights, steps, stochastic)
+        return write(name, (file.with_bests(standings.bests) if name == BEST else file).to_bytes())
 
     schedule = {
         "lagged_weights": snapshot.lagged_weights,

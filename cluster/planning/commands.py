@@ -12,6 +12,7 @@ from covey.common.errors import CheckpointError, ConfigError
 from covey.common.settings import having, plain
 from covey.common.state import State
 from covey.learners.algorithm import OF_THE_RATE, Algorithm
+from covey.learners.team.settings import Team
 
 RATE_SETTINGS = having(Algorithm, OF_THE_RATE)
 
@@ -66,6 +67,8 @@ def checked_change(
 ) -> dict[str, Any]:
     """Those of the `asked` settings that differ from the ones in force, as plain values."""
     kind = type(experiment.algorithm)
+    if kind is Team:
+        raise ConfigError("With several policies, settings change on a resume. Stop the run, and resume it.")
     require_applicable(asked, kind, ["algorithm", "env", *RunConfig.model_fields])
     for name in asked:
         if name in ("seed", "algorithm", "network", "memory", *kind.fixed_settings, *kind.initial_settings):

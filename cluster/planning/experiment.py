@@ -23,7 +23,8 @@ from covey.common.settings import plain
 from covey.common.state import Columns
 from covey.learners.algorithm import Algorithm
 from covey.learners.policy_file import FORMAT, Description, PolicyFile
-from covey.learners.registry import algorithm_name, stored_settings
+from covey.learners.registry import name_of, stored_settings
+from covey.learners.team.settings import Team
 
 if TYPE_CHECKING:
     from covey.cluster.planning.fitting import FitPlan
@@ -94,7 +95,7 @@ class Experiment:
 
     def stored(self) -> dict[str, Any]:
         """The resolved settings as plain values: the content of `config.toml`."""
-        names = {"algorithm": algorithm_name(type(self.algorithm)), "env": self.recipe.source.reference}
+        names = {"algorithm": name_of(self.algorithm), "env": self.recipe.source.reference}
         return names | stored_run_settings(self.run, self.algorithm) | stored_settings(self.algorithm)
 
 
@@ -146,5 +147,9 @@ def policy_file(plan: Plan, weights: Columns, steps: int, stochastic: bool = Fal
         "eval_stochastic": stochastic,
         "agents": list(plan.agents),
         "spare_env_index": plan.spare_env_index,
+        "policies": {
+            one.name: {"masked": one.masked, "action_mask_from": one.mask_from}
+            for one in (plan.algorithm.members if isinstance(plan.algorithm, Team) else ())
+        },
     }
     return PolicyFile(Description.model_validate(fields), weights)

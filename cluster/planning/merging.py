@@ -133,17 +133,24 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     source = open_policy(str(given["init_from"]), replaced=given).description
     kind = find_algorithm(given.get("algorithm", source.algorithm))
-    names = source.settings.keys() & {*kind.fixed_settings, *kind.initial_settings, "gamma", "network"}
+    own = _of_the_weights(kind, source.settings)
+    if source.policies:
+        tables = source.settings["policy"]
+        own = {
+            "policy": {
+                name: _of_the_weights(find_algorithm(one["algorithm"]), one) for name, one in tables.items()
+            }
+        }
     of_run = {"action_mask", "action_mask_from", "wrappers", "agent_id"}
     if "env" not in given or references.is_named_by(given["env"], source.env):
         of_run |= {"env", "env_args", "env_entry_point", "train_agents", "autoreset", "single_instance"}
     run = source.model_dump(include=of_run - kind.model_fields.keys(), exclude_none=True)
-    return {
-        "algorithm": kind,
-        **kind.tuning_defaults,
-        **{name: source.settings[name] for name in names},
-        **run,
-    }
+    return {"algorithm": kind, **own, **run}
+
+
+def _of_the_weights(kind: type[Algorithm], settings: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {*kind.fixed_settings, *kind.initial_settings, "gamma", "network", "algorithm", "agents"}
+    return {**kind.tuning_defaults, **{name: value for name, value in settings.items() if name in kept}}
 
 
 def built_in_names() -> set[str]:

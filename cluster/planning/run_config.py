@@ -186,6 +186,9 @@ class RunConfig(Settings):
 
     train_agents: Annotated[Agents, NEW_ENVS, NEW_SCORE, FITS_WITH_ENV, NEEDS_AGENTS] = ()
     """In a PettingZoo env, the agents that learn, by name or prefix. Default: all."""
+    policies: Annotated[Agents, FIXED, NEEDS_AGENTS] = ()
+    """Groups of agents, by name or prefix, that each get a policy of their own. Default: one for each kind of
+    spaces. The table policy.NAME of a config gives one its own settings."""
     opponent: Annotated[Opponent, NEW_ENVS, NEEDS_AGENTS] = None
     """Who plays the other agents: random, self, a run, a policy file or file.py:function. Each game draws
     one of several. Default: self in a turn-based env without train_agents, and else random."""

@@ -26,7 +26,7 @@ from covey.common.trust.identity import locate
 from covey.learners.algorithm import Algorithm
 from covey.learners.memory import cell_factory
 from covey.learners.policy_file import weights_sha256
-from covey.learners.registry import find_algorithm
+from covey.learners.registry import algorithms_in, find_algorithm
 
 Sources = dict[str, dict[str, str]]
 """For the env, the network and the algorithm: by digest, the name of each piece of code."""
@@ -43,11 +43,11 @@ def sources_of(env: EnvSource, algorithm: Algorithm) -> Sources:
 
 
 def sources_of_algorithm(algorithm: Algorithm) -> Sources:
-    cell = cell_factory(algorithm)
-    return {
-        "network": _digests(algorithm.network_factory(), *([cell] if callable(cell) else [])),
-        "algorithm": _digests(type(algorithm)),
-    }
+    each = algorithms_in(algorithm)
+    networks = [
+        code for one in each for code in (one.network_factory(), *filter(callable, [cell_factory(one)]))
+    ]
+    return {"network": _digests(*networks), "algorithm": _digests(*map(type, each))}
 
 
 def sources_of_opponents(leagues: Leagues) -> dict[str, str]:

@@ -14,8 +14,9 @@ from covey.actors.envs.source import EnvSource
 from covey.actors.spaces import Spaces
 from covey.cluster.planning.data_setting import Demos
 from covey.cluster.planning.envs.opponents import find_opponents
-from covey.cluster.planning.envs.seating import require_several_agents, seated, seating_of
+from covey.cluster.planning.envs.seating import require_several_agents, seated
 from covey.cluster.planning.envs.simulators import suited_to
+from covey.cluster.planning.envs.teams import Tables, team_for
 from covey.cluster.planning.experiment import Experiment, source_of, with_stored_env
 from covey.cluster.planning.merging import (
     build,
@@ -37,6 +38,7 @@ from covey.common.state import Columns
 from covey.learners.algorithm import OF_THE_WEIGHTS, Algorithm, adapted, compiles_by_default
 from covey.learners.memory import MemorySettings, cell_factory, cell_of
 from covey.learners.registry import BUILT_IN, algorithm_name, find_algorithm, stored_settings
+from covey.learners.team.settings import Team
 
 
 def plan(
@@ -44,7 +46,8 @@ def plan(
 ) -> Experiment:
     """`given` has the user's settings, `algorithm` and `env`. `resumed` is a saved run's config."""
     references.forget_edited_files()
-    settings = with_inherited(given, resumed)
+    settings = with_inherited({name: value for name, value in given.items() if name != "policy"}, resumed)
+    tables = Tables.of(given.get("policy"), settings.pop("policy", None))
     if "algorithm" not in settings or "env" not in settings:
         require_known(settings, ["algorithm", "env", *built_in_names()])
         raise ConfigError("Name an algorithm and an env, as in `covey train ppo CartPole-v1`.")
@@ -64,7 +67,7 @@ def plan(
     cell_factory(algorithm)
 
     with explaining_exits():
-        seating = seating_of(run, algorithm.needs_state())
+        seating = replace(tables.seating(run), with_state=algorithm.needs_state())
         needs_goals = bool((replay := algorithm.replay()) and replay.relabelled)
         found = probe(
             *(source, run.envs_per_actor, run.action_mask, run.frame_stack, seating, not resumed),
@@ -75,7 +78,15 @@ def plan(
     run, notes = _with_findings(run, found, given, resumed)
     source = found.source
     if roster := found.roster:
+        if roster.groups and "envs_per_actor" not in settings:  # Each policy gets a round of the usual size.
+            run = run.replace(envs_per_actor=run.envs_per_actor * len(roster.groups))
         run = seated(run, roster, is_size_given="envs_per_actor" in given)
+        if roster.groups:
+            own = {name: value for name, value in given.items() if name != "algorithm"}
+            team, found = team_for(found, run, tables, kind, values, own)
+            algorithm, roster = team.model_copy(update={"envs": run.total_envs}), found.roster
+    elif tables.given:
+        raise ConfigError(f"policy is for PettingZoo envs, and {source.name} has one agent. Leave it out.")
     else:
         require_several_agents(run, source.name)
     if found.vector_size not in (None, run.envs_per_actor) and "envs_per_actor" in settings:
@@ -194,11 +205,11 @@ def _with_opponents(experiment: Experiment) -> Experiment:
 
 
 def _require_fit_for_evaluation(experiment: Experiment, resumed: Mapping[str, Any] | None) -> None:
-    run, source = experiment.run, experiment.evaluation_recipe.source
+    run, source, roster = experiment.run, experiment.evaluation_recipe.source, experiment.recipe.roster
     if source.instance or not (run.eval_env_args or (run.eval_every and "evaluation" in source.asks_for)):
         return
     with explaining_exits():
-        found = probe(source, 1, run.action_mask, run.frame_stack, seating_of(run))
+        found = probe(source, 1, run.action_mask, run.frame_stack, roster.seating if roster else None)
     _refuse_unsaved_statistics(found, resumed)
     spaces = found.spaces
     ours, theirs = experiment.spaces.to_json(), spaces.to_json()
@@ -226,6 +237,10 @@ def initial_weights(experiment: Experiment) -> Columns | None:
     if experiment.run.init_from is None:
         return None
     file, now = find_policy(experiment.run.init_from), stored_settings(experiment.algorithm)
+    if bool(file.description.policies) != isinstance(experiment.algorithm, Team):
+        raise ConfigError(
+            "init_from has to have as many policies as this run. `covey export --policy` takes one out."
+        )
     _require_like_algorithm(file.description.algorithm, type(experiment.algorithm))
     Spaces.from_json(file.description.spaces).require_same(
         experiment.spaces, ("observation_space", "action_space")
@@ -282,6 +297,10 @@ def _require_consistent(run: RunConfig, algorithm: Algorithm) -> None:
     replay = algorithm.replay()
     if replay is None:
         complaint = f"has no effect with {type(algorithm).__name__}, which has no replay. Leave it out."
+        if isinstance(algorithm, Team):
+            complaint = (
+                "is for a run with one policy. With several, a replay lies in the learner. Leave it out."
+            )
         require_defaults(run, having(RunConfig, NEEDS_REPLAY), complaint)
         return
     for name, instead in run.rules.unused_with_replay.items():

@@ -176,6 +176,7 @@ def open_policy(
     file = find_policy(location, checkpoint)
     named = file.description.settings | {"algorithm": file.description.algorithm}
     code = {name: named.get(name) for name in ("algorithm", "network", "memory") if name not in replaced}
+    code["policy"] = named.get("policy")
     trust.require_trusted(code, without_password(location))
     return file
 

@@ -26,6 +26,7 @@ from covey.cluster.workers.fleet import Fleet, Task
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
 from covey.common.state import State
+from covey.learners.team.settings import Team
 
 log = logging.getLogger("covey")
 
@@ -71,8 +72,10 @@ class Standings:
     """How many the evaluations have begun."""
     eval_env_errors: dict[str, int] = field(default_factory=dict)
     """How many of those raised, by kind of error."""
+    bests: dict[str, State] = field(default_factory=dict)
+    """If several policies learn: by name, the `steps`, `score` and `weights` with which each did best."""
 
-    _PLAIN = ("task_since", "training", "totals", "eval_episodes", "eval_env_errors")
+    _PLAIN = ("task_since", "training", "totals", "eval_episodes", "eval_env_errors", "bests")
 
     def to_state(self) -> State:
         """Without the best policy's weights, which have a file of their own."""
@@ -101,7 +104,9 @@ class Standings:
         """The best policy has to earn its place again."""
         best, ledger = self.best, Ledger(stochastic=self.ledger.stochastic)
         best = best and Candidate(best.round, best.steps, best.weights, best.training, best.stochastic)
-        return replace(self, best=best, task_since=steps, ledger=ledger, eval_episodes=0, eval_env_errors={})
+        return replace(
+            self, best=best, task_since=steps, ledger=ledger, eval_episodes=0, eval_env_errors={}, bests={}
+        )
 
 
 @dataclass
@@ -293,6 +298,7 @@ class Evaluations:
             elif verdict:
                 results.append((job.candidate.steps, verdict.episodes))
                 self._rank(job.candidate, verdict)
+                self._rank_members(job.candidate, verdict.episodes)
                 if self.best and self.best.estimate is None and round_ is not None:
                     self.estimate_best(round_)
         return results
@@ -326,6 +332,16 @@ class Evaluations:
     def _note_estimate(self, candidate: Candidate, fresh: Episodes) -> None:
         if self.best and self.best.steps == candidate.steps:
             self.best = replace(self.best, estimate=fresh.mean, is_fresh=True, is_cut=bool(fresh.cut))
+
+    def _rank_members(self, candidate: Candidate, played: Episodes) -> None:
+        team, bests = self._experiment.algorithm, dict(self._kept.bests)
+        for place, member in enumerate(team.members if isinstance(team, Team) else ()):
+            score = played.extras.get(f"{RETURN_TAG}/{member.name}")
+            if score is not None and score >= bests.get(member.name, {"score": score})["score"]:
+                weights = self._fleet.fetch(candidate.weights)
+                own = {key: one.copy() for key, one in weights.items() if key.startswith(f"members.{place}.")}
+                bests[member.name] = {"steps": candidate.steps, "score": score, "weights": own}
+        self._kept = replace(self._kept, bests=bests)
 
     def _rank(self, candidate: Candidate, verdict: Verdict) -> None:
         played, former, self.passed = verdict.episodes, self.best, verdict.passed

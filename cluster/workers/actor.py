@@ -1,7 +1,6 @@
 """An actor: gets a rollout from its collector, turns it into items, and pushes them to their shards."""
 
 import copy
-import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -21,20 +20,19 @@ from covey.actors.envs.agents.roster import SELF
 from covey.actors.envs.calls import EnvCall, Kind, kind_of
 from covey.actors.envs.symptoms import VitalsWatch
 from covey.actors.evaluation import Outcomes
-from covey.actors.moments import RETURN, Moments, discounted_so_far
 from covey.actors.noise import NormalNoise
 from covey.actors.opponents import PolicyMapping
-from covey.actors.rollout import GOALS, Rollout
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.episodes import Episodes
 from covey.cluster.workers.machine import describe_platform, device_for, exempt_imports_from_collection
 from covey.cluster.workers.messages import ActorReport, ActorState, ActRequest
 from covey.cluster.workers.runtime import CannotSplit, EnvsInterfere, Handle, WorkerLost
 from covey.common.digests import digest_of
-from covey.common.metrics import Tally
+from covey.common.metrics import Tally, add_to
 from covey.common.seeding import Globals, derive_seed
 from covey.learners.algorithm import Algorithm, takes_tensors
 from covey.learners.replay.spec import MAX_ENVS, Push
+from covey.learners.statistics import moments_of
 from covey.learners.trained import rivals_of
 from covey.migrations import with_new_keys
 
@@ -70,7 +68,6 @@ class ActorWorker:
         if experiment.recipe.steps_on_device:
             self._device = torch.device(experiment.recipe.arrays.device)
         self._keeps_tensors = run.inline and run.actors == 1 and takes_tensors(type(self._algorithm))
-        self._relabels = bool(experiment.relabelled)
         self._recent = RecentEpisodes(run.envs_per_actor, run.eval_episodes) if run.single_instance else None
         self._globals = Globals(derive_seed(seed, "actor", index), run.actor_threads)
         with self._globals.active():
@@ -168,7 +165,8 @@ class ActorWorker:
             rollout = (
                 collected.rollout.with_clipped_rewards() if self._run.clip_rewards else collected.rollout
             )
-            moments, digest = self._moments(rollout), digest_of(rollout.digested())
+            moments = moments_of(rollout, self._policy.normalizers(), self._algorithm, self._discounted)
+            digest = digest_of(rollout.digested())
             rollout = rollout if self._keeps_tensors else rollout.on_host()
             if request.appraises:
                 rollout = replace(
@@ -211,20 +209,6 @@ class ActorWorker:
                 lost[shard] = str(error)
         return {shard: len(piece.items["stream"]) for shard, piece in pieces.items()}, lost
 
-    def _moments(self, rollout: Rollout) -> dict[str, Moments]:
-        moments = {}
-        for name in self._policy.normalizers():
-            if name == RETURN:
-                sums = discounted_so_far(rollout, self._discounted, self._algorithm.gamma)
-                if rollout.steps and (measured := self._algorithm.measure_returns(sums[rollout.valid])):
-                    moments[name] = measured
-            elif rollout.steps:
-                # In hindsight any achieved goal may be the desired one, so the two share their statistics.
-                names = GOALS if self._relabels and name in GOALS else (name,)
-                each = (Moments.of_observations(rollout.inputs[one][:-1][rollout.valid]) for one in names)
-                moments[name] = functools.reduce(Moments.merge, each)
-        return moments
-
     def recent_episodes(self) -> Episodes:
         assert self._recent is not None
         return Episodes(*self._recent.latest())
@@ -263,7 +247,7 @@ def _other_seats(experiment: Experiment, envs: range) -> PolicyMapping | None:
     mapping.ids = {TEAMMATE: LEARNING} | (
         {OPPONENT: LEARNING, SNAPSHOT: SNAPSHOT} if run.opponent == SELF else {}
     )
-    if experiment.opponent:
+    if experiment.opponent and run.opponent != SELF:
         mapping.roles[OPPONENT] = rivals_of(experiment.opponent.names, experiment.opponent.members)
     if run.self_play_pool:
         mapping.frozen[SNAPSHOT] = experiment.algorithm.policy(experiment.spaces).eval()
@@ -274,6 +258,8 @@ def _episode_tally(collected: Collected) -> Tally:
     scores = [outcome.score for outcome in collected.outcomes if outcome.score is not None]
     rates = Outcomes.of(scores).rates() if scores else {}
     tally: Tally = {f"charts/{name}": (rate * len(scores), len(scores)) for name, rate in rates.items()}
+    for name, earned in (pair for outcome in collected.outcomes for pair in outcome.by_policy):
+        add_to(tally, {f"charts/episodic_return/{name}": (earned, 1)})
     if collected.finished:
         returns, lengths = zip(*collected.finished, strict=True)
         tally["charts/episodic_return"] = (math.fsum(returns), len(returns))

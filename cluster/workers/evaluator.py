@@ -4,11 +4,11 @@ import logging
 
 from covey.actors.envs.backends.step import Crash
 from covey.actors.evaluation import Outcomes, Played, play
-from covey.actors.opponents import Contestant
+from covey.actors.opponents import contestant_for
 from covey.actors.rendering import render_video
 from covey.actors.rivals import Rivals
 from covey.cluster.planning.experiment import Experiment
-from covey.cluster.workers.episodes import Episodes, Request
+from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG, Episodes, Request
 from covey.common.seeding import Globals, derive_seed
 from covey.common.state import Columns
 from covey.learners.trained import rivals_of
@@ -54,7 +54,12 @@ class EvaluatorWorker:
             result.returns,
             result.lengths,
             tuple(played.cut),
-            result.metrics | {f"eval/{name}": rate for name, rate in rates.items()},
+            result.metrics
+            | {f"eval/{name}": rate for name, rate in rates.items()}
+            | {
+                f"{CUT_TAG if played.cut else RETURN_TAG}/{name}": own
+                for name, own in result.policy_returns.items()
+            },
             self._film(request) if self._films and request.films else None,
         )
 
@@ -62,10 +67,9 @@ class EvaluatorWorker:
         return derive_seed(self._experiment.run.seed, "evaluator", *request.stream)
 
     def _opponent(self) -> Rivals | None:
-        if not (leagues := self._experiment.eval_opponent):
+        if not (self._recipe.roster and (leagues := self._experiment.eval_opponent)):
             return None
-        own = Contestant(self._policy, self._experiment.run.agent_id)
-        return rivals_of(leagues.names, leagues.members, own)
+        return rivals_of(leagues.names, leagues.members, contestant_for(self._policy, self._recipe.roster))
 
     def _play(self, weights: Columns, request: Request, piece: tuple[int, int]) -> tuple[Played, Globals]:
         run, seed = self._experiment.run, self._seed_of(request)

@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from covey.actors.moments import Moments
+from covey.actors.policies.policy import Policy
 from covey.actors.rollout import Rollout
 from covey.cluster.planning.experiment import Experiment
 from covey.cluster.workers.machine import (
@@ -29,6 +30,9 @@ from covey.learners.algorithm import Algorithm, Progress
 from covey.learners.replay.shard import Priorities
 from covey.learners.replay.spec import Sample
 from covey.learners.sources.demos import Demonstrations
+from covey.learners.team.learner import Updaters
+from covey.learners.team.policy import TeamPolicy
+from covey.learners.team.settings import Team
 from covey.learners.update.kernels import kernels
 from covey.learners.update.parts import Parts
 from covey.learners.update.torch_internals import import_compiler
@@ -70,13 +74,16 @@ class LearnerWorker:
     def _build(self) -> None:
         with self._globals.active():
             self._policy = self._algorithm.policy(self._spaces).to(self._device)
-            self._updater = Updater(
-                self._policy,
-                self._algorithm,
-                self._gauges.measure if self._gauges.metrics else None,
-                self._compiles,
-                Parts(self._learners, self._peers) if self._learners > 1 else None,
+            self._updater: Any = (
+                Updaters(self._algorithm, cast(TeamPolicy, self._policy), self._new_updater)
+                if isinstance(self._algorithm, Team)
+                else self._new_updater(self._policy, self._algorithm)
             )
+
+    def _new_updater(self, policy: Policy, algorithm: Algorithm) -> Updater:
+        watch = self._gauges.measure if self._gauges.metrics else None
+        parts = Parts(self._learners, self._peers) if self._learners > 1 else None
+        return Updater(policy, algorithm, watch, self._compiles, parts)
 
     def rebuild(self, algorithm: Algorithm) -> None:
         """Go on with other settings. Built again from its state, it keeps none of the old, even compiled."""
@@ -120,8 +127,9 @@ class LearnerWorker:
 
     def _restore(self, state: LearnerState, format: int) -> None:
         fresh = self.snapshot()[1]
-        for name in ("compiled", "parts"):  # Absent if the resume has just switched that on.
-            fresh.optimizer.pop(name, None)
+        for optimizer in (fresh.optimizer, *fresh.optimizer.get("members", {}).values()):
+            for name in ("compiled", "parts"):  # Absent if the resume has just switched that on.
+                optimizer.pop(name, None)
         template = {"optimizer": fresh.optimizer, "algorithm": fresh.algorithm, "generator": fresh.generator}
         saved = with_new_keys(vars(state), template, format)
         require_like(saved, template, "the checkpoint's learner")

@@ -23,6 +23,9 @@ def _parser(command: str, description: str, also: str = "") -> Parser:
     parser = Parser(command, description)
     parser.add_argument("run", metavar="RUN", help=f"a run's directory, or a policy file{also}")
     parser.add_argument("--checkpoint", metavar="last|best|STEP", help="default: last")
+    parser.add_argument(
+        "--policy", dest="policy_name", metavar="NAME", help="one of a run's several policies"
+    )
     parser.add_code("network", "algorithm", "memory")
     return parser
 
@@ -49,7 +52,9 @@ def _playing_parser(command: str, description: str, episodes: int, max_steps: st
 
 def _pop_policies(given: dict[str, Any]) -> dict[str, Any]:
     loading = {
-        key: given.pop(key) for key in ("checkpoint", "network", "algorithm", "memory") if key in given
+        key: given.pop(key)
+        for key in ("checkpoint", "policy_name", "network", "algorithm", "memory")
+        if key in given
     }
     policies = {}
     for place, name in enumerate([given.pop("run"), *given.pop("others", ())], 1):
@@ -59,7 +64,9 @@ def _pop_policies(given: dict[str, Any]) -> dict[str, Any]:
             api.as_playable(name, False) if is_own else api.load_policy(name, **loading)
         )
     if loading and all(isinstance(one, Scripted) for one in policies.values()):
-        raise ConfigError(f"--{min(loading)} has no effect on your own policy. Leave it out.")
+        raise ConfigError(
+            f"--{min(loading).removesuffix('_name')} has no effect on your own policy. Leave it out."
+        )
     return policies
 
 
@@ -115,6 +122,7 @@ def run_eval(arguments: Sequence[str]) -> int:
         }
         outcomes = {seat: own._asdict() for seat, own in result.outcomes.items()}
         more: dict[str, Any] = {"metrics": metrics, **({"outcomes": outcomes} if outcomes else {})}
+        more |= {"policy_returns": result.policy_returns} if result.policy_returns else {}
         if result.capped:
             more |= {"mean_return": None, "std_return": None, "cut_return": result.mean_return}
         print(json.dumps({key: getattr(result, key) for key in keys} | more))
@@ -126,7 +134,10 @@ def run_eval(arguments: Sequence[str]) -> int:
         f"{what} {result.mean_return:,.2f} (std {result.std_return:,.2f}) and mean length "
         f"{result.mean_length:,.1f} over {result.episodes} {'sampled ' if is_sampled else ''}episodes."
     )
-    named = references.opponents_in(given.get("opponent") or described.eval_opponent or "random")
+    for name, earned in result.policy_returns.items():
+        print(f"{name}: {earned:,.2f}")
+    usual = "the run's others" if Entrant.of(policy).rest else described.eval_opponent or "random"
+    named = references.opponents_in(given.get("opponent") or usual)
     opponent = ", ".join(map(without_password, named))
     for seat, (wins, draws, losses) in result.outcomes.items():
         print(f"As {seat}, against {opponent}: {wins} won, {draws} drawn, {losses} lost.")

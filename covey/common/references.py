@@ -96,6 +96,11 @@ def with_places(settings: Mapping[str, Any], change: Callable[[str], str]) -> di
     for key in settings.keys() & CODE_SETTINGS:
         value = settings[key]
         result[key] = list(map(changed, value)) if isinstance(value, list | tuple) else changed(value)
+    if isinstance(tables := settings.get("policy"), Mapping):
+        result["policy"] = {
+            name: with_places(own, change) if isinstance(own, Mapping) else own
+            for name, own in tables.items()
+        }
     for key in settings.keys() & OPPONENT_SETTINGS:
         result[key] = each_opponent(
             settings[key], lambda one: changed(one) if is_reference(str(one)) else one

@@ -12,6 +12,8 @@ _MAYBE_IGNORED = ("layer_norm", "central_value", "memory")
 
 def upgraded_settings(stored: Mapping[str, Any]) -> State:
     """A run's or a policy's settings. Those that its release lacked say what that release did."""
+    if "policy" in stored:  # Several policies are newer than all of this, and have their settings in tables.
+        return dict(stored)
     older: State = {"observation_outliers": "clip"}  # Up to covey 0.2.0.
     if not stored.keys() & {"numerics_version", "shift_actions"}:  # Covey 0.1.0.
         older |= {"raw_observations": False, "layer_norm": False, "numerics_version": 1}
@@ -32,7 +34,7 @@ def upgraded_config(
 ) -> State:
     """A run's config. Its policy is read only if that alone can tell how the run was built."""
     config = upgraded_settings(stored)
-    if ":" in str(config.get("algorithm")) and config["observation_outliers"] == "clip":
+    if ":" in str(config.get("algorithm")) and config.get("observation_outliers") == "clip":
         built = read_policy_settings()
         config |= {name: built[name] for name in _MAYBE_IGNORED if name in config and name in built}
     return config

@@ -38,6 +38,8 @@ class Outcome(NamedTuple):
     score: float | None
     """1 for a win, 0.5 for a draw and 0 for a loss. None without an opponent."""
     against_snapshot: bool
+    by_policy: tuple[tuple[str, float], ...] = ()
+    """If several learn, the mean return of each one's agents. Their mean is `mean_return`."""
 
 
 @dataclass
@@ -83,7 +85,7 @@ class AgentEnvs(SeededEnvs):
         super().__init__(make, count, setup)
         self.count, self._locate = count * roster.team_size, locate
         self._tables = [self._new_table(index) for index in range(count)]
-        self._has_keys = isinstance(roster.observation_spaces[roster.learners[0]], Mapping)
+        self._has_keys = [isinstance(space, Mapping) for space in roster.observation_spaces]
         self._blank = spaces.empty(1)
         """What a column without an agent shows."""
         if spaces.state_size:
@@ -101,18 +103,19 @@ class AgentEnvs(SeededEnvs):
 
     def _new_table(self, index: int) -> _Table:
         roster, episode = self._roster, self._episode[index]
-        learning = roster.learning_in(self._first_index + index + episode)
         generator = np.random.default_rng(self._derive(index, episode, "others"))
         role = SNAPSHOT if generator.random() < self._others.snapshot_share else OPPONENT
-        columns = {seat: index * roster.team_size + place for place, seat in enumerate(learning)}
+        learning = roster.learning_in(self._first_index + index + episode, role == SNAPSHOT)
+        columns = {seat: index * roster.team_size + roster.place_of(seat) for seat in learning}
         return _Table(Game(roster), columns, generator, role, self._derive(index, episode, "league"))
 
     @property
     def is_present(self) -> Array:
         """Which columns have an agent that is to act."""
-        return np.array(
-            [seat in table.game.ledger.to_move for table in self._tables for seat in table.columns]
-        )
+        is_present = np.zeros(self.count, np.bool_)
+        for table in self._tables:
+            is_present[[at for seat, at in table.columns.items() if seat in table.game.ledger.to_move]] = True
+        return is_present
 
     def where(self, index: int) -> str:
         return f"{self._locate(index)}, {self._tables[index].game.moment}"
@@ -136,8 +139,11 @@ class AgentEnvs(SeededEnvs):
             for index in indices:
                 self._begin(index)
                 for name, row in self._blank.items():
-                    inputs[name][list(self._tables[index].columns.values())] = row
+                    inputs[name][self._columns_of(index)] = row
             self._play_until_turns(indices, step)
+
+    def _columns_of(self, index: int) -> list[int]:
+        return list(range(index * self._roster.team_size, (index + 1) * self._roster.team_size))
 
     def _begin(self, index: int) -> None:
         self._called_at[index].clear()
@@ -153,7 +159,7 @@ class AgentEnvs(SeededEnvs):
                 self._rebuild(index, error)
 
     def _rebuild(self, index: int, error: Exception) -> None:
-        self._on_crash(list(self._tables[index].columns.values()), error)
+        self._on_crash(self._columns_of(index), error)
         self._replace(index, self.calls)
 
     def step(self, chosen: Array, step: Step) -> None:
@@ -167,10 +173,15 @@ class AgentEnvs(SeededEnvs):
                 table = self._tables[index]
                 for seat in table.game.ledger.to_move:
                     if (column := table.columns.get(seat)) is not None:
-                        table.chosen[seat], step.valid[column] = packed[column], True
+                        table.chosen[seat], step.valid[column] = self._own(seat, packed[column]), True
                         table.acted.add(seat)
                 self._move(index, step)
             self._play_until_turns(playing, step)
+
+    def _own(self, seat: int, packed: Array) -> Array:
+        if share := self._roster.shares.get(seat):
+            packed = self._roster.actions[seat].pack(share.own_actions(packed[None]))[0]
+        return packed
 
     def _move(self, index: int, step: Step) -> None:
         table, self._entropy.env = self._tables[index], index
@@ -218,14 +229,15 @@ class AgentEnvs(SeededEnvs):
         try:
             self._spaces.check(inputs)
         except BadValue as bad:
-            index, place = divmod(bad.row or 0, self._roster.team_size)
-            agent = self._roster.agents[list(self._tables[index].columns)[place]]
+            index = (bad.row or 0) // self._roster.team_size
+            seats = {column: seat for seat, column in self._tables[index].columns.items()}
+            agent = self._roster.agents[seats[bad.row or 0]]
             raise BrokenRule(f"for {agent!r}, {bad}", index) from None
 
     def _attend(self, index: int, step: Step, decisions: list[Decision]) -> bool:
         """Take in an env's last move. Returns whether it has to go on before a learning agent can act."""
         table, self._entropy.env = self._tables[index], index
-        game, side = table.game, self._roster.side_of(tuple(table.columns))
+        game, side = table.game, self._roster.side_of(tuple(table.columns), table.opponent_role == SNAPSHOT)
         for seat, view in game.ended.items():
             table.memories.pop(seat, None)
             table.have_chosen.discard(seat)
@@ -271,7 +283,7 @@ class AgentEnvs(SeededEnvs):
     ) -> None:
         observation = with_id(view.observation, seat) if self._roster.seating.agent_id else view.observation
         mask = None if view.terminated else self._masks.given(seat, view)
-        if isinstance(view.observation, Mapping) and not self._has_keys:
+        if isinstance(view.observation, Mapping) and not self._has_keys[seat]:
             raise BrokenRule(
                 f"the observation of {self._roster.agents[seat]!r} is a dict, but its space is not. Declare "
                 f"it as a gymnasium.spaces.Dict with the keys {list(view.observation)}"
@@ -280,7 +292,9 @@ class AgentEnvs(SeededEnvs):
             return
         try:
             # An agent that is cut short often has no legal action left, as it is no longer its turn.
-            is_unmasked = mask is None or (is_last and not self._allows_any(mask))
+            is_unmasked = mask is None or (is_last and not self._allows_any(seat, mask))
+            if share := self._roster.shares.get(seat):
+                observation, mask = share.joint_observation(observation), share.joint_mask(mask)
             self._spaces.write(inputs, row, observation, mask, is_unmasked)
             if is_last:
                 self._spaces.check(inputs)
@@ -289,8 +303,9 @@ class AgentEnvs(SeededEnvs):
         if is_last and not view.terminated and self._spaces.state_size:
             inputs[STATE][row] = self._state(index)
 
-    def _allows_any(self, mask: Any) -> bool:
-        return not self._spaces.masked or bool(self._spaces.choices.read_mask(mask).any())
+    def _allows_any(self, seat: int, mask: Any) -> bool:
+        choices = self._roster.actions[seat].choices
+        return not (self._spaces.masked and choices) or bool(choices.read_mask(mask).any())
 
     def _state(self, index: int) -> Array:
         try:
@@ -311,20 +326,32 @@ class AgentEnvs(SeededEnvs):
     def _outcome(self, index: int) -> Outcome:
         """Of an env's game, as it stands."""
         table, roster = self._tables[index], self._roster
-        ledger, side = table.game.ledger, roster.side_of(tuple(table.columns))
+        ledger, against_pool = table.game.ledger, table.opponent_role == SNAPSHOT
+        side = roster.side_of(tuple(table.columns), against_pool)
         present = [seat for seat in range(len(roster.agents)) if ledger.lengths[seat] or seat in ledger.left]
         own = [seat for seat in table.columns if seat in present] or list(table.columns)
         ours = [ledger.returns[seat] for seat in side if seat in present] or [0.0]
         theirs = [ledger.returns[seat] for seat in present if seat not in side] or [0.0]
         lead = _mean(ours) - (max(theirs) if roster.is_each_for_itself else _mean(theirs))
-        episodes = len(own) + sum(seat in own for seat in ledger.comebacks)
+
+        def per_episode(totals: Sequence[float], seats: Sequence[int]) -> float:
+            episodes = len(seats) + sum(seat in seats for seat in ledger.comebacks)
+            return sum(totals[seat] for seat in seats) / episodes
+
+        by_policy = {
+            name: per_episode(ledger.returns, [seat for seat in seats if seat in present] or seats)
+            for name, seats in roster.groups.items()
+            if seats[0] in side
+        }
+        has_rival = roster.opponents or (against_pool and roster.groups)
         return Outcome(
             game=index,
             seat=roster.names[own[0]] if roster.team_size == 1 else "team",
-            mean_return=sum(ledger.returns[seat] for seat in own) / episodes,
-            mean_length=sum(ledger.lengths[seat] for seat in own) / episodes,
-            score=(0.5 + (lead > 1e-9) / 2 - (lead < -1e-9) / 2) if roster.opponents else None,
-            against_snapshot=table.opponent_role == SNAPSHOT,
+            mean_return=_mean([*by_policy.values()]) if by_policy else per_episode(ledger.returns, own),
+            mean_length=per_episode(ledger.lengths, own),
+            score=(0.5 + (lead > 1e-9) / 2 - (lead < -1e-9) / 2) if has_rival else None,
+            against_snapshot=against_pool,
+            by_policy=tuple(by_policy.items()),
         )
 
     def get_state(self) -> State:
@@ -356,7 +383,7 @@ class AgentEnvs(SeededEnvs):
             table.log = {seat: list(rows) for seat, rows in _by_seat(episode.get("actions", {})).items()}
         self._outcomes.clear()
         self._restart(lost, inputs)
-        return [column for index in lost for column in self._tables[index].columns.values()], reasons
+        return [column for index in lost for column in self._columns_of(index)], reasons
 
     def _replay(self, index: int, episode: State, inputs: Columns) -> str | None:
         """Play the episode again from its seed. Returns what went wrong, if anything."""

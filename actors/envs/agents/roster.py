@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 
+from covey.actors.envs.agents.groups import Pair, Share, joint_spaces
 from covey.actors.envs.agents.zoo import is_turn_based
 from covey.actors.spaces.actions import Actions
 from covey.actors.spaces.composite import actions_of
@@ -33,6 +34,10 @@ class Seating:
     has_opponent: bool = False
     agent_id: bool = False
     with_state: bool = False
+    policies: Sequence[tuple[str, Sequence[str]]] = ()
+    """Each one's name, and its agents by name or prefix."""
+    groups_unlike: bool = False
+    """Whether the other learning agents get a policy for each kind of spaces."""
 
 
 @dataclass(frozen=True)
@@ -55,18 +60,17 @@ class Roster:
         return cls(agents, next(found), next(found), is_turn_based(game), seating)
 
     def __post_init__(self) -> None:
-        first, *others = self.learners
-        unlike = {seat: how for seat in others if (how := self.difference(seat, *self.spaces_of(first)))}
-        for seat, difference in unlike.items():
-            alike = [self.names[one] for one in self.learners if one not in unlike]
-            refusal = UnlikeAgents(
-                f"The learning agents share one policy, but {self.names[seat]} has {difference} of "
-                f"{self.names[first]}. Pick like agents, as with --train-agents {' '.join(alike)}, or pad "
-                "the spaces with a wrapper."
-            )
-            refusal.alike = alike
-            raise refusal
-        if self.seating.has_opponent and not self.opponents:
+        for first, *others in self.groups.values() or [self.learners]:
+            unlike = {seat: how for seat in others if (how := self.difference(seat, *self.spaces_of(first)))}
+            for seat, difference in unlike.items():
+                alike = [self.names[one] for one in (first, *others) if one not in unlike]
+                refusal = UnlikeAgents(
+                    f"{self.names[seat]} and {self.names[first]} would share one policy, but the first has "
+                    f"{difference} of the second. Pick like agents, such as {' '.join(alike)}."
+                )
+                refusal.alike = alike
+                raise refusal
+        if self.seating.has_opponent and not (self.opponents or self.groups):
             raise ConfigError(
                 f"No agent is left for an opponent, since {', '.join(self.names)} would all learn. Name "
                 "fewer in train_agents, or none for the seats to be taken in turn."
@@ -111,10 +115,43 @@ class Roster:
         return seats
 
     @cached_property
+    def groups(self) -> dict[str, tuple[int, ...]]:
+        """By name, the seats of each learning policy. Empty if there is only one."""
+        groups, rest = dict[str, tuple[int, ...]](), list(self.learners)
+        for name, agents in self.seating.policies:
+            groups[name] = tuple(sorted({seat for given in agents for seat in self.seats_named(given)}))
+            if not groups[name]:
+                raise ConfigError(f"The policy '{name}' has no agents. Name some, or leave agents out.")
+            for seat in set(groups[name]).difference(rest):
+                why = "has another policy too" if seat in self.learners else "is not among train_agents"
+                raise ConfigError(f"{self.names[seat]} has the policy '{name}', but {why}.")
+            rest = [seat for seat in rest if seat not in groups[name]]
+        while rest and self.seating.groups_unlike:
+            alike = [seat for seat in rest if not self.difference(seat, *self.spaces_of(rest[0]))]
+            stem = self.names[alike[0]].rstrip("0123456789_-. ")
+            is_apt = stem and stem not in groups and self.seats_named(stem) == alike
+            groups[stem if is_apt else self.names[alike[0]]] = tuple(alike)
+            rest = [seat for seat in rest if seat not in alike]
+        if len(groups) == 1 and self.seating.policies:
+            raise ConfigError(f"'{min(groups)}' is the only policy. Put its settings at the top.")
+        return groups if len(groups) > 1 else {}
+
+    @cached_property
+    def group_of(self) -> dict[int, int]:
+        """By seat, the place of its policy among the `groups`."""
+        return {seat: place for place, seats in enumerate(self.groups.values()) for seat in seats}
+
+    @cached_property
+    def shares(self) -> dict[int, Share]:
+        """By seat, its policy's part of the `policy_spaces`. Empty if there is only one policy."""
+        shares = [Share(self.policy_spaces, place) for place in range(len(self.groups))]
+        return {seat: shares[place] for seat, place in self.group_of.items()}
+
+    @cached_property
     def is_each_for_itself(self) -> bool:
         """Whether the policy takes one seat after another, and an opponent all the rest."""
         is_contest = self.is_turn_based or self.seating.has_opponent
-        return is_contest and not self.seating.train_agents and len(self.agents) > 1
+        return is_contest and not (self.seating.train_agents or self.groups) and len(self.agents) > 1
 
     @cached_property
     def opponents(self) -> tuple[int, ...]:
@@ -129,20 +166,34 @@ class Roster:
 
     @property
     def default_opponent(self) -> str | None:
-        return SELF if self.is_each_for_itself else RANDOM if self.opponents else None
+        is_contest = self.is_each_for_itself or (self.groups and self.is_turn_based)
+        return RANDOM if self.opponents and not self.is_each_for_itself else SELF if is_contest else None
 
-    def learning_in(self, game: int) -> tuple[int, ...]:
+    def learning_in(self, game: int, against_pool: bool = False) -> tuple[int, ...]:
         """The seats whose transitions are learned from in a game of that number."""
-        return self.learners if self.team_size > 1 else (self.learners[game % len(self.learners)],)
+        if self.team_size == 1:
+            return (self.learners[game % len(self.learners)],)
+        sides = list(self.groups.values())
+        return sides[game % len(sides)] if sides and against_pool else self.learners
 
-    def side_of(self, learning: tuple[int, ...]) -> tuple[int, ...]:
-        """Those seats and their teammates."""
+    def side_of(self, learning: tuple[int, ...], against_pool: bool = False) -> tuple[int, ...]:
+        """Those seats and their teammates. Against the pool, each policy is a side."""
+        if self.groups and against_pool:
+            return list(self.groups.values())[self.group_of[learning[0]]]
         return learning if self.is_each_for_itself else self.learners
 
+    def place_of(self, seat: int) -> int:
+        """Of a learning seat, among its game's columns."""
+        return self.learners.index(seat) if self.team_size > 1 else 0
+
     @property
-    def policy_spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
-        observed, actions = self.spaces_of(self.learners[0])
-        return space_with_id(observed, len(self.agents)) if self.seating.agent_id else observed, actions
+    def policy_spaces(self) -> Pair:
+        firsts = [seats[0] for seats in self.groups.values() or [self.learners]]
+        pairs = [
+            (space_with_id(observed, len(self.agents)) if self.seating.agent_id else observed, actions)
+            for observed, actions in map(self.spaces_of, firsts)
+        ]
+        return joint_spaces(pairs) if self.groups else pairs[0]
 
 
 def _space_of(game: Any, name: str, kind: str, agent: Any) -> gym.Space[Any]:

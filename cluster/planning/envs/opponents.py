@@ -43,20 +43,32 @@ def find_opponents(choice: Any, roster: Roster) -> Leagues | None:
     """None if all act at random. Refuses a policy that cannot take its seats."""
     if choice is None or choice == RANDOM:
         return None
-    leagues, keys = Leagues(), dict[Any, str]()
+    leagues, keys, opened = Leagues(), dict[Any, str](), dict[Any, Any]()
     for seat, named in _by_seat(choice, roster).items():
         for one in named if isinstance(named, list) else [named]:
-            same = one if isinstance(one, str) else id(one)
-            if same not in keys:
-                keys[same] = one if same in (RANDOM, SELF) else str(len(keys))
-                if same not in (RANDOM, SELF):
-                    leagues.members[keys[same]] = _opened(one)
+            key = same = one if isinstance(one, str) else id(one)
             if same == SELF:
                 _require_like_learner(roster, seat)
-            elif file := file_of(leagues.members.get(keys[same])):
-                _require_able(file, roster, seat)
-            leagues.names.setdefault(seat, []).append(keys[same])
+            elif same != RANDOM:
+                if same not in opened:
+                    opened[same] = _opened(one)
+                name, member = _for_seat(opened[same], roster, seat)
+                key = keys.setdefault((same, name), str(len(keys)))
+                leagues.members.setdefault(key, member)
+            leagues.names.setdefault(seat, []).append(str(key))
     return leagues
+
+
+def _for_seat(member: Any, roster: Roster, seat: int) -> tuple[str | None, Any]:
+    """Of several policies, the one that was trained for that agent, and its name."""
+    name, agent = None, roster.names[seat]
+    if (file := file_of(member)) and (groups := file.agents_by_policy):
+        if (name := next((name for name, agents in groups.items() if agent in agents), None)) is None:
+            raise ConfigError(f"The opponent has no policy for {agent}, only {' and '.join(groups)}.")
+        member = file.member(name) if member is file else member.policies[name]
+    if file := file_of(member):
+        _require_able(file, roster, seat)
+    return name, member
 
 
 def _by_seat(choice: Any, roster: Roster) -> dict[int, Any]:

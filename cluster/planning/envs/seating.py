@@ -14,8 +14,9 @@ GAMES_TO_EVALUATE = 100
 """Wins and losses say little in fewer."""
 
 
-def seating_of(run: RunConfig, with_state: bool = False) -> Seating:
-    return Seating(run.train_agents, run.opponent is not None, run.agent_id, with_state)
+def seating_of(run: RunConfig) -> Seating:
+    """For one policy."""
+    return Seating(run.train_agents, run.opponent is not None, run.agent_id)
 
 
 def against_opponent(roster: Roster) -> Roster:
@@ -37,7 +38,12 @@ def seated(run: RunConfig, roster: Roster, is_size_given: bool) -> RunConfig:
             f"Each of the env's {team} learning agents counts as one of envs_per_actor, so "
             f"{run.envs_per_actor} would split a team. Give a multiple of {team}, such as {whole}."
         )
-    derived: dict[str, Any] = {"opponent": opponent, "eval_opponent": RANDOM if opponent else None}
+    if roster.groups and not roster.opponents and (opponent not in (None, SELF) or run.eval_opponent):
+        raise ConfigError(
+            f"Every agent has a policy, so the only opponent can be '{SELF}', and only in training."
+        )
+    has_rival = opponent and roster.opponents
+    derived: dict[str, Any] = {"opponent": opponent, "eval_opponent": RANDOM if has_rival else None}
     if opponent == SELF:
         derived |= {"self_play_pool": 10, "self_play_every": max(1, run.steps // 50), "self_play_newest": 0.5}
     else:

@@ -16,6 +16,7 @@ from covey.common.settings import spell
 NONE = {"$python": "None"}
 """TOML has no null."""
 ARGUMENT_TABLES = ("env_args", "eval_env_args")
+_TABLES = (*ARGUMENT_TABLES, *references.OPPONENT_SETTINGS, "env_secrets", "policy", "vary")
 VARIABLE = "$env"
 """The key under which an env argument names the environment variable that holds it."""
 
@@ -51,17 +52,26 @@ def parse_config(data: bytes, where: str) -> dict[str, Any]:
             raise ConfigError(f"{where} sets {spell(key)} twice, in two spellings. Remove one.")
         if value == NONE:
             value = None
-        elif isinstance(value, dict) and spell(key) not in (*ARGUMENT_TABLES, "env_secrets", "vary"):
+        elif isinstance(value, dict) and spell(key) not in _TABLES:
             raise ConfigError(
                 f"{where} has a table [{key}]. Settings stand at the top; only [env_args], "
-                "[eval_env_args], [env_secrets] and a sweep's [vary] are tables."
+                "[eval_env_args], [env_secrets], [policy.NAME], [opponent] and a sweep's [vary] are tables."
             )
-        settings[spell(key)] = value
+        settings[spell(key)] = _in_tables(value, NONE, None) if spell(key) == "policy" else value
     return settings
+
+
+def _in_tables(value: Any, old: Any, new: Any) -> Any:
+    if value == old:
+        return new
+    return (
+        {key: _in_tables(one, old, new) for key, one in value.items()} if isinstance(value, dict) else value
+    )
 
 
 def format_config(settings: Mapping[str, Any]) -> bytes:
     storable = {name: NONE if value is None else value for name, value in settings.items() if value != {}}
+    storable |= {"policy": _in_tables(settings["policy"], None, NONE)} if settings.get("policy") else {}
     text = tomli_w.dumps(storable)
     try:
         return text.encode()

@@ -74,6 +74,15 @@ def _named_in(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         role = spell(str(key)).partition(".")[0]
         if role == "vary" and isinstance(value, Mapping):
             yield from _named_in(value)
+        elif role == "policy" and isinstance(value, Mapping):
+            for own in value.values():
+                # An algorithm as an object has the settings as attributes.
+                table = (
+                    own
+                    if isinstance(own, Mapping)
+                    else getattr(own, "__dict__", {}) | {"algorithm": type(own)}
+                )
+                yield from _named_in(table)
         elif role in ARGUMENT_TABLES:
             yield from (("environment variable", f"${name}") for name in _variables(value))
         elif role in references.OPPONENT_SETTINGS:
