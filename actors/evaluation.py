@@ -64,7 +64,7 @@ class Evaluation:
     outcomes: dict[str, Outcomes] = field(default_factory=dict)
     """Against an opponent, by the seat that the policy played."""
     policy_returns: dict[str, float] = field(default_factory=dict)
-    """If several policies played together, the mean return of each. Their mean is `mean_return`."""
+    """If several policies played together, the mean return of each. A game's return is their mean."""
 
     @property
     def episodes(self) -> int:
@@ -105,10 +105,10 @@ class Played:
             if game.score is not None:
                 scores.setdefault(game.seat, []).append(game.score)
         by_seat = {seat: Outcomes.of(own) for seat, own in scores.items()}
-        games = [dict(game.by_policy) for _, game in sorted(self.outcomes.items())]
-        by_policy = {
-            name: float(np.mean([game[name] for game in games])) for name in (games[0] if games else ())
-        }
+        earned: dict[str, list[float]] = {}
+        for name, value in (pair for _, game in sorted(self.outcomes.items()) for pair in game.by_policy):
+            earned.setdefault(name, []).append(value)
+        by_policy = {name: float(np.mean(values)) for name, values in earned.items()}
         return Evaluation(returns, lengths, len(self.cut), means(self.tally), by_seat, by_policy)
 
 

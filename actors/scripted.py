@@ -68,11 +68,14 @@ class Scripted:
             hint = " Give it a parameter named mask." * (legal is not None and "mask" not in self._takes)
             raise ConfigError(f"{self.name} returned {action!r:.80}, and the {bad}.{hint}") from None
 
+    def digest(self) -> int:
+        """Of what it holds itself, as an object's attributes."""
+        cells = [cell.cell_contents for cell in getattr(self.code, "__closure__", None) or ()]
+        return digest_of_value([self.code, *cells], Scope(self.code))
+
     def digests(self) -> dict[str, int]:
         """Of all that it could remember between two calls, by name."""
-        cells = [cell.cell_contents for cell in getattr(self.code, "__closure__", None) or ()]
-        own = digest_of_value([self.code, *cells], Scope(self.code))
-        return shared_digests(self.code, [self.code, type(self.code)]) | {self.name: own}
+        return {self.name: self.digest()} | shared_digests(self.code, [self.code, type(self.code)])
 
 
 def _name_of(code: Any) -> str:
@@ -84,7 +87,7 @@ def _offers_taken(name: str, function: Callable[..., Any]) -> list[str]:
         signature = inspect.signature(function)
         takes = [offer for offer in _OFFERED if offer in list(signature.parameters)[1:]]
         signature.bind(None, **dict.fromkeys(takes))
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise ConfigError(
             f"{name} is no policy ({error}). Give a function of an observation, or an object with such a "
             f"method `act`. Besides, it may take {' and '.join(_OFFERED)}."

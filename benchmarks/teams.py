@@ -23,8 +23,8 @@ KUHN = Path(__file__).resolve().parent.parent / "examples" / "kuhn.py"
 SPEAKER, TAG, EPISODES = "mpe/simple_speaker_listener-v4", "mpe/simple_tag-v4", 300
 
 
-def train(folder: str, env: str, flags: str, seed: int) -> None:
-    command = [sys.executable, "-m", "covey", "train", "ppo", env, *flags.split(), "--seed", str(seed)]
+def train(folder: str, seed: int, *words: str) -> None:
+    command = [sys.executable, "-m", "covey", "train", *words, "--seed", str(seed)]
     subprocess.run([*command, "--inline", "--no-progress", "--dir", folder], check=True, timeout=3_600)
 
 
@@ -44,7 +44,7 @@ def speaker(seed: int) -> None:
     pair = {"agents": ["listener"], "opponent": say_the_goal}
     scripted = covey.evaluate(walk_to_it, SPEAKER, episodes=EPISODES, **pair).mean_return
     with tempfile.TemporaryDirectory() as folder:
-        train(folder, SPEAKER, "--steps 400k", seed)
+        train(folder, seed, "ppo", SPEAKER)
         learned = covey.evaluate(folder, episodes=EPISODES).mean_return
     print(
         f"speaker and listener, seed {seed}: {learned:.2f}, and the scripted pair {scripted:.2f}", flush=True
@@ -53,7 +53,7 @@ def speaker(seed: int) -> None:
 
 def tag(seed: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        train(folder, TAG, "--steps 600k --keep-last 100", seed)
+        train(folder, seed, "ppo", TAG, "--steps", "600k", "--keep-last", "100")
         early, last = (
             covey.load_policy(folder, covey.status(folder)["checkpoints"][0]),
             covey.load_policy(folder),
@@ -72,8 +72,7 @@ def tag(seed: int) -> None:
 
 def kuhn(seed: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        flags = "--policies player_0 player_1 --entropy-weight 0.2 --eval-stochastic --steps 100k"
-        train(folder, f"{KUHN}:Kuhn", flags, seed)
+        train(folder, seed, "--config", str(KUHN.with_suffix(".toml")))
         print(
             f"Kuhn poker, seed {seed}: {load(f'{KUHN}:exploitability_of')(covey.load_policy(folder)):.3f}",
             flush=True,

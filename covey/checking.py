@@ -1,10 +1,11 @@
 """`covey check`, and `covey.check`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from covey.actors.envs.adapters.masks import described_origin
-from covey.actors.envs.agents.roster import Roster, Seating, UnlikeAgents
+from covey.actors.envs.agents.roster import Roster, Seating
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.checking.check import Findings, check_env, network_inputs
 from covey.actors.envs.probe import Probe, probe
@@ -34,12 +35,16 @@ def require_env_settings(settings: Mapping[str, Any], who: str) -> None:
         raise ConfigError(f"{who} takes no '{min(others)}'. Its settings are {', '.join(sorted(known))}.")
 
 
-def _probe_first_kind(source: EnvSource, run: RunConfig) -> tuple[Probe, bool]:
-    """Of unlike agents, those like the first are tried. It also tells whether there were such."""
-    try:
-        return probe(source, action_mask=run.action_mask, seating=seating_of(run), finds_mask=True), False
-    except UnlikeAgents as refusal:
-        return probe(source, action_mask=run.action_mask, seating=Seating(refusal.alike)), True
+def _probe_each_kind(source: EnvSource, run: RunConfig) -> dict[str, Probe]:
+    """Unlike agents are tried one kind after another, under the names that their policies would have."""
+    seating = replace(seating_of(run), groups_unlike=True)
+    found = probe(source, action_mask=run.action_mask, seating=seating, finds_mask=True)
+    if not (found.roster and (groups := found.roster.groups)):
+        return {"": found}
+    agents = {name: [found.roster.names[seat] for seat in seats] for name, seats in groups.items()}
+    return {
+        name: probe(source, action_mask=run.action_mask, seating=Seating(own)) for name, own in agents.items()
+    }
 
 
 def _about_agents(roster: Roster) -> dict[str, str | None]:
@@ -80,12 +85,17 @@ def check(env: EnvLike, **settings: Any) -> Findings:
     env = given.pop("env")
     run = RunConfig(**given)
     source, use_mask = source_of(env, run), run.action_mask
-    found, unlike = _probe_first_kind(source, run)
+    kinds = _probe_each_kind(source, run)
+    (first, found), *others = kinds.items()
     source, spaces, roster = found.source, found.spaces, found.roster
     if roster is None:
         require_several_agents(run, source.name)
     origin = with_mask_origin(run, roster).action_mask_from if roster else source.mask_from
     findings = check_env(EnvRecipe(source, spaces, use_mask=use_mask, roster=roster))
+    for name, other in others:
+        more = check_env(EnvRecipe(source, other.spaces, use_mask=use_mask, roster=other.roster))
+        for lines, new in ((findings.warnings, more.warnings), (findings.errors, more.errors)):
+            lines += [f"For {name}: {line}" for line in new if line not in lines]
     source.close()
     findings.errors += found.warnings
     findings.warnings += [
@@ -110,7 +120,7 @@ def check(env: EnvLike, **settings: Any) -> Findings:
             "exists once": "yes, so its seeds and resumes were not tried" if source.instance else None,
             "is given": ", ".join(source.asks_for) or None,
             **(_about_agents(roster) if roster else {}),
-            "policies": "a run has one for each kind of agents, and this tried the first" if unlike else None,
+            "policies": f"{', '.join(kinds)}; the rows below are of {first}" if others else None,
             "observations": spaces.observation_space,
             "images": ", ".join(
                 f"{name} (channels, height, width: {part.encoded_shape})"

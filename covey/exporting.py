@@ -91,7 +91,9 @@ def _as_safetensors(trained: TrainedPolicy, code: dict[str, Any], is_greedy: boo
     """References that had to be given are written into the file, so that it loads without them."""
     described = trained._file.description
     named = {name: references.refer(value) for name, value in code.items() if name != "algorithm"}
-    changes = without_secrets(described.model_dump()) | {"settings": described.settings | named}
+    changes = without_secrets(described.model_dump(exclude={"policies"})) | {
+        "settings": described.settings | named
+    }
     if is_greedy:
         changes |= {"stochastic": False, "eval_stochastic": False}
     if "algorithm" in code:

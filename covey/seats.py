@@ -63,6 +63,9 @@ class Entrant:
         own = list(RunConfig.checked_alone({"train_agents": agents or ()}).train_agents)
         return cls(policy, Description(format=FORMAT, action_mask=True, steps=0, train_agents=own, **blank))
 
+    def in_every_seat(self) -> Entrant:
+        return replace(self, described=self.described.model_copy(update={"train_agents": []}))
+
     def in_env_of(self, other: Entrant) -> Entrant:
         described = self.described.model_copy(update=other.described.model_dump(include=_OF_THE_ENV))
         return replace(self, described=described, is_trusted=other.is_trusted)

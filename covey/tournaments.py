@@ -12,7 +12,7 @@ import numpy as np
 from covey.actors.envs.source import EnvLike
 from covey.actors.evaluation import Outcomes
 from covey.actors.scripted import Scripted
-from covey.api import as_playable, evaluate
+from covey.api import as_playable, as_trained, evaluate
 from covey.cluster.observers.display import table
 from covey.common.errors import ConfigError
 from covey.common.locations import without_password
@@ -60,11 +60,18 @@ def tournament(
     named = dict(policies) if isinstance(policies, Mapping) else _named(policies)
     if len(named) < 2:
         raise ConfigError("A tournament needs two policies or more, in a list.")
-    if unfit := options.keys() & {"opponent", "stochastic", "video"}:
+    if unfit := options.keys() & {"agents", "opponent", "stochastic", "video"}:
         raise ConfigError(f"{min(unfit)} has no effect on a tournament. Leave it out.")
     half = math.ceil(parse_count(episodes, "episodes is a whole number of at least 1", 1) / 2)
-    players = {name: as_playable(one, options.get("trust", False)) for name, one in named.items()}
-    entrants = {name: Entrant.of(one) for name, one in players.items()}
+    trust, policy_name = options.get("trust", False), options.pop("policy_name", None)
+    players = {name: as_playable(one, trust) for name, one in named.items()}
+    for name, player in players.items():
+        if not isinstance(player, Scripted):
+            player = players[name] = as_trained(
+                player, trust, policy_name=policy_name if player.policies else None
+            )
+            player._require_one("A place in a tournament")
+    entrants = {name: Entrant.of(one).in_every_seat() for name, one in players.items()}
     if env is None and (host := next((one for one in entrants.values() if one.described.env), None)):
         entrants = {name: one.in_env_of(host) for name, one in entrants.items()}
     games = {name: {other: np.zeros(3, int) for other in named if other != name} for name in named}

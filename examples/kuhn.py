@@ -1,7 +1,7 @@
 """Kuhn poker, in which each seat needs a mixed strategy of its own, and a policy's exploitability in it.
 
-covey train ppo examples/kuhn.py:Kuhn --policies player_0 player_1 --entropy-weight 0.2 --eval-stochastic
-python examples/kuhn.py RUN
+covey train --config examples/kuhn.toml --dir runs/kuhn
+python examples/kuhn.py runs/kuhn
 """
 
 import itertools

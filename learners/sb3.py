@@ -146,7 +146,7 @@ class Model:
 
     def weights(self, env: Spaces, fresh: Columns) -> Columns:
         """`fresh` has the weights of a new policy with the model's `settings`."""
-        self._require_same_actions(env)
+        self._require_same_spaces(env)
         ours = dict(fresh)
 
         def put(name: str, layer: Layer) -> None:
@@ -195,12 +195,14 @@ class Model:
         return weight, bias
 
     def _for_scaled_inputs(self, layer: Layer, env: Spaces, convolutions: list[Layer]) -> Layer:
-        """Covey divides a vector of bytes by its bound, and SB3 only an image."""
+        """Covey divides bytes by their bound unless it standardizes them. SB3 does so only for an image."""
         scales = [
             np.ones(len(convolutions[-1][1]))
             if part.channel_axes is not None and convolutions
-            else np.full(np.prod(part.encoded_shape), part.scale)
-            for part in env.parts.values()
+            else np.full(
+                np.prod(part.encoded_shape), 1.0 if name in self.statistics.observations else part.scale
+            )
+            for name, part in env.parts.items()
         ]
         weight, scale = layer[0].astype(np.float64), np.concatenate(scales)
         if weight.shape[1] < len(scale):
@@ -226,13 +228,12 @@ class Model:
             for field, value in zip(("samples", "mean", "variance"), moments, strict=True)
         }
 
-    def _require_same_actions(self, env: Spaces) -> None:
-        """The weights' shapes show neither a Box's bounds nor the order of a Dict."""
+    def _require_same_spaces(self, env: Spaces) -> None:
+        """What the weights' shapes do not show: bounds, the order of a Dict, and which parts are images."""
         saved, space = self.data["action_space"], env.action_space
-        is_same = f".{type(space).__name__}'" in saved[":type:"]
-        if is_same and isinstance(space, spaces.Box):
-            is_same = (saved["low"], saved["high"]) == (str(space.low), str(space.high))
-        if not is_same:
+        entries = [key for key in ("n", "nvec", "low", "high") if hasattr(space, key)]
+        is_same = all(_numbers_in(saved.get(key)) == _numbers_in(getattr(space, key)) for key in entries)
+        if not (is_same and f".{type(space).__name__}'" in saved[":type:"]):
             described = ", ".join(
                 f"{key} = {saved[key]}" for key in ("n", "nvec", "low", "high") if key in saved
             )
@@ -240,6 +241,17 @@ class Model:
                 f"{self.name} acts in a space with {described}, and the env in {space}. Give the env, "
                 "env arguments and wrappers that it was trained with."
             )
+        if np.any(getattr(space, "start", 0)):
+            raise self.refusal(
+                f"the start of {space}", "SB3 counts its actions from 0 whatever the space says"
+            )
+        seen = self.data["observation_space"]
+        text = (
+            f"Box({seen.get('low_repr')}, {seen.get('high_repr')}, {seen.get('_shape')}, {seen.get('dtype')})"
+        )
+        has_image = re.search(r"Box\(0, 255, .\d+, \d+, \d+., uint8\)", str(seen.get("spaces", text)))
+        if has_image and not any(tensor.ndim == 4 for tensor in self.tensors.values()):
+            raise self.refusal("its MlpPolicy on an image", "SB3 reorders and scales the pixels for it")
         if isinstance(observed := env.observation_space, spaces.Dict):
             text = str(self.data["observation_space"].get("spaces"))
             places = [text.find(repr(key)) for key in observed.spaces]
@@ -252,10 +264,15 @@ class Model:
             f"The layers of {self.name} do not fit the env. It was trained on observations of "
             f"{saved.get('spaces') or saved.get('n') or saved.get('_shape')}, and the env has "
             f"{env.observation_space} and acts in {env.action_space}. Give the env, env arguments and "
-            "wrappers that it was trained with: FrameStackObservation for a VecFrameStack, and "
-            "FlattenObservation for an MlpPolicy on a grid. A CNN has to be NatureCNN with 512 features, on "
-            "64 to 128 pixels."
+            "wrappers that it was trained with: FrameStackObservation with padding_type='zero' for a "
+            "VecFrameStack, and FlattenObservation for an MlpPolicy on a grid. A CNN has to be NatureCNN "
+            "with 512 features, on 64 to 128 pixels."
         )
+
+
+def _numbers_in(value: Any) -> list[str]:
+    """As the file has them, in text."""
+    return re.findall(r"[^][(),\s]+", str(value))
 
 
 def _channels_last(layers: list[Layer]) -> list[Layer]:

@@ -13,7 +13,7 @@ from covey.cluster.rundir.manifest import Manifest
 from covey.common.errors import ConfigError
 from covey.common.references import is_unsaved, name_in, split_call
 from covey.common.settings import FIXED, having, plain
-from covey.common.settings.config_file import ARGUMENT_TABLES
+from covey.common.settings.config_file import ARGUMENT_TABLES, with_flat_policies
 from covey.learners.algorithm import Algorithm
 from covey.learners.team.settings import Team
 
@@ -39,16 +39,9 @@ class Change:
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Change]:
-    saved, now = _flat(without_secrets(saved)), _flat(now)
+    saved, now = with_flat_policies(without_secrets(saved)), with_flat_policies(now)
     found = {name: Change(name, saved.get(name), now.get(name)) for name in {**saved, **now}}
     return {name: change for name, change in found.items() if not _is_same(name, change.before, change.after)}
-
-
-def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With each policy's own settings as policy.NAME.SETTING."""
-    tables = settings.get("policy") or {}
-    own = {f"policy.{name}.{key}": value for name, table in tables.items() for key, value in table.items()}
-    return {name: value for name, value in settings.items() if name != "policy"} | own
 
 
 def _of_members(algorithm: Algorithm) -> dict[str, Algorithm]:
@@ -67,10 +60,10 @@ def changed_settings(manifest: Manifest, experiment: Experiment) -> dict[str, Ch
     for prefix, own in _of_members(experiment.algorithm).items():
         defaults |= plain({prefix + name: type(own).model_fields[name].default for name in own.values()})
         idle |= {prefix + name for name in own.unused()}
-    now = _flat(now)
+    now = with_flat_policies(now)
     return _edits(manifest, experiment) | {
         name: replace(change, keeps_exact=name in harmless)
-        for name, change in changes(defaults | _flat(manifest.config), now).items()
+        for name, change in changes(defaults | with_flat_policies(manifest.config), now).items()
         if name in now or name not in idle
     }
 

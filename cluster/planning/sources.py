@@ -9,6 +9,7 @@ import ast
 import enum
 import functools
 import hashlib
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -57,7 +58,8 @@ def sources_of_opponents(leagues: Leagues) -> dict[str, str]:
 
 def _sources_of_opponent(member: Any) -> dict[str, str]:
     if (file := file_of(member)) is None:
-        return _digests(member.code)
+        own = {} if inspect.isfunction(member.code) else {f"{member.digest():x}": "its attributes"}
+        return _digests(member.code) | own
     if file is not member:  # It was loaded with code that the file may not name.
         return {weights_sha256(file.weights): "its weights"}
     described = file.description

@@ -54,6 +54,9 @@ def plan(
     kind, env = find_algorithm(settings.pop("algorithm")), settings.pop("env")
     require_applicable(settings, kind, RunConfig.model_fields)
     chosen = RunConfig.checked_alone(run_values(settings, kind))
+    if chosen.init_from and chosen.policies and not resumed and {*chosen.policies} != tables.stored.keys():
+        has = " and ".join(tables.stored) or "one policy"
+        raise ConfigError(f"A run has the policies of its init_from, which has {has}. Leave policies out.")
     source = source_of(env, chosen)
     if resumed:
         preset = _kept_preset(resumed, chosen.preset)

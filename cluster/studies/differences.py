@@ -8,7 +8,7 @@ from typing import Any
 from covey.cluster.planning.run_config import IMMATERIAL, RunConfig
 from covey.common.errors import ConfigError
 from covey.common.settings import having, plain
-from covey.common.settings.config_file import VARIABLE
+from covey.common.settings.config_file import VARIABLE, with_flat_policies
 from covey.common.text import showable
 from covey.learners.registry import BUILT_IN
 
@@ -47,7 +47,7 @@ def material(config: Mapping[str, Any]) -> dict[str, Any]:
         del settings["anneal_steps"]
     ignored = {"seed", *having(RunConfig, IMMATERIAL)}
     kept = {name: value for name, value in settings.items() if name not in ignored}
-    return {name: value for name, value in flattened(kept).items() if value is not None}
+    return {name: value for name, value in flattened(with_flat_policies(kept)).items() if value is not None}
 
 
 def identity(value: Any) -> str:

@@ -232,3 +232,33 @@ def test_kuhn_poker_has_its_known_exploitabilities():
     assert exploitability(lambda card, moves: equilibrium.get((card, moves), 0)) == pytest.approx(0)
     assert exploitability(lambda card, moves: 0.5) == pytest.approx(11 / 24)
     assert not covey.check(Kuhn).errors
+
+
+class Sloppy(Office):
+    def observe(self):
+        seen, infos = super().observe()
+        return seen | {"pilot": np.array([np.nan if self.time else 0])}, infos
+
+
+def test_the_check_tries_each_kind_of_agents(fresh):
+    assert any("pilot" in error and "NaN" in error for error in covey.check(Sloppy).errors)
+    with pytest.raises(covey.EnvError, match="'pilot', observation is NaN"):
+        covey.train(**fresh(**SMALL | {"env": Sloppy}))
+
+
+class PartTime(Office):
+    """The pilot is in every second game, and always earns -5."""
+
+    def reset(self, seed=None, options=None):
+        seen, infos = super().reset(seed)
+        self.agents = [one for one in self.agents if one != "pilot" or seed % 2]
+        return tuple({one: given[one] for one in self.agents} for given in (seen, infos))
+
+    def step(self, actions):
+        seen, rewards, *rest = super().step({"pilot": [0]} | actions)
+        return tuple({one: given[one] for one in actions} for given in (seen, rewards | {"pilot": -1}, *rest))
+
+
+def test_a_game_that_a_policy_sat_out_does_not_count_for_it(fresh):
+    result = covey.train(**fresh(**SMALL | {"env": PartTime, "steps": 200}))
+    assert covey.evaluate(result.dir).policy_returns["pilot"] == -5

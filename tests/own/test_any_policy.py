@@ -177,3 +177,26 @@ def test_ratings_are_those_that_predict_the_scores():
     ratings = ratings_of({"a": {"b": Outcomes(1, 0, 19)}, "b": {"a": Outcomes(19, 0, 1)}})
     assert ratings["b"] == pytest.approx(-ratings["a"])
     assert ratings["b"] - ratings["a"] == pytest.approx(400 * np.log10(19.5 / 1.5))
+
+
+class Edge:
+    def __init__(self, side):
+        self.side = side
+
+    def act(self, observation, mask):
+        return np.flatnonzero(mask)[self.side]
+
+
+@pytest.mark.parametrize(("side", "is_exact"), [(0, True), (-1, False)])
+def test_a_resume_notices_another_object_as_opponent(side, is_exact, fresh):
+    stopped = stopped_at(256, **fresh(**SMALL, opponent=Edge(0), witness=False))
+    assert covey.resume(stopped.dir, opponent=Edge(side)).exact == is_exact
+
+
+def test_in_a_tournament_a_policy_for_one_seat_takes_both(fresh):
+    run = covey.train(**fresh(**SMALL, train_agents=["player_1"])).dir
+    seats = []
+    covey.tournament(
+        [run, lambda seen, mask: seats.append(seen["observation"].sum()) or mask.argmax()], episodes=40
+    )
+    assert seats.count(0) == 20

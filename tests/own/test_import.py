@@ -27,6 +27,7 @@ CASES = {
     "dqn": ("DQN", "MlpPolicy", VECTOR, spaces.Discrete(4)),
     "dqn pixels": ("DQN", "CnnPolicy", PIXELS, spaces.Discrete(4)),
     "sac": ("SAC", "MlpPolicy", VECTOR, AMOUNTS),
+    "ppo bytes": ("PPO", "MlpPolicy", spaces.Box(0, 255, (8,), np.uint8), spaces.MultiDiscrete([3, 2])),
     "sac pixels": ("SAC", "CnnPolicy", PIXELS, AMOUNTS),
 }
 
@@ -126,6 +127,7 @@ def test_nothing_in_the_model_is_unpickled(tmp_path):
         ("ppo amounts", {"use_sde": True}, "ppo amounts", "use_sde"),
         ("ppo", {"policy_kwargs": {"activation_fn": torch.nn.GELU}}, "ppo", "activation_fn = GELU"),
         ("ppo", {"policy_kwargs": {"net_arch": {"pi": [8], "vf": [9]}}}, "ppo", r"\[8\] for the actor"),
+        ("ppo bytes", {}, "ppo choices", "acts in a space with nvec"),
         ("ppo", {}, "ppo pixels", "do not fit the env"),
         ("ppo", {}, "ppo amounts", "acts in a space with n = 4"),
     ],
@@ -153,3 +155,24 @@ def test_a_trained_dqn_does_not_begin_again_with_random_play(fresh):
     with covey.start(**fresh(init_from=first.dir, steps=1_100)) as run:
         chances = [report.metrics["charts/epsilon"] for report in run if "charts/epsilon" in report.metrics]
     assert max(chances) == pytest.approx(0.1)
+
+
+def test_standardized_bytes_are_not_scaled_too(tmp_path):
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    env, seen = VecNormalize(DummyVecEnv([lambda: Noise("ppo bytes")])), observations_of("ppo bytes", 300)
+    env.obs_rms.update(np.array(seen))
+    model = saved("ppo bytes", tmp_path / "model.zip", env)
+    env.save(tmp_path / "env.pkl")
+    more = {"vec_normalize": tmp_path / "env.pkl", "trust": True, "dir": tmp_path / "run"}
+    policy = covey.import_model(tmp_path / "model.zip", Noise, env_args={"case": "ppo bytes"}, **more).policy
+    assert (
+        policy.act_batch(seen) == model.predict(env.normalize_obs(np.array(seen)), deterministic=True)[0]
+    ).all()
+
+
+def test_a_perceptron_on_an_image_is_refused_though_its_layers_would_fit(tmp_path):
+    sb3.PPO("MlpPolicy", Noise("ppo pixels")).save(tmp_path / "model.zip")
+    more = {"env_args": {"case": "ppo pixels"}, "wrappers": ["FlattenObservation"], "dir": tmp_path / "run"}
+    with pytest.raises(ConfigError, match="MlpPolicy on an image"):
+        covey.import_model(tmp_path / "model.zip", Noise, **more)

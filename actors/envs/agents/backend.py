@@ -6,6 +6,7 @@ An agent that comes back plays a new episode in its column.
 """
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
     """1 for a win, 0.5 for a draw and 0 for a loss. None without an opponent."""
     against_snapshot: bool
     by_policy: tuple[tuple[str, float], ...] = ()
-    """If several learn, the mean return of each one's agents. Their mean is `mean_return`."""
+    """If several learn, the mean return of each one's agents that played. Their mean is `mean_return`."""
 
 
 @dataclass
@@ -232,7 +233,11 @@ class AgentEnvs(SeededEnvs):
             index = (bad.row or 0) // self._roster.team_size
             seats = {column: seat for seat, column in self._tables[index].columns.items()}
             agent = self._roster.agents[seats[bad.row or 0]]
-            raise BrokenRule(f"for {agent!r}, {bad}", index) from None
+            raise BrokenRule(f"for {agent!r}, {self._worded(bad)}", index) from None
+
+    def _worded(self, bad: BadValue) -> str:
+        """Without a policy's place in the joint spaces, which the env knows nothing of."""
+        return re.sub(r"^(\w+)\.\d+", r"\1", str(bad)) if self._roster.groups else str(bad)
 
     def _attend(self, index: int, step: Step, decisions: list[Decision]) -> bool:
         """Take in an env's last move. Returns whether it has to go on before a learning agent can act."""
@@ -299,7 +304,7 @@ class AgentEnvs(SeededEnvs):
             if is_last:
                 self._spaces.check(inputs)
         except BadValue as bad:
-            raise BrokenRule(f"for {self._roster.agents[seat]!r}, {bad}") from None
+            raise BrokenRule(f"for {self._roster.agents[seat]!r}, {self._worded(bad)}") from None
         if is_last and not view.terminated and self._spaces.state_size:
             inputs[STATE][row] = self._state(index)
 
@@ -339,9 +344,9 @@ class AgentEnvs(SeededEnvs):
             return sum(totals[seat] for seat in seats) / episodes
 
         by_policy = {
-            name: per_episode(ledger.returns, [seat for seat in seats if seat in present] or seats)
+            name: per_episode(ledger.returns, played)
             for name, seats in roster.groups.items()
-            if seats[0] in side
+            if (played := [seat for seat in seats if seat in present and seat in side])
         }
         has_rival = roster.opponents or (against_pool and roster.groups)
         return Outcome(

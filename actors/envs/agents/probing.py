@@ -1,5 +1,6 @@
 """What a PettingZoo env shows the learning agents, found by playing until they have had a turn."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,14 @@ def spaces_of_game(env: Any, name: str, roster: Roster, masks: Masks, frame_stac
     Spaces(*roster.policy_spaces)  # Refuses a space before the env has to give a value.
     game, generator = Game(roster), np.random.default_rng(0)
     is_masked: dict[int, bool] = {}
-    state_size = 0
+    state_size, seeds = 0, itertools.count()
     try:
         for attempt in range(MAX_MOVES_WITHOUT_TURN):
             if game.waiting:
                 game.move(env, _random_move(game, roster, masks, generator))
             else:
                 game = Game(roster)
-                game.open(env, env.reset(seed=attempt))
+                game.open(env, env.reset(seed=next(seeds)))
             for seat in game.waiting.keys() & roster.learners:
                 is_masked[seat] = masks.given(seat, game.waiting[seat]) is not None
                 state_size = state_size or (_state_size(env, name) if roster.seating.with_state else 0)

@@ -21,11 +21,6 @@ STATE = "state"
 RANDOM, SELF = "random", "self"
 
 
-class UnlikeAgents(ConfigError):
-    alike: Sequence[str] = ()
-    """The agents that have the spaces of the first."""
-
-
 @dataclass(frozen=True)
 class Seating:
     """What the user has said about the agents."""
@@ -64,12 +59,10 @@ class Roster:
             unlike = {seat: how for seat in others if (how := self.difference(seat, *self.spaces_of(first)))}
             for seat, difference in unlike.items():
                 alike = [self.names[one] for one in (first, *others) if one not in unlike]
-                refusal = UnlikeAgents(
+                raise ConfigError(
                     f"{self.names[seat]} and {self.names[first]} would share one policy, but the first has "
                     f"{difference} of the second. Pick like agents, such as {' '.join(alike)}."
                 )
-                refusal.alike = alike
-                raise refusal
         if self.seating.has_opponent and not (self.opponents or self.groups):
             raise ConfigError(
                 f"No agent is left for an opponent, since {', '.join(self.names)} would all learn. Name "

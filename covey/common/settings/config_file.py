@@ -69,6 +69,13 @@ def _in_tables(value: Any, old: Any, new: Any) -> Any:
     )
 
 
+def with_flat_policies(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With each policy's own settings as policy.NAME.SETTING."""
+    tables = settings.get("policy") or {}
+    own = {f"policy.{name}.{key}": value for name, table in tables.items() for key, value in table.items()}
+    return {name: value for name, value in settings.items() if name != "policy"} | own
+
+
 def format_config(settings: Mapping[str, Any]) -> bytes:
     storable = {name: NONE if value is None else value for name, value in settings.items() if value != {}}
     storable |= {"policy": _in_tables(settings["policy"], None, NONE)} if settings.get("policy") else {}
