@@ -119,7 +119,9 @@ def _league(value: Any) -> Any:
 def _policy(value: Any) -> Any:
     if callable(value) or hasattr(value, "act"):
         return value
-    if not (value and isinstance(value, str | os.PathLike)):
+    if value == "":
+        raise ValueError("must not be empty")
+    if not isinstance(value, str | os.PathLike):
         raise ValueError("must be random, self, a run, a policy, a function, or a list of those")
     return word if (word := str(value).strip().lower()) in ("random", "self") else os.fspath(value)
 

@@ -33,7 +33,7 @@ from covey.cluster.rundir.reading import find_policy
 from covey.common import references
 from covey.common.errors import ConfigError, explaining_exits
 from covey.common.metrics import Metric, metrics_of_info
-from covey.common.settings import having, require_defaults, require_known
+from covey.common.settings import having, plain, require_defaults, require_known
 from covey.common.state import Columns
 from covey.learners.algorithm import OF_THE_WEIGHTS, Algorithm, adapted, compiles_by_default
 from covey.learners.memory import MemorySettings, cell_factory, cell_of
@@ -252,8 +252,13 @@ def initial_weights(experiment: Experiment) -> Columns | None:
     had_memory = any(name.startswith("tower.cell.") for name in file.weights)
     common = (MemorySettings if has_memory or had_memory else Algorithm).fixed_settings
     own = having(type(experiment.algorithm), OF_THE_WEIGHTS)
+    # A setting that is newer than the policy was at its default.
+    fields = type(experiment.algorithm).model_fields
+    saved = (
+        plain({name: fields[name].default for name in now.keys() & fields.keys()}) | file.description.settings
+    )
     for name in (*common, *(name for name in own if name in file.description.settings)):
-        if (before := file.description.settings.get(name)) != now.get(name):
+        if (before := saved.get(name)) != now.get(name):
             raise ConfigError(
                 f"init_from has {name} = {before}, and this run {now.get(name)}. Leave {name} out."
             )

@@ -191,7 +191,8 @@ def test_a_factory_gets_seeds_that_differ_and_repeat(train):
             return Counter()
 
         train("ppo", make, seed=seed, actors=2, eval_every=1_000, eval_episodes=3, **SMALL)
-        assert seeds.count(0) == 2  # One copy shows the spaces, and one whether making it changes `seeds`.
+        assert seeds[0] == seeds[1]  # The copy that shows the spaces is made as the first env is.
+        assert seeds.count(0) == 1  # Another shows whether making it changes `seeds`.
         return [seed for seed in seeds if seed]
 
     first, second = seeds_of(1), seeds_of(2)

@@ -881,7 +881,9 @@ def test_new_processes_give_one_hash_or_say_why_not(tmp_path):
 def test_check_gives_a_runs_verdict(case, verdicts, warning, tmp_path):
     findings = check_env(recipe_of(case.write(tmp_path)))
     assert (findings.is_reproducible, findings.is_restorable) == verdicts
-    assert warning in " ".join(findings.warnings) if warning else not findings.warnings
+    # These envs ignore their actions, which the check says too.
+    others = [line for line in findings.warnings if not line.startswith("The actions changed nothing")]
+    assert warning in " ".join(others) if warning else not others
 
 
 def test_generators_outside_envs_stay_unseeded():

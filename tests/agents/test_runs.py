@@ -359,7 +359,7 @@ def test_an_attribute_is_set_on_the_env_behind_pettingzoos_wrappers(fresh):
 def test_check_reports_the_agents(command):
     status, output = command("check mpe/simple_tag-v4")
     assert status == 0 and "in parallel" in output and "agent_0: observes Box(-inf, inf, (14,)" in output
-    assert "--train-agents adversary_0 adversary_1 adversary_2" in output
+    assert "adversary, agent; the rows below are of adversary" in output
     status, output = command(f"check {KALAH}")
     assert status == 0 and "in turns" in output and "from observation.action_mask" in output
     assert "No faults found" in output
@@ -368,7 +368,10 @@ def test_check_reports_the_agents(command):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"env": "mpe/simple_tag-v4"}, "agent_0 has the observation space.*--train-agents adversary_0"),
+        (
+            {"env": "mpe/simple_tag-v4", "policy": {"all": {"agents": ["a"]}, "none": {"agents": []}}},
+            "'none' has no agents",
+        ),
         (
             {"env": "mpe/simple_tag-v4", "train_agents": "adv", "opponent": "self"},
             "one policy takes every seat",

@@ -36,7 +36,8 @@ def test_a_preset_is_picked_whole_and_is_the_same_on_any_number_of_cores(algorit
             monkeypatch.setattr(os, "sched_getaffinity", lambda pid, cores=cores: range(cores))
             plans.append(plan({"algorithm": algorithm, "env": env, "wrappers": preset.env_wrappers}).stored())
         assert plans[0] == plans[1]
-        assert plans[0].items() >= (preset.settings | {"preset": preset.name}).items()
+        for own in plans[0].get("policy", {"": {}}).values():  # With several policies, each gets it.
+            assert (plans[0] | own).items() >= (preset.settings | {"preset": preset.name}).items()
 
 
 def test_every_measured_task_has_a_preset_within_its_budget():

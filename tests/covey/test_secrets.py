@@ -453,7 +453,7 @@ def test_a_users_own_log_handler_gets_none_either(caplog):
 @pytest.mark.parametrize(
     ("words", "sentence"),
     [
-        ("--opponent ''", "opponent = '' will not do: it must not be empty."),
+        ("--opponent ''", "opponent = [''] will not do: it must not be empty."),
         ("--env-arg name=caf\udce9", "--env-arg 'name' is not UTF-8 text."),
     ],
 )

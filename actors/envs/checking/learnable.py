@@ -65,10 +65,13 @@ def ignored_actions(recipe: EnvRecipe, trace: Sequence[str]) -> list[str]:
     """`trace` has the digests of the steps that random play took from the start."""
     with Globals(0).active(), closing(trial.open_envs(recipe)) as envs:
         envs.start()
-        other = map(trial.digest, trial.random_play(envs, range(len(trace), 2 * len(trace))))
-        if all(map(str.__eq__, other, trace)):
-            return [Symptom.DEAF.named(len(trace) * envs.count)]
-    return []
+        has_chosen_otherwise = False
+        for number, digest in enumerate(trace):
+            first, other = (envs.random_actions(np.random.default_rng(number + n)) for n in (0, len(trace)))
+            has_chosen_otherwise |= not np.array_equal(first, other)  # A mask may leave no choice.
+            if trial.digest(envs.step(other)) != digest:
+                return []
+    return [Symptom.DEAF.named(len(trace) * envs.count)] if has_chosen_otherwise else []
 
 
 def lasting_state(recipe: EnvRecipe, steps: int) -> list[str]:
