@@ -46,8 +46,8 @@ class Scorer(nn.Module):
 
     def forward(self, jobs: Tensor) -> Tensor:
         embedded = self.embed(jobs)
-        query, key, value = self.project(embedded).chunk(3, dim=2)
-        padding = (jobs[:, None, :, 0] - 1) * 1e9  # No job attends to an empty slot.
-        attended = nn.functional.scaled_dot_product_attention(query, key, value, padding)
+        query, key, value = self.project(embedded)[:, None].chunk(3, dim=3)  # With an axis for its one head.
+        padding = (jobs[:, None, None, :, 0] - 1) * 1e9  # No job attends to an empty slot.
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, padding)[:, 0]
         scores: Tensor = self.score(embedded + attended)
         return scores.squeeze(2)

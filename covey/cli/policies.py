@@ -41,7 +41,7 @@ def _playing_parser(command: str, description: str, episodes: int, max_steps: st
     parser.add_argument(
         "--opponent",
         action="append",
-        metavar="[AGENT=]POLICY",
+        metavar="random|self|[AGENT=]POLICY",
         help="in a PettingZoo env, who plays the other agents: self, or what RUN can be; each game draws one "
         "of several; default: as in the run's evaluations",
     )
