@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from covey.actors.collect.slices import SlicePlayer
-from covey.actors.envs.agents.backend import Outcome
 from covey.actors.envs.agents.others import OPPONENT, TEAMMATE
+from covey.actors.envs.agents.outcomes import Outcome
 from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.backends.step import Step
 from covey.actors.envs.batch import EnvBatch, EnvRecipe

@@ -12,7 +12,7 @@ import numpy as np
 
 from covey.actors.collect.files import FileUse
 from covey.actors.collect.traces import Traces, merged
-from covey.actors.envs.agents.backend import Outcome
+from covey.actors.envs.agents.outcomes import Outcome
 from covey.actors.envs.backends.step import Crash
 from covey.actors.envs.batch import EnvRecipe
 from covey.actors.envs.calls import EnvCall

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from covey.actors.envs.agents.backend import AgentEnvs, Outcome
+from covey.actors.envs.agents.backend import AgentEnvs
 from covey.actors.envs.agents.games import LARGEST_REWARD
 from covey.actors.envs.agents.others import Masks, Others
+from covey.actors.envs.agents.outcomes import Outcome
 from covey.actors.envs.agents.roster import Roster
 from covey.actors.envs.arrays import ArrayKind
 from covey.actors.envs.backends.plain import PlainEnvs

@@ -10,12 +10,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from covey.actors.envs.agents.games import BrokenRule, Game, Ledger, View
 from covey.actors.envs.agents.others import OPPONENT, SNAPSHOT, TEAMMATE, Decision, Masks, Others
+from covey.actors.envs.agents.outcomes import Outcome, outcome_of
 from covey.actors.envs.agents.roster import STATE, Roster, with_id
 from covey.actors.envs.backends.seeded import MAX_LOGGED_ACTIONS, WENT_ANOTHER_WAY, SeededEnvs
 from covey.actors.envs.backends.step import Resuming, Setup, Step
@@ -27,20 +28,6 @@ from covey.common.state import Array, Columns, State
 MAX_MOVES_WITHOUT_TURN = 10_000
 MAX_MOVES_AFTER_LEAVING = 1_000
 """When the learning agents have all left, the game is played on for its outcome, but only so far."""
-
-
-class Outcome(NamedTuple):
-    """Of one game, for the learning side."""
-
-    game: int
-    seat: str
-    mean_return: float
-    mean_length: float
-    score: float | None
-    """1 for a win, 0.5 for a draw and 0 for a loss. None without an opponent."""
-    against_snapshot: bool
-    by_policy: tuple[tuple[str, float], ...] = ()
-    """If several learn, the mean return of each one's agents that played. Their mean is `mean_return`."""
 
 
 @dataclass
@@ -329,35 +316,9 @@ class AgentEnvs(SeededEnvs):
         super().close()
 
     def _outcome(self, index: int) -> Outcome:
-        """Of an env's game, as it stands."""
-        table, roster = self._tables[index], self._roster
-        ledger, against_pool = table.game.ledger, table.opponent_role == SNAPSHOT
-        side = roster.side_of(tuple(table.columns), against_pool)
-        present = [seat for seat in range(len(roster.agents)) if ledger.lengths[seat] or seat in ledger.left]
-        own = [seat for seat in table.columns if seat in present] or list(table.columns)
-        ours = [ledger.returns[seat] for seat in side if seat in present] or [0.0]
-        theirs = [ledger.returns[seat] for seat in present if seat not in side] or [0.0]
-        lead = _mean(ours) - (max(theirs) if roster.is_each_for_itself else _mean(theirs))
-
-        def per_episode(totals: Sequence[float], seats: Sequence[int]) -> float:
-            episodes = len(seats) + sum(seat in seats for seat in ledger.comebacks)
-            return sum(totals[seat] for seat in seats) / episodes
-
-        by_policy = {
-            name: per_episode(ledger.returns, played)
-            for name, seats in roster.groups.items()
-            if (played := [seat for seat in seats if seat in present and seat in side])
-        }
-        has_rival = roster.opponents or (against_pool and roster.groups)
-        return Outcome(
-            game=index,
-            seat=roster.names[own[0]] if roster.team_size == 1 else "team",
-            mean_return=_mean([*by_policy.values()]) if by_policy else per_episode(ledger.returns, own),
-            mean_length=per_episode(ledger.lengths, own),
-            score=(0.5 + (lead > 1e-9) / 2 - (lead < -1e-9) / 2) if has_rival else None,
-            against_snapshot=against_pool,
-            by_policy=tuple(by_policy.items()),
-        )
+        table = self._tables[index]
+        against_pool = table.opponent_role == SNAPSHOT
+        return outcome_of(index, table.game.ledger, self._roster, tuple(table.columns), against_pool)
 
     def get_state(self) -> State:
         return {"envs": [self._table_state(index, table) for index, table in enumerate(self._tables)]}
@@ -418,10 +379,6 @@ class AgentEnvs(SeededEnvs):
 
 def read_state(env: Any) -> Array:
     return np.asarray(env.state(), np.float32).ravel()
-
-
-def _mean(values: Sequence[float]) -> float:
-    return sum(values) / len(values)
 
 
 def _by_name(by_seat: Mapping[int, Any]) -> Columns:
