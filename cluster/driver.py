@@ -18,6 +18,7 @@ from covey.cluster.planning.experiment import Experiment
 from covey.cluster.planning.layout import rounds_to_evaluation
 from covey.cluster.recovery import Recovery
 from covey.cluster.reporting import Reporting
+from covey.cluster.schedules.handover import prefers_best
 from covey.cluster.schedules.schedule import Schedule
 from covey.cluster.schedules.steering import Steering
 from covey.cluster.workers.fleet import Fleet
@@ -237,12 +238,14 @@ class Driver:
         spent = schedule.counters.steps >= self._run.steps
         return spent or schedule.evaluations.passed or self._context.stop_reason() is not None
 
+    def _is_scored_last(self, schedule: Schedule) -> bool:
+        """Whether the budget is spent, and the run is to end with an evaluation of its last policy."""
+        is_spent = schedule.counters.steps >= self._run.steps
+        return is_spent and bool(self._run.eval_every) and not schedule.evaluations.passed
+
     def _awaits_score(self, schedule: Schedule) -> bool:
-        """Whether the budget is spent, and the policy that the run hands over has not been evaluated."""
         steps = schedule.counters.steps
-        if steps < self._run.steps or not self._run.eval_every or schedule.evaluations.passed:
-            return False
-        return not self._context.reporter.has_evaluation(steps)
+        return self._is_scored_last(schedule) and not self._context.reporter.has_evaluation(steps)
 
     def _conclude(self, schedule: Schedule) -> None:
         counters, evaluations = schedule.counters, schedule.evaluations
@@ -284,6 +287,8 @@ class Driver:
         self._reporting.evaluations(evaluations, None)
         evaluations.estimate_best(counters.rounds)
         self._reporting.evaluations(evaluations, None)
+        if not self._awaits_score(schedule):
+            evaluations.hands_over_best = prefers_best(self._experiment, self._fleet, schedule)
 
     def _save(self, schedule: Schedule, by_clock: bool = False) -> None:
         self.saver.finish(schedule)
@@ -298,7 +303,8 @@ class Driver:
             "recoveries": self._status.recoveries,
             "chosen_until": self._pruner.chosen_until(schedule.counters.steps),
             "by_clock": by_clock,
-            "awaits_score": self._awaits_score(schedule),
+            "awaits_score": self._is_scored_last(schedule) and schedule.evaluations.hands_over_best is None,
+            "hands_over_best": bool(schedule.evaluations.hands_over_best),
         }
         self.saver.save(schedule, facts, self._pruner.pruning(schedule.evaluations))
 

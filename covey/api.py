@@ -125,7 +125,7 @@ def status(dir: Location) -> dict[str, Any]:
 
 def load_policy(
     path: Location,
-    checkpoint: str | int = "last",
+    checkpoint: str | int = "final",
     *,
     policy_name: str | None = None,
     network: Any = None,
@@ -137,7 +137,7 @@ def load_policy(
     """The policy of a run, or of a `.safetensors` file. It needs no Ray.
 
     Args:
-        checkpoint: "last", "best", or a checkpoint's step.
+        checkpoint: "final" for the policy that the run hands over, "last", "best", or a checkpoint's step.
         policy_name: Picks one, if the run trained several. Without it, they are in the result's `policies`.
         network: Your own network, if the run has no import reference to it. Likewise `algorithm`, and
             `memory` for your own cell.
@@ -161,7 +161,7 @@ def load_policy(
 def as_trained(
     policy: TrainedPolicy | Location,
     trust: bool,
-    checkpoint: str | int = "last",
+    checkpoint: str | int = "final",
     policy_name: str | None = None,
     **code: Any,
 ) -> TrainedPolicy:
@@ -174,7 +174,7 @@ def as_trained(
         raise ConfigError(
             f"Give a run, a policy file or a policy such as result.policy, not a {type(policy).__name__}."
         )
-    if checkpoint != "last" or code:
+    if checkpoint not in ("final", "last") or code:
         raise ConfigError(
             "checkpoint, network, algorithm and memory have no effect on a policy that is already loaded. "
             "Leave them out, or give the run's directory."

@@ -28,7 +28,7 @@ def export(
     policy: TrainedPolicy | Location,
     path: Location,
     *,
-    checkpoint: str | int = "last",
+    checkpoint: str | int = "final",
     policy_name: str | None = None,
     stochastic: bool | None = None,
     network: Any = None,

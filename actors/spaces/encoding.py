@@ -4,11 +4,15 @@ import numpy as np
 from gymnasium import spaces
 
 from covey.actors.spaces.actions import Choices, Continuous
-from covey.actors.spaces.observations import require
+from covey.actors.spaces.observations import BadValue, require
 from covey.common.state import Array
 
 _ROUNDING = 1e-6
 """Relative. A bound that went through float32 is still the bound."""
+
+
+class PastItsBounds(BadValue):
+    """An action that clipping would mend."""
 
 
 def encode_choices(choices: Choices, actions: Array, masks: Array | None, field: str) -> Array:
@@ -45,12 +49,15 @@ class BoxScale:
         scaled: Array = ((actions - self._middle) / self._reach).astype(dtype)
         return scaled
 
+    def clipped(self, actions: Array) -> Array:
+        return actions.clip(self._low, self._high)
+
     def require_inside(self, actions: Array, field: str) -> None:
-        slack = _ROUNDING * np.abs(actions)
+        slack, problem = _ROUNDING * np.abs(actions), f"is outside {self._space}"
         inside = (actions >= self._low - slack) & (actions <= self._high + slack)
+        require(inside, field, problem, actions, PastItsBounds)
         if self._is_whole:
-            inside &= actions == np.rint(actions)
-        require(inside, field, f"is outside {self._space}", actions)
+            require(actions == np.rint(actions), field, problem, actions)
 
     def require_origin(self, samples: Array, actions: Array, field: str) -> None:
         clipped = np.clip(np.rint(samples) if self._is_whole else samples, self._low, self._high)

@@ -22,11 +22,11 @@ class BadValue(Exception):
         self.field, self.problem, self.row = field, problem, row
 
 
-def require(good: Array, field: str, problem: str, values: Array) -> None:
+def require(good: Array, field: str, problem: str, values: Array, error: type[BadValue] = BadValue) -> None:
     """Raise for the first row with a value that is not `good`."""
     if not good.all():
         where = tuple(np.argwhere(~good)[0])
-        raise BadValue(field, f"{problem} ({values[where]!s:.60})", int(where[0]))
+        raise error(field, f"{problem} ({values[where]!s:.60})", int(where[0]))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from covey.cluster.planning.experiment import Experiment, policy_file
 from covey.cluster.rundir.manifest import BEST, POLICY, File, Manifest, Piece, SavedShard
 from covey.cluster.rundir.storage import Storage
 from covey.cluster.schedules.counters import SAVED_COUNTERS, Counters, EnvErrors
-from covey.cluster.schedules.evaluations import Standings
 from covey.cluster.schedules.self_play import Pool
+from covey.cluster.schedules.standings import Standings
 from covey.cluster.workers.messages import ActorState, LearnerState, ShardState
 from covey.common.state import Columns, State, encode
 from covey.migrations import CHECKPOINT_FORMAT, Part, upgraded

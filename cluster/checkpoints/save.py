@@ -268,9 +268,8 @@ def publish(storage: Storage, manifest: Manifest, timeout: float) -> None:
     """Copy a checkpoint's policies to the top of the run directory, where users look for them."""
 
     def copy_out() -> None:
-        storage.write(
-            POLICY, (manifest.best if manifest.passed and manifest.best else manifest.policy).read(storage)
-        )
+        best = manifest.best if manifest.passed or manifest.hands_over_best else None
+        storage.write(POLICY, (best or manifest.policy).read(storage))
         if manifest.best:
             storage.write(BEST, manifest.best.read(storage))
         else:

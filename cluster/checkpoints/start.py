@@ -56,7 +56,9 @@ def _prefill_digest(experiment: Experiment) -> str | None:
 
     return digest_of(
         array
-        for rollout in read_rollouts(data_of(experiment.run.prefill), experiment.spaces)
+        for rollout in read_rollouts(
+            data_of(experiment.run.prefill), experiment.spaces, clip_actions=experiment.run.clip_actions
+        )
         for array in (
             *(column for inputs in (rollout.inputs, *rollout.finals.values()) for column in inputs.values()),
             *(rollout.action, rollout.reward, rollout.terminated, rollout.truncated),

@@ -182,7 +182,7 @@ def _closing_lines(result: Result, watch_command: str) -> list[str]:
     labelled = {
         "Return": ", ".join(returns),
         "Time": result.wall_time and duration(result.wall_time),
-        "Last policy": result.policy_path,
+        "Policy": result.policy_path,
         "Best policy": result.best_policy_path,
         "TensorBoard": watch_command,
     }

@@ -68,7 +68,7 @@ class Result:
 
     @functools.cached_property
     def policy(self) -> TrainedPolicy:
-        """The policy that the run ended with."""
+        """The policy that the run hands over. Its `steps` says which that is."""
         return self._load()
 
 

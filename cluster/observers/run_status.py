@@ -14,7 +14,7 @@ from covey.cluster.rundir.manifest import Manifest
 from covey.cluster.rundir.reading import STATUS
 from covey.cluster.rundir.storage import LocalStorage, NotOurs, Storage
 from covey.cluster.schedules.counters import Counters
-from covey.cluster.schedules.evaluations import Candidate
+from covey.cluster.schedules.standings import Candidate
 from covey.cluster.workers.episodes import CUT_TAG, RETURN_TAG
 from covey.cluster.workers.fleet import Fleet
 from covey.common.secrets import scrubbed

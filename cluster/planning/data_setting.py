@@ -36,10 +36,12 @@ class Demos:
     digest: str
 
     @classmethod
-    def read(cls, value: Any, spaces: Spaces, algorithm: Algorithm, clip_rewards: bool) -> "Demos":
+    def read(
+        cls, value: Any, spaces: Spaces, algorithm: Algorithm, clip_rewards: bool, clip_actions: bool
+    ) -> "Demos":
         from covey.learners.data.dataset import Dataset
 
-        dataset = Dataset(data_of(value, "demos"), spaces, algorithm, clip_rewards)
+        dataset = Dataset(data_of(value, "demos"), spaces, algorithm, clip_rewards, clip_actions)
         return cls(list(dataset.windows()), dataset.moments, dataset.digest)
 
     def __reduce__(self) -> tuple[Any, ...]:

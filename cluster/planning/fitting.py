@@ -123,7 +123,7 @@ def plan_fit(given: Mapping[str, Any], data: Data | None) -> FitPlan:
     algorithm = hiding(algorithm, task.critic_groups)
     algorithm, spaces = adapted(algorithm, task.spaces)
     # Once to refuse the spaces before the data is read, and again when its length is known.
-    dataset = Dataset(data, spaces, algorithm.fit(spaces, 1), clip_rewards)
+    dataset = Dataset(data, spaces, algorithm.fit(spaces, 1), clip_rewards, run.clip_actions)
     algorithm = algorithm.fit(spaces, dataset.steps)
     return FitPlan(algorithm, own.sized(algorithm, dataset.steps), run, dataset, data, task.env, task.agents)
 

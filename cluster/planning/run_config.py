@@ -185,6 +185,9 @@ class RunConfig(Settings):
     """Declares that observations are stacks of this many frames. Default: that of FrameStackObservation."""
     clip_rewards: Annotated[bool | None, FITS] = None
     """Learn from rewards clipped to [-1, 1]. Reported returns stay the env's own. Default: for Atari."""
+    clip_actions: Annotated[bool, FITS] = False
+    """Clip recorded Box actions that lie outside their bounds, in a fit, prefill or demos. Off, they are
+    refused."""
 
     train_agents: Annotated[Agents, NEW_ENVS, NEW_SCORE, FITS_WITH_ENV, NEEDS_AGENTS] = ()
     """In a PettingZoo env, the agents that learn, by name or prefix. Default: all."""

@@ -107,7 +107,13 @@ def plan(
     recipe = EnvRecipe(
         source, spaces, run.native_envs, run.action_mask, roster, found.arrays, is_on_device, needs_goals
     )
-    demos = Demos.read(run.demos, spaces, algorithm, bool(run.clip_rewards)) if run.demos else None
+    if run.clip_actions and not (run.prefill or run.demos):
+        raise ConfigError("clip_actions has no effect without prefill or demos. Leave it out.")
+    demos = (
+        Demos.read(run.demos, spaces, algorithm, bool(run.clip_rewards), run.clip_actions)
+        if run.demos
+        else None
+    )
     # A replay checks each frame as it stores it.
     is_unchecked = not (resumed or algorithm.replay() or source.instance)
     if spaces.frame_stack > 1 and "frame_stack" in given and is_unchecked:

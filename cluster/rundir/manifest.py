@@ -95,7 +95,9 @@ class Manifest(Stored):
     by_clock: bool = False
     """Whether only `checkpoint_seconds` made it due."""
     awaits_score: bool = False
-    """Whether the budget is spent, and the last policy has yet to be evaluated."""
+    """Whether the budget is spent, and the policy to hand over has yet to be evaluated or chosen."""
+    hands_over_best: bool = False
+    """Whether the budget is spent, and the best policy has proved better than the last."""
     chosen_until: int
     """Up to this step, a retention rule of the user's chose the checkpoints; 0 if none did."""
     config: dict[str, Any]

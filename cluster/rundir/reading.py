@@ -9,7 +9,7 @@ from typing import Any
 
 from covey.actors.envs.arguments import secret_flags, without_secrets
 from covey.cluster.rundir.lock import is_held
-from covey.cluster.rundir.manifest import BEST, POLICY, at_step, committed
+from covey.cluster.rundir.manifest import BEST, POLICY, at_step, committed, readable_manifests
 from covey.cluster.rundir.storage import Storage, holds, open_folder_of, open_storage, path_of
 from covey.cluster.rundir.user_files import relocated, remember_paths
 from covey.common import references, trust
@@ -120,7 +120,8 @@ def read_status(storage: Storage) -> dict[str, Any]:
         "env": config.get("env"),
         "budget": config.get("steps"),
         "checkpoints": sorted({place.steps for place in committed(storage)}),
-        "weights_sha256": _newest_hash(storage),
+        "weights_sha256": None,
+        **_of_the_policy(storage),
     }
 
 
@@ -136,18 +137,25 @@ def _saved_beyond(storage: Storage, steps: int) -> dict[str, Any]:
     return {}
 
 
-def _newest_hash(storage: Storage) -> str | None:
+def _of_the_policy(storage: Storage) -> dict[str, Any]:
+    if not storage.exists(POLICY):
+        return {}
     try:
-        return weights_sha256(read_policy(storage).weights) if storage.exists(POLICY) else None
+        file = read_policy(storage)
     except CheckpointError as error:
         log.warning("%s `covey resume` writes it again.", error)
-        return None
+        return {}
+    return {"weights_sha256": weights_sha256(file.weights), "policy_steps": file.description.steps}
 
 
-def read_policy(storage: Storage, checkpoint: str | int = "last") -> PolicyFile:
-    name = {"last": POLICY, "best": BEST}.get(str(checkpoint).lower())
+def read_policy(storage: Storage, checkpoint: str | int = "final") -> PolicyFile:
+    word = str(checkpoint).lower()
+    newest = next(readable_manifests(storage), None) if word == "last" else None
+    if newest and newest[1].hands_over_best:
+        return _relocated(storage, newest[1].policy.policy(storage))
+    name = {"final": POLICY, "last": POLICY, "best": BEST}.get(word)
     if name is None:
-        steps = parse_count(checkpoint, "checkpoint is 'last', 'best' or a step")
+        steps = parse_count(checkpoint, "checkpoint is 'final', 'last', 'best' or a step")
         return _relocated(storage, at_step(storage, steps).manifest(storage).policy.policy(storage))
     if not storage.exists(name):
         when = (
@@ -157,11 +165,11 @@ def read_policy(storage: Storage, checkpoint: str | int = "last") -> PolicyFile:
     return _relocated(storage, PolicyFile.from_bytes(storage.read(name), path_of(storage, name)))
 
 
-def find_policy(location: Location, checkpoint: str | int = "last") -> PolicyFile:
+def find_policy(location: Location, checkpoint: str | int = "final") -> PolicyFile:
     """`location` is a run, or a policy file."""
     if not split_query(location)[0].endswith(".safetensors"):
         return read_policy(open_run(location), checkpoint)
-    if checkpoint != "last":
+    if checkpoint not in ("final", "last"):
         raise ConfigError("A policy file has no checkpoints to choose from. Give the run's directory.")
     storage, name = open_folder_of(location)
     if not storage.exists(name):
@@ -170,7 +178,7 @@ def find_policy(location: Location, checkpoint: str | int = "last") -> PolicyFil
 
 
 def open_policy(
-    location: Location, checkpoint: str | int = "last", replaced: Collection[str] = ()
+    location: Location, checkpoint: str | int = "final", replaced: Collection[str] = ()
 ) -> PolicyFile:
     """As `find_policy`, for one that is to be built. `replaced` has the settings that the user gives anew."""
     file = find_policy(location, checkpoint)

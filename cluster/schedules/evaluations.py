@@ -2,9 +2,6 @@
 
 import collections
 import logging
-import math
-import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,99 +11,22 @@ from covey.cluster.schedules.counters import EnvErrors
 from covey.cluster.schedules.judging import (
     EvaluationFailed,
     Judge,
-    Ledger,
     Playing,
     Training,
     Verdict,
 )
+from covey.cluster.schedules.standings import Candidate, Standings, is_close_to
 from covey.cluster.workers.building import build_evaluator
 from covey.cluster.workers.episodes import RETURN_TAG as RETURN_TAG
 from covey.cluster.workers.episodes import Episodes, Request
 from covey.cluster.workers.fleet import Fleet, Task
 from covey.cluster.workers.runtime import WorkerLost
 from covey.common.metrics import Tally
-from covey.common.state import State
 from covey.learners.team.settings import Team
 
 log = logging.getLogger("covey")
 
 MAX_LOST_IN_A_ROW = 2
-CLOSE = 2.0
-"""In standard errors."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A policy under evaluation, or the best so far."""
-
-    round: int
-    steps: int
-    weights: Any
-    training: Training | None = None
-    stochastic: bool = False
-    score: float | None = None
-    """What it is ranked by. The highest of many noisy scores flatters its policy, so this is never shown."""
-    returns: Sequence[float] = ()
-    """Those that `score` is the mean of."""
-    estimate: float | None = None
-    """Its return, measured in a way that choosing it has not biased."""
-    is_fresh: bool = False
-    """Whether `estimate` has episodes of its own. If not, it is a score that had no close rival."""
-    is_cut: bool = False
-    """Whether an episode of `estimate` was cut short."""
-
-
-@dataclass(frozen=True)
-class Standings:
-    """All that a checkpoint keeps of the evaluations."""
-
-    pending: tuple[Candidate, ...] = ()
-    best: Candidate | None = None
-    task_since: int = 0
-    """Scores up to this step were reported for another task, which a resume has changed."""
-    ledger: Ledger = field(default_factory=Ledger)
-    training: Training | None = None
-    totals: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    """The return, the length and the number of the training episodes since the last evaluation began."""
-    eval_episodes: int = 0
-    """How many the evaluations have begun."""
-    eval_env_errors: dict[str, int] = field(default_factory=dict)
-    """How many of those raised, by kind of error."""
-    bests: dict[str, State] = field(default_factory=dict)
-    """If several policies learn: by name, the `steps`, `score` and `weights` with which each did best."""
-
-    _PLAIN = ("task_since", "training", "totals", "eval_episodes", "eval_env_errors", "bests")
-
-    def to_state(self) -> State:
-        """Without the best policy's weights, which have a file of their own."""
-        best = self.best and {name: value for name, value in vars(self.best).items() if name != "weights"}
-        plain = {name: getattr(self, name) for name in self._PLAIN}
-        return {
-            "evaluating": list(map(vars, self.pending)),
-            "best": best,
-            "ledger": vars(self.ledger),
-            **plain,
-        }
-
-    @classmethod
-    def of(cls, state: State) -> "Standings":
-        def typed(own: State) -> State:
-            return {**own, "training": Training(*own["training"]) if own.get("training") else None}
-
-        return cls(
-            tuple(Candidate(**typed(one)) for one in state["evaluating"]),
-            Candidate(**typed(state["best"])) if state["best"] else None,
-            ledger=Ledger(**state["ledger"]),
-            **typed({name: state[name] for name in cls._PLAIN if name in state}),
-        )
-
-    def for_another_task(self, steps: int) -> "Standings":
-        """The best policy has to earn its place again."""
-        best, ledger = self.best, Ledger(stochastic=self.ledger.stochastic)
-        best = best and Candidate(best.round, best.steps, best.weights, best.training, best.stochastic)
-        return replace(
-            self, best=best, task_since=steps, ledger=ledger, eval_episodes=0, eval_env_errors={}, bests={}
-        )
 
 
 @dataclass
@@ -145,6 +65,8 @@ class Evaluations:
         self.best: Candidate | None = None
         self.passed = False
         """Whether `best` has reached `stop_at_return`."""
+        self.hands_over_best: bool | None = None
+        """Whether the run ends with `best` in place of its last policy. None until the budget is spent."""
         self.failure = ""
         """Why the last evaluation to fail did."""
 
@@ -221,15 +143,30 @@ class Evaluations:
             self._send(job)
 
     def _send(self, job: _Job) -> None:
-        fleet, given, job.tasks = self._fleet, (job.candidate.weights, job.request), []
-        if fleet.evaluations_lost < MAX_LOST_IN_A_ROW:
-            evaluators = fleet.having("evaluator")
-            slices = [
-                fleet.submit(one, "play_slice", *given, one.index, len(evaluators), payloads=1)
-                for one in (evaluators if len(evaluators) > 1 else [])
-            ]
-            whole = fleet.submit(evaluators[0], "evaluate", *given, *(task.payloads[0] for task in slices))
-            job.tasks = [*slices, whole]
+        job.tasks = self._tasks(job.candidate.weights, job.request)
+
+    def _tasks(self, *given: Any) -> list[Task]:
+        fleet = self._fleet
+        if fleet.evaluations_lost >= MAX_LOST_IN_A_ROW:
+            return []
+        evaluators = fleet.having("evaluator")
+        slices = [
+            fleet.submit(one, "play_slice", *given, one.index, len(evaluators), payloads=1)
+            for one in (evaluators if len(evaluators) > 1 else [])
+        ]
+        return [
+            *slices,
+            fleet.submit(evaluators[0], "evaluate", *given, *(one.payloads[0] for one in slices)),
+        ]
+
+    def play(self, candidate: Candidate, stream: tuple[str | int, ...]) -> Episodes:
+        """A batch of episodes, for which it waits. Call it while no evaluation is under way."""
+        self.start_evaluators()
+        request = Request(self._run.eval_episodes, self._judge.max_steps, candidate.stochastic, stream)
+        result = self._result(self._tasks(candidate.weights, request), request, candidate.round)
+        if isinstance(result, str):
+            raise EvaluationFailed(result)
+        return result
 
     @property
     def is_behind(self) -> bool:
@@ -252,9 +189,9 @@ class Evaluations:
         harm = "the scores leave out what leads there, though training is done and saved"
         self._errors.require_rare(self._kept.eval_episodes, self._run.max_env_error_rate, True, harm)
 
-    def _result(self, job: _Job) -> Episodes | str:
+    def _result(self, tasks: list[Task], request: Request, round_: int) -> Episodes | str:
         """The episodes, or why there are none."""
-        fleet, tasks = self._fleet, job.tasks
+        fleet = self._fleet
         if not tasks:
             return "the evaluator was lost again and again. If it is slow, raise round_timeout"
         try:
@@ -275,13 +212,11 @@ class Evaluations:
         fleet.evaluations_lost = 0
         # An error ends the evaluation, so only its first batch is then sure to have begun.
         begun = (
-            min(job.request.episodes, self._run.eval_envs)
-            if isinstance(result, Crash)
-            else len(result.returns)
+            min(request.episodes, self._run.eval_envs) if isinstance(result, Crash) else len(result.returns)
         )
         self._kept = replace(self._kept, eval_episodes=self._kept.eval_episodes + begun)
         if isinstance(result, Crash):
-            self._errors.add([result], job.round)
+            self._errors.add([result], round_)
             return result.message
         return result
 
@@ -292,7 +227,7 @@ class Evaluations:
             job = self._jobs[0]
             if not (self.passed or round_ is None or self._is_ready(job, round_)):
                 break
-            verdict = self._advance(job, self._result(job))
+            verdict = self._advance(job, self._result(job.tasks, job.request, job.round))
             if verdict and job.is_estimate:
                 self._note_estimate(job.candidate, verdict.episodes)
             elif verdict:
@@ -350,7 +285,7 @@ class Evaluations:
         elif self._is_by_training:  # The part of an episode says nothing against whole ones.
             is_better, is_close = former.is_cut or (not played.cut and played.mean >= former.score), False
         else:
-            is_better, is_close = played.mean >= former.score, _is_close(played, former)
+            is_better, is_close = played.mean >= former.score, is_close_to(played, former)
         if is_better:
             self.best = replace(
                 candidate,
@@ -365,16 +300,3 @@ class Evaluations:
             )
         elif former and is_close and not former.is_fresh:
             self.best = replace(former, estimate=None)
-
-
-def _is_close(played: Episodes, best: Candidate) -> bool:
-    """Whether luck may have decided between the two, so that the winner's score is too high."""
-    assert best.score is not None
-    if not len(played.returns) == len(best.returns) > 1:
-        return True
-    # The two have mostly played the same seeds.
-    gains = [after - before for before, after in zip(best.returns, played.returns, strict=True)]
-    error = statistics.stdev(gains) / math.sqrt(len(gains))
-    # A tie tells nothing new, so a score that fresh episodes have not borne out is still in doubt.
-    is_doubted_tie = not any(gains) and best.estimate != best.score
-    return is_doubted_tie or abs(played.mean - best.score) < CLOSE * error

@@ -39,7 +39,9 @@ def prefill(experiment: Experiment, fleet: Fleet, counters: Counters) -> dict[st
     assert replay is not None
     smallest = min(counters.shard_capacities) * replay.steps_per_insert
     size, steps = min(rows_per_batch(experiment.spaces), max(32, smallest // 16)), 0
-    for rollout in read_rollouts(data_of(run.prefill), experiment.spaces, size, needs_next_masks=True):
+    for rollout in read_rollouts(
+        data_of(run.prefill), experiment.spaces, size, needs_next_masks=True, clip_actions=run.clip_actions
+    ):
         shard = int(np.argmin(loaded / counters.shard_capacities))
         if (env := next(streams[shard])) not in adders:
             adders[env] = experiment.algorithm.adder(experiment.spaces, np.array([RECORDED * MAX_ENVS + env]))

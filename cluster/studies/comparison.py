@@ -64,7 +64,7 @@ class Comparison:
             {f"{name} ": label(value) for name, value in group.settings.items()} | _cells(group)
             for group in self.groups
         ]
-        which = "the last value" if _is_evaluation(self.metric) else "the mean of the last tenth"
+        which = "the final policy's value" if _is_evaluation(self.metric) else "the mean of the last tenth"
         legend = f"The score is {which} of {showable(self.metric)}, averaged over seeds."
         return f"{table(rows, right=('seeds', 'score', 'steps', 'time'))}\n{legend}"
 
@@ -129,7 +129,11 @@ def _group(settings: dict[str, Any], runs: Sequence[SavedRun], metric: str) -> G
     curves = [Curve.of(run.series(metric)) for run in counted]
     ends = [curve.x[-1] for curve in curves]
     ends = ends if finished else [min(ends) for _ in ends]
-    scores = [_score(curve, end, metric) for curve, end in zip(curves, ends, strict=True)]
+    scored = [
+        min(end, run.status.get("policy_steps", end)) if finished and _is_evaluation(metric) else end
+        for run, end in zip(counted, ends, strict=True)
+    ]
+    scores = [_score(curve, end, metric) for curve, end in zip(curves, scored, strict=True)]
     times = [None if run.times() is None else run.status.get("wall_time") for run in counted or runs]
     known = [time for time in times if time is not None]
     return Group(

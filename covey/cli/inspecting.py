@@ -90,6 +90,7 @@ def run_status(arguments: Sequence[str]) -> int:
             "last resume": {True: "witnessed", False: "not witnessed", None: None}[status.get("witnessed")],
             "checkpoints": ", ".join(map(str, status["checkpoints"])) or "none yet",
             "set aside": ", ".join(status.get("set_aside", [])) or None,
+            "policy": f"of step {kept:,}" if (kept := status.get("policy_steps")) is not None else None,
             "weights_sha256": status["weights_sha256"],
             **{
                 f"{w['role']} {w['index']}": f"pid {w['pid']} on {w['node']}"

@@ -22,7 +22,9 @@ from covey.seats import Entrant
 def _parser(command: str, description: str, also: str = "") -> Parser:
     parser = Parser(command, description)
     parser.add_argument("run", metavar="RUN", help=f"a run's directory, or a policy file{also}")
-    parser.add_argument("--checkpoint", metavar="last|best|STEP", help="default: last")
+    parser.add_argument(
+        "--checkpoint", metavar="final|last|best|STEP", help="default: final, which the run hands over"
+    )
     parser.add_argument(
         "--policy", dest="policy_name", metavar="NAME", help="one of a run's several policies"
     )

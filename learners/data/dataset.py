@@ -31,13 +31,20 @@ class Dataset:
     """Recorded experience: `steps` transitions in `spaces`, of which `unlogged` have no log-probability."""
 
     def __init__(
-        self, data: "Data", spaces: Spaces, algorithm: Algorithm, clip_rewards: bool = False
+        self,
+        data: "Data",
+        spaces: Spaces,
+        algorithm: Algorithm,
+        clip_rewards: bool = False,
+        clip_actions: bool = False,
     ) -> None:
         """Reads all of the data, so that any fault in it shows before anything is learned or written."""
         from covey.learners.data import reading  # Not at the top: covey.extend does without pyarrow.
 
         self._name, is_off_policy = reading.describe(data), algorithm.replay() is not None
-        self._read_rollouts = partial(reading.read_rollouts, data, spaces, needs_next_masks=is_off_policy)
+        self._read_rollouts = partial(
+            reading.read_rollouts, data, spaces, needs_next_masks=is_off_policy, clip_actions=clip_actions
+        )
         self.spaces, self._algorithm, self._clip_rewards = spaces, algorithm, clip_rewards
         self.steps = self.episodes = self.unlogged = self._cuts = 0
         self._held: list[Rollout] = []

@@ -24,7 +24,11 @@ Data = str | os.PathLike[str] | Sequence[Any]
 
 
 def read_rollouts(
-    data: Data, spaces: Spaces, size: int | None = None, needs_next_masks: bool = False
+    data: Data,
+    spaces: Spaces,
+    size: int | None = None,
+    needs_next_masks: bool = False,
+    clip_actions: bool = False,
 ) -> Iterator[Rollout]:
     """Checked rollouts of one env and at most `size` steps, to be given to an adder in this order.
 
@@ -34,7 +38,7 @@ def read_rollouts(
     """
     size = size or schema.rows_per_batch(spaces)
     batches = (batch for part in _parts(data) for batch in part.batches(size))
-    checked: Iterable[Columns] = (transitions(batch, spaces) for batch in batches)
+    checked: Iterable[Columns] = (transitions(batch, spaces, clip_actions) for batch in batches)
     if spaces.masked:
         checked = _with_next_masks(_windows(checked, size), size, spaces, needs_next_masks)
     continues, is_empty = False, True

@@ -4,7 +4,7 @@ import numpy as np
 
 from covey.actors.spaces import Spaces
 from covey.actors.spaces.actions import MASK, ActionPart, Choices
-from covey.actors.spaces.encoding import BoxScale, encode_choices
+from covey.actors.spaces.encoding import BoxScale, PastItsBounds, encode_choices
 from covey.actors.spaces.nesting import dotted
 from covey.actors.spaces.observations import BadValue, Part, require
 from covey.common.errors import ConfigError
@@ -18,7 +18,7 @@ Rows = ArrowRows | ListRows
 """Consecutive rows of a file or trajectory. `numbers` gives a leaf as [rows, *shape], or `BadValue`."""
 
 
-def transitions(batch: Rows, spaces: Spaces) -> Columns:
+def transitions(batch: Rows, spaces: Spaces, clip_actions: bool = False) -> Columns:
     """The inputs before and after each step, and its other columns. NaN stands for what was not logged."""
     if spaces.masked and schema.MASKS not in batch.names:
         raise ConfigError(
@@ -26,15 +26,16 @@ def transitions(batch: Rows, spaces: Spaces) -> Columns:
             "Add it, or pass --no-action-mask."
         )
     try:
-        return _transitions(batch, spaces)
+        return _transitions(batch, spaces, clip_actions)
     except BadValue as bad:
+        clipping = " --clip-actions takes such an action as its bound." * isinstance(bad, PastItsBounds)
         raise ConfigError(
             f"In {batch.where}, row {batch.first_row + (bad.row or 0)}, column '{bad.field}' {bad.problem}. "
-            "Mend the data, or give the spaces that it was recorded in."
+            f"Mend the data, or give the spaces that it was recorded in.{clipping}"
         ) from None
 
 
-def _transitions(batch: Rows, spaces: Spaces) -> Columns:
+def _transitions(batch: Rows, spaces: Spaces, clips: bool) -> Columns:
     rows: Columns = {}
     for name, part in spaces.parts.items():
         rows[name] = _observations(batch, schema.OBS, part)
@@ -46,7 +47,7 @@ def _transitions(batch: Rows, spaces: Spaces) -> Columns:
     rows["step"] = _optional(batch, schema.STEP, len(rows["reward"]))
     if spaces.masked:
         rows |= _masks(batch, spaces.choices, rows["terminated"])
-    return rows | _actions(batch, spaces, rows.get(MASK), len(rows["reward"]))
+    return rows | _actions(batch, spaces, rows.get(MASK), len(rows["reward"]), clips)
 
 
 def _finite(values: Array, field: str, dtype: type = np.float64) -> Array:
@@ -88,18 +89,20 @@ def _masks(batch: Rows, choices: Choices, terminated: Array) -> Columns:
     return {MASK: masks, NEXT + MASK: next_masks}
 
 
-def _actions(batch: Rows, spaces: Spaces, masks: Array | None, rows: int) -> Columns:
+def _actions(batch: Rows, spaces: Spaces, masks: Array | None, rows: int, clips: bool) -> Columns:
     log_prob, pieces = _optional(batch, schema.LOG_PROB, rows), []
     if not spaces.actions.has_box:
         require(~(log_prob > 1e-4), schema.LOG_PROB, "is above 0, so it is no log-probability", log_prob)
     for part in spaces.actions.parts:
-        piece, correction = _action_part(batch, part, masks)
+        piece, correction = _action_part(batch, part, masks, clips)
         pieces.append(piece)
         log_prob = log_prob + correction
     return {"action": spaces.actions.join(pieces), "log_prob": log_prob.astype(np.float32)}
 
 
-def _action_part(batch: Rows, part: ActionPart, masks: Array | None) -> tuple[Array, Array | float]:
+def _action_part(
+    batch: Rows, part: ActionPart, masks: Array | None, clips: bool
+) -> tuple[Array, Array | float]:
     """The actions in a policy's units, and the term that converts the logged log-probability to those."""
     field = dotted(schema.ACTIONS, part.path)
     actions = batch.numbers(schema.ACTIONS, part.shape, part.path)
@@ -108,6 +111,7 @@ def _action_part(batch: Rows, part: ActionPart, masks: Array | None) -> tuple[Ar
         own_masks = None if masks is None else masks[:, part.outputs]
         return encode_choices(part.actions, actions, own_masks, field), 0
     scale = BoxScale(part.actions)
+    flat = scale.clipped(flat) if clips else flat
     scale.require_inside(flat, field)
     if schema.UNCLIPPED not in batch.names:
         # The logged density may be of a sample that is lost, and a ratio against it would be wrong.

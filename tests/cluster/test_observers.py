@@ -341,7 +341,7 @@ def test_the_closing_summary_fits_80_by_24_and_ends_with_what_matters(fresh, cap
     assert table[-1].startswith(f"{len(result.summary) - len(table) + 3} more in metrics.jsonl")
     assert f"{result.summary['eval/episodic_return'].last.value:g} in evaluation" in returns
     assert spent.startswith("Time: ")
-    assert (last, best) == (f"Last policy: {result.policy_path}", f"Best policy: {result.best_policy_path}")
+    assert (last, best) == (f"Policy: {result.policy_path}", f"Best policy: {result.best_policy_path}")
 
 
 def test_tensorboards_default_loader_shows_no_point_that_was_given_up(train, tmp_path):
