@@ -31,6 +31,23 @@ class NormalNoise:
         self._generator.bit_generator.state = state
 
 
+class ColouredNoise:
+    """Draws [steps, ...] whose power falls as 1 / frequency ** exponent (Hollenstein et al., 2024).
+
+    Each is still standard normal. They are correlated within one call, and not from one to the next.
+    """
+
+    def __init__(self, source: NoiseSource, exponent: float) -> None:
+        self._source, self._exponent = source, exponent
+
+    def draw(self, shape: tuple[int, ...]) -> Array:
+        steps = shape[0]
+        gain = np.abs(np.fft.fftfreq(steps)).clip(min=1 / steps) ** (-self._exponent / 2)
+        gain = (gain / np.sqrt(np.mean(gain**2)))[: steps // 2 + 1].reshape(-1, *[1] * (len(shape) - 1))
+        spectrum = np.fft.rfft(self._source.draw(shape), axis=0)
+        return np.fft.irfft(spectrum * gain, steps, axis=0).astype(np.float32)
+
+
 class FastNormalNoise:
     """Seeded noise from 65,536 equally likely quantiles of the standard normal, which end at 4.3."""
 

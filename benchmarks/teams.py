@@ -3,7 +3,7 @@
     python benchmarks/teams.py TASK ... [--seeds N ...]
 
 speaker  simple_speaker_listener from the command line, against a scripted pair on the same episodes.
-tag      simple_tag: each side's last policy against the other's from a tenth of the way in.
+tag      simple_tag: what each side earns, early and at the end, against the other from a tenth of the way in.
 kuhn     The exploitability of Kuhn poker by self-play, with a policy and a pool for each seat.
 """
 
@@ -21,6 +21,7 @@ from covey.common.references import load
 
 KUHN = Path(__file__).resolve().parent.parent / "examples" / "kuhn.py"
 SPEAKER, TAG, EPISODES = "mpe/simple_speaker_listener-v4", "mpe/simple_tag-v4", 300
+TAG_EPISODES = 1_000
 
 
 def train(folder: str, seed: int, *words: str) -> None:
@@ -53,21 +54,14 @@ def speaker(seed: int) -> None:
 
 def tag(seed: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        train(folder, seed, "ppo", TAG, "--steps", "600k", "--keep-last", "100")
-        early, last = (
-            covey.load_policy(folder, covey.status(folder)["checkpoints"][0]),
-            covey.load_policy(folder),
-        )
-        pairs = {"early": (early, early), "last hunters": (last, early), "last prey": (early, last)}
-        for name, (hunters, prey) in pairs.items():
-            played = covey.evaluate(
-                hunters, policy_name="adversary", opponent=prey, episodes=EPISODES, stochastic=True
-            )
-            error = played.std_return / EPISODES**0.5
-            print(
-                f"tag, seed {seed}, {name}: the hunters earn {played.mean_return:.1f} ± {error:.1f}",
-                flush=True,
-            )
+        learning = ("--steps", "400k", "--gamma", "0.9", "--opponent", "self")
+        train(folder, seed, "dqn", TAG, *learning, "--keep-last", "100")
+        early = covey.load_policy(folder, covey.status(folder)["checkpoints"][0])
+        for side in ("adversary", "agent"):
+            for policy in (early, covey.load_policy(folder)):
+                played = covey.evaluate(policy, policy_name=side, opponent=early, episodes=TAG_EPISODES)
+                earned = f"{played.mean_return:.1f} ± {played.std_return / TAG_EPISODES**0.5:.1f}"
+                print(f"tag, seed {seed}: the {side} of step {policy.steps:,} earns {earned}", flush=True)
 
 
 def kuhn(seed: int) -> None:

@@ -130,7 +130,9 @@ class Model:
         if set(others) - {hidden}:
             layers = f"a net_arch of {list(hidden)} for the actor and {list(others[0])} for the critic"
             raise self.refusal(layers, "In covey the two have the same layers")
-        own: dict[str, Any] = {"dueling": False} if self.algorithm == "dqn" else {}
+        own: dict[str, Any] = {"dqn": {"dueling": False}, "sac": {"categorical": False}}.get(
+            self.algorithm, {}
+        )
         if "log_ent_coef" in self.tensors:
             own["initial_temperature"] = float(np.exp(self.tensors["log_ent_coef"]).item())
         return own | {

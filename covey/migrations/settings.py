@@ -8,6 +8,13 @@ from covey.common.state import State
 
 _MAYBE_IGNORED = ("layer_norm", "central_value", "memory")
 """Covey 0.2.0 stored these, but ignored them if a user's subclass declared them again."""
+_PLAIN_SAC: State = {"actor_every": 1, "unit_weights": False, "categorical": False}
+_OF_ALGORITHMS: dict[tuple[str, ...], State] = {
+    ("gae_lambda", "anneal_clip_to", "initial_std", "rollout_steps"): {"noise_exponent": 0.0},
+    ("replay_capacity", "quantiles", "initial_temperature"): _PLAIN_SAC,
+    ("replay_capacity", "quantiles", "temperature"): _PLAIN_SAC,
+}
+"""How PPO and SAC learned up to covey 0.2.0, by settings that tell them and their subclasses from others."""
 
 
 def upgraded_settings(stored: Mapping[str, Any]) -> State:
@@ -18,6 +25,8 @@ def upgraded_settings(stored: Mapping[str, Any]) -> State:
     if not stored.keys() & {"numerics_version", "shift_actions"}:  # Covey 0.1.0.
         older |= {"raw_observations": False, "layer_norm": False, "numerics_version": 1}
         older |= {"compile": False} if "rollout_steps" in stored else {}
+    for marks, values in _OF_ALGORITHMS.items():
+        older |= values if stored.keys() >= set(marks) else {}
     return with_todays_names({**older, **stored})
 
 

@@ -15,9 +15,10 @@ from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
 from covey.common.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Progress
+from covey.learners.dqn.behaviour import BehaviourModel
 from covey.learners.dqn.settings import DQN
 from covey.learners.losses import offline, q_learning
-from covey.learners.sources.replay import Minibatch, rows_of
+from covey.learners.sources.replay import Minibatch, periods, rows_of
 from covey.learners.sources.transitions import TransitionBatch
 from covey.learners.update.target import TargetNetwork
 from covey.learners.update.updater import Updater
@@ -69,8 +70,15 @@ class QObjective:
         self._has_plain_rows = settings.source() is TransitionBatch
         """Those go through `action_values`, which a subclass of the policy may have changed."""
         self._episodes_at_copy = 0
-        self.conservatism = 0.0
-        """The weight of CQL's penalty, which a fit sets."""
+        self._conservatism = 0.0
+        self._behaviour: BehaviourModel | None = None
+
+    def hold_to_the_data(self, conservatism: float) -> None:
+        """Add CQL's penalty with this weight, for a fit. Call it before any update."""
+        self._conservatism = conservatism
+        self._behaviour = (
+            BehaviourModel(self._settings, self._updater, self._online) if conservatism else None
+        )
 
     def begin_round(self, progress: Progress) -> None:
         settings, every = self._settings, self._settings.target_every
@@ -94,10 +102,12 @@ class QObjective:
     def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
         settings, updater = self._settings, self._updater
         steps = functools.partial(updater.steps, cut=settings.source().cut)
-        periods = self._target_periods(len(batch["action"]))
+        stretches = self._target_periods(len(batch["action"]), done=updater.updates)
+        if self._behaviour:
+            batch = batch | {"lacking": self._behaviour.lacking(inputs, batch, context)}
         if not self._has_plain_rows or settings.quantiles or settings.munchausen or settings.value_rescaling:
             groups = inputs, batch, context
-            return [steps(self._loss, *(rows_of(one, span) for one in groups)) for span in periods]
+            return [steps(self._loss, *(rows_of(one, span) for one in groups)) for span in stretches]
 
         def minibatches(span: slice) -> tuple[Tensors, ...]:
             after = rows_of(context, span)
@@ -106,23 +116,21 @@ class QObjective:
 
         # While the target network stands still, one pass serves many minibatches, and can run ahead.
         most, outputs = max(1, self._online.spaces.inference_batch_size // settings.batch_size), []
-        for period in periods:
+        for period in stretches:
             starts = range(period.start, period.stop, most)
             spans = [slice(start, min(period.stop, start + most)) for start in starts]
             outputs += [steps(self._plain_loss, *one) for one in updater.prefetch(minibatches, spans)]
         return outputs
 
-    def _target_periods(self, updates: int) -> Iterator[slice]:
+    def _target_periods(self, updates: int, done: int) -> Iterator[slice]:
         """The updates in stretches, after each of which the target network moves if that is due."""
-        settings, first = self._settings, 0
+        settings = self._settings
         is_polyak, by_updates = settings.target_update == "polyak", settings.target_update == "updates"
         every = 1 if is_polyak else (by_updates and settings.target_every) or sys.maxsize
-        while first < updates:
-            end = min(updates, first + every - self._updater.updates % every)
-            yield slice(first, end)
-            if self._updater.updates % every == 0:
+        for span, is_whole in periods(updates, done, every):
+            yield span
+            if is_whole:
                 self._target.polyak(settings.polyak_rate if is_polyak else 1.0)
-            first = end
 
     @torch.no_grad()
     def _with_targets(self, batch: Tensors, next_inputs: Tensors) -> Tensors:
@@ -133,7 +141,9 @@ class QObjective:
             next_values = next_values.amax(2, keepdim=True)
         targets = torch.addcmul(batch["reward"].unsqueeze(2), batch["discount"].unsqueeze(2), next_values)
         targets = targets if self._settings.double else targets.squeeze(2)
-        return {"action": batch["action"], "weight": batch["weight"], "target": targets}
+        return {name: batch[name] for name in ("action", "weight", "lacking") if name in batch} | {
+            "target": targets
+        }
 
     def _plain_loss(
         self, inputs: Tensors, batch: Tensors, next_inputs: Tensors | None = None
@@ -199,12 +209,12 @@ class QObjective:
         outputs = {"losses/td_loss": loss, "losses/q_values": steps.mean(value.detach())}
         if self._settings.prioritized:
             outputs["priority"] = steps.priorities(target - value.detach())
-        if not self.conservatism:
+        if not self._conservatism:
             return loss, outputs
         if values is None or self._has_plain_rows:
             values = self._online.action_values(steps.inputs)
-        penalty = steps.mean(offline.conservative_loss(values, steps.batch["action"]))
-        return loss + self.conservatism * penalty, outputs | {"losses/conservative_loss": penalty}
+        penalty = steps.mean(offline.conservative_loss(values, steps.batch["action"], steps.batch["lacking"]))
+        return loss + self._conservatism * penalty, outputs | {"losses/conservative_loss": penalty}
 
     @torch.no_grad()
     def _as_acting(self, inputs: Tensors) -> Tensor:

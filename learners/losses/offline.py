@@ -1,13 +1,30 @@
 """Losses that hold a policy near recorded actions."""
 
+import math
+
+import torch
 from torch import Tensor
 
 
-def conservative_loss(values: Tensor, action: Tensor) -> Tensor:
+def conservative_loss(values: Tensor, action: Tensor, lacking: Tensor) -> Tensor:
     """The penalty of CQL (Kumar et al., 2020, equation 4) on action values [rows, actions], for the recorded
     `action` [rows, 1]. Nothing else corrects a value that is too high for an action that was never taken.
+
+    Only the actions that the data is `lacking` [rows, actions] are held down. The paper's sum over all of
+    them also favours a common action over a better one.
     """
-    return -values.log_softmax(1).gather(1, action).squeeze(1)
+    rivals = torch.where(lacking.scatter(1, action, True), values, -math.inf)
+    return -rivals.log_softmax(1).gather(1, action).squeeze(1)
+
+
+def cloning_pull(slope: Tensor, distance: Tensor, weight: float) -> Tensor:
+    """What holds an actor near the recorded actions, for each dimension of the action.
+
+    `distance` is the mean square of how far it is from them, and `slope` that of the critic's gradient. The
+    pull is 1 + `weight` times as strong as that gradient, whatever the rewards' scale. So the actor strays
+    from the data's own policy by no more than a fixed multiple of how much that varied.
+    """
+    return (1 + weight) * slope.sqrt() * (distance + 1e-8).sqrt()
 
 
 def cloning_loss(log_prob: Tensor, value: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,17 +12,16 @@ from torch import Tensor
 from covey.learners.losses.q_learning import quantile_loss
 
 
-def soft_value(values: Sequence[Tensor], log_prob: Tensor, temperature: Tensor, kept: int) -> Tensor:
-    """What a target bootstraps from, with the entropy bonus. Against overestimation it is the lowest `kept`
-    quantiles [rows, kept], or if that is 0, the lower critic [rows, 1].
+def lower_value(values: Sequence[Tensor], kept: int) -> Tensor:
+    """What a target bootstraps from. Against overestimation it is the lowest `kept` quantiles [rows, kept],
+    or if that is 0, the lower critic [rows, 1].
     """
     both = torch.cat(list(values), 1)
-    lower = both.sort(1).values[:, :kept] if kept else both.amin(1, keepdim=True)
-    return lower - temperature * log_prob.unsqueeze(1)
+    return both.sort(1).values[:, :kept] if kept else both.amin(1, keepdim=True)
 
 
 def critic_loss(values: Sequence[Tensor], target: Tensor, has_quantiles: bool) -> Tensor:
-    """The sum of both critics' losses, for a `target` shaped as `soft_value` gives it."""
+    """The sum of both critics' losses, for a `target` shaped as `lower_value` gives it."""
     first, second = (
         quantile_loss(own, target) if has_quantiles else (own - target).square().squeeze(1) for own in values
     )

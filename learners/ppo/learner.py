@@ -16,6 +16,7 @@ from covey.learners.adders import Segment
 from covey.learners.algorithm import Learned, Progress, is_built_in
 from covey.learners.losses.ppo import clipped_surrogate, clipped_value_loss
 from covey.learners.ppo.privileged import PrivilegedCritic
+from covey.learners.ppo.rare_rewards import RareRewards, Sizes
 from covey.learners.ppo.settings import PPO
 from covey.learners.returns import corrected, discounted_sums, td_errors
 from covey.learners.sources.rollout import BY_SEQUENCES, RolloutSource, flat_rows, select
@@ -31,7 +32,7 @@ class PPOLearner:
     def __init__(self, settings: PPO, updater: Updater, generator: np.random.Generator) -> None:
         self._settings, self._updater, self._generator = settings, updater, generator
         self._policy = cast(ActorCritic, updater.policy)
-        self._has_warned = False
+        self._has_warned, self._rare = False, RareRewards()
         has_group = settings.needs_state() or settings.critic_only
         self._critic = PrivilegedCritic(settings, self._policy, updater) if has_group else None
 
@@ -61,11 +62,15 @@ class PPOLearner:
         )
         log_ratios = self._log_ratios(inputs, rows, plan["indices"][0]) if settings.vtrace else None
         estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan, log_ratios)
-        rows |= estimates
+        rows, rate = rows | estimates, self._updater.rate
+        if settings.normalize_advantages and len(plan["valid_rows"]) > 1:
+            rows["advantage"], share = self._standardized(rows["advantage"], plan["valid_rows"])
+            self._updater.rate *= share
         with self._updater.fixed_batch_norm(lambda: self._pass_over(inputs, rows, plan["indices"][-1])):
             self._run_epochs(inputs, rows, plan)
             if self._critic:
                 self._critic.learn(plan["indices"].flatten(0, 1), plan["weights"].flatten(0, 1), inputs, rows)
+        self._updater.rate = rate
         self._warn_of_spread()
         schedules = {"charts/clip_range": clip, "charts/entropy_weight": settings.entropy_weight + early}
         return Learned({**schedules, "losses/explained_variance": explained})
@@ -99,7 +104,7 @@ class PPOLearner:
         log_std = getattr(getattr(self._policy, "distribution", None), "log_std", None)
         if self._has_warned or not isinstance(log_std, Tensor):
             return
-        if (spread := float(log_std.detach().max().exp())) > MAX_SPREAD * max(1, settings.initial_std):
+        if (spread := float(log_std.detach().max().exp())) > MAX_SPREAD * max(1, settings.initial_std or 1):
             self._has_warned = True
             cause = "entropy_weight" if settings.entropy_weight else "learning_rate"
             log.warning(
@@ -159,12 +164,15 @@ class PPOLearner:
             errors, decay = td_errors(torch, steps, settings.gamma, settings.gae_lambda)
             traced = corrected(torch, values, errors, decay, ratios)
             returns, advantages = (grid.to(values.dtype).view(-1) for grid in traced)
-        real = advantages[valid]
-        residual = real if log_ratios is None else (returns - values.view(-1))[valid]
+        residual = advantages[valid] if log_ratios is None else (returns - values.view(-1))[valid]
         explained = 1 - residual.var(correction=0) / returns[valid].var(correction=0)
-        if settings.normalize_advantages and len(real) > 1:
-            advantages = (advantages - real.mean()) / (real.std(correction=0) + 1e-8)
         return {"advantage": advantages, "return": returns, "value": values.view(-1)}, explained
+
+    def _standardized(self, advantages: Tensor, valid: Tensor) -> tuple[Tensor, float]:
+        """Also gives the share of the learning rate that this round has earned."""
+        real = advantages[valid]
+        of_rate, of_advantages = self._rare.shares(Sizes.of(real, self._policy.reward_scale()))
+        return (advantages - real.mean()) / (real.std(correction=0) + 1e-8) * of_advantages, of_rate
 
     def _actor_loss(self, *minibatch: Any) -> tuple[Tensor, Tensors]:
         return self._loss(*minibatch, learns_value=False)  # type: ignore[misc]
@@ -207,7 +215,7 @@ class PPOLearner:
         }
 
     def get_state(self) -> State:
-        return {}
+        return {"rare_rewards": list(self._rare.peak)}
 
     def set_state(self, state: State) -> None:
-        """It keeps nothing from one round to the next."""
+        self._rare.peak = list(state["rare_rewards"])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field
 
+from covey.actors.noise import ColouredNoise, NoiseSource
 from covey.actors.spaces import Spaces
 from covey.common.errors import ConfigError
 from covey.common.settings import FIXED, INITIAL, Count, Real
@@ -25,13 +26,21 @@ if TYPE_CHECKING:
 
 UPDATES_TO_COMPILE = 20_000
 """By then compiled updates have won back a cold compile, even of the smallest network."""
+INITIAL_STD = 0.5
+NOISE_EXPONENT = 0.5
 EARLY_ENTROPY_WEIGHT = 0.3
 EARLY_ENTROPY_STEPS = 100_000
 """The longest that the early bonus lasts, so that a long run loses little of its budget to it."""
 
 
 class PPOFitSettings(FitSettings):
-    online_only: ClassVar[tuple[str, ...]] = ("target_kl", "vtrace", "central_value", "early_entropy_weight")
+    online_only: ClassVar[tuple[str, ...]] = (
+        "target_kl",
+        "vtrace",
+        "central_value",
+        "early_entropy_weight",
+        "noise_exponent",
+    )
 
     clone_epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
     """Passes that clone the logged actions. Default: enough for 1,000 updates, from 2 to 200."""
@@ -84,18 +93,25 @@ class PPO(MemorySettings):
     """One network for the policy and the value, in place of one each."""
     central_value: Annotated[bool, FIXED] = False
     """In a PettingZoo env, take advantages from a critic that also sees the env's state(), as MAPPO does."""
-    initial_std: Annotated[Real, Field(gt=0, le=100), INITIAL] = 1.0
-    """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds."""
+    initial_std: Annotated[Real | None, Field(gt=0, le=100), INITIAL] = None
+    """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds. Default: 0.5."""
+    noise_exponent: Annotated[Real | None, Field(ge=0, le=4)] = None
+    """How far exploration noise is correlated in time: 0 for white noise, and 1 for pink. Default: 0.5 for
+    Box actions."""
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
-        if self.initial_std != 1 and not spaces.actions.has_box:
+        if self.initial_std not in (None, 1) and not spaces.actions.has_box:
             raise ConfigError(
                 "initial_std has no effect unless the actions are a Box, or hold one. Leave it out."
             )
         if self.needs_state() and not spaces.state_size:
             raise ConfigError("central_value is for PettingZoo envs, which have a state(). Leave it out.")
+        if spaces.actions.has_box:
+            colour = self.noise_exponent
+            colour = NOISE_EXPONENT * (spaces.actions.choices is None) if colour is None else colour
+            return self.replace(initial_std=self.initial_std or INITIAL_STD, noise_exponent=colour)
         is_open = self.early_entropy_weight is None and not self._is_chosen("entropy_weight", PPO)
-        if is_open and self.normalize_advantages and not spaces.actions.has_box:
+        if is_open and self.normalize_advantages:
             return self.replace(early_entropy_weight=EARLY_ENTROPY_WEIGHT)
         return self
 
@@ -110,6 +126,9 @@ class PPO(MemorySettings):
         size = envs * rollout_steps
         return {"rollout_steps": rollout_steps, "minibatch_size": math.ceil(size / 4), "steps": 200 * size}
 
+    def noise(self, normal: NoiseSource, envs: Array) -> NoiseSource:
+        return ColouredNoise(normal, self.noise_exponent) if self.noise_exponent else normal
+
     def needs_state(self) -> bool:
         return self.central_value
 
@@ -122,7 +141,7 @@ class PPO(MemorySettings):
     def policy(self, spaces: Spaces) -> Policy:
         from covey.actors.policies.actor_critic import ActorCritic
 
-        return ActorCritic(self.architecture(spaces), self.shared_tower, self.initial_std)
+        return ActorCritic(self.architecture(spaces), self.shared_tower, self.initial_std or INITIAL_STD)
 
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
         from covey.learners.ppo.learner import PPOLearner

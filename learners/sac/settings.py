@@ -43,24 +43,38 @@ class SAC(ReplaySettings):
 
     max_grad_norm: float = 0.0
     adam_epsilon: float = 1e-8
-    hidden: tuple[int, ...] = (256, 256)
+    hidden: tuple[int, ...] = (128, 128, 128)
     layer_norm: bool = True
     activation: Literal["relu", "tanh", "elu", "silu"] = "relu"
     replay_capacity: int = 300_000
-    samples_per_insert: float = 256.0
+    batch_size: int = 128
+    samples_per_insert: float = 128.0
+    polyak_rate: float = 0.015
     n_step: int = 3
     sequence_length: int = 20
     burn_in: int = 4
     temperature: Annotated[Real, Field(ge=0)] | None = None
     """A fixed weight of the entropy bonus, in normalized rewards. Default: it is learned."""
-    initial_temperature: Annotated[Real, Field(gt=0), INITIAL] = 0.02
+    initial_temperature: Annotated[Real, Field(gt=0), INITIAL] = 0.1
     """Where a learned temperature starts."""
     target_entropy: Real = -1.0
     """The entropy that a learned temperature aims for, for each dimension of the action. Below 0.68."""
+    actor_every: Annotated[Count, Field(ge=1, le=1_000)] = 3
+    """Updates of the critics for each of the actor, the temperature and the targets."""
+    unit_weights: Annotated[bool, OF_THE_WEIGHTS] = True
+    """Keep the weights of each unit of a normalized hidden layer at a norm of 1."""
+    categorical: Annotated[bool | None, OF_THE_WEIGHTS] = None
+    """Each critic learns the return's distribution, and has batch norm, as in XQC. Default: on, unless there
+    are quantiles or normalize_rewards is off."""
     quantiles: Annotated[Count, Field(ge=0, le=1_000), OF_THE_WEIGHTS] = 0
     """Each critic learns so many quantiles of the return, as in TQC; 0 for its mean alone."""
     dropped_quantiles: Annotated[Count, Field(ge=0)] = 2
     """For each critic, how many of the highest quantiles a target leaves out."""
+
+    @property
+    def is_categorical(self) -> bool:
+        fits = self.normalize_rewards and not self.quantiles
+        return fits if self.categorical is None else self.categorical
 
     def unused(self) -> dict[str, str]:
         """The critics have `hidden` layers also after your own network."""
@@ -92,7 +106,12 @@ class SAC(ReplaySettings):
                 f"dropped_quantiles = {self.dropped_quantiles} would leave none of {self.quantiles} "
                 "quantiles. Lower it, or raise quantiles."
             )
-        return super().fit(spaces, anneal_steps)
+        if self.categorical and (self.quantiles or not self.normalize_rewards):
+            raise ConfigError(
+                "A categorical critic needs normalize_rewards, and takes the place of quantiles. Leave "
+                "categorical out."
+            )
+        return super(SAC, self.replace(categorical=self.is_categorical)).fit(spaces, anneal_steps)
 
     def repays_compiling(self, steps: int) -> bool:
         return self.updates_in(steps) >= UPDATES_TO_COMPILE
@@ -100,7 +119,7 @@ class SAC(ReplaySettings):
     def policy(self, spaces: Spaces) -> Policy:
         from covey.learners.sac.policy import SACPolicy
 
-        return SACPolicy(self.architecture(spaces), self.quantiles)
+        return SACPolicy(self.architecture(spaces), self.quantiles, self.is_categorical)
 
     def learner(self, updater: Updater, generator: np.random.Generator) -> Learner:
         from covey.learners.sac.learner import SACObjective

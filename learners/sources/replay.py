@@ -94,6 +94,10 @@ class Minibatch(ABC):
         may give a bonus for it.
         """
 
+    def at_bootstrap(self, of_next: Tensor, judge: Callable[[], tuple[Tensor, Tensor | None]]) -> Tensor:
+        """For each row, the row of `of_next` at which its sum in `returns` ends."""
+        return of_next
+
     def mean(self, values: Tensor) -> Tensor:
         """Over the rows that are steps, and over any further axes."""
         return self.share_of(values.mean())
@@ -131,6 +135,15 @@ class ReplayLearner:
 
     def set_state(self, state: State) -> None:
         self.objective.set_state(state)
+
+
+def periods(updates: int, done: int, every: int) -> Iterator[tuple[slice, bool]]:
+    """The next `updates` after those `done`, in stretches, and whether each ends at a multiple of `every`."""
+    first = 0
+    while first < updates:
+        end = min(updates, first + every - (done + first) % every)
+        yield slice(first, end), (done + end) % every == 0
+        first = end
 
 
 def rows_of(columns: dict[str, Column], rows: slice | int) -> dict[str, Column]:

@@ -109,17 +109,32 @@ class SequenceBatch(Minibatch):
     def returns(
         self, reward: Tensor, next_value: Tensor, judge: Callable[[], tuple[Tensor, Tensor | None]]
     ) -> Tensor:
-        batch, sequences = self.batch, len(self.context[MEMORY])
+        batch, judge = self.batch, functools.cache(judge)
         own, discount = batch["reward"].unsqueeze(1), batch["discount"].unsqueeze(1)
-        ahead = next_value
-        if (passes := min(self.settings.n_step, len(reward) // sequences) - 1) > 0:
-            follows, bonus = judge()
-            follows = (follows & batch["valid"])[sequences:].unsqueeze(1)
-            own = own if bonus is None else own + bonus.unsqueeze(1)
-            for _ in range(passes):  # Each takes in one more step, where the policy follows it.
-                later = torch.where(follows, (own + discount * ahead)[sequences:], next_value[:-sequences])
-                ahead = torch.cat([later, next_value[-sequences:]])
-        return reward.unsqueeze(1) + discount * ahead
+        bonus = judge()[1] if self._passes else None
+        own = own if bonus is None else own + bonus.unsqueeze(1)
+        return reward.unsqueeze(1) + discount * self._ahead(next_value, judge, lambda on: own + discount * on)
+
+    def at_bootstrap(self, of_next: Tensor, judge: Callable[[], tuple[Tensor, Tensor | None]]) -> Tensor:
+        return self._ahead(of_next, functools.cache(judge), lambda later: later)
+
+    @property
+    def _passes(self) -> int:
+        return min(self.settings.n_step, len(self.batch["reward"]) // len(self.context[MEMORY])) - 1
+
+    def _ahead(
+        self,
+        of_next: Tensor,
+        judge: Callable[[], tuple[Tensor, Tensor | None]],
+        back: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """Each pass takes in one more step, where the policy follows it. `back` goes back over a step."""
+        ahead, sequences = of_next, len(self.context[MEMORY])
+        for _ in range(self._passes):
+            follows = (judge()[0] & self.batch["valid"])[sequences:].unsqueeze(1)
+            later = torch.where(follows, back(ahead)[sequences:], of_next[:-sequences])
+            ahead = torch.cat([later, of_next[-sequences:]])
+        return ahead
 
     def mean(self, values: Tensor) -> Tensor:
         valid = self.batch["valid"]

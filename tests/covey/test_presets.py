@@ -47,7 +47,7 @@ def test_every_measured_task_has_a_preset_within_its_budget():
 
 
 def test_flags_win_over_the_file_that_over_the_preset_and_that_over_the_defaults(tmp_path, capsys):
-    preset = presets_of("ppo")["cartpole"].settings
+    preset = presets_of("ppo")["spread"].settings
     assert all(preset[name] != getattr(covey.PPO(), name) for name in ("gamma", "gae_lambda"))
     (tmp_path / "c.toml").write_text("steps = 5_000\ngae_lambda = 0.5")
 
@@ -57,9 +57,9 @@ def test_flags_win_over_the_file_that_over_the_preset_and_that_over_the_defaults
         config = tomllib.loads((tmp_path / name / "config.toml").read_text())
         return [config[key] for key in ("preset", "steps", "gae_lambda", "gamma")], capsys.readouterr().out
 
-    values, said = trained("on")
-    assert values == ["cartpole", 100, 0.5, preset["gamma"]]
-    assert "the preset 'cartpole'" in said
+    values, said = trained("on", "--preset", "spread")
+    assert values == ["spread", 100, 0.5, preset["gamma"]]
+    assert "the preset 'spread'" in said
     values, said = trained("off", "--no-preset")
     assert values == ["off", 100, 0.5, covey.PPO().gamma]
     assert "preset '" not in said

@@ -1,0 +1,35 @@
+"""A model of the policy that made a dataset (Fujimoto et al., 2019): it tells what the data lacks."""
+
+import math
+
+from torch import Tensor, nn
+
+from covey.actors.policies.policy import Tensors
+from covey.actors.policies.q_policy import QPolicy
+from covey.learners.dqn.settings import DQN
+from covey.learners.update.updater import Updater
+
+SELDOM = 0.05
+"""The data lacks an action that it takes less often than this share of its likeliest one."""
+
+
+class BehaviourModel:
+    def __init__(self, settings: DQN, updater: Updater, policy: QPolicy) -> None:
+        self._settings, self._policy = settings, policy
+        architecture, actions = settings.architecture(policy.spaces), policy.spaces.actions.size
+        # The replay holds no state for a second core.
+        self._tower = policy.tower if settings.has_memory else architecture.tower()
+        self._head = nn.Linear(self._tower.width, actions)
+        own = [self._head] if settings.has_memory else [self._tower, self._head]
+        self._optimizer = updater.add_optimizer("behaviour", *own)
+
+    def lacking(self, inputs: Tensors, batch: Tensors, context: Tensors) -> Tensor:
+        """Learns from the minibatches, and marks the actions that are lacking: [updates, rows, actions]."""
+        return self._optimizer.steps(self._loss, inputs, batch, context)["lacking"]
+
+    def _loss(self, inputs: Tensors, batch: Tensors, context: Tensors) -> tuple[Tensor, Tensors]:
+        steps = self._settings.source()(self._policy, self._settings, inputs, batch, context)
+        log_probs = self._head.forward(steps.now(self._tower)).log_softmax(1)
+        loss = -steps.mean(log_probs.gather(1, batch["action"]).squeeze(1))
+        lacking = log_probs < log_probs.amax(1, keepdim=True) + math.log(SELDOM)
+        return loss, {"losses/behaviour_loss": loss, "lacking": lacking}

@@ -1,0 +1,139 @@
+"""Tasks with known answers on which the defaults once went wrong. None of these runs is tuned."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import covey
+from covey.actors.noise import ColouredNoise, NormalNoise
+from covey.learners.losses import categorical
+from covey.learners.ppo.rare_rewards import RareRewards, Sizes
+
+SLOW = pytest.mark.slow
+
+
+class Lottery(gym.Env):
+    """Arm 0 is sure, and arm 1 pays its prize once in 1,000 pulls."""
+
+    observation_space, action_space = Discrete(1), Discrete(2)
+
+    def __init__(self, sure, prize):
+        self.sure, self.prize = sure, prize
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return (
+            0,
+            float(self.prize * (self.np_random.random() < 0.001) if action else self.sure),
+            True,
+            False,
+            {},
+        )
+
+
+@pytest.mark.parametrize(
+    ("sure", "prize", "better", "seed"),
+    [
+        pytest.param(*case, seed, marks=[] if (case[1], seed) == (3_000, 1) else SLOW)
+        for case in [(1, 3_000, 1), (1, 300, 0), (-1, -3_000, 0), (-1, -300, 1)]
+        for seed in (1, 2, 3)
+    ],
+)
+def test_ppo_weighs_a_rare_outcome_by_what_it_is_worth(tmp_path, sure, prize, better, seed):
+    quiet = {"inline": True, "progress": False, "eval_every": 0, "dir": tmp_path}
+    result = covey.train("ppo", Lottery, env_args={"sure": sure, "prize": prize}, seed=seed, **quiet)
+    assert result.policy.act(0) == better
+
+
+def test_only_rounds_after_an_outlier_take_smaller_steps():
+    usual, rare = torch.randn(1_000, generator=torch.Generator().manual_seed(0)), RareRewards()
+    struck = torch.cat([usual[1:], torch.tensor([3_000.0])])
+    assert [rare.shares(Sizes.of(one, 1.0)) for one in (100 * usual, usual, struck)] == [(1, 1)] * 3
+    # The mean size is 0.8, and was 3.8 with the outlier. Their root mean squares are 1 and 95.
+    assert rare.shares(Sizes.of(usual / 2, 2.0)) == pytest.approx((0.8 / 3.8 / 0.95, 1 / 95 / 0.95), rel=0.1)
+    assert [rare.shares(Sizes.of(usual, 1.0)) for _ in range(100)][-1] == (1, 1)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7, 64])
+def test_coloured_noise_is_standard_normal_at_every_step_and_correlated_only_in_time(steps):
+    draws = ColouredNoise(NormalNoise(0), 0.5).draw((steps, 20_000, 2))
+    np.testing.assert_allclose(draws.std(1), 1, atol=0.03)
+    assert abs(np.mean(draws[..., 0] * draws[..., 1])) < 0.02 > abs(np.mean(draws[:, 1:] * draws[:, :-1]))
+    if steps == 64:
+        power = np.mean(np.abs(np.fft.rfft(draws, axis=0)) ** 2, (1, 2))
+        assert power[4] / power[16] == pytest.approx(2, rel=0.05)
+
+
+def test_atoms_keep_the_mean_of_any_return_within_their_reach():
+    generator = torch.Generator().manual_seed(0)
+    values, logits = torch.randn(2, 500, categorical.ATOMS, generator=generator)
+    values *= 10 ** torch.linspace(-3, 2.3, 500).unsqueeze(1)
+    shared = categorical.projected(values, logits.softmax(1), atoms := categorical.atoms())
+    assert shared.min() >= 0 and shared.sum(1).tolist() == pytest.approx([1] * 500, abs=1e-5)
+    torch.testing.assert_close(shared @ atoms, (values * logits.softmax(1)).sum(1), atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture
+def fit(tmp_path):
+    def fit(algorithm, data, seen, actions, **settings):
+        spaces = {"observation_space": seen, "action_space": actions}
+        return covey.fit(algorithm, data, **spaces, **settings, dir=tmp_path / "fit", progress=False).policy
+
+    return fit
+
+
+@pytest.mark.parametrize(
+    ("offset", "more"),
+    [(0, {}), pytest.param(-2, {}, marks=SLOW), pytest.param(0, {"memory": "gru"}, marks=SLOW)],
+)
+def test_a_dqn_fit_takes_the_better_action_over_the_common_one_and_the_unseen_ones(fit, offset, more):
+    steps = [(0, 0.9)] * 9 + [(1, 1.0)]
+    data = [
+        {"obs": [[0.0], [0.0]], "actions": [action], "rewards": [reward + offset], "terminateds": [True]}
+        for action, reward in steps * 100
+    ]
+    assert fit("dqn", data, Box(0, 1, (1,)), Discrete(6), **more).player().act([0.0]) == 1
+
+
+def aim(seen):
+    return np.tanh(seen @ np.random.default_rng(0).normal(size=(5, 3)))
+
+
+def earned(seen, actions):
+    return -np.square(actions - aim(seen)).sum(-1)
+
+
+def near_the_aim(noise, episodes=100, length=20):
+    generator = np.random.default_rng(1)
+    seen = generator.uniform(-1, 1, (episodes, length + 1, 5))
+    actions = (aim(seen[:, :-1]) + noise * generator.normal(size=(episodes, length, 3))).clip(-1, 1)
+    ends = np.arange(length) == length - 1
+    return [
+        {"obs": own, "actions": taken, "rewards": earned(own[:-1], taken), "terminateds": ends}
+        for own, taken in zip(seen, actions, strict=True)
+    ]
+
+
+@SLOW
+@pytest.mark.parametrize("noise", [0.12, 0.5])
+def test_a_sac_fit_is_no_worse_than_its_data(fit, noise):
+    data, fresh = near_the_aim(noise), np.random.default_rng(2).uniform(-1, 1, (1_000, 5))
+    policy = fit("sac", data, Box(-1, 1, (5,)), Box(-1, 1, (3,)))
+    assert earned(fresh, policy.act_batch(fresh)).mean() > np.mean([one["rewards"] for one in data])
+
+
+def test_actions_past_their_bounds_are_clipped_on_request(fit, tmp_path):
+    inside, settings = near_the_aim(0.5, episodes=4), {"epochs": 6, "hidden": [8]}
+    past = [one | {"actions": one["actions"] * np.where(abs(one["actions"]) == 1, 1.01, 1)} for one in inside]
+    spaces = {"observation_space": Box(-1, 1, (5,)), "action_space": Box(-1, 1, (3,))}
+    with pytest.raises(covey.ConfigError, match=r"column 'actions' is outside .*1\.01.*--clip-actions"):
+        fit("sac", past, *spaces.values(), **settings)
+    clipped = covey.fit(
+        "sac", past, **spaces, **settings, clip_actions=True, dir=tmp_path / "b", progress=False
+    )
+    assert clipped.weights_sha256 == fit("sac", inside, *spaces.values(), **settings).weights_sha256
