@@ -15,6 +15,8 @@ import sys
 import time
 from typing import Any
 
+from systems.measuring import GOALS
+
 Figures = dict[str, float]
 Entry = tuple[str, dict[str, Any]]
 """A function in `systems`, and its keywords."""
@@ -31,6 +33,12 @@ CARTPOLE: dict[str, Entry] = {
 }
 ACT: dict[str, Entry] = {"A bare loop": ("acting.bare", {}), "covey": ("acting.ours", {})}
 SOLVE: dict[str, Entry] = {"Stable-Baselines3": ("baselines.solve", {}), "covey": ("ours.solve", {})}
+SCORE: dict[str, Entry] = {
+    "Stable-Baselines3": ("baselines.score", {"package": "stable_baselines3"}),
+    "SBX": ("baselines.score", {"package": "sbx"}),
+    "covey": ("ours.score", {}),
+    "covey --inline": ("ours.score", {"inline": True}),
+}
 WORKLOADS: dict[str, dict[str, Entry]] = {
     "ppo": CARTPOLE,
     "dqn": CARTPOLE,
@@ -61,8 +69,10 @@ WORKLOADS: dict[str, dict[str, Entry]] = {
     },
     "solve-dqn": SOLVE,
     "solve-ppo": {**SOLVE, "RLlib": ("rllib.solve", {}), "covey --inline": ("ours.solve", {"inline": True})},
+    **dict.fromkeys(GOALS, SCORE),
 }
 COLUMNS = {
+    "missed": ("Runs that missed", lambda values: str(len(values))),
     "updates_per_step": (
         "Updates per 1,000 steps",
         lambda values: f"{1_000 * statistics.median(values):.2f}",
@@ -86,8 +96,9 @@ def measure(workload: str, system: str, seed: int) -> Figures:
     return figures
 
 
-def print_table(workload: str, runs: dict[str, list[Figures]]) -> None:
-    is_time = workload.startswith(("solve", "whole"))
+def print_table(workload: str, runs: dict[str, list[Figures]]) -> float | None:
+    """Returns covey's median over the best peer's."""
+    is_time = workload.startswith(("solve", "whole", "score"))
     unit, form = (
         ("Seconds", ".1f") if is_time else ("Samples/s" if workload == "replay" else "Steps/s", ",.0f")
     )
@@ -106,6 +117,7 @@ def print_table(workload: str, runs: dict[str, list[Figures]]) -> None:
             found = [run[key] for run in own if key in run]
             rows[-1].append(COLUMNS[key][1](found) if found else "")
     print(f"\n{workload}\n", *(f"| {' | '.join(row)} |" for row in rows), sep="\n", flush=True)
+    return medians["covey"] / best if "covey" in medians else None
 
 
 def unequal_work(runs: dict[str, list[Figures]]) -> list[str]:
@@ -136,7 +148,7 @@ def main() -> None:
         run = getattr(importlib.import_module(f"systems.{module}"), function)
         print(json.dumps(run(args.workloads[0].removeprefix("whole-"), args.seed, **keywords)))
         return
-    unequal = []
+    unequal, shares = [], []
     for workload in args.workloads:
         runs: dict[str, list[Figures]] = {
             system: [] for system in WORKLOADS[workload] if system in (args.only or [system])
@@ -144,8 +156,11 @@ def main() -> None:
         for seed in range(args.seed, args.seed + args.repeats):
             for system, own in runs.items():
                 own.append(measure(workload, system, seed))
-        print_table(workload, runs)
+        if (share := print_table(workload, runs)) and workload in GOALS:
+            shares.append(share)
         unequal += [f"{system} on {workload}" for system in unequal_work(runs)]
+    if shares:
+        print(f"\nCovey takes {statistics.geometric_mean(shares):.2f} of the faster peer's time to a score.")
     if unequal:
         sys.exit(
             f"These made another number of updates per step, so they do not compare: {'; '.join(unequal)}."

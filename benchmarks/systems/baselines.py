@@ -7,7 +7,7 @@ import torch
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from systems.measuring import Act, Figures, Pace, Race, cartpole_return, settings_of
+from systems.measuring import GOALS, Act, Figures, Pace, Race, mean_return, settings_of
 
 
 def _greedy(model: Any) -> Act:
@@ -106,7 +106,7 @@ def speed(workload: str, seed: int, package: str) -> Figures:
     pace = Pace()
     _after_training(model, lambda: pace.mark(model.num_timesteps, _updates(model)))
     model.learn(w["steps"])
-    return pace.figures() | ({"return": cartpole_return(_greedy(model))} if w["env"] == "CartPole-v1" else {})
+    return pace.figures() | ({"return": mean_return(_greedy(model))} if w["env"] == "CartPole-v1" else {})
 
 
 def solve(workload: str, seed: int) -> Figures:
@@ -138,7 +138,18 @@ def solve(workload: str, seed: int) -> Figures:
             seed=seed,
             device="cpu",
         )
+    return _race(race, model, budget)
 
+
+def score(workload: str, seed: int, package: str) -> Figures:
+    """With the library's defaults. If those miss the goal, the time that its budget took counts."""
+    race, library = Race(goal := GOALS[workload]), importlib.import_module(package)
+    model = getattr(library, workload.split("-")[1].upper())("MlpPolicy", goal.env, seed=seed)
+    figures = _race(race, model, goal.budget)
+    return figures if "steps" in figures else {"value": race.seconds, "missed": 1}
+
+
+def _race(race: Race, model: Any, budget: int) -> Figures:
     def judge() -> None:
         if race.is_due(model.num_timesteps):
             race.is_won(model.num_timesteps, _greedy(model))

@@ -6,18 +6,35 @@ import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 WORKLOADS = Path(__file__).parent.parent / "workloads"
-JUDGE_EVERY = 2_048
 JUDGED_EPISODES = 20
-SOLVED = 475
 
 Figures = dict[str, float]
 Act = Callable[[np.ndarray], Any]
 """Greedy actions for a batch of observations."""
+
+
+class Goal(NamedTuple):
+    env: str
+    score: float
+    judge_every: int
+    budget: int = 100_000
+
+
+SOLVED = Goal("CartPole-v1", 475, 2_048)
+GOALS = {
+    "score-ppo-cartpole": Goal("CartPole-v1", 452, 2_048),
+    "score-ppo-lunarlander": Goal("LunarLander-v3", 197, 10_240, 600_000),
+    "score-dqn-cartpole": Goal("CartPole-v1", 443, 2_048),
+    "score-dqn-acrobot": Goal("Acrobot-v1", -126, 2_048, 150_000),
+    "score-sac-pendulum": Goal("Pendulum-v1", -265, 512, 20_000),
+    "score-sac-halfcheetah": Goal("HalfCheetah-v5", 3_572, 2_048, 50_000),
+}
+"""Each score is 90% of the way from random play to the task's target in `results.py`."""
 
 
 def settings_of(workload: str) -> dict[str, Any]:
@@ -45,11 +62,11 @@ class Pace:
         return {"value": steps / seconds, "updates_per_step": updates / steps}
 
 
-def cartpole_return(act: Act) -> float:
+def mean_return(act: Act, env: str = "CartPole-v1") -> float:
     """The mean of some greedy episodes."""
     import gymnasium as gym
 
-    envs = gym.make_vec("CartPole-v1", JUDGED_EPISODES)
+    envs = gym.make_vec(env, JUDGED_EPISODES)
     observations, _ = envs.reset(seed=1_000)
     returns, playing = np.zeros(JUDGED_EPISODES), np.ones(JUDGED_EPISODES, np.bool_)
     while playing.any():
@@ -60,10 +77,10 @@ def cartpole_return(act: Act) -> float:
 
 
 class Race:
-    """Seconds from the start of the process until CartPole is solved, without those spent on judging."""
+    """Seconds from the start of the process until the goal is reached, without those spent on judging."""
 
-    def __init__(self) -> None:
-        self._started, self._due = float(os.environ["STARTED_AT"]), JUDGE_EVERY
+    def __init__(self, goal: Goal = SOLVED) -> None:
+        self._goal, self._started, self._due = goal, float(os.environ["STARTED_AT"]), goal.judge_every
         self.figures: Figures = {"value": float("inf")}
 
     @contextmanager
@@ -76,9 +93,14 @@ class Race:
         return steps >= self._due
 
     def is_won(self, steps: int, act: Act) -> bool:
-        self._due = (steps // JUDGE_EVERY + 1) * JUDGE_EVERY
+        goal = self._goal
+        self._due = (steps // goal.judge_every + 1) * goal.judge_every
         with self.paused():
-            score = cartpole_return(act)
-        if score >= SOLVED:
-            self.figures = {"value": time.time() - self._started, "steps": steps}
-        return score >= SOLVED
+            score = mean_return(act, goal.env)
+        if score >= goal.score:
+            self.figures = {"value": self.seconds, "steps": steps}
+        return score >= goal.score
+
+    @property
+    def seconds(self) -> float:
+        return time.time() - self._started

@@ -7,13 +7,14 @@ from typing import Any
 
 import covey
 from systems.measuring import (
+    GOALS,
     JUDGED_EPISODES,
     WORKLOADS,
     Act,
     Figures,
     Pace,
     Race,
-    cartpole_return,
+    mean_return,
     settings_of,
 )
 
@@ -46,7 +47,7 @@ def speed(workload: str, seed: int, **settings: Any) -> Figures:
             if is_long and report.steps >= 0.11 * budget:
                 break
     is_cartpole = settings_of(workload)["env"] == "CartPole-v1"
-    scored = {"return": cartpole_return(_greedy(judged or run.result.policy))} if is_cartpole else {}
+    scored = {"return": mean_return(_greedy(judged or run.result.policy))} if is_cartpole else {}
     return pace.figures() | scored | {"busy": statistics.mean(busy[len(busy) // 10 :])}
 
 
@@ -58,14 +59,22 @@ def whole(workload: str, seed: int) -> Figures:
 
 
 def solve(workload: str, seed: int, inline: bool = False) -> Figures:
-    race = Race()
+    return _race(Race(), inline, config=WORKLOADS / f"{workload}.toml", seed=seed)
+
+
+def score(workload: str, seed: int, inline: bool = False) -> Figures:
+    """With the defaults, but for the budget."""
+    goal, algorithm = GOALS[workload], workload.split("-")[1]
+    return _race(
+        Race(goal), inline, algorithm=algorithm, env=goal.env, steps=goal.budget, preset="off", seed=seed
+    )
+
+
+def _race(race: Race, inline: bool, **settings: Any) -> Figures:
     if not inline:
         with race.paused():
             importlib.import_module("covey.learners.trained")  # The driver needs torch only to judge.
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        covey.start(config=WORKLOADS / f"{workload}.toml", seed=seed, dir=folder, inline=inline) as run,
-    ):
+    with tempfile.TemporaryDirectory() as folder, covey.start(dir=folder, inline=inline, **settings) as run:
         for report in run:
             if race.is_due(report.steps) and race.is_won(report.steps, _greedy(run.policy)):
                 break

@@ -6,7 +6,7 @@ import jax
 import rejax
 from flax import linen
 
-from systems.measuring import Figures, Pace, cartpole_return, settings_of
+from systems.measuring import Figures, Pace, mean_return, settings_of
 
 SPANS = 20
 """A run is cut into this many calls of one compiled loop."""
@@ -79,4 +79,4 @@ def speed(workload: str, seed: int) -> Figures:
         pace.mark(int(state.global_step), int((getattr(state, "q_ts", None) or state.actor_ts).step))
     if w["env"] != "CartPole-v1":
         return pace.figures()
-    return pace.figures() | {"return": cartpole_return(lambda seen: _greedy(algorithm, state, seen))}
+    return pace.figures() | {"return": mean_return(lambda seen: _greedy(algorithm, state, seen))}

@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from covey.cluster.hosting.local_ray import local_ray
-from systems.measuring import Act, Figures, Pace, Race, cartpole_return, settings_of
+from systems.measuring import Act, Figures, Pace, Race, mean_return, settings_of
 
 MAX_SECONDS = 15
 """A speed is steady long before RLlib would reach the workload's budget. Its return is as of then."""
@@ -70,7 +70,7 @@ def speed(workload: str, seed: int) -> Figures:
         for steps, greedy in _iterations(_config(w), seed):
             pace.mark(steps, len(updates))
             if steps >= w["steps"] or pace.seconds > MAX_SECONDS:
-                return pace.figures() | {"return": cartpole_return(greedy)}
+                return pace.figures() | {"return": mean_return(greedy)}
     raise AssertionError("The iterations never end.")
 
 
