@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,6 +98,15 @@ class Played:
         self.cut = sorted(self.cut + other.cut)
         add_to(self.tally, other.tally)
 
+    def joined(self) -> "Played":
+        """Less the games that ended without the policy's agents, which say nothing of it, unless all did."""
+        absent = {number for number, game in self.outcomes.items() if not game.has_joined} - {*self.cut}
+        if len(absent) == len(self.results):
+            return self
+        results = {number: result for number, result in self.results.items() if number not in absent}
+        outcomes = {number: game for number, game in self.outcomes.items() if number not in absent}
+        return replace(self, results=results, outcomes=outcomes)
+
     def summary(self) -> Evaluation:
         returns, lengths = zip(*(result for _, result in sorted(self.results.items())), strict=True)
         scores: dict[str, list[float]] = {}
@@ -121,7 +130,7 @@ def run_episodes(
     may_end = played.cut and max_steps is None and limit < LAST_LIMIT
     if may_end and not play(policy, recipe, played.cut[0] + 1, seed, LAST_LIMIT, **options).cut:
         played = play(policy, recipe, episodes, seed, LAST_LIMIT, **options)
-    return played.summary()
+    return played.joined().summary()
 
 
 def play(

@@ -32,7 +32,7 @@ class Reporting:
         self.evaluated: collections.deque[Report] = collections.deque()
         """The evaluations that the loop has yet to take."""
         self._last_round = self._last_evaluation = -1
-        self._named: set[Symptom] = set()
+        self._named: set[Symptom | str] = set()
         self._known_reasons = {
             context.plan.run.rules.inexact_because,
             *(found.manifest.inexact if found else ()),
@@ -69,11 +69,10 @@ class Reporting:
             if reason not in self._known_reasons:
                 self._known_reasons.add(reason)
                 log.warning("From here the run is not exact: %s.", reason)
-        vitals = status.counters.vitals
-        for symptom in vitals.symptoms(self._context.plan.run.steps):
+        for symptom, words in status.counters.vitals.symptoms(self._context.plan.run.steps).items():
             if symptom not in self._named:
                 self._named.add(symptom)
-                log.warning("%s", symptom.named(vitals.steps))
+                log.warning("%s", words)
 
     def release(self, until_round: float = math.inf) -> None:
         """The loop may steer by metrics, so a checkpoint by the clock must not bring them any sooner."""

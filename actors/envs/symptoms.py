@@ -1,10 +1,12 @@
 """Plain bugs from which no policy can learn, and the signs of life that rule each of them out."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from covey.actors.envs.agents.groups import POLICY
 from covey.actors.rollout import Rollout
 from covey.actors.spaces import Spaces
 from covey.common.state import Array, Columns
@@ -40,34 +42,47 @@ class Vitals:
     ruled_out: set[Symptom] = field(default_factory=set)
     suspected: set[Symptom] = field(default_factory=set)
     """A symptom that could not have shown is in neither."""
+    has_changed: dict[str, bool] = field(default_factory=dict)
+    """If several policies learn, for each that has played: whether its observation has changed."""
 
     def add(self, other: "Vitals") -> None:
         self.steps += other.steps
         self.episodes += other.episodes
         self.ruled_out |= other.ruled_out
         self.suspected |= other.suspected
+        for name, has_changed in other.has_changed.items():
+            self.has_changed[name] = has_changed or self.has_changed.get(name, False)
 
-    def symptoms(self, budget: int) -> list[Symptom]:
-        """Those that have had the time to be ruled out. A reward may come only as an episode ends."""
+    def symptoms(self, budget: int) -> dict[Symptom | str, str]:
+        """In words, those that have had time to be ruled out. A reward may come only as an episode ends."""
         if self.steps < STEPS_TO_TELL or (self.episodes < EPISODES_TO_TELL and 2 * self.steps < budget):
-            return []
+            return {}
         is_early = self.steps < min(STEPS_TO_MISS_A_REWARD, budget / 2)
         left = self.suspected - self.ruled_out - ({Symptom.UNREWARDED} if is_early else set())
-        return [symptom for symptom in Symptom if symptom in left]
+        found: dict[Symptom | str, str] = {one: one.named(self.steps) for one in Symptom if one in left}
+        blind = (
+            [] if Symptom.CONSTANT in left else [name for name, has in self.has_changed.items() if not has]
+        )
+        return found | {
+            name: f"Of the policy '{name}': {Symptom.CONSTANT.named(self.steps)}" for name in blind
+        }
 
 
 class VitalsWatch:
     """Looks at an actor's rollouts, until every symptom is ruled out."""
 
-    def __init__(self, spaces: Spaces, sees_resets: bool) -> None:
-        """With `sees_resets`, the first rollout begins the envs' first episodes."""
+    def __init__(self, spaces: Spaces, sees_resets: bool, policies: Sequence[str] = ()) -> None:
+        """With `sees_resets`, the first rollout begins the envs' first episodes. `policies` names several."""
+        self._policies, self._has_changed = policies, dict[str, bool]()
+        self._first_seen: dict[str, Columns] = {}
         self._names, self._first = list(spaces.parts), Columns()
         self._ruled_out = set() if sees_resets else {Symptom.UNRESET}
 
     def look_at(self, rollout: Rollout) -> Vitals:
-        if len(self._ruled_out) == len(Symptom):
-            return Vitals(ruled_out=set(self._ruled_out))
+        if len(self._ruled_out) == len(Symptom) and sum(self._has_changed.values()) == len(self._policies):
+            return Vitals(ruled_out=set(self._ruled_out), has_changed=dict(self._has_changed))
         rollout = rollout.on_host()
+        self._look_at_policies(rollout)
         self._first = self._first or {name: rollout.inputs[name][0].copy() for name in self._names}
         tests = {
             Symptom.CONSTANT: self._is_constant,
@@ -78,7 +93,17 @@ class VitalsWatch:
         found = {symptom: test(rollout) for symptom, test in tests.items() if symptom not in self._ruled_out}
         self._ruled_out |= {symptom for symptom, shows in found.items() if shows is False}
         suspected = {symptom for symptom, shows in found.items() if shows}
-        return Vitals(rollout.steps, int(rollout.ended.sum()), set(self._ruled_out), suspected)
+        return Vitals(
+            rollout.steps, int(rollout.ended.sum()), set(self._ruled_out), suspected, dict(self._has_changed)
+        )
+
+    def _look_at_policies(self, rollout: Rollout) -> None:
+        for place, policy in enumerate(self._policies):
+            own = rollout.valid & (rollout.inputs[POLICY][:-1] == place)
+            if own.any() and not self._has_changed.get(policy):
+                seen = {name: rollout.inputs[name][:-1][own] for name in self._names}
+                first = self._first_seen.setdefault(policy, {name: rows[0] for name, rows in seen.items()})
+                self._has_changed[policy] = any((rows != first[name]).any() for name, rows in seen.items())
 
     def _is_constant(self, rollout: Rollout) -> bool:
         seen = {name: rollout.inputs[name][:-1] for name in self._names}

@@ -113,7 +113,10 @@ class ActorWorker:
             saved = CollectorState(state.envs, state.memory) if state else None
             reasons = self._collector.start(saved, calls, sliceable or self._spec.is_slice)
         recipe = self._spec.recipe
-        self._vitals = VitalsWatch(self._spaces, not (state or recipe.roster or recipe.steps_on_device))
+        sees_resets = not (state or recipe.roster or recipe.steps_on_device)
+        self._vitals = VitalsWatch(
+            self._spaces, sees_resets, [*recipe.roster.groups] if recipe.roster else ()
+        )
         if state is not None:
             if state.adder is not None:
                 self._adder.set_state(with_new_keys(state.adder, self._adder.get_state(), format))

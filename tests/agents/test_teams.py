@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -262,3 +263,38 @@ class PartTime(Office):
 def test_a_game_that_a_policy_sat_out_does_not_count_for_it(fresh):
     result = covey.train(**fresh(**SMALL | {"env": PartTime, "steps": 200}))
     assert covey.evaluate(result.dir).policy_returns["pilot"] == -5
+
+
+class Visits(ParallelEnv):
+    """The guest comes to about half of the games, earns 3 in them, and always sees the same."""
+
+    def __init__(self):
+        self.possible_agents, self.metadata = ["host", "guest"], {"name": "visits"}
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2 if agent == "host" else 3)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        is_visited = np.random.default_rng(seed).integers(2)
+        self.agents = self.possible_agents[: 1 + is_visited]
+        return {one: is_visited * (one == "host") for one in self.agents}, {one: {} for one in self.agents}
+
+    def step(self, actions):
+        self.agents, rewards = [], {one: 3.0 if one == "guest" else float(actions[one]) for one in actions}
+        return *(dict.fromkeys(actions, 0), rewards), *(
+            dict.fromkeys(actions, one) for one in (True, False, {})
+        )
+
+
+def test_a_policy_is_judged_by_its_own_games_and_its_own_observations(train):
+    result = train(**SMALL | {"env": Visits, "steps": 2_500})
+    alone = covey.evaluate(result.dir, policy_name="guest", episodes=40)
+    assert alone.mean_return == covey.evaluate(result.dir, episodes=40).policy_returns["guest"] == 3
+    assert 10 < alone.episodes < 30
+    said = Path(result.dir, "experiment.log").read_text()
+    assert (
+        said.count("never changed") == said.count("Of the policy 'guest': The observation never changed") == 1
+    )

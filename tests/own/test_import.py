@@ -66,7 +66,7 @@ def observations_of(case, count):
 def test_it_acts_as_the_model_does(case, tmp_path):
     model = saved(case, tmp_path / "model.zip")
     result = covey.import_model(tmp_path / "model.zip", Noise, env_args={"case": case}, dir=tmp_path / "run")
-    seen, policy = observations_of(case, 100 if "pixels" in case else 1_000), covey.load_policy(result.dir)
+    seen, policy = observations_of(case, 1_000), covey.load_policy(result.dir)
     theirs = np.array([model.predict(one, deterministic=True)[0] for one in seen])
     np.testing.assert_allclose(policy.act_batch(seen), theirs, atol=1e-4)
     assert len(np.unique(theirs, axis=0)) > 1

@@ -19,6 +19,8 @@ class Outcome(NamedTuple):
     against_snapshot: bool
     by_policy: tuple[tuple[str, float], ...] = ()
     """If several learn, the mean return of each one's agents that played. Their mean is `mean_return`."""
+    has_joined: bool = True
+    """False if the game went by without any agent of this side."""
 
 
 def outcome_of(
@@ -50,6 +52,7 @@ def outcome_of(
         score=(0.5 + (lead > 1e-9) / 2 - (lead < -1e-9) / 2) if has_rival else None,
         against_snapshot=against_pool,
         by_policy=tuple(by_policy.items()),
+        has_joined=any(seat in present for seat in learning),
     )
 
 
