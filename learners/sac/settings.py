@@ -41,6 +41,7 @@ class SAC(ReplaySettings):
     takes_float64: ClassVar[bool] = True
     supports_memory: ClassVar[bool] = True
 
+    anneal_rate_to: float = 0.02
     max_grad_norm: float = 0.0
     adam_epsilon: float = 1e-8
     hidden: tuple[int, ...] = (128, 128, 128)
