@@ -62,7 +62,9 @@ class RunContext:
         if found is None and status.has_begun:  # A rollback to the start, with nothing saved to lose.
             return
         with writing_to(storage, TrainingError if status.has_begun else ConfigError):
-            if holds_work_after(storage, found):
+            if holds_work_after(
+                storage, found, not status.has_begun and self.earlier_status["state"] == "finished"
+            ):
                 left = {**status.to_json(), "state": "stopped", "reason": "the run was rolled back"}
                 folder = set_aside(storage, left if status.has_begun else self.earlier_status)
                 status.details = status.details | _set_aside_details(storage)

@@ -32,11 +32,12 @@ def set_aside_runs(storage: Storage) -> list[str]:
     return [f"{SET_ASIDE}/{number}" for number in sorted(int(match[1]) for match in found if match)]
 
 
-def holds_work_after(storage: Storage, found: FoundCheckpoint | None) -> bool:
+def holds_work_after(storage: Storage, found: FoundCheckpoint | None, had_finished: bool) -> bool:
     """Rounds since the newest checkpoint do not count: they were never saved, and are played again."""
     if found is None:
         return bool(attempted(storage) or read_reports(storage))
-    if any(place > found.place for place in committed(storage)):
+    # The policy that a finished run has handed over may be of an earlier step than its lost manifest.
+    if any(place > found.place for place in (attempted if had_finished else committed)(storage)):
         return True
     with suppress(CheckpointError):  # A later checkpoint may have lost its manifest, and left its policy.
         return storage.exists(POLICY) and read_policy(storage).description.steps > found.place.steps

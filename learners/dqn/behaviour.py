@@ -20,6 +20,9 @@ class BehaviourModel:
         # The replay holds no state for a second core.
         self._tower = policy.tower if settings.has_memory else architecture.tower()
         self._head = nn.Linear(self._tower.width, actions)
+        # Every action is lacking until the data has shown otherwise.
+        nn.init.zeros_(self._head.weight)
+        nn.init.constant_(self._head.bias, math.log(SELDOM / actions) - 1)
         own = [self._head] if settings.has_memory else [self._tower, self._head]
         self._optimizer = updater.add_optimizer("behaviour", *own)
 
@@ -29,7 +32,9 @@ class BehaviourModel:
 
     def _loss(self, inputs: Tensors, batch: Tensors, context: Tensors) -> tuple[Tensor, Tensors]:
         steps = self._settings.source()(self._policy, self._settings, inputs, batch, context)
-        log_probs = self._head.forward(steps.now(self._tower)).log_softmax(1)
-        loss = -steps.mean(log_probs.gather(1, batch["action"]).squeeze(1))
-        lacking = log_probs < log_probs.amax(1, keepdim=True) + math.log(SELDOM)
+        # Each action has a rate of its own, as in Poisson regression, so that all can start low.
+        logs = self._head.forward(steps.now(self._tower))
+        loss = steps.mean(logs.exp().sum(1) - logs.gather(1, batch["action"]).squeeze(1))
+        likeliest = logs.amax(1, keepdim=True).clamp_min(-math.log(logs.shape[1]))
+        lacking = logs < likeliest + math.log(SELDOM)
         return loss, {"losses/behaviour_loss": loss, "lacking": lacking}

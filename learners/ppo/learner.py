@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +17,7 @@ from covey.learners.adders import Segment
 from covey.learners.algorithm import Learned, Progress, is_built_in
 from covey.learners.losses.ppo import clipped_surrogate, clipped_value_loss
 from covey.learners.ppo.privileged import PrivilegedCritic
-from covey.learners.ppo.rare_rewards import RareRewards, Sizes
+from covey.learners.ppo.rare_rewards import RareRewards, shortened
 from covey.learners.ppo.settings import PPO
 from covey.learners.returns import corrected, discounted_sums, td_errors
 from covey.learners.sources.rollout import BY_SEQUENCES, RolloutSource, flat_rows, select
@@ -32,7 +33,7 @@ class PPOLearner:
     def __init__(self, settings: PPO, updater: Updater, generator: np.random.Generator) -> None:
         self._settings, self._updater, self._generator = settings, updater, generator
         self._policy = cast(ActorCritic, updater.policy)
-        self._has_warned, self._rare = False, RareRewards()
+        self._has_warned, self._rare = False, RareRewards(updater.device)
         has_group = settings.needs_state() or settings.critic_only
         self._critic = PrivilegedCritic(settings, self._policy, updater) if has_group else None
 
@@ -62,15 +63,19 @@ class PPOLearner:
         )
         log_ratios = self._log_ratios(inputs, rows, plan["indices"][0]) if settings.vtrace else None
         estimates, explained = self._estimate(values.view(segment.valid.shape), bootstrap, plan, log_ratios)
-        rows, rate = rows | estimates, self._updater.rate
-        if settings.normalize_advantages and len(plan["valid_rows"]) > 1:
-            rows["advantage"], share = self._standardized(rows["advantage"], plan["valid_rows"])
-            self._updater.rate *= share
-        with self._updater.fixed_batch_norm(lambda: self._pass_over(inputs, rows, plan["indices"][-1])):
+        rows |= estimates
+        with ExitStack() as stack:
+            stack.enter_context(
+                self._updater.fixed_batch_norm(lambda: self._pass_over(inputs, rows, plan["indices"][-1]))
+            )
+            if settings.normalize_advantages and len(real := rows["advantage"][plan["valid_rows"]]) > 1:
+                of_step, of_advantages = self._rare.shares(real, self._policy.reward_scale())
+                standardized = (rows["advantage"] - real.mean()) / (real.std(correction=0) + 1e-8)
+                rows["advantage"] = standardized * of_advantages
+                stack.enter_context(shortened(self._policy, of_step))
             self._run_epochs(inputs, rows, plan)
             if self._critic:
                 self._critic.learn(plan["indices"].flatten(0, 1), plan["weights"].flatten(0, 1), inputs, rows)
-        self._updater.rate = rate
         self._warn_of_spread()
         schedules = {"charts/clip_range": clip, "charts/entropy_weight": settings.entropy_weight + early}
         return Learned({**schedules, "losses/explained_variance": explained})
@@ -168,12 +173,6 @@ class PPOLearner:
         explained = 1 - residual.var(correction=0) / returns[valid].var(correction=0)
         return {"advantage": advantages, "return": returns, "value": values.view(-1)}, explained
 
-    def _standardized(self, advantages: Tensor, valid: Tensor) -> tuple[Tensor, float]:
-        """Also gives the share of the learning rate that this round has earned."""
-        real = advantages[valid]
-        of_rate, of_advantages = self._rare.shares(Sizes.of(real, self._policy.reward_scale()))
-        return (advantages - real.mean()) / (real.std(correction=0) + 1e-8) * of_advantages, of_rate
-
     def _actor_loss(self, *minibatch: Any) -> tuple[Tensor, Tensors]:
         return self._loss(*minibatch, learns_value=False)  # type: ignore[misc]
 
@@ -215,7 +214,7 @@ class PPOLearner:
         }
 
     def get_state(self) -> State:
-        return {"rare_rewards": list(self._rare.peak)}
+        return {"rare_rewards": self._rare.peak.cpu().numpy().copy()}
 
     def set_state(self, state: State) -> None:
-        self._rare.peak = list(state["rare_rewards"])
+        self._rare.peak.copy_(torch.tensor(state["rare_rewards"]))

@@ -5,10 +5,11 @@ without a rare outcome outvote the few with it, however much that outweighs them
 they hold: after a round with such an outcome, quieter ones take smaller steps for a while.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 OUTLIER = 30
 """An outcome is rare if one step holds over a 30th of a round's advantages, and 30 times their mean size."""
@@ -16,33 +17,25 @@ FADING = 0.95
 """In each round."""
 
 
-class Sizes(NamedTuple):
-    """Of a round's advantages around their median, in the env's units."""
-
-    mean: float = 0.0
-    root_mean_square: float = 0.0
-    has_outlier: bool = False
-
-    @classmethod
-    def of(cls, advantages: Tensor, reward_scale: float) -> "Sizes":
-        sizes = (advantages - advantages.median()).abs().double() * reward_scale
-        mean, square, largest = torch.stack([sizes.mean(), sizes.square().mean(), sizes.max()]).tolist()
-        return cls(mean, square**0.5, largest > mean * max(OUTLIER, len(sizes) / OUTLIER))
-
-
 class RareRewards:
-    def __init__(self) -> None:
-        self.peak = [0.0, 0.0]
-        """What is left of the `mean` and the `root_mean_square` of the rounds with an outlier."""
+    def __init__(self, device: torch.device) -> None:
+        self.peak = torch.zeros(2, dtype=torch.float64, device=device)
+        """What is left of the mean and the root mean square of the advantages in rounds with an outlier."""
 
-    def shares(self, sizes: Sizes) -> tuple[float, float]:
-        """The factors for this round's learning rate and for its standardized advantages, up to 1."""
-        now = sizes.mean, sizes.root_mean_square
-        self.peak = [
-            max(FADING * peak, size if sizes.has_outlier else 0.0)
-            for peak, size in zip(self.peak, now, strict=True)
-        ]
-        rate, advantage = (
-            size / peak if size < peak else 1.0 for size, peak in zip(now, self.peak, strict=True)
-        )
-        return rate, advantage
+    def shares(self, advantages: Tensor, reward_scale: float) -> Tensor:
+        """The factors for this round's step and for its standardized advantages, up to 1."""
+        sizes = (advantages - advantages.median()).abs().double() * reward_scale
+        now = torch.stack([sizes.mean(), sizes.square().mean().sqrt()]).nan_to_num(posinf=0)
+        has_outlier = sizes.max() > now[0] * max(OUTLIER, len(sizes) / OUTLIER)
+        self.peak = torch.maximum(FADING * self.peak, now * has_outlier)
+        return torch.where(now < self.peak, now / self.peak, 1).float()
+
+
+@contextmanager
+def shortened(network: nn.Module, share: Tensor) -> Iterator[None]:
+    """Only that share is kept of how far the network's weights move in this block."""
+    weights = [one.detach() for one in network.parameters() if one.requires_grad]
+    before = [one.clone() for one in weights]
+    yield
+    for own, start in zip(weights, before, strict=True):
+        own.copy_(start.lerp_(own, share))

@@ -161,15 +161,19 @@ class SACObjective:
         """Each critic's outputs for the steps and for their successors. Batch norm needs both in one batch,
         or the policy's actions would be far out for it (Bhatt et al., 2024).
         """
-        encoders = self._policy.critic_encoders
+        encoders, goes_on, outputs = self._policy.critic_encoders, steps.batch["discount"] > 0, []
+
+        def joined(now: Tensor, after: Tensor) -> Tensor:
+            """What follows an episode's end can be anything, and must not sway the statistics."""
+            return torch.cat([now, torch.where(goes_on.view(-1, *[1] * (now.ndim - 1)), after, now).detach()])
+
         groups = (encoders.forward(steps.raw(encoders.by_name, is_next)) for is_next in (False, True))
-        group = [torch.cat(pair) for pair in zip(*groups, strict=True)]
-        actions, outputs = torch.cat([steps.batch["action"], next_action]), []
+        group, actions = list(map(joined, *groups)), joined(steps.batch["action"], next_action)
         for critic in cast(list[Critic], critics):
             now = steps.now(critic.tower)
             with torch.no_grad():
-                after = steps.next(critic.tower).detach()
-            outputs.append(critic(torch.cat([now, after]), actions, group=group, norm=norm).chunk(2))
+                after = steps.next(critic.tower)
+            outputs.append(critic(joined(now, after), actions, group=group, norm=norm).chunk(2))
         return outputs
 
     def _critic_loss(

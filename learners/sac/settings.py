@@ -29,8 +29,10 @@ MAX_ENTROPY = 0.68
 
 
 class SACFitSettings(ReplayFitSettings):
+    online_only: ClassVar[tuple[str, ...]] = (*ReplayFitSettings.online_only, "actor_every")
+
     cloning_weight: Annotated[Real, Field(ge=0, le=1_000)] = 0.4
-    """How strongly the policy is held to the recorded actions; 0 for plain SAC."""
+    """By what share the pull towards the recorded actions exceeds that of the critics; 0 for no pull."""
 
 
 class SAC(ReplaySettings):
@@ -137,8 +139,6 @@ class SAC(ReplaySettings):
         from covey.learners.update.updater import Updater
 
         assert settings.epochs is not None
-        updater = Updater(policy, self)
-        learner = ReplayLearner(
-            self, updater, SACObjective(self, updater, generator, settings.cloning_weight)
-        )
+        updater, own = Updater(policy, self), self.replace(actor_every=1)  # A fit has few updates.
+        learner = ReplayLearner(own, updater, SACObjective(own, updater, generator, settings.cloning_weight))
         return ReplayFitter(self, updater, dataset, settings.epochs, generator, learner)

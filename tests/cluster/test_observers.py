@@ -69,7 +69,8 @@ def test_watching_changes_nothing_and_every_file_has_the_same_numbers(train, cap
         "log_every": 100,
     }
     result = train(**settings, **watching, observers=[seen.append])
-    assert result.weights_sha256 == train(**settings, log_file="off", checkpoint_every=0).weights_sha256
+    unwatched = train(**settings, log_file="off", checkpoint_every=0)
+    assert covey.load_policy(result.dir, "last").weights_sha256 == unwatched.weights_sha256
 
     events, table = events_of(result.dir), pd.read_json(Path(result.dir, "metrics.jsonl"), lines=True)
     tags = set(events.Tags()["scalars"])

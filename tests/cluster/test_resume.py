@@ -201,7 +201,7 @@ def test_a_new_starting_value_is_said_to_have_no_effect(fresh, algorithm, name):
     settings |= {"envs_per_actor": 2, "rollout_steps": 8}
     settings |= {"warmup_steps": 16} if algorithm == "sac" else {}
     whole = covey.train(**fresh(**settings))
-    result = covey.resume(stopped_at(32, **fresh(**settings)).dir, **{name: 0.5})
+    result = covey.resume(stopped_at(32, **fresh(**settings)).dir, **{name: 0.25})
     assert f"{name} only says how a new run starts" in log_of(result)
     assert result.weights_sha256 == whole.weights_sha256
 

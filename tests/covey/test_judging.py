@@ -135,8 +135,8 @@ def test_the_old_best_keeps_its_place_if_it_is_the_best_at_the_new_task_too(fres
     folder = covey.train(**fresh(**settings)).dir
     # Training unlearns what evaluation asks for, and the next evaluation comes only after that.
     covey.resume(folder, steps=1_024, eval_every=1_024, env_args={"base": 0, "pay": -1})
-    assert covey.evaluate(folder, episodes=1).mean_return == 0
-    assert covey.load_policy(folder, "best").steps == 128
+    assert covey.evaluate(covey.load_policy(folder, "last"), episodes=1).mean_return == 0
+    assert covey.load_policy(folder, "best").steps == covey.load_policy(folder).steps == 128
 
 
 def test_the_settings_of_evaluation_leave_a_resume_exact(fresh):

@@ -50,8 +50,8 @@ def planned(algorithm, env, **settings):
 
 
 def test_replace_leaves_the_preset_its_say():
-    replaced = planned(covey.PPO().replace(clip=0.1), "Pendulum-v1").stored()
-    assert replaced == planned(covey.PPO(clip=0.1), "Pendulum-v1").stored()
+    replaced = planned(covey.PPO().replace(clip=0.1), "Pendulum-v1", preset="spread").stored()
+    assert replaced == planned(covey.PPO(clip=0.1), "Pendulum-v1", preset="spread").stored()
     assert replaced["gamma"] != covey.PPO().gamma
 
 

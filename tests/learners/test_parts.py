@@ -22,6 +22,7 @@ SLOW = pytest.mark.slow
 SMALL = {"preset": "off", "hidden": [16], "envs_per_actor": 4, "rollout_steps": 16, "seed": 1, "steps": 384}
 REPLAY = {"warmup_steps": 128, "batch_size": 32, "samples_per_insert": 2, "prioritized": True}
 MEMORY = {"memory": "gru", "memory_size": 8, "sequence_length": 4}
+SHORT_MEMORY = MEMORY | {"burn_in": 2, "wrappers": ["TimeLimit(10)"]}
 PPO = SMALL | {"algorithm": "ppo", "env": "CartPole-v1", "epochs": 2, "minibatch_size": 32}
 DQN = SMALL | REPLAY | {"algorithm": "dqn", "env": "CartPole-v1"}
 OWN_DQN = {name: value for name, value in DQN.items() if name != "hidden"}
@@ -31,8 +32,11 @@ RUNS = {
     "ppo with memory": PPO | MEMORY,
     "dqn": DQN,
     "dqn with memory and quantiles": DQN | MEMORY | {"burn_in": 2, "quantiles": 4},
-    "sac": SAC,
-    "sac with memory": SAC | MEMORY | {"burn_in": 2, "wrappers": ["TimeLimit(10)"]},
+    # Batch norm goes by each part's own rows, so the categorical critic is without hidden layers here.
+    "sac": SAC | {"categorical": False},
+    "categorical sac": SAC | {"hidden": []},
+    "sac with memory": SAC | SHORT_MEMORY | {"categorical": False},
+    "categorical sac with memory": SAC | SHORT_MEMORY | {"hidden": []},
     "a loss that sums": SMALL
     | {"algorithm": f"{ROOT}/examples/reinforce.py:Reinforce", "env": "CartPole-v1"},
     "losses that average": SMALL | {"algorithm": f"{ROOT}/examples/td3.py:TD3", "env": "Pendulum-v1"},

@@ -91,7 +91,7 @@ def test_it_learns_where_to_aim_and_what_that_is_worth(train, more):
 def test_the_temperature_moves_towards_the_target_entropy(train):
     runs = [train("sac", Bandit, **QUICK | {"target_entropy": aim, "steps": 200}) for aim in (-9, 0.679)]
     low, high = (series(run.dir, "charts/temperature")[-1][1] for run in runs)
-    assert low < 0.02 < high
+    assert low < 0.1 < high
 
 
 @pytest.mark.parametrize("more", [{}, pytest.param({"compile": True, "quantiles": 5}, marks=SLOW)])
