@@ -37,7 +37,8 @@ def test_dqn_with_quantiles_and_munchausen_recalls_the_cue(train, settings):
 
 
 def test_sac_recalls_the_cue_and_knows_what_that_is_worth(train):
-    policy = train("sac", Aim, steps=1_200, **SAC).policy
+    # The value includes the entropy bonus, and the temperature has no time to fall.
+    policy = train("sac", Aim, steps=1_200, initial_temperature=0.02, **SAC).policy
     assert covey.evaluate(policy, episodes=20).mean_return > 0.9
     assert policy.player().value([1, 0]) == pytest.approx(1, abs=0.25)
 
