@@ -150,7 +150,13 @@ def _from_initial_policy(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _of_the_weights(kind: type[Algorithm], settings: Mapping[str, Any]) -> dict[str, Any]:
     kept = {*kind.fixed_settings, *kind.initial_settings, "gamma", "network", "algorithm", "agents"}
-    return {**kind.tuning_defaults, **{name: value for name, value in settings.items() if name in kept}}
+    inherited = {name: value for name, value in settings.items() if name in kept}
+    usual = {
+        name
+        for name in kind.tuning_defaults.keys() & inherited
+        if inherited[name] == kind.model_fields[name].default
+    }
+    return {**kind.tuning_defaults, **{name: value for name, value in inherited.items() if name not in usual}}
 
 
 def built_in_names() -> set[str]:

@@ -39,6 +39,7 @@ class SAC(ReplaySettings):
     """Soft actor-critic from replay, for Box actions with bounds."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 50_000, "envs_per_actor": 4, "rollout_steps": 8}
+    tuning_defaults: ClassVar[Mapping[str, Any]] = {"initial_temperature": 0.02}
     fit_settings: ClassVar[type[FitSettings] | None] = SACFitSettings
     takes_float64: ClassVar[bool] = True
     supports_memory: ClassVar[bool] = True

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch.utils.flop_counter import FlopCounterMode
 
 import covey
 from covey.extend import Progress, Sample, Spaces, Updater, quantile_loss
 from covey.learners.sac.policy import squashed_gaussian
+from covey.learners.update import linear, tape
 from covey.serve import Inferer, NoiseInjector
 from tests.envs import Bandit, tiny_network
 from tests.helpers import series, status_once, stopped_at
@@ -166,3 +168,45 @@ def test_it_is_exported_and_served(tmp_path):
 def test_what_cannot_work_is_refused(train, settings, message):
     with pytest.raises(covey.ConfigError, match=message):
         train("sac", **({} if "env" in settings else {"env": Bandit, "env_args": AIM}) | settings)
+
+
+def test_a_step_takes_under_half_the_arithmetic_of_the_papers_networks(train, monkeypatch):
+    monkeypatch.setattr(linear, "has_onednn", lambda: False)  # Torch cannot count its products.
+    monkeypatch.setattr(tape, "FIRST_CALLS", 10**9)
+    paper = {"categorical": False, "actor_every": 1, "hidden": [256, 256], "batch_size": 256}
+    cheetah = {"observation_space": spaces.Box(0, 1, (17,)), "action_space": spaces.Box(-1, 1, (6,))}
+
+    def products(**settings):
+        with FlopCounterMode(display=False) as counter:
+            result = train("sac", Bandit, env_args=cheetah, steps=352, warmup_steps=256, **settings)
+        assert result.updates == 88
+        return counter.get_total_flops()
+
+    assert 0.2 < products() / products(**paper, samples_per_insert=256) < 0.5
+
+
+def test_a_trained_policy_starts_at_a_lower_temperature_unless_it_has_its_own(train):
+    def starts_at(**own):
+        first = train("sac", Bandit, **QUICK | {"steps": 32}, **own)
+        with covey.start(
+            init_from=first.dir, env_args=AIM, steps=32, inline=True, dir=f"{first.dir}-on"
+        ) as run:
+            return run.settings["initial_temperature"]
+
+    assert (starts_at(), starts_at(initial_temperature=0.5)) == (0.02, 0.5)
+
+
+def test_what_follows_an_episodes_end_sways_nothing():
+    def weights_after(last):
+        algorithm, generator = covey.SAC(hidden=[8], normalize_observations=False), np.random.default_rng(0)
+        torch.manual_seed(0)
+        policy = algorithm.policy(Spaces(FLAT, spaces.Box(-1, 1, (1,))))
+        seen, one = generator.random((3, 8, 4), np.float32), np.ones((3, 8), np.float32)
+        goes_on = one * (np.arange(8) % 2 == 0)
+        after = np.where(goes_on[..., None], seen[::-1], np.float32(last))
+        items = {"action": seen[..., :1], "reward": seen[..., 1], "discount": goes_on}
+        sample = Sample({"observation": seen}, {"observation": after}, items, one, one, 1.0)
+        algorithm.learner(Updater(policy, algorithm), generator).learn([sample], Progress(0, 0, 1))
+        return np.concatenate([weight.ravel() for weight in policy.get_weights().values()])
+
+    np.testing.assert_allclose(weights_after(0), weights_after(500), atol=1e-6)
