@@ -361,7 +361,12 @@ def test_without_a_compiler_it_says_so_and_trains_eagerly(tmp_path):
     [
         pytest.param(FULL["dqn"], id="dqn"),
         pytest.param(FULL["ppo"] | {"anneal_clip_to": 0.1}, id="ppo", marks=SLOW),
-        pytest.param(FULL["ppo"] | {"env": "Pendulum-v1", "entropy_weight": 0.01}, id="box", marks=SLOW),
+        pytest.param(
+            FULL["ppo"]
+            | {"env": "Pendulum-v1", "entropy_weight": 0.01, "initial_std": 1, "noise_exponent": 0},
+            id="box",
+            marks=SLOW,
+        ),
         pytest.param(FULL["dqn"] | {"env": WAREHOUSE}, id="nested", marks=SLOW),
         pytest.param(FULL["ppo"] | {"network": with_modes}, id="modes", marks=SLOW),
         pytest.param(
