@@ -15,7 +15,6 @@ from covey.actors.policies.q_policy import QPolicy
 from covey.actors.rollout import Rollout
 from covey.common.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Progress
-from covey.learners.dqn.behaviour import BehaviourModel
 from covey.learners.dqn.settings import DQN
 from covey.learners.losses import offline, q_learning
 from covey.learners.sources.replay import Minibatch, periods, rows_of
@@ -70,15 +69,8 @@ class QObjective:
         self._has_plain_rows = settings.source() is TransitionBatch
         """Those go through `action_values`, which a subclass of the policy may have changed."""
         self._episodes_at_copy = 0
-        self._conservatism = 0.0
-        self._behaviour: BehaviourModel | None = None
-
-    def hold_to_the_data(self, conservatism: float) -> None:
-        """Add CQL's penalty with this weight, for a fit. Call it before any update."""
-        self._conservatism = conservatism
-        self._behaviour = (
-            BehaviourModel(self._settings, self._updater, self._online) if conservatism else None
-        )
+        self.conservatism = 0.0
+        """The weight of CQL's penalty, which a fit sets."""
 
     def begin_round(self, progress: Progress) -> None:
         settings, every = self._settings, self._settings.target_every
@@ -103,8 +95,6 @@ class QObjective:
         settings, updater = self._settings, self._updater
         steps = functools.partial(updater.steps, cut=settings.source().cut)
         stretches = self._target_periods(len(batch["action"]), done=updater.updates)
-        if self._behaviour:
-            batch = batch | {"lacking": self._behaviour.lacking(inputs, batch, context)}
         if not self._has_plain_rows or settings.quantiles or settings.munchausen or settings.value_rescaling:
             groups = inputs, batch, context
             return [steps(self._loss, *(rows_of(one, span) for one in groups)) for span in stretches]
@@ -141,9 +131,7 @@ class QObjective:
             next_values = next_values.amax(2, keepdim=True)
         targets = torch.addcmul(batch["reward"].unsqueeze(2), batch["discount"].unsqueeze(2), next_values)
         targets = targets if self._settings.double else targets.squeeze(2)
-        return {name: batch[name] for name in ("action", "weight", "lacking") if name in batch} | {
-            "target": targets
-        }
+        return {"action": batch["action"], "weight": batch["weight"], "target": targets}
 
     def _plain_loss(
         self, inputs: Tensors, batch: Tensors, next_inputs: Tensors | None = None
@@ -209,12 +197,15 @@ class QObjective:
         outputs = {"losses/td_loss": loss, "losses/q_values": steps.mean(value.detach())}
         if self._settings.prioritized:
             outputs["priority"] = steps.priorities(target - value.detach())
-        if not self._conservatism:
+        if not self.conservatism:
             return loss, outputs
         if values is None or self._has_plain_rows:
             values = self._online.action_values(steps.inputs)
-        penalty = steps.mean(offline.conservative_loss(values, steps.batch["action"], steps.batch["lacking"]))
-        return loss + self._conservatism * penalty, outputs | {"losses/conservative_loss": penalty}
+        merit = offline.merit(target - values.detach().amax(1))
+        penalty = steps.mean(merit * offline.conservative_loss(values, steps.batch["action"])) / steps.mean(
+            merit
+        )
+        return loss + self.conservatism * penalty, outputs | {"losses/conservative_loss": penalty}
 
     @torch.no_grad()
     def _as_acting(self, inputs: Tensors) -> Tensor:

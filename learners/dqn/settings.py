@@ -198,7 +198,7 @@ class DQN(ReplaySettings):
         assert settings.epochs is not None
         learner = self.learner(updater := Updater(policy, self), generator)
         if isinstance(objective := getattr(learner, "objective", None), QObjective):
-            objective.hold_to_the_data(settings.conservatism)
+            objective.conservatism = settings.conservatism
         elif settings.conservatism:
             raise ConfigError(
                 f"{type(self).__name__} has a learner of its own, to whose loss covey cannot add the "

@@ -1,20 +1,21 @@
 """Losses that hold a policy near recorded actions."""
 
-import math
-
-import torch
 from torch import Tensor
 
+TEMPERATURE = 0.6
+"""The advantage, in normalized rewards, for which a recorded action counts e times as much."""
 
-def conservative_loss(values: Tensor, action: Tensor, lacking: Tensor) -> Tensor:
+
+def conservative_loss(values: Tensor, action: Tensor) -> Tensor:
     """The penalty of CQL (Kumar et al., 2020, equation 4) on action values [rows, actions], for the recorded
     `action` [rows, 1]. Nothing else corrects a value that is too high for an action that was never taken.
-
-    Only the actions that the data is `lacking` [rows, actions] are held down. The paper's sum over all of
-    them also favours a common action over a better one.
     """
-    rivals = torch.where(lacking.scatter(1, action, True), values, -math.inf)
-    return -rivals.log_softmax(1).gather(1, action).squeeze(1)
+    return -values.log_softmax(1).gather(1, action).squeeze(1)
+
+
+def merit(advantage: Tensor) -> Tensor:
+    """Each row's weight in that penalty. With equal ones it favours a common action over a better one."""
+    return (advantage / TEMPERATURE).clamp(-3, 3).exp()
 
 
 def cloning_pull(slope: Tensor, distance: Tensor, weight: float) -> Tensor:

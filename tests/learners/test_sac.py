@@ -80,14 +80,19 @@ def test_a_target_is_the_lower_critic_or_the_lower_quantiles_with_the_entropy(se
 
 
 @pytest.mark.parametrize(
-    "more", [{}, {"quantiles": 5, "layer_norm": True, "temperature": 0.01, "prioritized": True}]
+    "more",
+    [
+        {"categorical": False},
+        {"steps": 1_600},
+        {"quantiles": 5, "layer_norm": True, "temperature": 0.01, "prioritized": True},
+    ],
 )
 def test_it_learns_where_to_aim_and_what_that_is_worth(train, more):
     result = train("sac", Bandit, **QUICK | more)
     assert [result.policy.act(face)[0] for face in (0, 1)] == pytest.approx([2, 7], abs=0.6)
     assert result.policy.value(0) == pytest.approx(1, abs=0.6)
     temperatures = {round(value, 6) for _, value in series(result.dir, "charts/temperature")}
-    assert (temperatures == {0.01}) == bool(more)
+    assert (temperatures == {0.01}) == ("temperature" in more)
 
 
 def test_the_temperature_moves_towards_the_target_entropy(train):
@@ -127,6 +132,7 @@ def test_recorded_episodes_serve_a_fit_and_a_prefill(train, tmp_path):
     untrained, data = train("sac", Bandit, **QUICK | {"steps": 32}), tmp_path / "random.parquet"
     covey.record(untrained.dir, data, episodes=400, env_args=AIM)
     own = {name: QUICK[name] for name in ("hidden", "batch_size", "learning_rate")}
+    own["cloning_weight"] = 0.1  # The answers lie as far from random play as the default lets a fit stray.
     fitted = covey.fit(
         "sac", data, **own, env=Bandit, env_args=AIM, epochs=25, dir=tmp_path / "fit", progress=False
     )

@@ -151,7 +151,10 @@ class UncutDQN(covey.DQN):
 
 
 @pytest.mark.parametrize("algorithm", FITS)
-def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path, algorithm):
+def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path, algorithm, monkeypatch):
+    monkeypatch.setattr(
+        "covey.learners.losses.offline.TEMPERATURE", float("inf")
+    )  # It weighed all rows alike.
     data, stored = FIXTURES / "recording.parquet", FIXTURES / f"fit-{algorithm}"
     settings = FITS[algorithm] | RELEASED[algorithm] | {"observation_outliers": "clip"}
     kind = UncutDQN if algorithm == "dqn" else covey.PPO
