@@ -94,7 +94,7 @@ class QObjective:
     def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
         settings, updater = self._settings, self._updater
         steps = functools.partial(updater.steps, cut=settings.source().cut)
-        stretches = self._target_periods(len(batch["action"]), done=updater.updates)
+        stretches = self._target_periods(len(batch["action"]))
         if not self._has_plain_rows or settings.quantiles or settings.munchausen or settings.value_rescaling:
             groups = inputs, batch, context
             return [steps(self._loss, *(rows_of(one, span) for one in groups)) for span in stretches]
@@ -112,12 +112,12 @@ class QObjective:
             outputs += [steps(self._plain_loss, *one) for one in updater.prefetch(minibatches, spans)]
         return outputs
 
-    def _target_periods(self, updates: int, done: int) -> Iterator[slice]:
+    def _target_periods(self, updates: int) -> Iterator[slice]:
         """The updates in stretches, after each of which the target network moves if that is due."""
         settings = self._settings
         is_polyak, by_updates = settings.target_update == "polyak", settings.target_update == "updates"
         every = 1 if is_polyak else (by_updates and settings.target_every) or sys.maxsize
-        for span, is_whole in periods(updates, done, every):
+        for span, is_whole in periods(updates, self._updater.updates, every):
             yield span
             if is_whole:
                 self._target.polyak(settings.polyak_rate if is_polyak else 1.0)
@@ -202,9 +202,8 @@ class QObjective:
         if values is None or self._has_plain_rows:
             values = self._online.action_values(steps.inputs)
         merit = offline.merit(target - values.detach().amax(1))
-        penalty = steps.mean(merit * offline.conservative_loss(values, steps.batch["action"])) / steps.mean(
-            merit
-        )
+        penalties = offline.conservative_loss(values, steps.batch["action"])
+        penalty = steps.mean(merit * penalties) / steps.mean(merit)
         return loss + self.conservatism * penalty, outputs | {"losses/conservative_loss": penalty}
 
     @torch.no_grad()
