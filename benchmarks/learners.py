@@ -1,6 +1,6 @@
 """Whether four learners learn as well as one: each algorithm's defaults, on three seeds.
 
-Each figure is the mean return of the last policy in 50 fresh episodes. The parts run inline, which gives the
+Each figure is the mean return of the final policy in 50 fresh episodes. The parts run inline, which gives the
 bits that they have on any processes.
 """
 

@@ -2,7 +2,7 @@
 
     python benchmarks/results.py [WORD ...] [--inline --jobs 2] [--no-preset] [--suite NAME]
 
-Each run is a plain `covey train ALGORITHM ENV --seed N`, and its score is the last policy's greedy mean over
+Each run is a plain `covey train ALGORITHM ENV --seed N`, and its score is the final policy's greedy mean over
 100 episodes. Stop it at any time: the same command goes on where it was. Words such as `ppo` or `hopper`
 narrow the table down.
 """
