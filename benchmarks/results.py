@@ -27,7 +27,7 @@ import numpy as np
 
 from covey.cluster.planning.presets import presets_of
 
-SEEDS = (11, 12, 13)
+SEEDS = (101, 102, 103)
 """Nothing was tuned on these. Keep it so."""
 EPISODES = 100
 DEADLINE = 6 * 3_600
@@ -104,7 +104,10 @@ NEED_MEMORY = [
 CONTROL = [
     Task("sac", "Pendulum-v1", -160, 20_000),
     Task("sac", "LunarLanderContinuous-v3", 220, 100_000),
-    Task("sac", "HalfCheetah-v5", 4_000, 50_000),
+    Task("sac", "HalfCheetah-v5", 6_000, 50_000),
+    Task("sac", "Hopper-v5", 2_800, 100_000),
+    Task("sac", "Walker2d-v5", 3_800, 100_000),
+    Task("sac", "Humanoid-v5", 1_500, 100_000),
 ]
 MINATAR = [
     Task("dqn", f"MinAtar/{game}-v1", None, 600_000, ("--preset", "minatar"))

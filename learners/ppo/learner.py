@@ -214,7 +214,7 @@ class PPOLearner:
         }
 
     def get_state(self) -> State:
-        return {"rare_rewards": self._rare.peak.cpu().numpy().copy()}
+        return {"rare_rewards": self._rare.state.cpu().numpy().copy()}
 
     def set_state(self, state: State) -> None:
-        self._rare.peak.copy_(torch.tensor(state["rare_rewards"]))
+        self._rare.state.copy_(torch.tensor(state["rare_rewards"]))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from covey.learners.sources.dataset import Fitter
     from covey.learners.update.updater import Updater
 
-UPDATES_TO_COMPILE = 15_000
+UPDATES_TO_COMPILE = 25_000
 """By then compiled updates have won back a cold compile."""
 _OF_LAYERS = ("hidden", "activation", "layer_norm")
 MAX_ENTROPY = 0.68

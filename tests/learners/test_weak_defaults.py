@@ -48,8 +48,7 @@ def test_ppo_weighs_a_rare_outcome_by_what_it_is_worth(tmp_path, sure, prize, be
     quiet = {"inline": True, "progress": False, "eval_every": 0, "dir": tmp_path}
     with covey.start("ppo", Lottery, env_args={"sure": sure, "prize": prize}, seed=seed, **quiet) as run:
         chosen = [run.policy.act(0) for report in run if report.steps > 100_000]
-    # A penalty that is shunned for long enough is forgotten, and met again.
-    assert np.mean(np.equal(chosen, better)) > (0.5 if prize == -3_000 else 0.95)
+    assert np.mean(np.equal(chosen, better)) > 0.95
 
 
 def test_only_rounds_after_an_outlier_take_smaller_steps():
@@ -62,6 +61,17 @@ def test_only_rounds_after_an_outlier_take_smaller_steps():
     # The mean size is 0.8, and was 3.8 with the outlier. Their root mean squares are 1 and 95.
     assert rare.shares(usual / 2, 2.0).tolist() == pytest.approx((0.8 / 3.8 / 0.95, 1 / 95 / 0.95), rel=0.1)
     assert [rare.shares(usual, 1.0).tolist() for _ in range(100)][-1] == [1, 1]
+
+
+def test_a_penalty_is_remembered_while_it_is_shunned():
+    def round_of(pulls, penalty=0):
+        return torch.tensor([1.0] * pulls + [0.0] * (999 - pulls) + [penalty])
+
+    rare = RareRewards(torch.device("cpu"))
+    rare.shares(round_of(400, -3_000), 1.0)
+    steps = [float(rare.shares(round_of(4), 1.0)[0]) for _ in range(100)]
+    # In all they risked as much as the one round that met it.
+    assert steps[-1] == pytest.approx(0.004 / 3.4 / 0.95, rel=0.01)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 64])
