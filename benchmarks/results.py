@@ -1,8 +1,8 @@
-"""The presets' scores against their targets, and a figure of the learning curves.
+"""Scores against their targets, and a figure of the learning curves.
 
     python benchmarks/results.py [WORD ...] [--inline --jobs 2] [--no-preset] [--suite NAME]
 
-Each run is a plain `covey train ALGORITHM ENV --seed N`, and its score is the final policy's greedy mean over
+Each run is a plain `covey train ALGORITHM ENV --seed N`, and its score is what `covey eval` gives it over
 100 episodes. Stop it at any time: the same command goes on where it was. Words such as `ppo` or `hopper`
 narrow the table down.
 """
@@ -94,9 +94,7 @@ POSITIONS, ANGLE = (("--wrapper", f"{EXAMPLE}:Only{kept}") for kept in ((0, 2), 
 NEED_MEMORY = [
     Task("ppo", "CartPole-v1", 490, 100_000, POSITIONS, "CartPole without velocities"),
     Task("dqn", "CartPole-v1", 450, 200_000, POSITIONS, "CartPole without velocities"),
-    Task(
-        "ppo", "Pendulum-v1", -220, 150_000, (*ANGLE, "--preset", "pendulum"), "Pendulum without its velocity"
-    ),
+    Task("ppo", "Pendulum-v1", -220, 150_000, ANGLE, "Pendulum without its velocity"),
     Task("ppo", "popgym-RepeatPreviousEasy-v0", 0.9, 1_000_000, (), "POPGym's RepeatPreviousEasy"),
     Task("ppo", f"{EXAMPLE}:Cue", 0.99, 50_000, (), "A cue across 20 steps"),
     Task("dqn", f"{EXAMPLE}:Cue", 0.99, 50_000, (), "A cue across 20 steps"),
@@ -108,10 +106,6 @@ CONTROL = [
     Task("sac", "Hopper-v5", 2_800, 100_000),
     Task("sac", "Walker2d-v5", 3_800, 100_000),
     Task("sac", "Humanoid-v5", 1_500, 100_000),
-]
-MINATAR = [
-    Task("dqn", f"MinAtar/{game}-v1", None, 600_000, ("--preset", "minatar"))
-    for game in ("Breakout", "SpaceInvaders")
 ]
 
 
@@ -134,17 +128,10 @@ def without_preset(task: Task) -> Task:
     return replace(task, flags=("--no-preset", "--steps", str(preset.settings["steps"])))
 
 
-def as_tuned(task: Task) -> Task:
-    return replace(
-        task, flags=(*task.flags, {"dqn": "--loss=huber", "ppo": "--no-layer-norm"}[task.algorithm])
-    )
-
-
 SUITES = {
     "presets": TASKS,
-    "memory": variants(list(map(as_tuned, NEED_MEMORY)), {"GRU": "--memory gru", "no memory": ""}),
+    "memory": variants(NEED_MEMORY, {"GRU": "--memory gru", "no memory": ""}),
     "sac": variants(CONTROL, {"": ""}),
-    "quantiles": variants(MINATAR, {"plain": "", "quantiles and Munchausen": "--quantiles 32 --munchausen"}),
 }
 
 
@@ -210,33 +197,40 @@ def count(steps: float) -> str:
     return f"{steps / 1e6:.3g}M" if steps >= 999_500 else f"{steps / 1e3:.3g}k"
 
 
-def verdict(task: Task, median: float, steps: int) -> dict[str, str]:
+def verdict(task: Task, scores: list[float], steps: int) -> dict[str, str]:
     if task.target is None:
         return {}
-    is_met = median >= task.target and steps <= 1.02 * task.budget  # A run ends with a whole round.
+    is_met = (
+        statistics.median(scores) >= task.target and steps <= 1.02 * task.budget
+    )  # A run ends with a whole round.
     return {"Target": f"{task.target:,} in {count(task.budget)}", "Met": "yes" if is_met else "**no**"}
 
 
-def way_to_target(task: Task, median: float, steps: int) -> dict[str, str]:
+def way_to_target(task: Task, scores: list[float], steps: int) -> dict[str, str]:
     if task.target is None:
         return {}
-    share = normalized(task.env, median, task.target)
-    return {"Target": f"{task.target:,}", "Way to it": f"{share:.0%}" if share >= 0.9 else f"**{share:.0%}**"}
+    share = normalized(task.env, min(scores), task.target)
+    return {
+        "Target": f"{task.target:,}",
+        "Worst seed": f"{share:.0%}" if share >= 0.9 else f"**{share:.0%}**",
+    }
 
 
-def table(outcomes: dict[Task, list[Outcome]], judge: Callable[[Task, float, int], dict[str, str]]) -> str:
+def table(
+    outcomes: dict[Task, list[Outcome]], judge: Callable[[Task, list[float], int], dict[str, str]]
+) -> str:
     rows = []
     for task, own in outcomes.items():
-        median, steps = statistics.median(run.score for run in own), max(run.steps for run in own)
+        scores, steps = [run.score for run in own], max(run.steps for run in own)
         rows.append(
             {
                 "Algorithm": task.algorithm.upper(),
                 "Environment": task.label or task.env,
                 "Steps": count(steps),
-                "Scores": "; ".join(number(run.score) for run in own),
-                **({"Median": number(median)} if len(own) > 1 else {}),
-                **judge(task, median, steps),
-                "Seconds": "; ".join(f"{run.seconds:.0f}" for run in own),
+                "Scores": "; ".join(map(number, scores)),
+                **({"Median": number(statistics.median(scores))} if len(own) > 1 else {}),
+                **judge(task, scores, steps),
+                "Seconds": f"{statistics.median(run.seconds for run in own):.0f}",
             }
         )
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
