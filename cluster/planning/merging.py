@@ -32,7 +32,7 @@ from covey.common.settings.config_file import ARGUMENT_TABLES, read_config
 from covey.common.settings.foreign_names import translate
 from covey.learners.algorithm import Algorithm
 from covey.learners.registry import BUILT_IN, find_algorithm
-from covey.migrations.settings import with_todays_names
+from covey.migrations.settings import is_of_an_earlier_release, upgraded_settings, with_todays_names
 
 Kind = TypeVar("Kind", bound=Settings)
 
@@ -51,11 +51,13 @@ class ConfigFile:
     @classmethod
     def read(cls, location: Location) -> "ConfigFile":
         path = Path(location).expanduser()
-        folder, settings = LocalStorage(path.parent), with_todays_names(read_config(path))
+        folder, settings = LocalStorage(path.parent), read_config(path)
         # Any one sign will do, since a sender may have left out some of the files.
         is_stored = any(map(folder.exists, _STORED_BESIDE.get(path.name, ()))) or (
             path.name == CONFIG and bool(committed(folder) or settings.keys() >= _ALWAYS_STORED)
         )
+        is_older = is_stored and path.name == CONFIG and is_of_an_earlier_release(settings)
+        settings = upgraded_settings(settings) if is_older else with_todays_names(settings)
         return cls(str(path), relocated(folder, settings) if is_stored else settings, is_stored)
 
 
@@ -72,10 +74,20 @@ def given_settings(
     if config is not None:
         file = config if isinstance(config, ConfigFile) else ConfigFile.read(config)
         if file.is_stored:
-            given = over_stored(given, file.settings, file.where)
+            merged = over_stored(given, file.settings, file.where)
+            moot = _moot(merged) - given.keys() if Path(file.where).name == CONFIG else set()
+            given = {name: value for name, value in merged.items() if name not in moot}
         else:
             given = _overlaid(_named_by_user(file.settings), given)
     return {name: os.fspath(one) if isinstance(one, os.PathLike) else one for name, one in given.items()}
+
+
+def _moot(settings: Mapping[str, Any]) -> set[str]:
+    """The algorithm's settings that the others leave without effect."""
+    if "algorithm" not in settings:
+        return set()
+    kind = find_algorithm(settings["algorithm"])
+    return set(kind.checked_alone(_values_of(kind, settings)).unused())
 
 
 def _named_by_user(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def plan(
     recipe = EnvRecipe(
         source, spaces, run.native_envs, run.action_mask, roster, found.arrays, is_on_device, needs_goals
     )
-    if run.clip_actions and not (run.prefill or run.demos):
+    if given.get("clip_actions") and not (run.prefill or run.demos):
         raise ConfigError("clip_actions has no effect without prefill or demos. Leave it out.")
     demos = (
         Demos.read(run.demos, spaces, algorithm, bool(run.clip_rewards), run.clip_actions)

@@ -27,7 +27,13 @@ def upgraded_settings(stored: Mapping[str, Any]) -> State:
         older |= {"compile": False} if "rollout_steps" in stored else {}
     for marks, values in _OF_ALGORITHMS.items():
         older |= values if stored.keys() >= set(marks) else {}
+    if "data" in stored and "rollout_steps" not in stored:  # A fit's actor learns at every update, as it did.
+        older.pop("actor_every", None)
     return with_todays_names({**older, **stored})
+
+
+def is_of_an_earlier_release(config: Mapping[str, Any]) -> bool:
+    return "numerics_version" in config or "shift_actions" not in config
 
 
 def with_todays_names(settings: Mapping[str, Any]) -> State:

@@ -112,8 +112,8 @@ class SAC(ReplaySettings):
             )
         if self.categorical and (self.quantiles or not self.normalize_rewards):
             raise ConfigError(
-                "A categorical critic needs normalize_rewards, and takes the place of quantiles. Leave "
-                "categorical out."
+                "A categorical critic needs normalize_rewards, and takes the place of quantiles. Turn "
+                "it off with --no-categorical."
             )
         return super(SAC, self.replace(categorical=self.is_categorical)).fit(spaces, anneal_steps)
 

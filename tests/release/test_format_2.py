@@ -8,6 +8,10 @@ import pytest
 import safetensors.numpy
 
 import covey
+from covey.cluster.planning.merging import given_settings
+from covey.cluster.planning.training import plan
+from covey.cluster.rundir.reading import read_run_config
+from covey.cluster.rundir.storage import LocalStorage
 from covey.common.state import decode
 from tests.release import checks, measures
 from tests.release.checks import TOLERANCE, assert_close, assert_exact_but_for_the_platform, manifest_of
@@ -220,3 +224,12 @@ def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path):
 def test_the_fixtures_hold_the_secrets_that_reached_users_files(pattern):
     (file,) = FORMAT_2.glob(pattern)
     assert all(secret.encode() in file.read_bytes() for secret in SECRETS.values())
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac", "far-out", "ppo-memory", "r2d2"])
+def test_a_stored_config_starts_a_run_with_the_settings_that_a_resume_has(copy_of, tmp_path, name):
+    config = copy_of(name) / "config.toml"
+    repeated = plan(given_settings(None, None, config)).algorithm
+    assert repeated.values() == plan({}, read_run_config(LocalStorage(config.parent))).algorithm.values()
+    unscaled = plan(given_settings(None, None, config, normalize_observations=False)).algorithm
+    assert not unscaled.normalize_observations
