@@ -150,9 +150,8 @@ def _of_the_policy(storage: Storage) -> dict[str, Any]:
 
 def read_policy(storage: Storage, checkpoint: str | int = "final") -> PolicyFile:
     word = str(checkpoint).lower()
-    newest = next(readable_manifests(storage), None) if word == "last" else None
-    if newest and newest[1].hands_over_best:
-        return _relocated(storage, newest[1].policy.policy(storage))
+    if word == "last" and (last := _displaced_policy(storage)):
+        return _relocated(storage, last)
     name = {"final": POLICY, "last": POLICY, "best": BEST}.get(word)
     if name is None:
         steps = parse_count(checkpoint, "checkpoint is 'final', 'last', 'best' or a step")
@@ -163,6 +162,25 @@ def read_policy(storage: Storage, checkpoint: str | int = "final") -> PolicyFile
         )
         raise CheckpointError(f"{storage.location} has no {name}. It is written {when}.")
     return _relocated(storage, PolicyFile.from_bytes(storage.read(name), path_of(storage, name)))
+
+
+def _displaced_policy(storage: Storage) -> PolicyFile | None:
+    """The last policy, if the run has handed over an earlier one."""
+    if newest := next(readable_manifests(storage), None):
+        manifest = newest[1]
+        return manifest.policy.policy(storage) if manifest.hands_over_best or manifest.passed else None
+    if hands_over_earlier(status := read_status(storage)):
+        raise CheckpointError(
+            f"{storage.location} has no checkpoint, and so only the policy of step "
+            f"{status['policy_steps']:,}, which it handed over. Leave out the choice of a checkpoint."
+        )
+    return None
+
+
+def hands_over_earlier(status: Mapping[str, Any]) -> bool:
+    """Whether a run with this status has ended with its best policy in place of its last."""
+    best = status.get("best_steps", status["steps"])
+    return status["state"] == "finished" and status.get("policy_steps") == best < status["steps"]
 
 
 def find_policy(location: Location, checkpoint: str | int = "final") -> PolicyFile:

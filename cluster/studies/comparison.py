@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from covey.cluster.observers.display import TRAINING_TAG, duration, number, short_count, table
+from covey.cluster.rundir.reading import hands_over_earlier
 from covey.cluster.schedules.evaluations import RETURN_TAG
 from covey.cluster.studies.differences import differing, identity, label, show
 from covey.cluster.studies.plot import Line, draw
@@ -114,7 +115,7 @@ def _counting(runs: Sequence[SavedRun], metric: str) -> tuple[list[SavedRun], di
         state, seed = run.status["state"], run.config.get("seed", 0)
         if state != "finished" and (has_finished or not curves[run.dir]):
             left_out[run.dir] = state
-        elif metric == RETURN_TAG and state == "finished" and "eval_cut_return" in run.status:
+        elif metric == RETURN_TAG and state == "finished" and _is_cut(run):
             left_out[run.dir] = "episodes cut short"
         elif not curves[run.dir]:
             left_out[run.dir] = "without the metric"
@@ -129,11 +130,7 @@ def _group(settings: dict[str, Any], runs: Sequence[SavedRun], metric: str) -> G
     curves = [Curve.of(run.series(metric)) for run in counted]
     ends = [curve.x[-1] for curve in curves]
     ends = ends if finished else [min(ends) for _ in ends]
-    scored = [
-        min(end, run.status.get("policy_steps", end)) if finished and _is_evaluation(metric) else end
-        for run, end in zip(counted, ends, strict=True)
-    ]
-    scores = [_score(curve, end, metric) for curve, end in zip(curves, scored, strict=True)]
+    scores = [_score(*one, metric) for one in zip(counted, curves, ends, strict=True)]
     times = [None if run.times() is None else run.status.get("wall_time") for run in counted or runs]
     known = [time for time in times if time is not None]
     return Group(
@@ -151,8 +148,16 @@ def _group(settings: dict[str, Any], runs: Sequence[SavedRun], metric: str) -> G
     )
 
 
-def _score(curve: Curve, end: float, metric: str) -> float:
+def _is_cut(run: SavedRun) -> bool:
+    return ("best_cut_return" if hands_over_earlier(run.status) else "eval_cut_return") in run.status
+
+
+def _score(run: SavedRun, curve: Curve, end: float, metric: str) -> float:
     """The value at `end`. For a training metric the mean of the last tenth, since one report is noisy."""
+    if _is_evaluation(metric) and hands_over_earlier(run.status):
+        if metric == RETURN_TAG and "best_return" in run.status:  # Its own evaluation was the luckiest.
+            return float(run.status["best_return"])
+        end = min(end, run.status["policy_steps"])
     values = curve.y[curve.x <= end]
     if _is_evaluation(metric) or not len(values):
         return float(np.interp(end, *curve))

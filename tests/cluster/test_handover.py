@@ -14,6 +14,7 @@ from covey.cluster.schedules import handover
 from covey.cluster.schedules.standings import Candidate
 from covey.cluster.workers.episodes import Episodes
 from covey.serve import Inferer
+from tests.helpers import series
 
 
 class Turncoat(gym.Env):
@@ -54,6 +55,27 @@ def test_every_way_to_the_policy_gives_the_earlier_one_that_was_better(train, tm
     assert f"hands over the policy of step {best.steps:,}" in Path(result.dir, "experiment.log").read_text()
     assert train(**TURNS | {"eval_every": 0}).weights_sha256 == last.weights_sha256
     assert covey.verify(result.dir)
+
+
+class Noisy(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward + self.np_random.normal(scale=0.5)
+
+
+def test_a_comparison_has_the_fresh_score_and_not_the_one_that_chose_the_policy(train):
+    result = train(**TURNS, wrappers=[Noisy])
+    chosen_by = dict(series(result.dir, "eval/episodic_return"))[result.policy.steps]
+    assert result.policy.steps < 1_536
+    assert covey.compare(result.dir).groups[0].score == result.best_return != chosen_by
+
+
+@pytest.mark.parametrize("more", [{}, {"stop_at_return": 0.9}])
+def test_last_never_means_an_earlier_policy(train, more):
+    result = train(**TURNS, **more)
+    assert result.policy.steps < covey.load_policy(result.dir, "last").steps == result.steps
+    shutil.rmtree(Path(result.dir, "checkpoints"))
+    with pytest.raises(covey.CheckpointError, match=f"only the policy of step {result.policy.steps:,}"):
+        covey.load_policy(result.dir, "last")
 
 
 def test_a_resume_trains_on_from_the_last_weights(train):
