@@ -12,6 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from minari.data_collector import EpisodeBuffer
 
 import covey
+from tests.helpers import stopped_at
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
@@ -138,3 +139,25 @@ def test_mistakes_name_their_cause(command, datasets, monkeypatch):
     assert f"Cannot read {data} as a Minari dataset" in refusal(data)
     monkeypatch.setitem(sys.modules, "minari", None)
     assert "needs covey's 'minari' extra" in refusal(data)
+
+
+@pytest.mark.parametrize("use", ["fit", "prefill", "demos"])
+def test_actions_just_past_their_bounds_are_clipped_on_request(tmp_path, fresh, use):
+    env = gym.make("Pendulum-v1")
+    played = play(env, episodes=1)[0]
+    past = np.sign(played["actions"]) * np.float32(2.125)
+    inside, outside = (
+        create(env, [played | {"actions": actions}], f"mine/{name}-v0")
+        for name, actions in {"inside": past.clip(-2, 2), "outside": past}.items()
+    )
+
+    def hash_of(data, **more):
+        if use == "fit":
+            return covey.fit("sac", data, dir=tmp_path / data[-9:], **BRIEF, **more).weights_sha256
+        settings = {"algorithm": "sac", "env": "Pendulum-v1", "steps": 240, "warmup_steps": 200, use: data}
+        settings |= {"hidden": [8], "samples_per_insert": 16, **more}
+        return covey.resume(stopped_at(120, **fresh(**settings)).dir).weights_sha256
+
+    with pytest.raises(covey.ConfigError, match=r"'actions' is outside .*2\.125.*--clip-actions"):
+        hash_of(outside)
+    assert hash_of(outside, clip_actions=True) == hash_of(inside)
