@@ -3,7 +3,7 @@
 from torch import Tensor
 
 TEMPERATURE = 0.6
-"""The advantage, in normalized rewards, for which a recorded action counts e times as much."""
+"""The advantage, in normalized rewards, for which a recorded action counts about twice."""
 
 
 def conservative_loss(values: Tensor, action: Tensor) -> Tensor:
@@ -14,8 +14,11 @@ def conservative_loss(values: Tensor, action: Tensor) -> Tensor:
 
 
 def merit(advantage: Tensor) -> Tensor:
-    """Each row's weight in that penalty. With equal ones it favours a common action over a better one."""
-    return (advantage / TEMPERATURE).clamp(-3, 3).exp()
+    """Each row's weight in that penalty. With equal ones it favours a common action over a better one.
+
+    It is linear, so that good and bad luck cancel out. An exponential would favour a gamble.
+    """
+    return 1 + (advantage / TEMPERATURE).clamp(-0.95, 0.95)
 
 
 def cloning_pull(slope: Tensor, distance: Tensor, weight: float) -> Tensor:
