@@ -2,11 +2,12 @@
 
 Standardized advantages, Adam and clipping make each round a step of about one size. So the many rounds
 without a rare outcome outvote the few with it, however much that outweighs them. Here they count for what
-they hold: after a round with such an outcome, quieter ones take smaller steps for a while.
+they hold: once such an outcome has recurred, quieter rounds take smaller steps for a while.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,28 +15,38 @@ from torch import Tensor, nn
 OUTLIER = 30
 """An outcome is rare if one step holds over a 30th of a round's advantages, and 30 times their mean size."""
 FADING = 0.95
-"""In each round. It is slower while less is at stake than was beside the outlier: a policy that shuns a
-penalty gathers no evidence that it has gone."""
+"""In each round."""
+
+
+class Memory(NamedTuple):
+    """Each is a pair: the mean size and the root mean square of a round's advantages, in the env's units."""
+
+    seen: Tensor
+    """What is left of the rounds with an outlier."""
+    peak: Tensor
+    """The part of that which a second such round has borne out. An outcome that came once may be a glitch."""
+    quiet: Tensor
+    """Of the last round without an outlier."""
+    at_stake: Tensor
+    """The most that `quiet` was when an outlier came. While rounds hold less, `seen` and `peak` fade more
+    slowly: a policy that shuns a penalty gathers no evidence that it has gone."""
 
 
 class RareRewards:
     def __init__(self, device: torch.device) -> None:
-        self.state = torch.zeros(3, dtype=torch.float64, device=device)
-        """What is left of the mean and the root mean square of the advantages in rounds with an outlier. Then
-        the largest mean that those rounds had beside their outliers."""
+        self.state = torch.zeros(len(Memory._fields), 2, dtype=torch.float64, device=device)
 
     def shares(self, advantages: Tensor, reward_scale: float) -> Tensor:
         """The factors for this round's step and for its standardized advantages, up to 1."""
         sizes = (advantages - advantages.median()).abs().double() * reward_scale
         now = torch.stack([sizes.mean(), sizes.square().mean().sqrt()]).nan_to_num(posinf=0)
-        is_outlier = sizes > now[0] * max(OUTLIER, len(sizes) / OUTLIER)
-        peak, usual, has_outlier = self.state[:2], self.state[2:], is_outlier.any()
-        usual = torch.maximum(
-            usual * (now < peak).any(), (sizes * ~is_outlier).mean().nan_to_num(posinf=0) * has_outlier
-        )
-        exposure = torch.where(now[0] < usual, now[0] / usual, 1)
-        peak = torch.maximum(FADING**exposure * peak, now * has_outlier)
-        self.state = torch.cat([peak, usual])
+        has_outlier = sizes.max() > now[0] * max(OUTLIER, len(sizes) / OUTLIER)
+        seen, peak, quiet, at_stake = self.state.unbind()
+        at_stake = torch.maximum(at_stake * (quiet < seen).any(), quiet * has_outlier)
+        fading = FADING ** torch.where(now < at_stake, now / at_stake, 1)[0]
+        peak = torch.maximum(fading * peak, torch.minimum(fading * seen, now * has_outlier))
+        seen = torch.maximum(fading * seen, now * has_outlier)
+        self.state = torch.stack(Memory(seen, peak, torch.where(has_outlier, quiet, now), at_stake))
         return torch.where(now < peak, now / peak, 1).float()
 
 

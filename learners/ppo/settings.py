@@ -28,6 +28,7 @@ UPDATES_TO_COMPILE = 20_000
 """By then compiled updates have won back a cold compile, even of the smallest network."""
 INITIAL_STD = 0.5
 NOISE_EXPONENT = 0.5
+BOX_GAE_LAMBDA = 0.9
 EARLY_ENTROPY_WEIGHT = 0.3
 EARLY_ENTROPY_STEPS = 100_000
 """The longest that the early bonus lasts, so that a long run loses little of its budget to it."""
@@ -65,7 +66,7 @@ class PPO(MemorySettings):
     normalize_rewards: bool = True
     sequence_length: Annotated[int, FIXED] = 32
     gae_lambda: Fraction = 0.95
-    """How far advantages look ahead: 0 for one step, 1 for the whole return."""
+    """How far advantages look ahead: 0 for one step, 1 for the whole return. With Box actions, 0.9."""
     vtrace: bool = False
     """Correct returns and advantages for how far the policy has moved since a rollout, by V-trace."""
     epochs: Annotated[Count, Field(ge=1, le=1_000)] = 8
@@ -109,7 +110,10 @@ class PPO(MemorySettings):
         if spaces.actions.has_box:
             colour = self.noise_exponent
             colour = NOISE_EXPONENT * (spaces.actions.choices is None) if colour is None else colour
-            return self.replace(initial_std=self.initial_std or INITIAL_STD, noise_exponent=colour)
+            decay = self.gae_lambda if self._is_chosen("gae_lambda", PPO) else BOX_GAE_LAMBDA
+            return self.replace(
+                initial_std=self.initial_std or INITIAL_STD, noise_exponent=colour, gae_lambda=decay
+            )
         is_open = self.early_entropy_weight is None and not self._is_chosen("entropy_weight", PPO)
         if is_open and self.normalize_advantages:
             return self.replace(early_entropy_weight=EARLY_ENTROPY_WEIGHT)

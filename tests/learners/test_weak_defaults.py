@@ -57,9 +57,10 @@ def test_only_rounds_after_an_outlier_take_smaller_steps():
         RareRewards(torch.device("cpu")),
     )
     struck = torch.cat([usual[1:], torch.tensor([3_000.0])])
-    assert [rare.shares(one, 1.0).tolist() for one in (100 * usual, usual, struck)] == [[1, 1]] * 3
+    rounds = 100 * usual, usual, struck, struck
+    assert [rare.shares(one, 1.0).tolist() for one in rounds] == [[1, 1]] * 4
     # The mean size is 0.8, and was 3.8 with the outlier. Their root mean squares are 1 and 95.
-    assert rare.shares(usual / 2, 2.0).tolist() == pytest.approx((0.8 / 3.8 / 0.95, 1 / 95 / 0.95), rel=0.1)
+    assert rare.shares(usual / 2, 2.0).tolist() == pytest.approx((0.8 / 3.8 / 0.9, 1 / 95 / 0.9), rel=0.1)
     assert [rare.shares(usual, 1.0).tolist() for _ in range(100)][-1] == [1, 1]
 
 
@@ -68,10 +69,29 @@ def test_a_penalty_is_remembered_while_it_is_shunned():
         return torch.tensor([1.0] * pulls + [0.0] * (999 - pulls) + [penalty])
 
     rare = RareRewards(torch.device("cpu"))
-    rare.shares(round_of(400, -3_000), 1.0)
+    for penalty in (0, -3_000, -3_000):
+        rare.shares(round_of(400, penalty), 1.0)
     steps = [float(rare.shares(round_of(4), 1.0)[0]) for _ in range(100)]
     # In all they risked as much as the one round that met it.
-    assert steps[-1] == pytest.approx(0.004 / 3.4 / 0.95, rel=0.01)
+    assert steps[-1] == pytest.approx(0.004 / 3.4 / 0.95**2, rel=0.01)
+
+
+class Glitch(gym.Wrapper):
+    def __init__(self, env_index, size):
+        super().__init__(gym.make("CartPole-v1"))
+        self.size, self.steps = size * (env_index == 0), 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        return observation, reward + self.size * (self.steps == 200), *rest
+
+
+@pytest.mark.parametrize("size", [1e4, pytest.param(-1e4, marks=SLOW), pytest.param(1e6, marks=SLOW)])
+def test_a_giant_reward_that_comes_once_does_not_stall_ppo(tmp_path, size):
+    quiet = {"inline": True, "progress": False, "eval_every": 0, "dir": tmp_path}
+    result = covey.train("ppo", Glitch, env_args={"size": size}, steps=100_000, seed=2, **quiet)
+    assert result.summary["charts/episodic_return"].last.value > 400
 
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 64])
@@ -113,6 +133,23 @@ def test_a_dqn_fit_takes_the_better_action_over_the_common_one_and_the_unseen_on
         for action, reward in steps * 100
     ]
     assert fit("dqn", data, Box(0, 1, (1,)), Discrete(6), **more).player().act([0.0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("wins", "losses", "sure", "better"),
+    [
+        (200, 300, 500, 1),
+        pytest.param(180, 220, 600, 1, marks=SLOW),
+        pytest.param(300, 200, 500, 0, marks=SLOW),
+    ],
+)
+def test_a_dqn_fit_takes_a_gamble_only_if_its_mean_is_higher(fit, wins, losses, sure, better):
+    steps = [(0, 1.0)] * wins + [(0, -1.0)] * losses + [(1, 0.0)] * sure
+    data = [
+        {"obs": [[0.0], [0.0]], "actions": [action], "rewards": [reward], "terminateds": [True]}
+        for action, reward in steps
+    ]
+    assert fit("dqn", data, Box(0, 1, (1,)), Discrete(2)).act([0.0]) == better
 
 
 def aim(seen):
