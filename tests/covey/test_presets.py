@@ -46,6 +46,17 @@ def test_every_measured_task_has_a_preset_within_its_budget():
         assert run.preset != "off" and run.steps <= task.budget, task
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [("dqn", "MinAtar/Breakout-v1"), ("dqn", "Acrobot-v1")]
+    + [("ppo", env) for env in ("Hopper-v5", "Pendulum-v1", "HalfCheetah-v5", "LunarLander-v3")],
+)
+def test_a_preset_whose_values_lost_to_the_defaults_trains_as_they_do(algorithm, env):
+    tuned = plan({"algorithm": algorithm, "env": env}).stored()
+    plain = plan({"algorithm": algorithm, "env": env, "preset": "off", "steps": tuned["steps"]}).stored()
+    assert tuned["preset"] != "off" and tuned | {"preset": "off"} == plain
+
+
 def test_flags_win_over_the_file_that_over_the_preset_and_that_over_the_defaults(tmp_path, capsys):
     preset = presets_of("ppo")["spread"].settings
     assert all(preset[name] != getattr(covey.PPO(), name) for name in ("gamma", "gae_lambda"))
