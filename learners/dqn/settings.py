@@ -51,7 +51,7 @@ class DQNFitSettings(ReplayFitSettings):
         "random_warmup",
     )
 
-    conservatism: Annotated[Real, Field(ge=0, le=1_000)] = 0.5
+    conservatism: Annotated[Real, Field(ge=0, le=1_000)] = 0.75
     """The weight of the penalty on the values of actions that the data does not show; 0 for plain DQN."""
 
 
