@@ -63,7 +63,11 @@ class Actions(ABC):
 
     @property
     def has_box(self) -> bool:
-        return any(isinstance(part.actions, Continuous) for part in self.parts)
+        return self.box_size > 0
+
+    @property
+    def box_size(self) -> int:
+        return sum(part.actions.size for part in self.parts if isinstance(part.actions, Continuous))
 
     @property
     def is_bounded(self) -> bool:

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 UPDATES_TO_COMPILE = 20_000
 """By then compiled updates have won back a cold compile, even of the smallest network."""
-INITIAL_STD = 0.5
+INITIAL_STD, INITIAL_STD_OF_MANY, MANY = 0.5, 0.3, 4
+"""A body with many joints is thrown over by their summed noise, and settles on a poor gait."""
 NOISE_EXPONENT = 0.5
 BOX_GAE_LAMBDA = 0.9
 EARLY_ENTROPY_WEIGHT = 0.3
@@ -95,7 +96,8 @@ class PPO(MemorySettings):
     central_value: Annotated[bool, FIXED] = False
     """In a PettingZoo env, take advantages from a critic that also sees the env's state(), as MAPPO does."""
     initial_std: Annotated[Real | None, Field(gt=0, le=100), INITIAL] = None
-    """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds. Default: 0.5."""
+    """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds. Default: 0.5,
+    and 0.3 with four dimensions or more."""
     noise_exponent: Annotated[Real | None, Field(ge=0, le=4)] = None
     """How far exploration noise is correlated in time: 0 for white noise, and 1 for pink. Default: 0.5 for
     Box actions."""
@@ -111,9 +113,8 @@ class PPO(MemorySettings):
             colour = self.noise_exponent
             colour = NOISE_EXPONENT * (spaces.actions.choices is None) if colour is None else colour
             decay = self.gae_lambda if self._is_chosen("gae_lambda", PPO) else BOX_GAE_LAMBDA
-            return self.replace(
-                initial_std=self.initial_std or INITIAL_STD, noise_exponent=colour, gae_lambda=decay
-            )
+            std = self.initial_std or (INITIAL_STD if spaces.actions.box_size < MANY else INITIAL_STD_OF_MANY)
+            return self.replace(initial_std=std, noise_exponent=colour, gae_lambda=decay)
         is_open = self.early_entropy_weight is None and not self._is_chosen("entropy_weight", PPO)
         if is_open and self.normalize_advantages:
             return self.replace(early_entropy_weight=EARLY_ENTROPY_WEIGHT)
