@@ -180,7 +180,7 @@ def _displaced_policy(storage: Storage) -> PolicyFile | None:
 def hands_over_earlier(status: Mapping[str, Any]) -> bool:
     """Whether a run with this status has ended with its best policy in place of its last."""
     best = status.get("best_steps", status["steps"])
-    return status["state"] == "finished" and status.get("policy_steps") == best < status["steps"]
+    return bool(status["state"] == "finished" and status.get("policy_steps") == best < status["steps"])
 
 
 def find_policy(location: Location, checkpoint: str | int = "final") -> PolicyFile:
