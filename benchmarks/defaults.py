@@ -61,7 +61,7 @@ TASKS = {
 CANDIDATES = {
     "dqn": ["", "loss=huber", "layer_norm=true", "loss=huber layer_norm=true"],
     "ppo": ["", "layer_norm=false"],
-    "sac": ["", "n_step=1 layer_norm=false", "hidden=128,128", "hidden=128,128 n_step=1"],
+    "sac": ["", "n_step=1", "hidden=192,192,192"],
 }
 
 

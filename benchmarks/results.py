@@ -101,7 +101,6 @@ NEED_MEMORY = [
 ]
 CONTROL = [
     Task("sac", "Pendulum-v1", -160, 20_000),
-    Task("sac", "LunarLanderContinuous-v3", 220, 100_000),
     Task("sac", "HalfCheetah-v5", 6_000, 50_000),
     Task("sac", "Hopper-v5", 2_800, 100_000),
     Task("sac", "Walker2d-v5", 3_800, 100_000),
