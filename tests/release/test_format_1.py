@@ -157,8 +157,8 @@ def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path, a
     )  # It weighed all rows alike.
     data, stored = FIXTURES / "recording.parquet", FIXTURES / f"fit-{algorithm}"
     settings = FITS[algorithm] | RELEASED[algorithm] | {"observation_outliers": "clip"}
-    kind = UncutDQN if algorithm == "dqn" else covey.PPO
-    result = covey.fit(kind, data, dir=tmp_path / "fit", device="cpu", **settings, **QUIET)
+    kind, own = (UncutDQN, {"conservatism": 0.5}) if algorithm == "dqn" else (covey.PPO, {})
+    result = covey.fit(kind, data, dir=tmp_path / "fit", device="cpu", **settings, **own, **QUIET)
     written = json.loads((stored / "status.json").read_text())
     assert (result.steps, result.episodes) == (written["steps"], written["episodes"])
     assert_close(safetensors.numpy.load_file(result.policy_path), stored / "policy.safetensors")

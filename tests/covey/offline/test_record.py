@@ -78,7 +78,7 @@ def bandit(**arguments):
     ids=["nested and masked", "box", "whole box", "multi-discrete", "masked bits", "image"],
 )
 def test_what_is_read_back_has_a_ratio_of_1_under_the_policy_that_played(barely_trained, tmp_path, env):
-    policy = barely_trained("ppo", env)
+    policy = barely_trained("ppo", env, initial_std=1)  # So that some samples are clipped.
     covey.record(policy, tmp_path / "a.parquet", env, episodes=40, max_steps=5)
     (rollout,) = read_rollouts(tmp_path / "a.parquet", policy._module.spaces)
     inputs = to_tensors({name: column[:-1, 0] for name, column in rollout.inputs.items()})
