@@ -16,7 +16,8 @@ def conservative_loss(values: Tensor, action: Tensor) -> Tensor:
 def merit(advantage: Tensor) -> Tensor:
     """Each row's weight in that penalty. With equal ones it favours a common action over a better one.
 
-    It is linear, so that good and bad luck cancel out. An exponential would favour a gamble.
+    It is linear up to its bounds, so that good and bad luck of one size cancel out. An exponential would
+    favour a gamble.
     """
     return 1 + (advantage / TEMPERATURE).clamp(-0.95, 0.95)
 
