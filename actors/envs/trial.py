@@ -111,9 +111,9 @@ def caches_of(envs: ResumableBatch) -> list[tuple[str, Any]]:
 
 
 def play_elsewhere(
-    hash_seed: int, recipe: EnvRecipe, steps: int | None = None, stop: Stop | None = None
+    hash_seed: int, recipe: EnvRecipe, steps: int | None = None, stop: Stop | None = None, layout: int = 0
 ) -> Trial:
-    """As `play`. The env's files are imported anew there."""
+    """As `play`. The env's files are imported anew there, and its objects lie as `layout` has it."""
     try:
         request = pickle.dumps(
             (sys.path, references.file_modules(), cloudpickle.dumps((recipe, steps, stop)))
@@ -122,7 +122,8 @@ def play_elsewhere(
         raise TrialFailed(f"it cannot be sent to another process: {error}") from error
     with tempfile.TemporaryDirectory() as folder:
         answer, variables = Path(folder, "answer"), {**os.environ, "PYTHONHASHSEED": str(hash_seed)}
-        command = [sys.executable, "-P", "-c", f"from {__name__} import answer; answer()", str(answer)]
+        code = f"from {__name__} import answer; answer({layout})"
+        command = [sys.executable, "-P", "-c", code, str(answer)]
         try:
             done = subprocess.run(command, input=request, env=variables, capture_output=True, timeout=TIMEOUT)
         except subprocess.TimeoutExpired:
@@ -134,13 +135,21 @@ def play_elsewhere(
     return trial
 
 
-def answer() -> None:
+def _scatter(layout: int) -> list[bytes]:
+    """Leaves holes in memory, which new objects fill in a random order for as long as the result is kept.
+
+    Every process would otherwise give its objects the same low address bits, and their sets one order.
+    """
+    held = [bytes(size) for size in range(2, 480, 16) for _ in range(2_000)]
+    random.Random(layout).shuffle(held)
+    del held[len(held) // 2 :]
+    return held
+
+
+def answer(layout: int) -> None:
     """The other process of `play_elsewhere`."""
-    draw = random.Random(os.environ["PYTHONHASHSEED"])
-    # A process would otherwise give its objects the same low address bits as the last, and sets one order.
-    held = [bytes(size) for size in range(2, 480, 16) for _ in range(draw.randrange(200, 400))]
-    held = draw.sample(held, len(held) // 2)
     sys.path[:], files, request = pickle.load(sys.stdin.buffer)
+    _held = _scatter(layout)
     references.import_from_files(files)
     trial = play(*pickle.loads(request))
     Path(sys.argv[1]).write_bytes(pickle.dumps(trial))
@@ -176,8 +185,11 @@ class OrderWatch:
         self._has_tried = True
         try:
             first = play_elsewhere(1, self._recipe).trace
-            seeds = (1,) if is_pinned else HASH_SEEDS
-            if all(play_elsewhere(seed, self._recipe, len(first) - 1).trace == first for seed in seeds):
+            others = (
+                play_elsewhere(1 if is_pinned else seed, self._recipe, len(first) - 1, layout=seed)
+                for seed in HASH_SEEDS[: 2 if is_pinned else None]
+            )
+            if all(other.trace == first for other in others):
                 return []
             reason = f"in another process it went another way. {advice_on(sets, is_pinned)}"
         except TrialFailed as failure:

@@ -823,6 +823,11 @@ def test_an_env_that_raises_alike_in_both_trials_is_reproducible(tmp_path, monke
     assert trial.OrderWatch(recipe_of(env)).look_at(started(env)) == []
 
 
+def test_each_layout_of_a_trial_gives_a_set_of_objects_another_order(tmp_path):
+    recipe = recipe_of(SET_OF_OBJECTS.write(tmp_path))
+    assert len({tuple(trial.play_elsewhere(1, recipe, 20, layout=one).trace) for one in range(4)}) == 4
+
+
 def test_the_order_of_a_set_of_objects_is_tried_and_named(fresh, tmp_path):
     env = SET_OF_OBJECTS.write(tmp_path)
     result = covey.train(**fresh(algorithm="ppo", env=env, steps=128, envs_per_actor=2, epochs=1))

@@ -120,7 +120,7 @@ def _try_again(recipe: EnvRecipe, first: _Played, findings: Findings) -> None:
     own_seed = int(os.environ.get("PYTHONHASHSEED", 0)) if is_pinned else 0
     try:
         for other in (1, *(trial.HASH_SEEDS if first.sets else ())):
-            again = trial.play_elsewhere(own_seed ^ other, recipe, steps, first.stop)
+            again = trial.play_elsewhere(own_seed ^ other, recipe, steps, first.stop, other)
             if again.trace != first.trace:
                 break
         if again.trace != first.trace and is_pinned:
