@@ -24,7 +24,7 @@ log = logging.getLogger("covey")
 FIRST_CALLS = 32
 """A pass that is repeated less often would not repay its tape."""
 CHECKED_CALLS = 3
-MAX_BYTES = 2**22
+MAX_BYTES = 2**24
 """Of a pass's tensors. Beyond it, the time is in the kernels, and a tape would only crowd the cache."""
 MAX_TAPES = 16
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
