@@ -32,7 +32,6 @@ CARTPOLE: dict[str, Entry] = {
     "covey --no-compile": ("ours.speed", {"compile": False}),
 }
 ACT: dict[str, Entry] = {"A bare loop": ("acting.bare", {}), "covey": ("acting.ours", {})}
-SOLVE: dict[str, Entry] = {"Stable-Baselines3": ("baselines.solve", {}), "covey": ("ours.solve", {})}
 SCORE: dict[str, Entry] = {
     "Stable-Baselines3": ("baselines.score", {"package": "stable_baselines3"}),
     "SBX": ("baselines.score", {"package": "sbx"}),
@@ -67,8 +66,6 @@ WORKLOADS: dict[str, dict[str, Entry]] = {
         **{name: CARTPOLE[name] for name in ("Stable-Baselines3", "SBX", "rejax")},
         "covey": ("ours.whole", {}),
     },
-    "solve-dqn": SOLVE,
-    "solve-ppo": {**SOLVE, "RLlib": ("rllib.solve", {}), "covey --inline": ("ours.solve", {"inline": True})},
     **dict.fromkeys(GOALS, SCORE),
 }
 COLUMNS = {
@@ -98,7 +95,7 @@ def measure(workload: str, system: str, seed: int) -> Figures:
 
 def print_table(workload: str, runs: dict[str, list[Figures]]) -> float | None:
     """Returns covey's median over the best peer's."""
-    is_time = workload.startswith(("solve", "whole", "score"))
+    is_time = workload.startswith(("whole", "score"))
     unit, form = (
         ("Seconds", ".1f") if is_time else ("Samples/s" if workload == "replay" else "Steps/s", ",.0f")
     )

@@ -109,51 +109,15 @@ def speed(workload: str, seed: int, package: str) -> Figures:
     return pace.figures() | ({"return": mean_return(_greedy(model))} if w["env"] == "CartPole-v1" else {})
 
 
-def solve(workload: str, seed: int) -> Figures:
-    """With the settings that the RL Baselines3 Zoo has tuned for CartPole."""
-    from stable_baselines3 import DQN, PPO
-
-    race = Race()
-    torch.set_num_threads(1)
-    if workload == "solve-ppo":
-        budget, env = 100_000, make_vec_env("CartPole-v1", 8, seed)
-        falling = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-        tuned = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
-        model = PPO("MlpPolicy", env, seed=seed, device="cpu", **falling, **tuned)
-    else:
-        budget = 100_000  # Twice the Zoo's, with its 8,000 steps of exploration, so that slow seeds finish.
-        model = DQN(
-            "MlpPolicy",
-            make_vec_env("CartPole-v1", 1, seed),
-            learning_rate=2.3e-3,
-            batch_size=64,
-            buffer_size=100_000,
-            learning_starts=1_000,
-            target_update_interval=10,
-            train_freq=256,
-            gradient_steps=128,
-            exploration_fraction=0.08,
-            exploration_final_eps=0.04,
-            policy_kwargs={"net_arch": [256, 256]},
-            seed=seed,
-            device="cpu",
-        )
-    return _race(race, model, budget)
-
-
 def score(workload: str, seed: int, package: str) -> Figures:
     """With the library's defaults. If those miss the goal, the time that its budget took counts."""
     race, library = Race(goal := GOALS[workload]), importlib.import_module(package)
     model = getattr(library, workload.split("-")[1].upper())("MlpPolicy", goal.env, seed=seed)
-    figures = _race(race, model, goal.budget)
-    return figures if "steps" in figures else {"value": race.seconds, "missed": 1}
 
-
-def _race(race: Race, model: Any, budget: int) -> Figures:
     def judge() -> None:
         if race.is_due(model.num_timesteps):
             race.is_won(model.num_timesteps, _greedy(model))
 
     _after_training(model, judge)
-    model.learn(budget, callback=lambda *_: "steps" not in race.figures)
-    return race.figures
+    model.learn(goal.budget, callback=lambda *_: "steps" not in race.figures)
+    return race.figures if "steps" in race.figures else {"value": race.seconds, "missed": 1}

@@ -25,16 +25,16 @@ class Goal(NamedTuple):
     budget: int = 100_000
 
 
-SOLVED = Goal("CartPole-v1", 475, 2_048)
 GOALS = {
     "score-ppo-cartpole": Goal("CartPole-v1", 452, 2_048),
     "score-ppo-lunarlander": Goal("LunarLander-v3", 197, 10_240, 600_000),
     "score-dqn-cartpole": Goal("CartPole-v1", 443, 2_048),
     "score-dqn-acrobot": Goal("Acrobot-v1", -126, 2_048, 150_000),
     "score-sac-pendulum": Goal("Pendulum-v1", -265, 512, 20_000),
-    "score-sac-halfcheetah": Goal("HalfCheetah-v5", 3_572, 2_048, 50_000),
+    "score-sac-invertedpendulum": Goal("InvertedPendulum-v5", 856, 512, 30_000),
 }
-"""Each score is 90% of the way from random play to the task's target in `results.py`."""
+"""Each score is 90% of the way from random play to the task's target in `results.py`. That of
+InvertedPendulum is Gymnasium's threshold, 950."""
 
 
 def settings_of(workload: str) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def mean_return(act: Act, env: str = "CartPole-v1") -> float:
 class Race:
     """Seconds from the start of the process until the goal is reached, without those spent on judging."""
 
-    def __init__(self, goal: Goal = SOLVED) -> None:
+    def __init__(self, goal: Goal) -> None:
         self._goal, self._started, self._due = goal, float(os.environ["STARTED_AT"]), goal.judge_every
         self.figures: Figures = {"value": float("inf")}
 

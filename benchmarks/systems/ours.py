@@ -1,6 +1,7 @@
 """Covey as users run it: on Ray unless it says inline, with metrics, evaluation and checkpoints on."""
 
 import importlib
+import os
 import statistics
 import tempfile
 from typing import Any
@@ -58,24 +59,17 @@ def whole(workload: str, seed: int) -> Figures:
     return {"updates_per_step": result.updates / result.steps}
 
 
-def solve(workload: str, seed: int, inline: bool = False) -> Figures:
-    return _race(Race(), inline, config=WORKLOADS / f"{workload}.toml", seed=seed)
-
-
 def score(workload: str, seed: int, inline: bool = False) -> Figures:
     """With the defaults, but for the budget."""
     goal, algorithm = GOALS[workload], workload.split("-")[1]
-    return _race(
-        Race(goal), inline, algorithm=algorithm, env=goal.env, steps=goal.budget, preset="off", seed=seed
-    )
-
-
-def _race(race: Race, inline: bool, **settings: Any) -> Figures:
+    race, settings = Race(goal), {"steps": goal.budget, "preset": "off", "seed": seed, "inline": inline}
     if not inline:
         with race.paused():
             importlib.import_module("covey.learners.trained")  # The driver needs torch only to judge.
-    with tempfile.TemporaryDirectory() as folder, covey.start(dir=folder, inline=inline, **settings) as run:
-        for report in run:
-            if race.is_due(report.steps) and race.is_won(report.steps, _greedy(run.policy)):
-                break
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"  # SBX has no cache either.
+        with covey.start(algorithm, goal.env, dir=f"{folder}/run", **settings) as run:
+            for report in run:
+                if race.is_due(report.steps) and race.is_won(report.steps, _greedy(run.policy)):
+                    break
     return race.figures

@@ -1,6 +1,5 @@
 """RLlib, on a private Ray like covey's. On two cores it does best with no remote env runner."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from covey.cluster.hosting.local_ray import local_ray
-from systems.measuring import Act, Figures, Pace, Race, mean_return, settings_of
+from systems.measuring import Act, Figures, Pace, mean_return, settings_of
 
 MAX_SECONDS = 15
 """A speed is steady long before RLlib would reach the workload's budget. Its return is as of then."""
@@ -72,21 +71,3 @@ def speed(workload: str, seed: int) -> Figures:
             if steps >= w["steps"] or pace.seconds > MAX_SECONDS:
                 return pace.figures() | {"return": mean_return(greedy)}
     raise AssertionError("The iterations never end.")
-
-
-def solve(workload: str, seed: int) -> Figures:
-    """With the settings of RLlib's own tuned CartPole example."""
-    race = Race()
-    with local_ray(cpus=2):
-        from ray.rllib.algorithms.ppo import PPOConfig
-
-        config = (
-            PPOConfig().training(lr=3e-4, num_epochs=6, vf_loss_coeff=0.01).env_runners(num_env_runners=0)
-        )
-        config.rl_module(
-            model_config={"fcnet_hiddens": [32], "fcnet_activation": "linear", "vf_share_layers": True}
-        )
-        for steps, greedy in itertools.islice(_iterations(config, seed), 75):
-            if race.is_won(steps, greedy):
-                break
-    return race.figures
