@@ -1,4 +1,4 @@
-"""DQN's objective: Q-learning with a target network, and quantiles, Munchausen's bonus or CQL if asked."""
+"""DQN's objective: Q-learning with a target network, and quantiles or Munchausen's bonus if asked."""
 
 import functools
 import sys
@@ -16,7 +16,7 @@ from covey.actors.rollout import Rollout
 from covey.common.state import Array, Columns, State, concatenate
 from covey.learners.algorithm import Progress
 from covey.learners.dqn.settings import DQN
-from covey.learners.losses import offline, q_learning
+from covey.learners.losses import q_learning
 from covey.learners.sources.replay import Minibatch, periods, rows_of
 from covey.learners.sources.transitions import TransitionBatch
 from covey.learners.update.target import TargetNetwork
@@ -50,27 +50,29 @@ class _Estimates(NamedTuple):
     """Quantiles are [rows, actions, quantiles], and values [rows, actions]."""
 
     quantiles: Tensor
+    """The online network's, with their gradient."""
     values: Tensor
-    """These two are the online network's, with their gradient."""
+    """The policy's, by which a sequence's sums are cut."""
     next_quantiles: Tensor
     next_values: Tensor
     """These two are the target network's."""
     choosing: Tensor
-    """The next values by which the next action is chosen: with Double Q, the online network's."""
+    """The next values by which the next action is chosen: with Double Q, the policy's."""
     target_values: Tensor | None
     """The target network's of the row itself, for Munchausen's bonus."""
 
 
 class QObjective:
-    def __init__(self, settings: DQN, updater: Updater) -> None:
+    def __init__(self, settings: DQN, updater: Updater, critic: QPolicy | None = None) -> None:
+        """A `critic` learns the values in the policy's place, of the actions that the policy chooses."""
         self._settings, self._updater = settings, updater
-        self._online = cast(QPolicy, updater.policy)
+        self._policy = cast(QPolicy, updater.policy)
+        self._online = critic or self._policy
+        self._optimizer = updater.add_optimizer("critic", critic) if critic else updater
         self._target = TargetNetwork(self._online)
         self._has_plain_rows = settings.source() is TransitionBatch
         """Those go through `action_values`, which a subclass of the policy may have changed."""
         self._episodes_at_copy = 0
-        self.conservatism = 0.0
-        """The weight of CQL's penalty, which a fit sets."""
 
     def begin_round(self, progress: Progress) -> None:
         settings, every = self._settings, self._settings.target_every
@@ -78,12 +80,13 @@ class QObjective:
         if by_episodes and progress.episodes // every > self._episodes_at_copy // every:
             self._target.copy()
             self._episodes_at_copy = progress.episodes
-        if settings.normalize_observations:  # The target network shares the newest statistics.
-            self._target.network.encoders.load_state_dict(self._online.encoders.state_dict())
+        if settings.normalize_observations:  # All networks share the newest statistics.
+            for network in {self._online, self._target.network} - {self._policy}:
+                network.encoders.load_state_dict(self._policy.encoders.state_dict())
 
     def judge(self, inputs: Tensors, action: Tensor) -> tuple[Tensor, Tensor]:
         """Watkins's (1989) cut: a sum follows greedy actions only."""
-        values = self._online.action_values(inputs)
+        values = self._policy.action_values(inputs)
         taken = values.gather(1, action.unsqueeze(1)).squeeze(1)
         return taken >= values.amax(1), torch.zeros_like(taken)
 
@@ -93,7 +96,7 @@ class QObjective:
 
     def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
         settings, updater = self._settings, self._updater
-        steps = functools.partial(updater.steps, cut=settings.source().cut)
+        steps = functools.partial(self._optimizer.steps, cut=settings.source().cut)
         stretches = self._target_periods(len(batch["action"]))
         if not self._has_plain_rows or settings.quantiles or settings.munchausen or settings.value_rescaling:
             groups = inputs, batch, context
@@ -117,7 +120,7 @@ class QObjective:
         settings = self._settings
         is_polyak, by_updates = settings.target_update == "polyak", settings.target_update == "updates"
         every = 1 if is_polyak else (by_updates and settings.target_every) or sys.maxsize
-        for span, is_whole in periods(updates, self._updater.updates, every):
+        for span, is_whole in periods(updates, self._optimizer.updates, every):
             yield span
             if is_whole:
                 self._target.polyak(settings.polyak_rate if is_polyak else 1.0)
@@ -171,7 +174,7 @@ class QObjective:
         losses = q_learning.td_loss(value, target_value, settings.loss == "huber")
         if settings.quantiles:
             losses = losses + q_learning.spread_loss(own, value, target)
-        return self._total(steps, losses, value, target_value, q.values)
+        return self._total(steps, losses, value, target_value)
 
     def _look_up(self, inputs: Tensors, next_inputs: Tensors) -> _Estimates:
         settings, target = self._settings, self._target.network
@@ -186,31 +189,28 @@ class QObjective:
             steps.now_and_next(network.tower, network.quantiles_from)
             for network in (self._online, self._target.network)
         )
-        choosing = (after if self._settings.double else target_after)[1]
+        acting = now, after
+        if self._policy is not self._online:
+            with torch.no_grad():
+                acting = steps.now_and_next(self._policy.tower, self._policy.quantiles_from)
+        choosing = (acting[1] if self._settings.double else target_after)[1]
         here = target_now[1] if self._settings.munchausen else None
-        return _Estimates(now[0], now[1], target_after[0], target_after[1], choosing, here)
+        return _Estimates(now[0], acting[0][1], target_after[0], target_after[1], choosing, here)
 
     def _total(
-        self, steps: Minibatch, losses: Tensor, value: Tensor, target: Tensor, values: Tensor | None = None
+        self, steps: Minibatch, losses: Tensor, value: Tensor, target: Tensor
     ) -> tuple[Tensor, Tensors]:
         loss = losses.dot(steps.batch["weight"])
         outputs = {"losses/td_loss": loss, "losses/q_values": steps.mean(value.detach())}
         if self._settings.prioritized:
             outputs["priority"] = steps.priorities(target - value.detach())
-        if not self.conservatism:
-            return loss, outputs
-        if values is None or self._has_plain_rows:
-            values = self._online.action_values(steps.inputs)
-        merit = offline.merit(target - values.detach().amax(1))
-        penalties = offline.conservative_loss(values, steps.batch["action"])
-        penalty = steps.mean(merit * penalties) / steps.mean(merit)
-        return loss + self.conservatism * penalty, outputs | {"losses/conservative_loss": penalty}
+        return loss, outputs
 
     @torch.no_grad()
     def _as_acting(self, inputs: Tensors) -> Tensor:
-        """The online network's action values, as when it acts: without dropout."""
-        with evaluating(self._online):
-            return self._online.action_values(inputs)
+        """The policy's action values, as when it acts: without dropout."""
+        with evaluating(self._policy):
+            return self._policy.action_values(inputs)
 
     def get_state(self) -> State:
         return {"target": self._target.get_state(), "episodes_at_copy": self._episodes_at_copy}

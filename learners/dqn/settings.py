@@ -51,8 +51,8 @@ class DQNFitSettings(ReplayFitSettings):
         "random_warmup",
     )
 
-    conservatism: Annotated[Real, Field(ge=0, le=1_000)] = 0.75
-    """The weight of the penalty on the values of actions that the data does not show; 0 for plain DQN."""
+    conservatism: Annotated[Real, Field(ge=0, le=1_000)] = 0.5
+    """How much better an action must look to win over a more common one; 0 for plain DQN."""
 
 
 class DQN(ReplaySettings):
@@ -191,17 +191,19 @@ class DQN(ReplaySettings):
     def fitter(
         self, settings: DQNFitSettings, policy: Policy, dataset: Dataset, generator: np.random.Generator
     ) -> Fitter:
+        from covey.learners.dqn.conservative import ConservativeObjective
         from covey.learners.dqn.learner import QObjective
         from covey.learners.sources.dataset import ReplayFitter
+        from covey.learners.sources.replay import ReplayLearner
         from covey.learners.update.updater import Updater
 
         assert settings.epochs is not None
         learner = self.learner(updater := Updater(policy, self), generator)
-        if isinstance(objective := getattr(learner, "objective", None), QObjective):
-            objective.conservatism = settings.conservatism
-        elif settings.conservatism:
-            raise ConfigError(
-                f"{type(self).__name__} has a learner of its own, to whose loss covey cannot add the "
-                "penalty of conservative Q-learning. Pass conservatism=0."
-            )
+        if settings.conservatism:
+            if not isinstance(learner, ReplayLearner) or type(learner.objective) is not QObjective:
+                raise ConfigError(
+                    f"{type(self).__name__} has a learner of its own, which covey cannot keep to the "
+                    "recorded actions. Pass conservatism=0."
+                )
+            learner.objective = ConservativeObjective(self, updater, settings.conservatism)
         return ReplayFitter(self, updater, dataset, settings.epochs, generator, learner)

@@ -1,25 +1,30 @@
 """Losses that hold a policy near recorded actions."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-TEMPERATURE = 0.6
-"""The advantage, in normalized rewards, for which a recorded action counts about twice."""
+NOISE_WEIGHT = 4
+"""An advantage within about two of the critic's typical errors may be chance."""
+MAX_LOG_MERIT = 4
+"""So a few lucky rows cannot outweigh the rest."""
 
 
 def conservative_loss(values: Tensor, action: Tensor) -> Tensor:
-    """The penalty of CQL (Kumar et al., 2020, equation 4) on action values [rows, actions], for the recorded
-    `action` [rows, 1]. Nothing else corrects a value that is too high for an action that was never taken.
-    """
+    """How far the recorded `action` [rows, 1] is from having the highest of the `values` [rows, actions]."""
     return -values.log_softmax(1).gather(1, action).squeeze(1)
 
 
-def merit(advantage: Tensor) -> Tensor:
-    """Each row's weight in that penalty. With equal ones it favours a common action over a better one.
+def merit(advantage: Tensor, noise: Tensor, mean: Callable[[Tensor], Tensor], conservatism: float) -> Tensor:
+    """Each row's weight in that loss, by which a better action wins over a more common one.
 
-    It is linear up to its bounds, so that good and bad luck of one size cancel out. An exponential would
-    favour a gamble.
+    `advantage` must be an expected one, since with sampled ones an exponential favours a gamble. It counts
+    relative to its own spread and to `noise`, the critic's mean squared error, so rewards' scale drops out.
     """
-    return 1 + (advantage / TEMPERATURE).clamp(-0.95, 0.95)
+    centred = advantage - mean(advantage)
+    temperature = 2 * conservatism * (mean(centred.square()) + NOISE_WEIGHT * noise).sqrt() + 1e-8
+    weight = (centred / temperature).clamp(-MAX_LOG_MERIT, MAX_LOG_MERIT).exp()
+    return weight / mean(weight)
 
 
 def cloning_pull(slope: Tensor, distance: Tensor, weight: float) -> Tensor:

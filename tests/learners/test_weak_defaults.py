@@ -152,6 +152,23 @@ def test_a_dqn_fit_takes_a_gamble_only_if_its_mean_is_higher(fit, wins, losses, 
     assert fit("dqn", data, Box(0, 1, (1,)), Discrete(2)).act([0.0]) == better
 
 
+@pytest.mark.parametrize(("prize", "better"), [(25.0, 0), pytest.param(15.0, 1, marks=SLOW)])
+def test_a_dqn_fit_weighs_a_rare_prize_by_its_size(fit, prize, better):
+    steps = [(0, prize)] * 25 + [(0, -1.0)] * 475 + [(1, 0.0)] * 500
+    data = [
+        {"obs": [[0.0], [0.0]], "actions": [action], "rewards": [reward], "terminateds": [True]}
+        for action, reward in steps
+    ]
+    assert fit("dqn", data, Box(0, 1, (1,)), Discrete(2)).act([0.0]) == better
+
+
+def test_a_dqn_fit_does_not_inflate_the_common_actions_value(fit):
+    actions = (np.random.default_rng(0).random(1_000) < 0.1).astype(int)
+    steps = {"actions": actions, "rewards": 1.0 - actions, "terminateds": np.zeros(1_000, bool)}
+    policy = fit("dqn", [steps | {"obs": np.zeros((1_001, 1))}], Box(0, 1, (1,)), Discrete(2), gamma=0.9)
+    assert policy.value([0.0]) == pytest.approx(10, rel=0.02)
+
+
 def aim(seen):
     return np.tanh(seen @ np.random.default_rng(0).normal(size=(5, 3)))
 

@@ -10,6 +10,9 @@ import safetensors.numpy
 
 import covey
 from covey.cli import main
+from covey.learners.dqn.learner import QObjective
+from covey.learners.losses.offline import conservative_loss
+from covey.learners.sources.replay import ReplayLearner
 from tests.release import checks, measures
 from tests.release.checks import TOLERANCE, assert_close, manifest_of, write_manifest
 from tests.release.measures import COMPUTED, FITS, FIXTURES, LOCKSTEP_RUNS, QUIET, later_weights
@@ -143,21 +146,28 @@ def test_an_async_run_goes_on_as_it_was(copy_of, shared_ray):
     assert_goes_on(copy_of("async"), env=f"{FIXTURES}/my_project/__init__.py:Walk")
 
 
-class UncutDQN(covey.DQN):
-    """With this adder, n-step sums run on through any action, as the release's did."""
+class PenalizedObjective(QObjective):
+    def _total(self, steps, *rest):
+        loss, outputs = super()._total(steps, *rest)
+        values = self._policy.action_values(steps.inputs)
+        return loss + 0.5 * conservative_loss(values, steps.batch["action"]).mean(), outputs
+
+
+class ReleasedDQN(covey.DQN):
+    """As in the release's fits, n-step sums run on through any action, and the loss has CQL's penalty."""
+
+    def learner(self, updater, generator):
+        return ReplayLearner(self, updater, PenalizedObjective(self, updater))
 
     def adder(self, spaces, streams):
         return covey.extend.NStepAdder(streams, self.n_step, self.gamma)
 
 
 @pytest.mark.parametrize("algorithm", FITS)
-def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path, algorithm, monkeypatch):
-    monkeypatch.setattr(
-        "covey.learners.losses.offline.TEMPERATURE", float("inf")
-    )  # It weighed all rows alike.
+def test_a_recording_is_fitted_to_the_weights_that_the_release_found(tmp_path, algorithm):
     data, stored = FIXTURES / "recording.parquet", FIXTURES / f"fit-{algorithm}"
     settings = FITS[algorithm] | RELEASED[algorithm] | {"observation_outliers": "clip"}
-    kind, own = (UncutDQN, {"conservatism": 0.5}) if algorithm == "dqn" else (covey.PPO, {})
+    kind, own = (ReleasedDQN, {"conservatism": 0}) if algorithm == "dqn" else (covey.PPO, {})
     result = covey.fit(kind, data, dir=tmp_path / "fit", device="cpu", **settings, **own, **QUIET)
     written = json.loads((stored / "status.json").read_text())
     assert (result.steps, result.episodes) == (written["steps"], written["episodes"])
