@@ -5,7 +5,6 @@ critic-regularized regression (Wang et al., 2020). A penalty on one network that
 the common action's value in every step, and small data then gives a policy far worse than its own.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import cast
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from covey.actors.policies.modes import evaluating
 from covey.actors.policies.policy import Tensors
 from covey.actors.policies.q_policy import QPolicy
+from covey.learners.data.dataset import Dataset
 from covey.learners.dqn.learner import QObjective
 from covey.learners.dqn.settings import DQN
 from covey.learners.losses import offline
@@ -27,8 +27,11 @@ POLICY_EVERY = 3
 
 
 class ConservativeObjective(QObjective):
-    def __init__(self, settings: DQN, updater: Updater, conservatism: float) -> None:
-        super().__init__(settings.replace(double=True), updater, cast(QPolicy, copy.deepcopy(updater.policy)))
+    def __init__(self, settings: DQN, updater: Updater, dataset: Dataset, conservatism: float) -> None:
+        # Without layer norm, values grow past any possible return where the data is thin.
+        critic = cast(QPolicy, settings.replace(layer_norm=True).policy(dataset.spaces))
+        critic.absorb(dataset.moments)
+        super().__init__(settings.replace(double=True), updater, critic)
         self._conservatism = conservatism
 
     def update(self, inputs: Tensors, batch: Tensors, context: Tensors) -> list[Tensors]:
@@ -45,13 +48,21 @@ class ConservativeObjective(QObjective):
         steps = self._settings.source()(self._policy, self._settings, inputs, batch, context)
         quantiles, values = self._quantiles_now(self._policy, steps)
         greedy = values.argmax(1, keepdim=True)
+
+        def mean(of_rows: Tensor) -> Tensor:
+            """As in the data, also if the replay draws by priority."""
+            return of_rows.dot(batch["weight"]) / batch["weight"].sum()
+
         with torch.no_grad(), evaluating(self._online):
             judged = self._quantiles_now(self._online, steps)[0]
             expected = of_action(judged, greedy)
             advantage = (of_action(judged, batch["action"]) - expected).mean(1)
-            merit = offline.merit(advantage, noise, steps.mean, self._conservatism)
-        penalty = steps.mean(merit * offline.conservative_loss(values, batch["action"]))
-        error = steps.mean((of_action(quantiles, greedy) - expected).square())
+            merit = offline.merit(advantage, noise, mean, self._conservatism)
+        penalty = mean(merit * offline.conservative_loss(values, batch["action"]))
+        # The error moves all actions alike. Else a low value would sink the greedy one below the unrecorded.
+        level = quantiles.mean(1)
+        own = level + (of_action(quantiles, greedy) - level).detach()
+        error = mean((own - expected).square().mean(1))
         return error + 2 * penalty, {"losses/conservative_loss": penalty}
 
     def _quantiles_now(self, network: QPolicy, steps: Minibatch) -> Sequence[Tensor]:

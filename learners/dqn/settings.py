@@ -205,5 +205,5 @@ class DQN(ReplaySettings):
                     f"{type(self).__name__} has a learner of its own, which covey cannot keep to the "
                     "recorded actions. Pass conservatism=0."
                 )
-            learner.objective = ConservativeObjective(self, updater, settings.conservatism)
+            learner.objective = ConservativeObjective(self, updater, dataset, settings.conservatism)
         return ReplayFitter(self, updater, dataset, settings.epochs, generator, learner)

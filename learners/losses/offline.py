@@ -21,9 +21,9 @@ def merit(advantage: Tensor, noise: Tensor, mean: Callable[[Tensor], Tensor], co
     `advantage` must be an expected one, since with sampled ones an exponential favours a gamble. It counts
     relative to its own spread and to `noise`, the critic's mean squared error, so rewards' scale drops out.
     """
-    centred = advantage - mean(advantage)
-    temperature = 2 * conservatism * (mean(centred.square()) + NOISE_WEIGHT * noise).sqrt() + 1e-8
-    weight = (centred / temperature).clamp(-MAX_LOG_MERIT, MAX_LOG_MERIT).exp()
+    variance = mean((advantage - mean(advantage)).square())
+    temperature = 2 * conservatism * (variance + NOISE_WEIGHT * noise).sqrt() + 1e-8
+    weight = (advantage / temperature).clamp(-MAX_LOG_MERIT, MAX_LOG_MERIT).exp()
     return weight / mean(weight)
 
 

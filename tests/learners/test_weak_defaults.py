@@ -169,6 +169,53 @@ def test_a_dqn_fit_does_not_inflate_the_common_actions_value(fit):
     assert policy.value([0.0]) == pytest.approx(10, rel=0.02)
 
 
+def one_step_episodes(seen, actions, rewards):
+    return [
+        {"obs": [row, row], "actions": [action], "rewards": [reward], "terminateds": [True]}
+        for row, action, reward in zip(seen, actions, rewards, strict=True)
+    ]
+
+
+def test_a_dqn_fit_keeps_to_the_recorded_actions_if_all_of_them_cost(fit):
+    generator = np.random.default_rng(0)
+    seen, actions = generator.random((1_000, 4), np.float32), generator.integers(2, size=1_000)
+    data = one_step_episodes(seen, actions, (actions == (seen[:, 0] > 0.5)) - 11.0)
+    policy, fresh = fit("dqn", data, Box(0, 1, (4,)), Discrete(4)), generator.random((500, 4), np.float32)
+    chosen = policy.act_batch(fresh)
+    assert max(chosen) == 1 and np.mean(chosen == (fresh[:, 0] > 0.5)) > 0.9
+    assert policy.value([0.9] * 4) == pytest.approx(-10, abs=0.3)
+
+
+def test_a_dqn_fit_does_not_take_priorities_for_the_datas_choices(fit):
+    data = one_step_episodes([[0.0]] * 1_000, [0] * 700 + [1] * 300, [1.0] * 700 + [2.0, -1.0] * 150)
+    assert fit("dqn", data, Box(0, 1, (1,)), Discrete(2), prioritized=True, epochs=150).act([0.0]) == 0
+
+
+def test_a_dqn_fit_with_little_conservatism_takes_a_rare_way_that_pays(fit):
+    """Action 0 ends with 0.2. Action 1 leads on, and pays 1 in the last of three states."""
+    generator, states, data = np.random.default_rng(0), np.eye(4), []
+    for start in generator.integers(3, size=200):
+        steps = []
+        for state in range(start, 3):
+            goes_on = generator.random() < 0.35
+            step = {"obs": states[state], "actions": int(goes_on), "new_obs": states[state + 1]}
+            steps.append(step | {"rewards": float(state == 2) if goes_on else 0.2})
+            steps[-1]["terminateds"] = state == 2 or not goes_on
+            if not goes_on:
+                break
+        data.append(steps)
+    policy = fit("dqn", data, Box(0, 1, (4,)), Discrete(2), gamma=0.9, conservatism=0.02)
+    assert list(policy.act_batch(states[:3])) == [1, 1, 1]
+
+
+@SLOW
+def test_a_dqn_fit_of_random_play_has_values_that_can_be_earned(fit, tmp_path):
+    generator, env = np.random.default_rng(0), gym.make("CartPole-v1")
+    covey.record(lambda _: int(generator.integers(2)), tmp_path / "a.parquet", "CartPole-v1", episodes=500)
+    policy = fit("dqn", tmp_path / "a.parquet", env.observation_space, env.action_space)
+    assert policy.value([0.0] * 4) == pytest.approx(100, rel=0.15)
+
+
 def aim(seen):
     return np.tanh(seen @ np.random.default_rng(0).normal(size=(5, 3)))
 
