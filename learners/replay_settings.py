@@ -43,7 +43,7 @@ class ReplaySettings(MemorySettings):
     samples_per_insert: Annotated[Real, Field(gt=0, le=100_000)] = 16.0
     """How often a transition is replayed, on average. At batch_size, that is one update a step."""
     warmup_steps: Annotated[Count, Field(ge=0)] = 1_000
-    """Steps of random actions before learning starts. They count against the budget."""
+    """Steps of exploring before learning starts. They count against the budget."""
     n_step: Annotated[Count, Field(ge=1, le=1_000), FIXED] = 5
     """The most rewards in a target. A sum ends before an action that the policy would not take."""
     prioritized: Annotated[bool, FIXED] = False

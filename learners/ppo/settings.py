@@ -99,8 +99,8 @@ class PPO(MemorySettings):
     """For Box actions, the Gaussian's spread at the start, where [-1, 1] spans the bounds. Default: 0.5,
     and 0.3 with four dimensions or more."""
     noise_exponent: Annotated[Real | None, Field(ge=0, le=4)] = None
-    """How far exploration noise is correlated in time: 0 for white noise, and 1 for pink. Default: 0.5 for
-    Box actions."""
+    """How far exploration noise is correlated in time: 0 for white noise, and 1 for pink. Default: 0.5 if
+    all actions are a Box, and else 0."""
 
     def fit(self, spaces: Spaces, anneal_steps: int) -> Self:
         if self.initial_std not in (None, 1) and not spaces.actions.has_box:
