@@ -28,8 +28,11 @@ POLICY_EVERY = 3
 
 class ConservativeObjective(QObjective):
     def __init__(self, settings: DQN, updater: Updater, dataset: Dataset, conservatism: float) -> None:
-        # Without layer norm, values grow past any possible return where the data is thin.
-        critic = cast(QPolicy, settings.replace(layer_norm=True).policy(dataset.spaces))
+        # Without layer norm, values grow past any return where the data is thin. With it, they are slow to
+        # reach the size of raw rewards.
+        has_norm = settings.normalize_rewards and settings.network is None
+        built = settings.replace(layer_norm=True) if has_norm else settings
+        critic = cast(QPolicy, built.policy(dataset.spaces))
         critic.absorb(dataset.moments)
         super().__init__(settings.replace(double=True), updater, critic)
         self._conservatism = conservatism

@@ -198,7 +198,10 @@ class DQN(ReplaySettings):
         from covey.learners.update.updater import Updater
 
         assert settings.epochs is not None
-        learner = self.learner(updater := Updater(policy, self), generator)
+        learning = self
+        if settings.conservatism and self.prioritized:  # Or the policy would clone the replay's choices.
+            learning = self.replace(importance_exponent=1.0, importance_exponent_end=1.0)
+        learner = learning.learner(updater := Updater(policy, self), generator)
         if settings.conservatism:
             if not isinstance(learner, ReplayLearner) or type(learner.objective) is not QObjective:
                 raise ConfigError(

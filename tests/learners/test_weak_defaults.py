@@ -186,9 +186,20 @@ def test_a_dqn_fit_keeps_to_the_recorded_actions_if_all_of_them_cost(fit):
     assert policy.value([0.9] * 4) == pytest.approx(-10, abs=0.3)
 
 
-def test_a_dqn_fit_does_not_take_priorities_for_the_datas_choices(fit):
-    data = one_step_episodes([[0.0]] * 1_000, [0] * 700 + [1] * 300, [1.0] * 700 + [2.0, -1.0] * 150)
-    assert fit("dqn", data, Box(0, 1, (1,)), Discrete(2), prioritized=True, epochs=150).act([0.0]) == 0
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=SLOW)])
+def test_a_dqn_fit_does_not_take_priorities_for_the_datas_choices(fit, seed):
+    data = one_step_episodes([[0.0]] * 1_000, [0] * 500 + [1] * 500, [1.0] * 500 + [2.0, -1.0] * 250)
+    policy = fit("dqn", data, Box(0, 1, (1,)), Discrete(2), prioritized=True, epochs=200, seed=seed)
+    assert policy.act([0.0]) == 0
+
+
+def dropping(shapes):
+    return torch.nn.Sequential(torch.nn.Linear(shapes[0], 32), torch.nn.Dropout(0.1), torch.nn.ReLU())
+
+
+def test_a_dqn_fit_takes_a_network_of_ones_own(fit):
+    data = one_step_episodes([[1.0]] * 500, [0] * 400 + [1] * 100, [0.0] * 400 + [1.0] * 100)
+    assert fit("dqn", data, Box(0, 1, (1,)), Discrete(2), network=dropping, epochs=200).act([1.0]) == 1
 
 
 def test_a_dqn_fit_with_little_conservatism_takes_a_rare_way_that_pays(fit):
