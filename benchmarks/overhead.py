@@ -191,8 +191,11 @@ def commands() -> None:
 
 
 def compiling() -> None:
-    for name, steps in (("ppo", 2_600_000), ("dqn", 1_000_000)):
-        words = f"--config {WORKLOADS}/{name}.toml --steps {steps}"
+    for name, words in {
+        "ppo": f"--config {WORKLOADS}/ppo.toml --steps 2600000",
+        "dqn": f"--config {WORKLOADS}/dqn.toml --steps 1000000",
+        "sac": "sac Pendulum-v1 --steps 27000",
+    }.items():
         default, eager = seconds_to_train(words), seconds_to_train(f"{words} --no-compile")
         print(f"{name}: {default:.0f} s; with --no-compile {eager:.0f} s", flush=True)
 
