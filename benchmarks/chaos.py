@@ -78,6 +78,11 @@ def command(algorithm: str, folder: Path, *more: str) -> list[str]:
     return [sys.executable, "-m", "covey", "train", *settings, "--dir", str(folder), *more]
 
 
+def last_weights(folder: Path) -> str:
+    """The status has the hash of the policy that was handed over, which may be an earlier one."""
+    return covey.load_policy(folder, "last").weights_sha256
+
+
 def wait_for(condition: Callable[[], Any], what: str, pause: float = 0.05) -> Any:
     deadline = time.monotonic() + DEADLINE
     while not (found := condition()):
@@ -195,11 +200,11 @@ def main() -> None:
             if (name := f"{algorithm} {learners}") not in expected:
                 alone = Path(scratch, name)
                 subprocess.run(command(algorithm, alone, *shape, "--inline"), check=True, timeout=DEADLINE)
-                expected[name] = covey.status(alone)["weights_sha256"]
+                expected[name] = covey.status(alone)["weights_sha256"], last_weights(alone)
             kills = plan(algorithm, min(args.kills_per_run, args.kills - totals["made"]), dice)
             in_checkpoint, left_over = attack(Trial(algorithm, shape, folder, dice), kills)
             status, kills = covey.status(folder), kills[: len(in_checkpoint)]
-            is_exact = status["exact"] and status["weights_sha256"] == expected[name]
+            is_exact = status["exact"] and (status["weights_sha256"], last_weights(folder)) == expected[name]
             totals.update(exact=is_exact * len(kills), in_checkpoint=sum(in_checkpoint), left_over=left_over)
             totals.update(made=len(kills))
             totals.update(kill.victim for kill in kills)

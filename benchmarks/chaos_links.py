@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from chaos import DEADLINE, RUNS, command, wait_for
+from chaos import DEADLINE, RUNS, command, last_weights, wait_for
 
 import covey
 
@@ -86,7 +86,7 @@ def main() -> None:
             status, alone = attack(algorithm, hosts, is_long, dice), Path(scratch, algorithm)
             inline = command(algorithm, alone, *LEARNING, "--steps", str(status["steps"]), "--inline")
             subprocess.run(inline, check=True, timeout=DEADLINE)
-            is_exact = status["exact"] and status["weights_sha256"] == covey.status(alone)["weights_sha256"]
+            is_exact = status["exact"] and last_weights(hosts[0].disk / algorithm) == last_weights(alone)
             exact += is_exact * len(is_long)
             print(
                 f"{algorithm}: {len(is_long)} cuts, {status['recoveries']} recoveries, {status['steps']} "
