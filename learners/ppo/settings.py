@@ -33,6 +33,8 @@ BOX_GAE_LAMBDA = 0.9
 EARLY_ENTROPY_WEIGHT = 0.3
 EARLY_ENTROPY_STEPS = 100_000
 """The longest that the early bonus lasts, so that a long run loses little of its budget to it."""
+CLONE_UPDATES = 10_000
+"""A clone is right on most rows long before it is on the few that decide an episode."""
 
 
 class PPOFitSettings(FitSettings):
@@ -45,11 +47,11 @@ class PPOFitSettings(FitSettings):
     )
 
     clone_epochs: Annotated[Count, Field(ge=1, le=1_000_000)] | None = None
-    """Passes that clone the logged actions. Default: enough for 1,000 updates, from 2 to 200."""
+    """Passes that clone the logged actions. Default: enough for 10,000 updates, from 2 to 2,000."""
 
     def sized(self, algorithm: PPO, steps: int) -> Self:
-        enough = math.ceil(1_000 / math.ceil(steps / algorithm.minibatch_size))
-        return self.replace(clone_epochs=self.clone_epochs or min(200, max(2, enough)))
+        enough = math.ceil(CLONE_UPDATES / math.ceil(steps / algorithm.minibatch_size))
+        return self.replace(clone_epochs=self.clone_epochs or min(2_000, max(2, enough)))
 
 
 class PPO(MemorySettings):

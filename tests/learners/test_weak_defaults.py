@@ -227,6 +227,37 @@ def test_a_dqn_fit_of_random_play_has_values_that_can_be_earned(fit, tmp_path):
     assert policy.value([0.0] * 4) == pytest.approx(100, rel=0.15)
 
 
+def swing_up(observation):
+    """Pumps energy into a pendulum, and catches it near the top."""
+    cos, sin, speed = observation
+    if cos > 0.85:
+        return np.clip([-10 * np.arctan2(sin, cos) - 2 * speed], -2, 2)
+    return np.clip([speed * (15 * (1 - cos) - speed**2 / 2)], -2, 2)
+
+
+@SLOW
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+def test_a_fit_of_an_expert_plays_as_well(tmp_path, algorithm):
+    covey.record(swing_up, tmp_path / "a.parquet", "Pendulum-v1", episodes=20, seed=1)
+    fitted = covey.fit(algorithm, tmp_path / "a.parquet", dir=tmp_path / "fit", seed=1, progress=False).policy
+    expert, own = (covey.evaluate(one, "Pendulum-v1", episodes=20, seed=2) for one in (swing_up, fitted))
+    assert own.mean_return > expert.mean_return - 30 > -250
+
+
+@SLOW
+def test_a_ppo_fit_of_noisy_play_is_no_worse_than_its_data(tmp_path):
+    from gymnasium.envs.box2d.lunar_lander import heuristic
+
+    generator, env, path = np.random.default_rng(0), gym.make("LunarLander-v3"), tmp_path / "a.parquet"
+
+    def noisy(observation):
+        return int(generator.integers(4) if generator.random() < 0.5 else heuristic(env, observation))
+
+    recorded = covey.record(noisy, path, "LunarLander-v3", episodes=60, seed=1)
+    policy = covey.fit("ppo", path, dir=tmp_path / "fit", seed=1, progress=False).policy
+    assert covey.evaluate(policy, episodes=30, seed=2).mean_return > recorded.mean_return
+
+
 def aim(seen):
     return np.tanh(seen @ np.random.default_rng(0).normal(size=(5, 3)))
 
